@@ -1,0 +1,51 @@
+"""The errors and warnings that a user can meet."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FedcmError(Exception):
+    """A mistake in the input or the settings. The message says what is wrong, where, and what to do."""
+
+
+class GraphError(FedcmError):
+    """The causal graph can't be read or used."""
+
+
+class SharedSetError(GraphError):
+    """The proposed shared set splits a c-component."""
+
+
+class DataError(FedcmError):
+    """A table can't be read or used."""
+
+
+class ConfigError(FedcmError):
+    """A setting is unknown, out of range or impossible on this machine."""
+
+
+class TrainingError(FedcmError):
+    """Training can't go on."""
+
+
+class RunFolderError(FedcmError):
+    """A run folder can't be read, or would be overwritten."""
+
+
+class QueryError(FedcmError):
+    """A question can't be answered as asked."""
+
+
+class FedcmWarning(UserWarning):
+    """A reason to doubt an answer."""
+
+
+def closest(name: object, known: Iterable[object]) -> str:
+    """A hint for a misspelt name, to append to a message; empty where nothing is close.
+
+    >>> closest("age", ["age_years", "sex"])
+    ' (closest: "age_years")'
+    """
+    spellings = {str(each).casefold(): each for each in known}
+    matches = get_close_matches(str(name).casefold(), spellings, n=1, cutoff=0.5)
+    return f' (closest: "{spellings[matches[0]]}")' if matches else ""
