@@ -1,0 +1,21 @@
+# Your own tables: CSV, TSV, Excel or Parquet. See docs/tables.md.
+name: csv
+path: null          # a folder with one table per site, or one table
+site_column: null   # split one table by this column...
+sites: null         # ...or at random into this many sites
+types: null         # overrides inferred types: {age: continuous, pain: [mild, moderate, severe]}
+
+names: null         # the column names of files that have no header
+header_row: null    # the header's row, counted from 1; found if null
+sheet: null         # a workbook's sheet, by name or counted from 1; needed if several hold data
+separator: null     # found if null
+decimal: null       # "." or ","; found if null
+encoding: utf-8-sig
+
+missing: null       # more markers of a missing cell, in any column: [-999, unknown]
+missing_in: null    # the same for single columns: {chol: [0]}
+rename: null        # {name in the file: name in the graph}
+recode: null        # {column: {old value: new value}}
+keep_case: null     # columns whose labels differ by letter case, such as AA, Aa and aa
+
+per_site: null      # {site: {any setting from `names` to `keep_case`}}

@@ -1,0 +1,23 @@
+"""The sites' tables: reading and cleaning them, and agreeing on their columns from summaries alone."""
+
+from fedcm_lightning.data.agreement import agree
+from fedcm_lightning.data.columns import Column, Discrete, Numeric
+from fedcm_lightning.data.files import write_table
+from fedcm_lightning.data.schema import Schema
+from fedcm_lightning.data.settings import TableSettings
+from fedcm_lightning.data.sites import prepare_sites, read_sites
+from fedcm_lightning.data.summary import SiteSummary, summarise
+
+__all__ = [
+    "Column",
+    "Discrete",
+    "Numeric",
+    "Schema",
+    "SiteSummary",
+    "TableSettings",
+    "agree",
+    "prepare_sites",
+    "read_sites",
+    "summarise",
+    "write_table",
+]

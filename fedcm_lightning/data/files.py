@@ -1,0 +1,163 @@
+"""Files as grids of cells, and tables as files."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedcm_lightning.data.labels import level_key, listing
+from fedcm_lightning.data.limits import MAX_ROWS, enforce
+from fedcm_lightning.data.settings import TableSettings
+from fedcm_lightning.errors import ConfigError, DataError, closest
+
+TEXT = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+PARQUET = (".parquet", ".pq")
+HEAD_ROWS = 100  # the separator and the header are looked for in this many rows
+
+_SEPARATORS = "\t;|,"  # the comma comes last, so that it loses a tie with what separates decimal commas
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+
+
+def enforce_rows(rows: int, where: str) -> None:
+    """Refuse a table with too many rows."""
+    enforce(rows, MAX_ROWS, "rows", where, "Use a random sample of them.")
+
+
+def read_parquet(path: Path) -> pd.DataFrame:
+    """A Parquet file's table."""
+    from pyarrow import ArrowException, parquet
+
+    try:
+        enforce_rows(parquet.read_metadata(path).num_rows, path.name)
+        return pd.read_parquet(path)
+    except (ArrowException, OSError, ValueError) as error:
+        raise DataError(f"{path.name} can't be read as Parquet: {error}") from error
+
+
+def read_workbook(path: Path, sheet: int | str | None) -> pd.DataFrame:
+    """The cells of a workbook's sheet, indexed by row number."""
+    from python_calamine import CalamineError
+
+    try:
+        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine")
+    except (CalamineError, OSError, ValueError) as error:
+        raise DataError(f"{path.name} can't be read as a workbook: {error}. Save it again as .xlsx or CSV.") from error
+    if sheet is None:
+        filled = [name for name, cells in sheets.items() if not cells.empty] or list(sheets)[:1]
+        if len(filled) > 1:
+            raise DataError(f"{path.name} has data on the sheets {listing(filled)}. Choose one with dataset.sheet.")
+        sheet = filled[0]
+    grid = sheets.get(str(sheet), dict(enumerate(sheets.values(), start=1)).get(sheet))
+    if grid is None:
+        raise DataError(f'{path.name} has no sheet "{sheet}"{closest(sheet, sheets)}, only {listing(sheets)}.')
+    return grid.set_axis(grid.index + 1)
+
+
+def read_delimited(path: Path, settings: TableSettings) -> tuple[pd.DataFrame, pd.Series, str]:
+    """A text file's cells and how many each row has, both indexed by row number, and its separator."""
+    text = _decode(path, settings.encoding)
+    enforce_rows(text.count("\n") - 1, path.name)
+    separator = _given_separator(settings.separator) or _find_separator(text, path)
+    if separator == " ":
+        text = re.sub(r"(?m)^ +| +$", "", text)
+    widths = _widths(text, separator, path.name)
+    if not widths.any():
+        return pd.DataFrame(), widths, separator
+    try:
+        grid = pd.read_csv(
+            io.BytesIO(text.encode()),
+            sep=separator,
+            names=range(widths.max()),
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+        )
+    except pd.errors.ParserError as error:
+        raise DataError(f"{path.name} can't be read as a table: {error}") from error
+    return grid.set_axis(grid.index + 1), widths, separator
+
+
+def _decode(path: Path, encoding: str) -> str:
+    advice = "Save it as UTF-8, or name its encoding, such as dataset.encoding=cp1252 or utf-16."
+    try:
+        text = path.read_text(encoding=encoding)
+    except UnicodeError as error:
+        raise DataError(f"{path.name} is not {encoding.removesuffix('-sig')} text ({error}). {advice}") from error
+    except LookupError as error:
+        raise ConfigError(f'dataset.encoding: "{encoding}" is no text encoding.') from error
+    except OSError as error:
+        raise DataError(f"{path} can't be opened: {error.strerror}.") from error
+    if "\0" in text:
+        raise DataError(f"{path.name} holds null characters, so it is not {encoding} text. {advice}")
+    return text
+
+
+def _given_separator(given: str | None) -> str | None:
+    separator = _SEPARATOR_NAMES.get(str(given), given)
+    if separator is not None and (len(str(separator).encode()) != 1 or separator in '"\r\n'):
+        raise ConfigError(f'dataset.separator must be one character, "tab" or "space", not {given!r}.')
+    return separator
+
+
+def _records(text: str, separator: str) -> Iterator[list[str]]:
+    lines = (line[0] for line in re.finditer(r"[^\n]*\n|[^\n]+", text))
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _find_separator(text: str, path: Path) -> str:
+    """The separator that cuts the most rows into the same number of cells."""
+
+    def regular_rows(separator: str) -> int:
+        try:
+            widths = Counter(len(row) for row in islice(_records(text, separator), HEAD_ROWS) if row)
+        except csv.Error:
+            return 0
+        return next((rows for width, rows in widths.most_common(1) if width > 1), 0)
+
+    best = max(_SEPARATORS, key=regular_rows)
+    if regular_rows(best):
+        return best
+    return " " if path.suffix.lower() not in (".csv", ".tsv") and regular_rows(" ") else ","
+
+
+def _widths(text: str, separator: str, name: str) -> pd.Series:
+    """The number of cells in each row, which pandas hides by padding short rows."""
+    widths: list[int] = []
+    try:
+        widths.extend(map(len, _records(text, separator)))
+    except csv.Error as error:
+        raise DataError(f"{name}, row {len(widths) + 1}: {error}. Look for a quote that is never closed.") from error
+    return pd.Series(widths, index=np.arange(len(widths)) + 1, dtype=int)
+
+
+def write_table(frame: pd.DataFrame, path: str | Path) -> None:
+    """Write CSV, TSV or Parquet, by suffix. In text, a label that a spreadsheet would run gets a leading apostrophe."""
+    path = Path(path)
+    suffix = path.suffix.lower()
+    if suffix not in (".csv", ".tsv", *PARQUET):
+        raise ConfigError(f"{path.name}: a table is written as .csv, .tsv or .parquet.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if suffix in PARQUET:
+            frame.to_parquet(path, index=False)
+        else:
+            inert = frame.apply(lambda cells: cells if pd.api.types.is_numeric_dtype(cells) else cells.map(_as_text))
+            inert.rename(columns=_as_text).to_csv(path, index=False, sep="\t" if suffix == ".tsv" else ",")
+    except OSError as error:
+        raise ConfigError(f"{path} can't be written: {error.strerror or error}.") from error
+
+
+def _as_text(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and isinstance(level_key(cell), str)
+    return f"'{cell}" if is_formula else cell

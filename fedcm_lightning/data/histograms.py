@@ -1,0 +1,62 @@
+"""Telling levels from quantities by how often each number occurs.
+
+Every function takes a column's sorted distinct `values` and their `counts`.
+"""
+
+import numpy as np
+from scipy import special
+
+from fedcm_lightning.data.limits import MAX_LEVELS
+
+_FEW_WHOLE = 20
+_FEW_FRACTIONAL = 8
+_WIDEST_GAP = 12  # times the mean gap; random codes leave a wider one about once in 10,000 sites
+_SHAPE_P_VALUE = 1e-3
+
+
+def has_few_levels(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether the numbers are a handful of levels: small whole numbers, or values that mostly recur."""
+    whole = _are_whole(values)
+    if len(values) > (_FEW_WHOLE if whole else _FEW_FRACTIONAL):
+        return False
+    return bool((whole and np.abs(values).max() <= _FEW_WHOLE) or 2 * (counts == 1).sum() <= len(values))
+
+
+def may_be_codes(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether the numbers could be one site's draws from codes that run from 0 or 1 without a hole."""
+    if not _are_whole(values) or values[0] < 0 or values[-1] > MAX_LEVELS:
+        return False
+    gaps = np.diff(values, prepend=-1)
+    dense = len(values) >= min(counts.sum() / 2, values[-1] / 10)
+    return bool(dense and gaps.max() <= _WIDEST_GAP * gaps.mean())
+
+
+def are_codes(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether pooled numbers are category codes: they start near 0, fill their range, recur, and have no shape."""
+    if not may_be_codes(values, counts):
+        return False
+    fills = len(values) >= values[-1] / 3 and values[0] <= max(3, values[-1] / 20)
+    return bool(fills and counts.sum() >= 3 * len(values) and not has_shape(values, counts))
+
+
+def has_shape(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether how often a whole number occurs depends on its size or its roundness.
+
+    Relabelling codes changes nothing, so their counts are exchangeable. A quantity has a hump, a tail, or heaps at
+    multiples of five. This is the F test of the counts' ranks on a quartic in the value and on that heaping.
+    """
+    grid = np.arange(values[0], values[-1] + 1)
+    histogram = np.zeros(len(grid))
+    histogram[(values - values[0]).astype(int)] = counts
+    ordered = np.sort(histogram)
+    ranks = (np.searchsorted(ordered, histogram, "left") + np.searchsorted(ordered, histogram, "right")) / 2
+    design = np.column_stack([np.vander(np.linspace(-1, 1, len(grid)), 5), grid % 5 == 0])
+    terms, spare = design.shape[1] - 1, len(grid) - design.shape[1]
+    if spare < 1 or ranks.var() == 0:
+        return False
+    unexplained = (ranks - design @ np.linalg.lstsq(design, ranks, rcond=None)[0]).var() / ranks.var()
+    return bool(special.betainc(spare / 2, terms / 2, min(unexplained, 1.0)) < _SHAPE_P_VALUE)
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    return bool((values == np.rint(values)).all())

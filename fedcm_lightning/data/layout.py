@@ -1,0 +1,179 @@
+"""Finding the table in a file: its header, its rows and the columns that the study needs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedcm_lightning.data import files
+from fedcm_lightning.data.declared import entry_for
+from fedcm_lightning.data.labels import as_level, level_key, listing, name_key, tidy
+from fedcm_lightning.data.limits import MAX_COLUMNS, enforce
+from fedcm_lightning.data.settings import TableSettings, as_list
+from fedcm_lightning.errors import DataError
+
+_NO_HEADER = "If it has no header, list the columns in dataset.names; if the header is lower, set dataset.header_row."
+
+
+@dataclass(frozen=True)
+class RawTable:
+    """Cells as they were saved, under their header. The index holds the row numbers that the user sees."""
+
+    origin: str
+    cells: pd.DataFrame
+    separator: str | None = None
+
+
+def read_table(path: Path, settings: TableSettings, wanted: Sequence[str] | None) -> RawTable:
+    """The table in a file, without what lies above its header and without empty rows."""
+    if path.suffix.lower() in files.PARQUET:
+        frame = files.read_parquet(path)
+        return from_frame(frame.set_axis(frame.index + 1) if _numbered(frame.index) else frame, path.name)
+    widths, separator = None, None
+    if path.suffix.lower() in files.WORKBOOKS:
+        grid = files.read_workbook(path, settings.sheet)
+    else:
+        grid, widths, separator = files.read_delimited(path, settings)
+    grid = grid[~_all_blank(grid)]
+    if grid.empty:
+        raise DataError(f"{path.name} is empty. Remove it, or export it again.")
+    header, body = _split_header(grid, settings, wanted, path.name)
+    if widths is not None:
+        _require_aligned(header, body, widths, path.name)
+    return RawTable(path.name, body.set_axis(header, axis="columns"), separator)
+
+
+def from_frame(frame: pd.DataFrame, origin: str) -> RawTable:
+    """A DataFrame as a table; named index levels count as columns."""
+    if not isinstance(frame, pd.DataFrame):
+        raise DataError(f"{origin} is a {type(frame).__name__}, not a pandas DataFrame.")
+    files.enforce_rows(len(frame), origin)
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    return RawTable(origin, frame.reset_index(level=levels).set_axis(frame.index) if levels else frame)
+
+
+def header_names(table: RawTable, settings: TableSettings) -> list[str]:
+    """The table's column names after `dataset.rename`."""
+    return [_renamed(name, settings) for name in table.cells.columns]
+
+
+def select(table: RawTable, settings: TableSettings, wanted: Sequence[str] | None) -> RawTable:
+    """The columns of `wanted` that the table has, under that spelling; all named columns if `wanted` is None."""
+    names = header_names(table, settings)
+    if wanted is None:
+        wanted = [name for name in names if name and not name.startswith("Unnamed: ")]
+    enforce(len(wanted), MAX_COLUMNS, "columns", table.origin, "Keep only those that the study needs.")
+    exact: dict[str, list[int]] = {}
+    loose: dict[str, list[int]] = {}
+    claimed = {tidy(name) for name in wanted}
+    for position, name in enumerate(names):
+        exact.setdefault(name, []).append(position)
+        if name not in claimed:
+            loose.setdefault(name_key(name), []).append(position)
+    alike = Counter(name_key(name) for name in set(wanted) if tidy(name) not in exact)
+    found = {}
+    for name in wanted:
+        positions = exact.get(tidy(name)) or loose.get(name_key(name), [])
+        if len(positions) > 1:
+            raise DataError(
+                f'{table.origin} has "{name}" more than once, as columns {listing(each + 1 for each in positions)}. '
+                "Remove or rename all but one."
+            )
+        if positions and tidy(name) not in exact and alike[name_key(name)] > 1:
+            raise DataError(f'{table.origin}: "{names[positions[0]]}" fits several variables. Use dataset.rename.')
+        if positions:
+            found[name] = positions[0]
+    return replace(table, cells=table.cells.iloc[:, list(found.values())].set_axis(list(found), axis="columns"))
+
+
+def _numbered(index: pd.Index) -> bool:
+    return isinstance(index, pd.RangeIndex) and index.name is None
+
+
+def _renamed(name: object, settings: TableSettings) -> str:
+    new = entry_for(str(name), settings.rename)
+    return tidy(str(name if new is None else new))
+
+
+def _all_blank(grid: pd.DataFrame) -> np.ndarray:
+    """Which rows hold nothing."""
+    rows = np.arange(len(grid))
+    for _, cells in grid.items():
+        rows = rows[[not str(cell).strip() for cell in cells.to_numpy()[rows]]]
+        if not len(rows):
+            break
+    return np.isin(np.arange(len(grid)), rows)
+
+
+def _split_header(
+    grid: pd.DataFrame, settings: TableSettings, wanted: Sequence[str] | None, origin: str
+) -> tuple[list[str], pd.DataFrame]:
+    """One name per column of the grid, and the rows below the header."""
+    row = settings.header_row
+    if row is not None and row not in grid.index:
+        raise DataError(f"{origin} has nothing in row {row}, which dataset.header_row names.")
+    if settings.names is not None:
+        header = [str(name) for name in as_list(settings.names)]
+        if len(header) > grid.shape[1] or not _all_blank(grid.iloc[:, len(header) :].head(1)).all():
+            raise DataError(f"{origin} has {grid.shape[1]} columns, but dataset.names lists {len(header)}.")
+        header += [""] * (grid.shape[1] - len(header))
+        body = grid.loc[(row or 0) + 1 :]
+    else:
+        row = row or _find_header(grid.head(files.HEAD_ROWS), settings, wanted, origin)
+        header = [str(as_level(cell)) for cell in grid.loc[row]]
+        body = grid.loc[row + 1 :]
+    return header, _without_repeats(body, header)
+
+
+def _find_header(head: pd.DataFrame, settings: TableSettings, wanted: Sequence[str] | None, origin: str) -> int:
+    """The first row with the most wanted names or, failing that, the first that is as wide as the table."""
+    cells = [[str(as_level(cell)) for cell in row] for row in head.to_numpy()]
+    filled = np.array([[bool(cell) for cell in row] for row in cells])
+    filled = filled[:, filled.any(axis=0)]
+    width = filled.sum(axis=1)
+    keys = {name_key(name) for name in wanted or ()}
+    matches = np.array([len(keys & {name_key(_renamed(cell, settings)) for cell in row}) for row in cells])
+    # An index column has no name.
+    wide = (width + ~filled[:, 0] >= np.quantile(width, 0.75, method="lower")) & (width >= min(2, width.max() - 1))
+    first_wide = int(wide.argmax())
+    if matches.max() > 1 or (matches.any() and matches[: first_wide + 1].any()):
+        return int(head.index[np.argmax(2 * matches + wide)])
+    names = [level_key(cell) for cell in cells[first_wide] if cell]
+    numbers = [name for name in names if isinstance(name, float)]
+    if 2 * len(numbers) > len(names) and not (np.diff(numbers) == 1).all():
+        raise DataError(f"{origin}, row {head.index[first_wide]} holds numbers, not column names. {_NO_HEADER}")
+    return int(head.index[first_wide])
+
+
+def _without_repeats(body: pd.DataFrame, header: Sequence[str]) -> pd.DataFrame:
+    """The rows that are not the header again, as in files that were joined end to end."""
+    rows = np.arange(len(body))
+    for name, (_, cells) in zip(header, body.items(), strict=True):
+        values = cells.iloc[rows]
+        rows = rows[values.isin([each for each in values.unique() if _spells(each, name)]).to_numpy()]
+        if not len(rows):
+            return body
+    named_by_numbers = all(isinstance(level_key(name), float) for name in header if name)
+    return body if named_by_numbers else body.drop(index=body.index[rows])
+
+
+def _spells(cell: object, name: str) -> bool:
+    return str(cell).strip().casefold() == name.casefold()
+
+
+def _require_aligned(header: Sequence[str], body: pd.DataFrame, widths: pd.Series, origin: str) -> None:
+    """Refuse a row with more or fewer cells than the header, since its values may lie under the wrong names."""
+    named = max((position + 1 for position, name in enumerate(header) if name), default=0)
+    above = widths.loc[: body.index[0] - 1] if len(body) else widths
+    header_width = next((width for width in reversed(above.tolist()) if width >= named), named)
+    widths = widths.loc[body.index]
+    for wrong, advice in (
+        (~_all_blank(body.iloc[:, header_width:]), "Quote cells that hold the separator, or set dataset.separator."),
+        (widths < named, "Give each row a cell for every column, and remove notes below the table."),
+    ):
+        if wrong.any():
+            row = body.index[np.argmax(wrong)]
+            raise DataError(f"{origin}, row {row} has {widths[row]} cells, but there are {named} columns. {advice}")

@@ -1,0 +1,142 @@
+"""What a site tells the coordinator about its table: aggregates only."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedcm_lightning.data.declared import Declared, Types, declared_type
+from fedcm_lightning.data.histograms import has_few_levels, may_be_codes
+from fedcm_lightning.data.labels import EXACT_INTEGERS, Level, as_level, in_order
+from fedcm_lightning.data.limits import MAX_LEVELS
+from fedcm_lightning.errors import DataError
+
+_IDENTIFIER_LEVELS = 20  # fewer distinct labels than this say nothing about whether they name rows
+_IDENTIFIER_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class ColumnSummary:
+    """One column at one site. `levels` and `counts` are empty unless the column may be discrete."""
+
+    observed: int
+    numeric: bool = False
+    mean: float = 0.0
+    variance: float = 0.0
+    whole: bool = False
+    negative: bool = False
+    above_one: bool = False
+    zeros: int = 0
+    beside_zero: int = 0  # how often the values next to zero recur: what `zeros` would be without a spike
+    levels: list[Level] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    categorical: bool = False  # a pandas categorical
+    ordered: bool = False  # `levels` are in the user's order
+
+
+@dataclass(frozen=True)
+class SiteSummary:
+    """A site's row count, and a summary of each column that it has."""
+
+    rows: int
+    columns: Mapping[str, ColumnSummary]
+
+    def observed(self, name: str) -> int:
+        """The number of cells of column `name` that hold a value; 0 if the site lacks the column."""
+        return self.columns[name].observed if name in self.columns else 0
+
+    def to_dict(self) -> dict[str, Any]:
+        """The summary as plain containers, for JSON."""
+        return {"rows": self.rows, "columns": {name: asdict(column) for name, column in self.columns.items()}}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "SiteSummary":
+        """The inverse of `to_dict`."""
+        return cls(saved["rows"], {name: ColumnSummary(**column) for name, column in saved["columns"].items()})
+
+
+def summarise(table: pd.DataFrame, types: Types = None) -> SiteSummary:
+    """Summarise a site's cleaned table. Runs at the site.
+
+    >>> summarise(pd.DataFrame({"weight": [61.5, 70.5, None]})).columns["weight"].mean
+    66.0
+    """
+    columns = {str(name): _summarise(cells.dropna(), declared_type(str(name), types)) for name, cells in table.items()}
+    return SiteSummary(len(table), columns)
+
+
+def refuse_identifier(cells: pd.Series, where: str) -> None:
+    """Refuse a column of levels that names rows instead of grouping them. The message holds no label."""
+    distinct, observed = cells.nunique(), cells.count()
+    # With many levels a small site sees most of them once, so one repeat among few rows shows a category.
+    unique = distinct == observed or (distinct > 10 * _IDENTIFIER_LEVELS and distinct > _IDENTIFIER_SHARE * observed)
+    if distinct > MAX_LEVELS or (unique and distinct >= _IDENTIFIER_LEVELS):
+        raise DataError(
+            f"{where} has {distinct:,} different values in {observed:,} rows, so it looks like an identifier, a date "
+            f"or free text, not a category (the limit is {MAX_LEVELS:,} levels, and they must recur). Leave the column "
+            "out, group its values, turn it into numbers, or list its levels in dataset.types."
+        )
+
+
+def _summarise(cells: pd.Series, declared: Declared) -> ColumnSummary:
+    if cells.empty:
+        return ColumnSummary(observed=0)
+    categorical = isinstance(cells.dtype, pd.CategoricalDtype) and not declared.numeric
+    ordered = categorical and bool(cells.cat.ordered)
+    values = pd.Series(np.asarray(cells)).infer_objects()
+    numeric = pd.api.types.is_numeric_dtype(values)
+    if declared.numeric and not numeric:
+        raise DataError(f'Column "{cells.name}" is declared {declared.type} in dataset.types, but it holds text.')
+    summary = _moments(values.to_numpy(np.float64), cells.name) if numeric else ColumnSummary(len(values))
+    if declared.discrete or categorical or not numeric:
+        if declared.levels is None:
+            refuse_identifier(values, f'Column "{cells.name}"')
+    elif not _may_be_discrete(values.to_numpy(np.float64), declared):
+        return summary
+    counts = _level_counts(cells if ordered else values, ordered)
+    return replace(summary, levels=list(counts), counts=list(counts.values()), categorical=categorical, ordered=ordered)
+
+
+def _may_be_discrete(values: np.ndarray, declared: Declared) -> bool:
+    if declared.type not in (None, "count"):
+        return False
+    distinct, counts = np.unique(values, return_counts=True)
+    return has_few_levels(distinct, counts) or (declared.type is None and may_be_codes(distinct, counts))
+
+
+def _level_counts(cells: pd.Series, ordered: bool) -> dict[Level, int]:
+    counts: dict[Level, int] = {}
+    for value, count in cells.value_counts(sort=False).items():
+        level = as_level(value)
+        counts[level] = counts.get(level, 0) + int(count)
+    # Sorting hides the order in which the rows came.
+    return counts if ordered else {level: counts[level] for level in in_order(counts)}
+
+
+def _moments(values: np.ndarray, name: object) -> ColumnSummary:
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean, variance = float(values.mean()), float(values.var())
+    if not np.isfinite(variance):
+        raise DataError(f'Column "{name}" holds infinite or enormous values. Rescale it, or mark them as missing.')
+    whole = bool((values == np.rint(values)).all() and np.abs(values).max() < EXACT_INTEGERS)
+    constant = values.min() == values.max()
+    return ColumnSummary(
+        observed=len(values),
+        numeric=True,
+        mean=float(values[0]) if constant else mean,
+        variance=0.0 if constant else variance,
+        whole=whole,
+        negative=bool((values < 0).any()),
+        above_one=bool((values > 1).any()),
+        zeros=int((values == 0).sum()),
+        beside_zero=_beside_zero(values, whole),
+    )
+
+
+def _beside_zero(values: np.ndarray, whole: bool) -> int:
+    if whole:
+        return int(max((values == 1).sum(), (values == -1).sum()))
+    distinct, counts = np.unique(values[values != 0], return_counts=True)
+    return int(counts[np.argsort(np.abs(distinct))[:2]].max()) - 1
