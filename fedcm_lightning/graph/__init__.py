@@ -1,6 +1,19 @@
 """Causal graphs: reading them, their c-components, and what they can identify."""
 
-from fedcm_lightning.graph.admg import ADMG, read_graph
+from fedcm_lightning.graph.admg import ADMG, as_graph, read_graph
+from fedcm_lightning.graph.identification import Identification, identify
+from fedcm_lightning.graph.partial import Orientation, PartialGraph, read_partial_graph
 from fedcm_lightning.graph.sharing import agree_on_share, shared_set
 
-__all__ = ["ADMG", "agree_on_share", "read_graph", "shared_set"]
+__all__ = [
+    "ADMG",
+    "Identification",
+    "Orientation",
+    "PartialGraph",
+    "agree_on_share",
+    "as_graph",
+    "identify",
+    "read_graph",
+    "read_partial_graph",
+    "shared_set",
+]

@@ -11,8 +11,8 @@ import networkx as nx
 
 from fedcm_lightning.errors import GraphError, closest
 from fedcm_lightning.graph.edge_text import write_edge_text
-from fedcm_lightning.graph.formats import parse_sketch, read_file
-from fedcm_lightning.graph.sketch import MAX_EDGES, Edge, Sketch, sorted_pair
+from fedcm_lightning.graph.formats import names_a_file, parse_sketch, read_file
+from fedcm_lightning.graph.sketch import MAX_EDGES, Edge, Sketch, sorted_pair, topological_order
 
 Names = str | Iterable[str]
 
@@ -39,7 +39,7 @@ class ADMG:
         causes.add_nodes_from([*nodes, *confounded, *self._groups])
         confounded.add_nodes_from(causes)
         self._causes, self._confounded = nx.freeze(causes), nx.freeze(confounded)
-        self._rank = {node: index for index, node in enumerate(_topological_order(causes))}
+        self._rank = {node: index for index, node in enumerate(topological_order(causes))}
         self._owners = _column_owners(self.nodes, self._groups)
 
     @classmethod
@@ -230,6 +230,13 @@ def read_graph(path: str | Path) -> ADMG:
     return read_file(path, ADMG.from_sketch)
 
 
+def as_graph(source: str | Path | ADMG) -> ADMG:
+    """The graph that a user gave as an object, as a file or as text."""
+    if isinstance(source, ADMG):
+        return source
+    return read_graph(source) if isinstance(source, Path) or names_a_file(source) else ADMG.parse(source)
+
+
 def as_names(names: Names) -> tuple[str, ...]:
     """One name or several, without repeats."""
     return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
@@ -245,16 +252,6 @@ def _closure(
                 seen.add(node)
                 pending.append(node)
     return frozenset(seen)
-
-
-def _topological_order(causes: nx.DiGraph) -> list[str]:
-    try:
-        return list(nx.lexicographical_topological_sort(causes))
-    except nx.NetworkXUnfeasible:
-        cycle = ", ".join(f"{a} -> {b}" for a, b in nx.find_cycle(nx.DiGraph(sorted(causes.edges))))
-        raise GraphError(
-            f"The graph has a cycle: {cycle}. Remove or reverse one of these edges; a hidden common cause is A <-> B."
-        ) from None
 
 
 def _column_owners(nodes: tuple[str, ...], groups: Mapping[str, tuple[str, ...]]) -> dict[str, str]:

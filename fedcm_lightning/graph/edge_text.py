@@ -40,7 +40,7 @@ class _Token:
 def parse_edge_text(text: str) -> Sketch:
     """Read edge text. An error names the line."""
     sketch = Sketch()
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
+    for number, line in enumerate(text.split("\n"), start=1):
         try:
             for statement in _statements(line):
                 _add_statement(sketch, statement)
@@ -52,19 +52,18 @@ def parse_edge_text(text: str) -> Sketch:
 def write_edge_text(sketch: Sketch, order: tuple[str, ...]) -> str:
     """Edge text that reads back as `sketch`, with its statements in the given order of nodes."""
     rank = {node: index for index, node in enumerate(order)}
-    lines = [
-        f"{_spell(node)} = {', '.join(map(_spell, sketch.groups[node]))}" for node in order if node in sketch.groups
-    ]
+    lines = [f"{spell(node)} = {', '.join(map(spell, sketch.groups[node]))}" for node in order if node in sketch.groups]
     mentioned = set(sketch.groups)
     for arrow, edges in (("->", sketch.directed), ("<->", sketch.bidirected), ("--", sketch.undirected)):
         for a, b in sorted(edges, key=lambda edge: (rank[edge[0]], rank[edge[1]])):
-            lines.append(f"{_spell(a)} {arrow} {_spell(b)}")
+            lines.append(f"{spell(a)} {arrow} {spell(b)}")
             mentioned |= {a, b}
-    lines += [_spell(node) for node in order if node not in mentioned]
+    lines += [spell(node) for node in order if node not in mentioned]
     return "".join(f"{line}\n" for line in lines)
 
 
-def _spell(name: str) -> str:
+def spell(name: str) -> str:
+    """A name as edge text, in quotes unless it is plain words."""
     is_bare = _BARE.fullmatch(name) and not _CIRCLE_MARK.search(f" {name} ")
     return name if is_bare else json.dumps(name, ensure_ascii=not name.isprintable())
 

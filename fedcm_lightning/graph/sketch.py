@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import networkx as nx
+
 from fedcm_lightning.errors import GraphError
 
 Edge = tuple[str, str]
@@ -19,6 +21,17 @@ def sorted_pair(a: str, b: str) -> Edge:
 def quoted(names: Iterable[str]) -> str:
     """Names as they appear in a message."""
     return ", ".join(f'"{name}"' for name in names)
+
+
+def topological_order(causes: nx.DiGraph) -> list[str]:
+    """The alphabetically first order with causes before effects. A cycle is named edge by edge."""
+    try:
+        return list(nx.lexicographical_topological_sort(causes))
+    except nx.NetworkXUnfeasible:
+        cycle = ", ".join(f"{a} -> {b}" for a, b in nx.find_cycle(nx.DiGraph(sorted(causes.edges))))
+        raise GraphError(
+            f"The graph has a cycle: {cycle}. Remove or reverse one of these edges; a hidden common cause is A <-> B."
+        ) from None
 
 
 @dataclass

@@ -1,0 +1,150 @@
+"""DOT and GML, where an edge's meaning lies in the arrowheads that it is drawn with."""
+
+import re
+from collections.abc import Mapping
+from itertools import accumulate, product
+from typing import Any
+
+import networkx as nx
+
+from fedcm_lightning.errors import GraphError
+from fedcm_lightning.graph.projection import project
+from fedcm_lightning.graph.sketch import Sketch
+
+Attributes = dict[str, str]
+
+# pydot's parser is slow, and its time multiplies with each level of braces.
+MAX_DOT_CHARACTERS = 100_000
+MAX_DOT_DEPTH = 4
+
+_DOT_STRING = r'"(?:[^"\\]|\\.)*"'
+_DOT_TEXT = re.compile(rf"{_DOT_STRING}|(?://|#)[^\n]*|/\*.*?\*/", re.DOTALL)
+_DOT_NODE = re.compile(rf"{_DOT_STRING}|[^:]*", re.DOTALL)  # what comes before a port
+_ARROWS = {(False, True): "->", (True, False): "<-", (True, True): "<->", (False, False): "--"}
+
+
+class _Drawing:
+    """Nodes and edges by identifier, with their attributes."""
+
+    def __init__(self, directed: bool) -> None:
+        self.directed = directed
+        self.nodes: dict[str, Attributes] = {}
+        self.edges: list[tuple[str, str, Attributes]] = []
+
+    def sketch(self, names: Mapping[str, str]) -> Sketch:
+        sketch = Sketch()
+        for name in names.values():
+            if name in sketch.nodes:
+                raise GraphError(f'Two nodes are both called "{name}". Give each the name of its own column.')
+            sketch.add_node(name)
+        for a, b, attributes in self.edges:
+            sketch.add_edge(names[a], self._arrow(f'"{names[a]}" and "{names[b]}"', attributes), names[b])
+        return project(sketch, {names[key] for key, attributes in self.nodes.items() if _is_hidden(attributes)})
+
+    def _arrow(self, ends: str, attributes: Attributes) -> str:
+        direction = attributes.get("dir", "forward" if self.directed else "none").lower()
+        tail = attributes.get("arrowtail", "normal") if direction in ("back", "both") else "none"
+        head = attributes.get("arrowhead", "normal") if direction in ("forward", "both") else "none"
+        arrow = _ARROWS[tail != "none", head != "none"]
+        is_dashed_line = arrow == "--" and attributes.get("style") in ("dashed", "dotted")
+        if direction not in ("forward", "back", "both", "none") or "odot" in (tail, head) or is_dashed_line:
+            raise GraphError(
+                f"The edge between {ends} is drawn ambiguously. Draw a cause as a plain arrow, a hidden common cause "
+                "with dir=both, and an unknown direction as a solid line with dir=none."
+            )
+        return arrow
+
+
+def parse_dot(text: str) -> Sketch:
+    """Read DOT. A node's name is its identifier or, where that is just a number, its label."""
+    # Building pydot's grammar takes a moment, which only DOT files should pay.
+    from pydot.dot_parser import ParseException, graphparser
+
+    bare = _DOT_TEXT.sub(lambda match: "\n" * match.group().count("\n"), text)
+    depth = max(accumulate(1 if brace == "{" else -1 for brace in re.findall("[{}]", bare)), default=0)
+    if len(text) > MAX_DOT_CHARACTERS or depth > MAX_DOT_DEPTH:
+        raise GraphError(
+            f"DOT is limited to {MAX_DOT_CHARACTERS:,} characters and {MAX_DOT_DEPTH} levels of braces. "
+            "Write this graph as edge text, one A -> B a line."
+        )
+    try:
+        graph, *others = graphparser.parse_string(text, parse_all=True)
+    except ParseException as error:
+        raise GraphError(
+            f"Line {error.lineno} is not valid DOT ({error.line.strip()[:60]}). A name with spaces or hyphens goes in "
+            "double quotes, and a hidden common cause is A -> B [dir=both]."
+        ) from None
+    if others:
+        raise GraphError("The DOT text holds several graphs. Keep one.")
+    drawing = _Drawing(directed=graph.get_type() == "digraph")
+    if wrong := re.search("--" if drawing.directed else "->", bare):  # pydot would read it as the other kind
+        line = bare.count("\n", 0, wrong.start()) + 1
+        raise GraphError(
+            f'Line {line}: a DOT {graph.get_type()} has no "{wrong.group()}" edges. In a digraph, write A -> B, '
+            "and add [dir=none] for an unknown direction or [dir=both] for a hidden common cause."
+        )
+    _add_dot_statements(drawing, graph.obj_dict, {"graph": {}, "node": {}, "edge": {}})
+    return drawing.sketch(
+        {key: each.get("label", key) if key.isdigit() else key for key, each in drawing.nodes.items()}
+    )
+
+
+def parse_gml(text: str) -> Sketch:
+    """Read GML. A node's name is its label, its name or its id, whichever comes first."""
+    try:
+        graph = nx.parse_gml(text.encode("ascii", "xmlcharrefreplace").decode(), label=None)
+    except (nx.NetworkXError, AttributeError, TypeError, IndexError) as error:  # networkx trusts the nesting
+        raise GraphError(f"The GML can't be read: {error}") from None
+    drawing = _Drawing(graph.is_directed())
+    drawing.nodes = {str(key): _plain(attributes) for key, attributes in graph.nodes(data=True)}
+    drawing.edges = [(str(a), str(b), _plain(each) | _yed_arrows(each)) for a, b, each in graph.edges(data=True)]
+    return drawing.sketch({key: each.get("label") or each.get("name", key) for key, each in drawing.nodes.items()})
+
+
+def _add_dot_statements(drawing: _Drawing, scope: Mapping[str, Any], defaults: dict[str, Attributes]) -> list[str]:
+    """Add the statements of a pydot graph in their written order, on which defaults depend. Return their nodes."""
+    defaults, members = dict(defaults), []
+
+    def nodes_of(end: str | Mapping[str, Any]) -> list[str]:
+        if not isinstance(end, str):
+            return _add_dot_statements(drawing, end, defaults)
+        key = _unquote(_DOT_NODE.findall(end)[0])
+        drawing.nodes.setdefault(key, dict(defaults["node"]))
+        return [key]
+
+    statements = [each for kind in ("nodes", "edges", "subgraphs") for same in scope[kind].values() for each in same]
+    for statement in sorted(statements, key=lambda each: each["sequence"]):
+        attributes = {key: _unquote(value or "true") for key, value in statement["attributes"].items()}
+        if statement["type"] == "edge":
+            tails, heads = map(nodes_of, statement["points"])
+            drawing.edges += [(a, b, defaults["edge"] | attributes) for a, b in product(tails, heads)]
+            members += tails + heads
+        elif statement["type"] != "node":
+            members += nodes_of(statement)
+        elif (kind := statement["name"].lower()) in defaults:
+            defaults[kind] = defaults[kind] | attributes
+        else:
+            members += nodes_of(statement["name"])
+            drawing.nodes[members[-1]].update(attributes)
+    return list(dict.fromkeys(members))
+
+
+def _unquote(text: str) -> str:
+    return text[1:-1].replace('\\"', '"') if text.startswith('"') else text
+
+
+def _plain(attributes: Mapping[str, Any]) -> Attributes:
+    return {key: str(value) for key, value in attributes.items()}
+
+
+def _yed_arrows(edge: Mapping[str, Any]) -> Attributes:
+    """The arrowheads that the yEd editor saved, in DOT's words."""
+    drawn = edge.get("graphics")
+    if not isinstance(drawn, dict) or drawn.keys().isdisjoint({"sourceArrow", "targetArrow"}):
+        return {}
+    return {"dir": "both", "arrowtail": drawn.get("sourceArrow", "none"), "arrowhead": drawn.get("targetArrow", "none")}
+
+
+def _is_hidden(node: Attributes) -> bool:
+    said = {key: value.lower() not in ("no", "false", "0") for key, value in node.items()}
+    return said.get("latent", False) or said.get("unobserved", False) or not said.get("observed", True)
