@@ -1,6 +1,7 @@
 """The sites' tables: reading and cleaning them, and agreeing on their columns from summaries alone."""
 
 from fedcm_lightning.data.agreement import agree
+from fedcm_lightning.data.checks import Check, check
 from fedcm_lightning.data.columns import Column, Discrete, Numeric
 from fedcm_lightning.data.files import write_table
 from fedcm_lightning.data.schema import Schema
@@ -9,6 +10,7 @@ from fedcm_lightning.data.sites import prepare_sites, read_sites
 from fedcm_lightning.data.summary import SiteSummary, summarise
 
 __all__ = [
+    "Check",
     "Column",
     "Discrete",
     "Numeric",
@@ -16,6 +18,7 @@ __all__ = [
     "SiteSummary",
     "TableSettings",
     "agree",
+    "check",
     "prepare_sites",
     "read_sites",
     "summarise",

@@ -53,13 +53,41 @@ def _column(name: str, parts: Parts, declared: Declared) -> Column:
                 "with dataset.missing, or give the column's type in dataset.types at every site."
             )
         return _discrete(name, parts, declared)
-    kind = None if uncounted else _kind_of_levels(_pooled_counts(parts), declared)
+    if uncounted and declared.type is None and (codes := _code_range(parts)):
+        return Discrete(name, "categorical", tuple(codes), tuple(map(float, codes)))
+    kind = None if uncounted else _kind_of_levels(parts, declared)
     return _discrete(name, parts, Declared(kind)) if kind else _numeric(name, parts.values(), declared)
 
 
-def _kind_of_levels(pooled: Mapping[Level, int], declared: Declared) -> str | None:
+def counted_as_codes(parts: Parts) -> bool:
+    """Whether a column is whole numbers everywhere, and many codes at the sites that sent counts."""
+    if not all(part.whole for part in parts.values()) or not any(part.levels for part in parts.values()):
+        return False
+    histogram = _histogram(parts)
+    return are_codes(*histogram) and not has_few_levels(*histogram)
+
+
+def _code_range(parts: Parts) -> range | None:
+    """All the codes, where a few small or skewed sites sent no counts but their moments fit the others' codes."""
+    silent = [part for part in parts.values() if not part.levels]
+    if 2 * sum(part.observed for part in silent) > sum(part.observed for part in parts.values()):
+        return None
+    if not counted_as_codes(parts):
+        return None
+    top = int(_histogram(parts)[0][-1])
+    # No numbers between 0 and `top` can have a larger variance (Bhatia and Davis, 2000).
+    fits = all(not part.negative and part.variance <= part.mean * (top - part.mean) for part in silent)
+    return range(0 if any(part.zeros for part in parts.values()) else 1, top + 1) if fits else None
+
+
+def _histogram(parts: Parts) -> tuple[np.ndarray, np.ndarray]:
+    values, counts = np.array(sorted(_pooled_counts(parts).items()), dtype=np.float64).T
+    return values, counts
+
+
+def _kind_of_levels(parts: Parts, declared: Declared) -> str | None:
     """The discrete kind of a column of numbers; None where they are quantities."""
-    values, counts = np.array(sorted(pooled.items()), dtype=np.float64).T
+    values, counts = _histogram(parts)
     few = has_few_levels(values, counts)
     if declared.numeric:
         return "count" if few and declared.type == "count" else None

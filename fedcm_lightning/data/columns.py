@@ -32,7 +32,8 @@ class Discrete:
         codes, values = pd.factorize(series)
         indices = [self.index(value) for value in values]
         if None in indices:
-            raise DataError(self._unknown(values[indices.index(None)]))
+            unknown = self._unknown(values[indices.index(None)])
+            raise DataError(f"{unknown} Correct the value, or declare the column's type in dataset.types.")
         return np.array([*indices, np.nan], dtype=np.float32)[codes]
 
     def decode(self, encoded: np.ndarray) -> pd.Series:
@@ -54,7 +55,13 @@ class Discrete:
 
     def index(self, value: Any) -> int | None:
         """The position of `value` among the levels, however it is spelt; None if it is none of them."""
-        return self._positions.get(as_level(value), self._positions.get(level_key(value)))
+        key = level_key(value)
+        index = self._positions.get(as_level(value), self._positions.get(key))
+        if index is not None or isinstance(key, str) or key.is_integer():
+            return index
+        # A fraction may have passed through float32, or been typed with fewer digits.
+        fractions = ((index, level) for index, level in enumerate(self.levels) if isinstance(level, float))
+        return next((index for index, level in fractions if math.isclose(level, key, rel_tol=1e-5)), None)
 
     def describe(self) -> str:
         """The type in a few words."""

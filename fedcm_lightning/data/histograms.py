@@ -10,7 +10,8 @@ from fedcm_lightning.data.limits import MAX_LEVELS
 
 _FEW_WHOLE = 20
 _FEW_FRACTIONAL = 8
-_WIDEST_GAP = 12  # times the mean gap; random codes leave a wider one about once in 10,000 sites
+_WIDEST_GAP = 12  # times the mean gap between values; random codes almost never leave a wider one
+_WIDEST_START = 8  # likewise, below the first value
 _SHAPE_P_VALUE = 1e-3
 
 
@@ -19,16 +20,16 @@ def has_few_levels(values: np.ndarray, counts: np.ndarray) -> bool:
     whole = _are_whole(values)
     if len(values) > (_FEW_WHOLE if whole else _FEW_FRACTIONAL):
         return False
-    return bool((whole and np.abs(values).max() <= _FEW_WHOLE) or 2 * (counts == 1).sum() <= len(values))
+    return bool((whole and np.abs(values).max() <= _FEW_WHOLE) or 2 * (counts == 1).sum() < len(values))
 
 
 def may_be_codes(values: np.ndarray, counts: np.ndarray) -> bool:
     """Whether the numbers could be one site's draws from codes that run from 0 or 1 without a hole."""
     if not _are_whole(values) or values[0] < 0 or values[-1] > MAX_LEVELS:
         return False
-    gaps = np.diff(values, prepend=-1)
+    gaps = np.diff(values) if len(values) > 1 else np.ones(1)
     dense = len(values) >= min(counts.sum() / 2, values[-1] / 10)
-    return bool(dense and gaps.max() <= _WIDEST_GAP * gaps.mean())
+    return bool(dense and values[0] <= _WIDEST_START * gaps.mean() and gaps.max() <= _WIDEST_GAP * gaps.mean())
 
 
 def are_codes(values: np.ndarray, counts: np.ndarray) -> bool:

@@ -95,5 +95,8 @@ def listing(values: Iterable[object], most: int = 12) -> str:
     >>> listing(range(100), most=4)
     '0, 1, 2, ..., 99'
     """
-    shown = [f'"{each}"' if isinstance(each, str) else str(each) for each in values]
+    shown = [
+        f'"{each}"' if isinstance(each, str) else f"{each:g}" if isinstance(each, float) else str(each)
+        for each in values
+    ]
     return ", ".join(shown if len(shown) <= most else [*shown[: most - 1], "...", shown[-1]])

@@ -30,10 +30,16 @@ class ColumnSummary:
     above_one: bool = False
     zeros: int = 0
     beside_zero: int = 0  # how often the values next to zero recur: what `zeros` would be without a spike
+    log_mean: float = 0.0  # of log|x| where x isn't 0, to compare units
+    log_variance: float = 0.0
     levels: list[Level] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     categorical: bool = False  # a pandas categorical
     ordered: bool = False  # `levels` are in the user's order
+
+    @property
+    def nonzero(self) -> int:
+        return self.observed - self.zeros
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,7 @@ def _moments(values: np.ndarray, name: object) -> ColumnSummary:
     if not np.isfinite(variance):
         raise DataError(f'Column "{name}" holds infinite or enormous values. Rescale it, or mark them as missing.')
     whole = bool((values == np.rint(values)).all() and np.abs(values).max() < EXACT_INTEGERS)
+    logs = np.log(np.abs(values[values != 0])) if values.any() else np.zeros(1)
     constant = values.min() == values.max()
     return ColumnSummary(
         observed=len(values),
@@ -132,6 +139,8 @@ def _moments(values: np.ndarray, name: object) -> ColumnSummary:
         above_one=bool((values > 1).any()),
         zeros=int((values == 0).sum()),
         beside_zero=_beside_zero(values, whole),
+        log_mean=float(logs.mean()),
+        log_variance=float(logs.var()),
     )
 
 

@@ -1,0 +1,220 @@
+"""The check before training: what each site has, and where the sites disagree. It sees summaries only."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from fedcm_lightning.data.agreement import Parts, counted_as_codes, observed_parts
+from fedcm_lightning.data.columns import Column, Discrete
+from fedcm_lightning.data.labels import PLACEHOLDERS, listing
+from fedcm_lightning.data.schema import Schema
+from fedcm_lightning.data.summary import ColumnSummary, SiteSummary
+
+_FALSE_ALARMS = 1e-3  # per kind of test, over all columns, sites and levels
+_UNIT_RATIO = 1.8  # just under pounds to kilograms
+_FEWEST_VALUES = 5
+_SITES_SHOWN = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """`table` has a row per column: its type, then its missing share at each site."""
+
+    table: pd.DataFrame
+    flags: list[str]
+    rows: int
+    missing_cells: int
+
+    def __str__(self) -> str:
+        shares = self.table.iloc[:, 1:]
+        sites, cells = shares.shape[1], self.rows * len(self.table)
+        if sites > _SITES_SHOWN:
+            shares = pd.DataFrame({"median site": shares.median(axis=1), "worst site": shares.max(axis=1)})
+        types = self.table.iloc[:, 0]
+        shown = pd.concat([types.str.ljust(types.str.len().max()), shares.map(_percent)], axis=1)
+        return "\n".join(
+            [
+                f"{self.rows:,} rows at {sites:,} site{'s' * (sites != 1)}. {self.missing_cells:,} of {cells:,} cells "
+                "are missing; no row is dropped or filled. Types and missing shares:",
+                shown.to_string(justify="left"),
+                *(f"! {flag}" for flag in self.flags),
+            ]
+        )
+
+
+def check(summaries: Mapping[str, SiteSummary], schema: Schema) -> Check:
+    """Each column's type and missing share per site, and the disagreements that chance doesn't explain."""
+    rows = pd.Series({site: summary.rows for site, summary in summaries.items()})
+    missing = pd.DataFrame(
+        {site: [summary.rows - summary.observed(name) for name in schema] for site, summary in summaries.items()},
+        index=list(schema),
+    )
+    types = pd.Series({name: column.describe() for name, column in schema.items()}, name="type")
+    alpha = _FALSE_ALARMS / (len(schema) * len(summaries))
+    flags = [f'"{name}" {flag}' for name, column in schema.items() for flag in _flags(column, summaries, alpha)]
+    return Check(pd.concat([types, missing / rows], axis=1), flags, int(rows.sum()), int(missing.to_numpy().sum()))
+
+
+def _percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def _flags(column: Column, summaries: Mapping[str, SiteSummary], alpha: float) -> Iterator[str]:
+    parts = observed_parts(summaries, column.name)
+    if absent := [site for site in summaries if site not in parts]:
+        yield f"is absent or empty at {listing(absent)}. If it has another name there, use dataset.rename."
+    if isinstance(column, Discrete):
+        counts = _level_counts(column, parts)
+        yield from _codings(column, parts, counts, alpha)
+        yield from _reversed(column, list(parts), counts, alpha)
+        yield from _odd_labels(column, counts.sum(axis=0))
+        return
+    yield from _constant(parts, alpha)
+    yield from _zeros(parts, alpha)
+    yield from _units(parts, alpha)
+    if not all(part.levels for part in parts.values()) and counted_as_codes(parts):
+        yield "is taken as a quantity, but looks like codes at some sites. If so, declare it categorical."
+
+
+def _level_counts(column: Discrete, parts: Parts) -> np.ndarray:
+    """(sites, levels); a site that sent no counts has a row of zeros."""
+    counts = np.zeros((len(parts), len(column.levels)))
+    for row, part in zip(counts, parts.values(), strict=True):
+        for level, count in zip(part.levels, part.counts, strict=True):
+            if (index := column.index(level)) is not None:
+                row[index] += count
+    return counts
+
+
+def _log_chance_of_none(marked: np.ndarray, drawn: np.ndarray, total: float) -> np.ndarray:
+    """The log probability that `drawn` of `total` rows, taken at random, miss all of the `marked` ones."""
+    ways = special.gammaln(total - marked + 1) - special.gammaln(np.maximum(total - marked - drawn, 0) + 1)
+    return ways - special.gammaln(total + 1) + special.gammaln(total - drawn + 1)
+
+
+def _gaps(counts: np.ndarray, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+    """Which levels a site lacks, and which it alone has, beyond chance; both (sites, levels)."""
+    sizes, totals, total = counts.sum(axis=1, keepdims=True), counts.sum(axis=0), counts.sum()
+    limit = math.log(alpha / counts.shape[1])
+    lacks = (counts == 0) & (_log_chance_of_none(totals, sizes, total) < limit)
+    alone = (counts == totals) & (_log_chance_of_none(totals, total - sizes, total) < limit)
+    return lacks, alone
+
+
+def _codings(column: Discrete, parts: Parts, counts: np.ndarray, alpha: float) -> Iterator[str]:
+    numbers = [site for site, part in parts.items() if part.numeric]
+    if column.scores is None and numbers and len(numbers) < len(parts) and _disjoint(counts, parts):
+        yield f"holds numbers at {listing(numbers)} and labels elsewhere. Align them with dataset.per_site and recode."
+        return
+    levels = np.array(column.levels, dtype=object)
+    findings: dict[str, list[str]] = {}
+    for site, seen, lacks, alone in zip(parts, counts > 0, *_gaps(counts, alpha), strict=True):
+        if alone.any():
+            finding = f"has {listing(levels[alone])} only at {{}}"
+        elif lacks.any() and seen.sum() == 1:
+            finding = f"is constant ({listing(levels[seen])}) at {{}}"
+        elif lacks.any():
+            finding = f"is never {listing(levels[lacks])} at {{}}, where it takes {listing(levels[seen])}"
+        else:
+            continue
+        findings.setdefault(finding, []).append(site)
+    for finding, sites in findings.items():
+        yield f"{finding.replace('{}', listing(sites), 1)}. If the coding differs, use recode in dataset.per_site."
+
+
+def _disjoint(counts: np.ndarray, parts: Parts) -> bool:
+    """Whether the sites that hold numbers share no level with those that hold labels."""
+    numeric = np.array([part.numeric for part in parts.values()])
+    return not (counts[numeric].any(axis=0) & counts[~numeric].any(axis=0)).any()
+
+
+def _reversed(column: Discrete, sites: list[str], counts: np.ndarray, alpha: float) -> Iterator[str]:
+    """Sites where a binary column's rare level is the common one."""
+    if column.kind != "binary" or len(sites) < 2 or not (counts.sum(axis=1) > 0).all():
+        return
+    sizes, total = counts.sum(axis=1), counts.sum()
+    here, elsewhere = counts[:, 1] / sizes, (counts[:, 1].sum() - counts[:, 1]) / (total - sizes)
+    # Hoeffding's bound on the difference of two shares.
+    unlikely = 2 * np.exp(-2 * (here - elsewhere) ** 2 * sizes * (total - sizes) / total) < alpha
+    for index in np.flatnonzero(unlikely & (np.abs(here - elsewhere) > 0.5) & (counts > 0).all(axis=1)):
+        yield (
+            f'is {listing(column.levels[1:])} in {here[index]:.0%} of the rows at "{sites[index]}" and in '
+            f"{elsewhere[index]:.0%} elsewhere. If the coding is reversed, use recode in dataset.per_site."
+        )
+
+
+def _odd_labels(column: Discrete, totals: np.ndarray) -> Iterator[str]:
+    """Labels that probably mean a missing cell, or are slips of the finger."""
+    labels = {level: total for level, total in zip(column.levels, totals, strict=True) if isinstance(level, str)}
+    abbreviations = all(re.fullmatch(r"[A-Z]{2,5}", label) for label in labels)
+    for label, total in labels.items():
+        if label.casefold() in PLACEHOLDERS - {"none"} and not abbreviations:
+            yield f'has a category "{label}". If that means a missing cell, list it in dataset.missing.'
+        elif 0 < total < totals.max() / 50 and len(labels) <= 30 and not re.search(r"\d", label):
+            common = [other for other in labels if labels[other] > 50 * total]
+            for meant in get_close_matches(label, common, n=1, cutoff=0.8):
+                yield f'has a rare label "{label}". If it is a misspelling of "{meant}", use dataset.recode.'
+
+
+def _constant(parts: Parts, alpha: float) -> Iterator[str]:
+    lacks, _ = _gaps(_zero_counts(parts), alpha)
+    for (site, part), lacks_nonzero in zip(parts.items(), lacks[:, 1], strict=True):
+        # Whole numbers and zeros repeat by chance at a small site.
+        enough = part.observed >= _FEWEST_VALUES * (4 if part.whole else 1) if part.mean else lacks_nonzero
+        if part.variance == 0 and enough:
+            yield f'is constant ({part.mean:g}) at "{site}". If that means not measured, use dataset.missing_in.'
+
+
+def _zero_counts(parts: Parts) -> np.ndarray:
+    return np.array([[part.zeros, part.nonzero] for part in parts.values()], dtype=np.float64)
+
+
+def _zeros(parts: Parts, alpha: float) -> Iterator[str]:
+    """Zeros that lie far below all other values, or that only one site has."""
+    counts = _zero_counts(parts)
+    zeros, others = counts.sum(axis=0)
+    if not zeros or others < 4 * _FEWEST_VALUES:
+        return
+    mean = sum(part.observed * part.mean for part in parts.values()) / others
+    square = sum(part.observed * (part.variance + part.mean**2) for part in parts.values()) / others
+    distance = mean / math.sqrt(max(square - mean**2, (mean / 100) ** 2, math.ulp(0)))
+    by_chance = special.gammainc(zeros, others * special.ndtr(-distance))
+    stranded = distance > 3 and by_chance < alpha and sum(part.beside_zero for part in parts.values()) < zeros
+    if stranded or _gaps(counts, alpha)[1][:, 0].any():
+        sites = [site for site, part in parts.items() if part.zeros]
+        yield (
+            f"is 0 in {zeros:,.0f} row{'s' * bool(zeros > 1)} at {listing(sites)}, and otherwise around {mean:.3g}. "
+            "If 0 means not measured, list it in dataset.missing_in."
+        )
+
+
+def _units(parts: Parts, alpha: float) -> Iterator[str]:
+    """Sites whose values are a multiple of those at the site that holds the median row."""
+    sized = [(site, part) for site, part in parts.items() if part.nonzero >= _FEWEST_VALUES and part.variance]
+    if len(sized) < 2:
+        return
+    sized.sort(key=lambda each: each[1].log_mean)
+    rows = np.cumsum([part.nonzero for _, part in sized])
+    usual_site, usual = sized[int(np.searchsorted(rows, rows[-1] / 2))]
+    for site, part in sized:
+        if _is_rescaled(part, usual, alpha):
+            yield (
+                f'is about {math.exp(part.log_mean - usual.log_mean):.3g} times as large at "{site}" as at '
+                f'"{usual_site}". If the units differ, convert them in the table.'
+            )
+
+
+def _is_rescaled(part: ColumnSummary, usual: ColumnSummary, alpha: float) -> bool:
+    """A change of units shifts log|x|, whatever the column's shape, and stretches its spread the same way."""
+    shift = part.log_mean - usual.log_mean
+    stretch = math.log(part.variance / usual.variance) / 2
+    if abs(shift) < math.log(_UNIT_RATIO) or stretch / shift < 1 / 3:
+        return False
+    error = math.sqrt(max(part.log_variance, usual.log_variance) * (1 / part.nonzero + 1 / usual.nonzero))
+    return bool(abs(shift) > -special.stdtrit(part.nonzero + usual.nonzero - 2, alpha / 2) * error)
