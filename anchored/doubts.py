@@ -1,0 +1,64 @@
+"""Reasons to doubt a discovered graph, in words for the user."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from anchored.errors import listed
+from anchored.noise import Dropout, Moments, MomentTransform
+from anchored.problem import Estimate, Problem
+
+_WIDEST_SCALES = 10  # as a ratio of standard deviations
+_WIDEST_RANGE = 0.5  # as a share of the values that the error variance can take
+_POOR = "The error variance is poorly determined: "
+_REMEDY = " If you know it, state it as error_variance (0 for none)."
+
+
+def about_noise(summaries: Mapping[str, Mapping[str, Any]], noise: MomentTransform | None, stated: Moments, used: Moments) -> Iterator[str]:
+    """Where the stated noise could not be taken out as well as usual."""
+    plain = [site for site, summary in summaries.items() if not summary.get("completed")]
+    if plain and isinstance(noise, Dropout) and noise.rates(used.columns).min() < 1:
+        yield (
+            f"{', '.join(plain)}: dropout was corrected from the moments alone, which is less precise and relies on "
+            "the keep rate. There are too few rows or more zeros than that rate explains, or summarize was not given "
+            "the noise."
+        )
+    if used is not stated:
+        share = used.removed_variance.sum() / stated.removed_variance.sum()
+        yield f"The stated noise leaves almost no variance, so only {share:.0%} of it was taken out. Add rows if you can."
+
+
+def about_scales(moments: Moments) -> Iterator[str]:
+    """Signs that the columns do not share one error variance."""
+    scales = np.sqrt(np.diag(moments.covariance))
+    ratio = scales.max() / scales.min()
+    assumption = "One error variance is assumed for all columns, so give them in units where their errors are equal."
+    if ratio > _WIDEST_SCALES:
+        widest, narrowest = (listed([moments.columns[at]]) for at in (scales.argmax(), scales.argmin()))
+        yield f"The columns' scales differ widely: {widest} spreads {ratio:,.0f} times as far as {narrowest}. {assumption}"
+    elif len(scales) > 1 and np.isclose(ratio, 1):
+        yield f"The columns look standardised, which makes equal errors unequal. {assumption}"
+
+
+def about_eta(problem: Problem, estimate: Estimate) -> Iterator[str]:
+    """Whether the data pin the error variance down."""
+    low, high = np.clip(estimate.eta_range, 0, max(problem.ceiling, estimate.eta))
+    if high - low > _WIDEST_RANGE * problem.ceiling:
+        yield f"{_POOR}values from {low:.3g} to {high:.3g} fit about equally well.{_REMEDY}"
+    elif estimate.eta > 0 and estimate.grid[0].edges - estimate.dag.sum() <= 1:
+        yield (
+            f"{_POOR}{estimate.eta:.3g} saves at most one edge, which a wrong value often can. The graph with that "
+            f"edge and no measurement error may be the true one.{_REMEDY}"
+        )
+    elif estimate.eta > 0.95 * problem.ceiling:
+        yield f"{_POOR}{estimate.eta:.3g} lies at the upper end of what the data allow.{_REMEDY}"
+
+
+def about_confounders(confounded: np.ndarray, dag: np.ndarray, columns: Sequence[Hashable]) -> Iterator[str]:
+    """A hidden confounder can stand in for a direct edge, and the data seldom tell the two apart."""
+    for pair in np.argwhere(np.triu(confounded & ~(dag | dag.T))):
+        yield (
+            f'The hidden confounder of "{columns[pair[0]]}" and "{columns[pair[1]]}" may hide a direct edge between '
+            "them, and the edges around them are less certain. If one causes the other, require that edge."
+        )

@@ -1,0 +1,36 @@
+"""The frugality principle (Chung, 2024): along a grid of error variances, the true graph is the sparsest."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from anchored.model import regressed
+from anchored.polish import beside_confounders, polished, without_confounded_edges
+from anchored.problem import Estimate, GridPoint, Problem, Progress
+
+_GRID_POINTS = 100
+
+Learner = Callable[[Problem, float], tuple[np.ndarray, tuple[str, ...]]]
+
+
+def most_frugal(learn: Learner, problem: Problem, progress: Progress) -> Estimate:
+    """The learner's graph with the fewest edges. Ties go to the smallest error variance."""
+    grid, graphs = [], []
+    for eta in progress(problem.grid(_GRID_POINTS), "Searching the grid"):
+        dag, doubts = learn(problem, eta)
+        graphs.append((dag, doubts))
+        grid.append(GridPoint(eta, int(dag.sum()), regressed(problem, dag, eta).score))
+    fewest = min(point.edges for point in grid)
+    tied = [at for at, point in enumerate(grid) if point.edges == fewest]
+    (dag, doubts), eta = graphs[tied[0]], grid[tied[0]].error_variance
+    if problem.knowledge.confounded.any():
+        dag = _with_confounders(problem, dag, eta)
+    return Estimate(dag, eta, (eta, grid[tied[-1]].error_variance), grid, doubts)
+
+
+def _with_confounders(problem: Problem, dag: np.ndarray, eta: float) -> np.ndarray:
+    """Independence tests take hidden confounding for edges, so the likelihood judges the edges beside it."""
+    dag = without_confounded_edges(problem, dag)
+    local = replace(problem, knowledge=problem.knowledge.fixed_outside(dag, beside_confounders(problem)))
+    return polished(regressed(local, dag, eta).fitted()).dag

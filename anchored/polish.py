@@ -1,0 +1,98 @@
+"""Single-edge changes to a fitted model, each kept only if it lowers the score."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from anchored.equivalence import cpdag_of, extend
+from anchored.matrices import closure
+from anchored.model import Model, regressed
+from anchored.problem import Problem
+
+_SCREENED = 300  # absent edges whose score statistic is worked out in full
+_TRIED = 3  # additions that are fitted before giving up
+_GAIN = 0.5  # A smaller one may be no more than a fit's tolerance.
+
+
+def polished(model: Model) -> Model:
+    """Delete edges by Wald test and add them by score test, until neither helps."""
+    while True:
+        fits = (start.fitted() for start in _neighbours(model))
+        better = next((fit for fit in fits if fit.score < model.score - _GAIN), None)
+        if better is None:
+            return model
+        model = better
+
+
+def without_confounded_edges(problem: Problem, dag: np.ndarray) -> np.ndarray:
+    """A search that knows no hidden confounders stands an edge in for each. Take those edges out again.
+
+    Of the equivalent DAGs, the one whose edges leave the confounded nodes is used: an edge into such a node would
+    form a collider with the confounder, and the search would have seen that.
+    """
+    knowledge = problem.knowledge
+    if not knowledge.confounded.any():
+        return dag
+    cpdag = cpdag_of(dag, replace(knowledge, confounded=np.zeros_like(dag)))
+    member = extend(dag | dag.T, (cpdag & ~cpdag.T) | knowledge.before, knowledge.confounded.any(axis=0))
+    return member & (knowledge.required | ~knowledge.confounded)
+
+
+def beside_confounders(problem: Problem) -> np.ndarray:
+    """The pairs of which at least one node has a hidden confounder."""
+    nodes = problem.knowledge.confounded.any(axis=0)
+    return nodes[:, None] | nodes
+
+
+def _neighbours(model: Model) -> Iterator[Model]:
+    weak = _weak_edges(model)
+    while weak:
+        yield model.with_dag(_toggled(model.dag, *weak))
+        weak = weak[: len(weak) // 2]
+    yield from _reversals(model)
+    yield from _additions(model)
+
+
+def _toggled(dag: np.ndarray, *edges: tuple[int, int]) -> np.ndarray:
+    changed = dag.copy()
+    for edge in edges:
+        changed[edge] = not changed[edge]
+    return changed
+
+
+def _weak_edges(model: Model) -> list[tuple[int, int]]:
+    """The edges that fail their Wald test, weakest first, each tested as if those before it were gone."""
+    edges, weights = np.argwhere(model.dag), model.weights[model.dag]
+    uncertainty = model.uncertainty[: len(edges), : len(edges)]
+    suspect = (weights**2 < model.problem.penalty * np.diag(uncertainty)) & ~model.problem.knowledge.required[model.dag]
+    edges, weights, uncertainty = edges[suspect], weights[suspect], uncertainty[np.ix_(suspect, suspect)]
+    left, weak = np.ones(len(edges), dtype=bool), []
+    while left.any():
+        wald = np.divide(weights**2, np.diag(uncertainty), out=np.full(len(edges), np.inf), where=left)
+        at = wald.argmin()
+        if wald[at] >= model.problem.penalty:
+            break
+        slope = uncertainty[at] / uncertainty[at, at]
+        weights, uncertainty = weights - slope * weights[at], uncertainty - np.outer(slope, uncertainty[at])
+        left[at] = False
+        weak.append((edges[at, 0], edges[at, 1]))
+    return weak
+
+
+def _reversals(model: Model) -> Iterator[Model]:
+    """Reversals of the edges beside a hidden confounder, whose directions the order search cannot judge."""
+    knowledge = model.problem.knowledge
+    for cause, effect in np.argwhere(model.dag & knowledge.allowed.T & beside_confounders(model.problem)):
+        dag = _toggled(model.dag, (cause, effect), (effect, cause))
+        if not np.diag(closure(dag | knowledge.before)).any():
+            yield regressed(model.problem, dag, model.eta)
+
+
+def _additions(model: Model) -> Iterator[Model]:
+    knowledge = model.problem.knowledge
+    absent = knowledge.allowed & ~model.dag & ~closure(model.dag | knowledge.before).T
+    statistics = model.score_tests(absent, _SCREENED)
+    for at in np.argsort(-statistics, axis=None, kind="stable")[:_TRIED]:
+        if statistics.flat[at] > model.problem.penalty:
+            yield model.with_dag(_toggled(model.dag, divmod(at, len(absent))))

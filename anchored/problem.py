@@ -1,0 +1,70 @@
+"""What every method is given, and what it hands back."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anchored.knowledge import Knowledge
+
+Progress = Callable[[Sequence[Any], str], Iterable[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """The covariance of X + E, with all else that a search needs. The variance of E is called eta throughout."""
+
+    covariance: np.ndarray
+    removed_variance: np.ndarray
+    rows: int
+    knowledge: Knowledge
+    alpha: float
+    estimates_eta: bool
+
+    @property
+    def width(self) -> int:
+        return len(self.covariance)
+
+    @property
+    def penalty(self) -> float:
+        """What one edge adds to the score."""
+        return 2 * float(np.log(self.rows))
+
+    @cached_property
+    def sampled(self) -> np.ndarray:
+        """The covariance with the known noise still in it, whose sampling error is Wishart."""
+        return self.covariance + np.diag(self.removed_variance)
+
+    @cached_property
+    def ceiling(self) -> float:
+        """The smallest eigenvalue, which bounds eta. Taken through the inverse, it survives widely differing scales."""
+        return float(1 / np.linalg.eigvalsh(np.linalg.inv(self.covariance))[-1])
+
+    def grid(self, points: int) -> list[float]:
+        """The values of eta to try, from zero up to but not including the ceiling."""
+        return [self.ceiling * step / points for step in range(points if self.estimates_eta else 1)]
+
+    def latent(self, eta: float) -> np.ndarray:
+        """The covariance of X. A fitted eta may pass the sample's ceiling, and is then held just below it."""
+        return self.covariance - min(eta, 0.99 * self.ceiling) * np.eye(self.width)
+
+    def critical(self, given: int) -> float:
+        """The squared partial correlation above which Fisher's z rejects independence given this many columns."""
+        return float(np.tanh(-NormalDist().inv_cdf(self.alpha / 2) / np.sqrt(self.rows - given - 3)) ** 2)
+
+
+class GridPoint(NamedTuple):
+    error_variance: float
+    edges: int
+    score: float
+
+
+class Estimate(NamedTuple):
+    dag: np.ndarray  # [cause, effect]
+    eta: float
+    eta_range: tuple[float, float]  # the values that fit about as well
+    grid: list[GridPoint]
+    doubts: tuple[str, ...] = ()

@@ -1,0 +1,67 @@
+"""What discovery returns."""
+
+import json
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import networkx as nx
+import pandas as pd
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_NEEDS_QUOTES = re.compile(r"""[#,=;"'“”‘’{}\[\]←-⇿⟵-⟿]|[-–—]>|<[-–—]|[-–—]{2}|^\s|\s$|[^\S ]| {2}|^$""")  # noqa: RUF001
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """A discovered graph.
+
+    Attributes:
+        cpdag: The graph over the column names. An undirected edge is both arcs.
+        confounded: The declared pairs with a hidden confounder. They are no arcs of `cpdag`.
+        error_variance: The variance eta of the measurement error.
+        noise_variance: For each column, eta plus the variance of any `Additive` noise.
+        grid: The `edges` and the `score` (lower is better) at each `error_variance` that was tried.
+        stability: For each pair, the share of resamples that join it, and how; None without resamples.
+        warnings: Reasons to doubt the graph.
+    """
+
+    cpdag: nx.DiGraph
+    confounded: tuple[tuple[Hashable, Hashable], ...]
+    error_variance: float
+    noise_variance: dict[Hashable, float]
+    grid: pd.DataFrame
+    stability: pd.DataFrame | None
+    warnings: tuple[str, ...]
+
+    @property
+    def directed(self) -> list[tuple[Hashable, Hashable]]:
+        """The edges with a known direction, as (cause, effect)."""
+        return [(a, b) for a, b in self.cpdag.edges if not self.cpdag.has_edge(b, a)]
+
+    @property
+    def undirected(self) -> list[tuple[Hashable, Hashable]]:
+        """The edges that the data leave open, each once."""
+        return [(a, b) for a, b in self.cpdag.edges if self.cpdag.has_edge(b, a) and str(a) < str(b)]
+
+    def to_text(self) -> str:
+        """Edge text: one `A -> B`, `A -- B`, `A <-> B` or lone node a line."""
+        kinds = {"->": self.directed, "--": self.undirected, "<->": self.confounded}
+        lines = [f"{_written(a)} {arrow} {_written(b)}" for arrow, edges in kinds.items() for a, b in edges]
+        paired = {node for pair in self.confounded for node in pair}
+        lines += [_written(node) for node in nx.isolates(self.cpdag) if node not in paired]
+        return "\n".join(lines) + "\n"
+
+    def plot(self) -> "Figure":
+        """The graph, beside the edge count and the score along the grid."""
+        from anchored.plot import figure_of  # matplotlib is slow to import
+
+        return figure_of(self)
+
+
+def _written(node: Hashable) -> str:
+    name = str(node)
+    return json.dumps(name, ensure_ascii=not name.isprintable()) if _NEEDS_QUOTES.search(name) else name

@@ -1,0 +1,36 @@
+"""How often each edge returns when the data are resampled.
+
+The covariance is redrawn from its Wishart distribution, which is the parametric bootstrap of Gaussian rows. The
+sites send nothing more for it.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from anchored.noise import Moments
+
+
+def resampled(moments: Moments, generator: np.random.Generator) -> Moments:
+    """The moments of as many new rows, by Bartlett's decomposition."""
+    width, freedom, noise = len(moments.columns), moments.rows - 1, np.diag(moments.removed_variance)
+    triangle = np.tril(generator.standard_normal((width, width)), k=-1)
+    triangle += np.diag(np.sqrt(generator.chisquare(freedom - np.arange(width))))
+    root = np.linalg.cholesky(moments.covariance + noise) @ triangle
+    return replace(moments, covariance=root @ root.T / freedom - noise)
+
+
+def edge_frequencies(cpdag: np.ndarray, resamples: Sequence[np.ndarray], columns: Sequence[Hashable]) -> pd.DataFrame:
+    """One row for each pair that the graph or any resample joins, the steadiest first, pointing as in the graph."""
+    arcs = np.array(resamples)
+    back = arcs.swapaxes(1, 2)
+    forward, undirected, adjacent = (each.mean(axis=0) for each in (arcs & ~back, arcs & back, arcs | back))
+    pairs = np.argwhere(np.triu(cpdag | cpdag.T | (adjacent > 0)))
+    pointed = [(b, a) if cpdag[b, a] and not cpdag[a, b] else (a, b) for a, b in pairs]
+    table = pd.DataFrame(
+        [(columns[a], columns[b], cpdag[a, b], adjacent[a, b], forward[a, b], forward[b, a], undirected[a, b]) for a, b in pointed],
+        columns=["source", "target", "in_graph", "adjacent", "forward", "backward", "undirected"],
+    )
+    return table.sort_values("adjacent", ascending=False, kind="stable", ignore_index=True)
