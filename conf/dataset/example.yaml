@@ -1,0 +1,7 @@
+# The embedded front-door example, with a known effect of Z on Y.
+name: example
+sites: 5
+rows: 1000        # per site
+types: null
+noise_variance: null
+question: {treatment: Z, outcome: Y}

@@ -1,0 +1,7 @@
+# Weights & Biases, beside metrics.csv. It gets the config, the metrics and the report's figures: never a row.
+name: wandb
+project: fedcm-lightning
+entity: null
+group: null     # by default, the sweep
+run_name: null
+offline: false

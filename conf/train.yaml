@@ -1,0 +1,51 @@
+# Train a federated deep causal model. docs/settings.md explains the groups.
+defaults:
+  - _self_
+  - graph: frontdoor
+  - dataset: example
+  - optional anchored: score
+  - objective: hybrid
+  - trainer: cpu
+  - logger: csv
+  - quiet_hydra
+
+seed: 0
+output_dir: null    # the run folder; by default a new one under runs/, and none from Python
+overwrite: false    # replace the run that output_dir holds
+check_only: false   # stop after the check of the tables
+report: true        # write report.html into the run folder
+
+query:              # an effect to print, log and report after training
+  treatment: null
+  outcome: null
+  values: null
+
+federation:
+  share: all          # the variables whose mechanisms are shared: a list, all, or [] for no federation
+  accept_offer: false # go on with the minimal superset when `share` splits a c-component
+  algorithm: fedavg   # or fedprox
+  proximal: 0.1       # fedprox only: the pull toward the last average
+  tuning_rounds: 40   # rounds that choose each proxy's flexibility on held-out rows
+  rounds: 40          # rounds that fit the proxies and their bootstrap replicas
+  local_steps: 5
+  site_fraction: 1.0  # the share of sites that take part in a round
+  lr: 0.04
+  batch_size: 256     # per site; it grows with the square root of the rows beyond 4,096
+
+model:
+  hidden: [32]        # the layers of each generator's perceptron
+  components: 3       # normals in the mixture of a numeric column
+  latent_classes: 16  # classes of a hidden confounder; confounders that overlap share them out
+
+latents:              # fitting confounded components to the proxies by likelihood
+  steps: 400
+  lr: 0.05
+
+critics:              # training the whole model against its critics
+  hidden: [32, 32]
+  steps: 50
+  lr: 0.01
+  generator_lr: 0.0005
+
+intervals:
+  replicas: 15        # bootstrap replicas; 0 gives no intervals

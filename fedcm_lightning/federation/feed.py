@@ -1,0 +1,86 @@
+"""A site's rows, cut into the batches that its proxies learn from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fedcm_lightning.models.proxies import Bank, Batch
+from fedcm_lightning.models.rows import Rows, cell_of, configurations, take, tally
+from fedcm_lightning.models.structure import Conditional
+from fedcm_lightning.models.variables import Features, Variables
+
+
+class Feed:
+    """Banks of small discrete conditionals get their whole table of counts at each step, and the others get rows."""
+
+    def __init__(self, banks: Sequence[Bank], rows: Rows, size: int, counted: dict[str, Tensor]) -> None:
+        """`counted` marks, `(sites, 1, rows)`, the rows to learn a column from, where that isn't all of them."""
+        self.banks, self.rows, self.size, self.counted = banks, rows, min(size, len(rows)), counted
+        self.variables: Variables = banks[0].variables
+        self._cells = {bank: self._cell_inputs(bank) for bank in banks if bank.kind.cells}
+        self._kept: dict[Bank, Batch] = {}
+
+    def forget(self) -> None:
+        """The values of `rows` have changed."""
+        self._kept = {}
+
+    def batches(self, first: int, steps: int) -> Iterator[list[Batch]]:
+        for step in range(first, first + steps):
+            made = dict(self._kept)
+            if by_rows := [bank for bank in self.banks if bank not in made and not bank.kind.cells]:
+                made |= self._row_batches(by_rows, step)
+            made |= {bank: self._table(bank) for bank in self._cells if bank not in made}
+            self._kept = {bank: each for bank, each in made.items() if bank.kind.cells or self.size == len(self.rows)}
+            yield [made[bank] for bank in self.banks]
+
+    def _row_batches(self, banks: Sequence[Bank], step: int) -> dict[Bank, Batch]:
+        rows = self.rows.batch(step, self.size)
+        counted = self.counted
+        if rows is not self.rows:
+            counted = {name: take(mask, self.rows.positions(step, self.size)) for name, mask in counted.items()}
+        features = Features(self.variables, rows.codes(self.variables))
+        present = torch.arange(len(rows), device=rows.counts.device) < rows.counts[:, None, None]
+        unweighted = replace(rows, weights=present.float()).shares
+        batches = {}
+        for bank in banks:
+            replicas, shares = (slice(None), rows.shares) if bank.kind.replicated else (slice(1), unweighted)
+            blank = torch.zeros_like(rows.values[:, replicas, :1])
+            batches[bank] = Batch(
+                torch.cat([self._inputs(bank, each, features, blank, replicas) for each in bank.conditionals]),
+                torch.cat([features.codes[each.column][:, replicas] for each in bank.conditionals]),
+                torch.cat([shares * counted.get(each.column, 1.0) for each in bank.conditionals]),
+            )
+        return batches
+
+    @staticmethod
+    def _inputs(bank: Bank, conditional: Conditional, features: Features, blank: Tensor, replicas: slice) -> Tensor:
+        x = torch.cat([features[name][:, replicas] for name in conditional.inputs] or [blank], 2)
+        return pad(x, (0, 0, 0, bank.width - x.shape[2]))
+
+    def _levels(self, names: Sequence[str]) -> list[int]:
+        return [self.variables[name].head.width for name in names]
+
+    def _cell_inputs(self, bank: Bank) -> Tensor:
+        device, inputs = self.rows.values.device, []
+        for each in bank.conditionals:
+            cells = configurations(self._levels(each.inputs), device)[None, None]
+            codes = {name: self.variables[name].code(cells[:, :, i]) for i, name in enumerate(each.inputs)}
+            features = Features(self.variables, codes)
+            inputs.append(self._inputs(bank, each, features, torch.zeros(1, 1, 1, 1, device=device), slice(None)))
+        most = max(x.shape[-1] for x in inputs)
+        return torch.cat([pad(x, (0, most - x.shape[-1])) for x in inputs]).repeat_interleave(bank.sites, 0)
+
+    def _table(self, bank: Bank) -> Batch:
+        inputs, tables = self._cells[bank], []
+        for each in bank.conditionals:
+            names = (each.column, *each.inputs)
+            levels = self._levels(names)
+            shares = self.rows.shares * self.counted.get(each.column, 1.0)
+            table = tally(cell_of(self.rows, names, levels), shares, torch.Size(levels).numel()).unflatten(
+                2, (levels[0], -1)
+            )
+            tables.append(pad(table, (0, inputs.shape[-1] - table.shape[-1])))
+        return Batch(inputs, torch.cat(tables), torch.ones_like(inputs[:, :, 0]))

@@ -1,0 +1,27 @@
+"""Choosing how flexible each proxy may be, by cross-validation on the replica axis."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fedcm_lightning.models.rows import Rows
+
+STRENGTHS = (math.inf, 0.5, 0.15, 0.04, 0.008)  # of the perceptron's decay; the first leaves the linear paths alone
+UNTUNED = 0.3
+FOLDS = 3
+EVIDENCE = 1.5  # nats over all rows, which each step toward more flexibility has to earn
+
+
+def fold_weights(rows: Rows, held_out: bool) -> Tensor:
+    """`(sites, strengths * folds, rows)`: the rows in or out of each replica's fold, weighted to stand for all."""
+    position = torch.arange(len(rows), device=rows.counts.device)
+    in_fold = position % FOLDS == torch.arange(FOLDS, device=position.device)[:, None]
+    weights = in_fold * float(FOLDS) if held_out else ~in_fold * FOLDS / (FOLDS - 1)
+    return weights.repeat(len(STRENGTHS), 1) * (position < rows.counts[:, None, None])
+
+
+def choose_strength(losses: Tensor, rows: Tensor) -> Tensor:
+    """The index of the best strength, from mean held-out `losses` `(..., strengths)` that rest on `rows` `(...)`."""
+    handicap = EVIDENCE * torch.arange(len(STRENGTHS), device=losses.device)
+    return (losses.nan_to_num(math.inf) * rows.unsqueeze(-1) + handicap).argmin(-1)

@@ -1,0 +1,203 @@
+"""The deep causal model (FeDCM, definition 3.4), as one generator/critic pair per c-component."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fedcm_lightning.graph import ADMG
+from fedcm_lightning.models.critic import Critic
+from fedcm_lightning.models.generator import Generator
+from fedcm_lightning.models.heads import LOGIT_GAIN, NOISE_WIDTH, choose
+from fedcm_lightning.models.latents import Factor, Scope, class_count, marginalise
+from fedcm_lightning.models.layers import concatenate, map_members, spread, zeros
+from fedcm_lightning.models.pair import Losses, Pair, add_losses
+from fedcm_lightning.models.rows import Rows
+from fedcm_lightning.models.structure import Conditional, component_columns, conditional, outside_parents
+from fedcm_lightning.models.variables import Codes, Features, Variables
+from fedcm_lightning.settings import Objective
+
+Classes = dict[int, Tensor]
+
+
+class Component(Pair):
+    """The generators of a c-component S, its latents, and the critic of P(S | do(Pa(S)))."""
+
+    def __init__(
+        self, generators: Sequence[Generator], parents: Sequence[str], variables: Variables, classes: int = 1
+    ) -> None:
+        super().__init__()
+        self.generators, self.parents = list(generators), tuple(parents)
+        self.networks = nn.ModuleList(generators)
+        self.variables, self.classes = variables, classes
+        self.latents = sorted({latent for each in generators for latent in each.scope})
+        self.class_logits = zeros(len(self.latents), classes) if self.latents else None
+        self.critic: Critic | None = None
+
+    @classmethod
+    def confounded(
+        cls, graph: ADMG, nodes: Sequence[str], variables: Variables, hidden: Sequence[int], classes: int
+    ) -> "Component":
+        """An untrained component, with one latent per bidirected clique."""
+        scopes = {node: tuple(i for i, clique in enumerate(graph.latents) if node in clique) for node in nodes}
+        classes = class_count(scopes.values(), classes, nodes)
+        generators = [
+            Generator.untrained(
+                conditional(graph, variables, name, graph.parents(node)), variables, hidden, scopes[node], classes
+            )
+            for node in nodes
+            for name in graph.columns(node)
+        ]
+        component = cls(generators, component_columns(graph, outside_parents(graph, nodes)), variables, classes)
+        for latent in component.latents:
+            next(each for each in generators if latent in each.scope).tell_apart(latent, classes)
+        return component
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(each.column for each in self.generators)
+
+    def class_log_probabilities(self, latent: int) -> Tensor:
+        """`(sites, replicas, classes, 1)`."""
+        assert self.class_logits is not None
+        return (LOGIT_GAIN * self.class_logits[:, :, self.latents.index(latent), :, None]).log_softmax(2)
+
+    def joint_class(self, scope: Scope, classes: Classes) -> Tensor | None:
+        joint = None
+        for latent in scope:
+            joint = classes[latent] if joint is None else joint * self.classes + classes[latent]
+        return joint
+
+    def draw_class(self, latent: int, uniform: Tensor) -> Tensor:
+        return choose(self.class_log_probabilities(latent).detach().exp(), uniform).argmax(2)
+
+    def log_prob(self, features: Features) -> Tensor:
+        """log P(S | do(Pa(S))) of each row, `(sites, replicas, rows)`."""
+        factors = [Factor(each.scope, each.log_prob(features, features.codes[each.column])) for each in self.generators]
+        priors = [Factor((latent,), self.class_log_probabilities(latent)) for latent in self.latents]
+        return marginalise([*priors, *factors], self.classes)
+
+    def losses(self, batch: Rows) -> Losses:
+        """`batch` holds the proxies' samples of the c-factor."""
+        real = Features(self.variables, batch.codes(self.variables))
+        parts = []
+        if self.objective.likelihood:
+            parts.append({"generator": -self.objective.likelihood * (batch.shares * self.log_prob(real)).sum(-1)})
+        if self.critic is not None:
+            fake = ancestral([self], self.columns, {name: real.codes[name] for name in self.parents}, len(batch))
+            parts.append(contest(self.critic, real, fake, batch, self.objective.interventional))
+        return add_losses(parts)
+
+
+def ancestral(components: Sequence[Component], order: Sequence[str], fixed: Codes, rows: int) -> Features:
+    """Sample the columns of `order` that are not `fixed`, each after its parents (FeDCM, definition 3.6)."""
+    owners = {each.column: (component, each) for component in components for each in component.generators}
+    device = next(components[0].parameters()).device
+    features = Features(components[0].variables, dict(fixed))
+    classes = {
+        latent: component.draw_class(latent, torch.rand(rows, device=device))
+        for component in components
+        for latent in component.latents
+    }
+    for name in order:
+        noise = torch.rand(NOISE_WIDTH, rows, device=device)  # drawn even if unused: interventions share their noise
+        if name not in fixed:
+            component, generator = owners[name]
+            features.codes[name] = generator.draw(features, noise, component.joint_class(generator.scope, classes))
+    return features
+
+
+def contest(critic: Critic, real: Features, fake: Features, batch: Rows, weight: float) -> Losses:
+    real_rows, fake_rows = (concatenate(each[name] for name in batch.columns) for each in (real, fake))
+    return {
+        "generator": weight * critic.fooling_loss(fake_rows, batch.shares),
+        "critic": critic.loss(real_rows, fake_rows, batch.shares),
+    }
+
+
+class Lesson(NamedTuple):
+    """One step's rows: the site's own, and the proxies' samples for each component that learns."""
+
+    own: Rows | None
+    targets: Sequence[Rows]
+
+
+class DCM(Pair):
+    """Components in one causal order, with the observational critic over all their columns."""
+
+    def __init__(self, components: Sequence[Component], order: Sequence[str]) -> None:
+        super().__init__()
+        self.components, self.order = list(components), tuple(order)
+        self.pairs = nn.ModuleList(components)
+        self.critic: Critic | None = None
+        self.given: frozenset[str] = frozenset()
+
+    @classmethod
+    def from_proxies(
+        cls,
+        graph: ADMG,
+        variables: Variables,
+        proxies: Mapping[Conditional, Generator],
+        confounded: Sequence[Component],
+    ) -> "DCM":
+        """A component without a latent has the same inputs as its proxies, so it starts as a copy of them."""
+        trained = {component.columns: component for component in confounded}
+        components = []
+        for nodes in graph.c_components:
+            columns = component_columns(graph, nodes)
+            if len(nodes) == 1:
+                parents = graph.parents(nodes[0])
+                copies = [map_members(proxies[conditional(graph, variables, name, parents)]) for name in columns]
+                trained[columns] = Component(copies, component_columns(graph, parents), variables)
+            components.append(trained[columns])
+        return cls(components, graph.all_columns)
+
+    @property
+    def variables(self) -> Variables:
+        return self.components[0].variables
+
+    @property
+    def learners(self) -> list[Component]:
+        """The components that have a loss of their own."""
+        learning = (each for each in self.components if self.objective.likelihood or each.critic is not None)
+        return [each for each in learning if self.given.isdisjoint(each.columns)]
+
+    def owner(self, name: str) -> tuple[Component, Generator]:
+        return next((pair, each) for pair in self.components for each in pair.generators if each.column == name)
+
+    def add_critics(
+        self, objective: Objective, hidden: Sequence[int], shared: Collection[str], given: frozenset[str]
+    ) -> None:
+        """Equation 7: the observational critic judges all generators, an interventional one each shared component.
+
+        The generators of the `given` columns stay as they are, and the site's rows stand in for their samples.
+        """
+        members = torch.broadcast_shapes(*(p.shape[:2] for p in self.parameters()))
+
+        def critic(names: Sequence[str]) -> Critic:
+            return spread(Critic(sum(self.variables[name].width for name in names), hidden), *members).to(self.device)
+
+        self.objective, self.given, self.critic = objective, given, critic(self.order)
+        for component in self.components:
+            component.objective = objective
+            if not given.isdisjoint(component.columns):
+                component.requires_grad_(False)
+            elif component.columns[0] in shared:
+                component.critic = critic([*component.parents, *component.columns])
+
+    def remove_critics(self) -> None:
+        self.critic = None
+        for component in self.components:
+            component.critic = None
+
+    def sample(self, fixed: Codes, rows: int) -> Features:
+        return ancestral(self.components, self.order, fixed, rows)
+
+    def losses(self, batch: Lesson) -> Losses:
+        parts = [each.losses(target) for each, target in zip(self.learners, batch.targets, strict=True)]
+        if self.critic is not None and batch.own is not None:
+            real = Features(self.variables, batch.own.codes(self.variables))
+            fake = self.sample({name: real.codes[name] for name in self.given}, len(batch.own))
+            parts.append(contest(self.critic, real, fake, batch.own, self.objective.observational))
+        return add_losses(parts)

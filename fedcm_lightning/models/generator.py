@@ -1,0 +1,74 @@
+"""The generator of one column."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fedcm_lightning.models.heads import Mixture
+from fedcm_lightning.models.latents import Scope
+from fedcm_lightning.models.layers import Network, concatenate
+from fedcm_lightning.models.structure import Conditional, input_width
+from fedcm_lightning.models.variables import Variable, Variables
+
+
+class Generator(nn.Module):
+    """A column given its inputs and the classes of the latents in `scope`.
+
+    With latents, the network has one set of outputs that all joint classes share, and one more for each joint class.
+    """
+
+    def __init__(self, conditional: Conditional, variable: Variable, network: Network, scope: Scope = ()) -> None:
+        super().__init__()
+        self.column, self.inputs = conditional.column, conditional.inputs
+        self.variable, self.network, self.scope = variable, network, scope
+
+    @classmethod
+    def untrained(
+        cls, conditional: Conditional, variables: Variables, hidden: Sequence[int], scope: Scope, classes: int
+    ) -> "Generator":
+        variable = variables[conditional.column]
+        sets = 1 + classes ** len(scope) if scope else 1
+        network = Network(input_width(variables, conditional.inputs), hidden, sets * variable.head.outputs)
+        return cls(conditional, variable, network, scope)
+
+    @torch.no_grad()
+    def tell_apart(self, latent: int, classes: int) -> None:
+        """Start the classes of `latent` on different values of this column, so that the others can lean on them."""
+        head = self.variable.head
+        start = 0.5 * torch.randn(classes, head.outputs)
+        if isinstance(head, Mixture):
+            start *= 0.1
+        if head.has_lead:
+            start[:, 0] = torch.linspace(-1.3, 1.3, classes) / len(self.scope) ** 0.5
+        by_class = self.network.bias[0, 0, head.outputs :].view(*[classes] * len(self.scope), head.outputs)
+        by_class += start.view(*(classes if each == latent else 1 for each in self.scope), head.outputs)
+
+    @property
+    def log_scale(self) -> Tensor:
+        return self.network.log_scale
+
+    def by_class(self, features: Mapping[str, Tensor]) -> Tensor:
+        """The head's parameters for each joint class, `(sites, replicas, classes, outputs, rows)`."""
+        x = concatenate(features[name] for name in self.inputs) if self.inputs else self.log_scale.new_zeros(1, 1, 1, 1)
+        sets = self.network(x).unflatten(2, (-1, self.variable.head.outputs))
+        if not self.scope:
+            return sets
+        common, own = sets.split([1, sets.shape[2] - 1], 2)
+        return common + own
+
+    def params(self, features: Mapping[str, Tensor], joint_class: Tensor | None = None) -> Tensor:
+        """The head's parameters, `(sites, replicas, outputs, rows)`, for each row's `joint_class`."""
+        params = self.by_class(features)
+        if joint_class is None:
+            return params[:, :, 0]
+        rows = joint_class.shape[-1]
+        index = joint_class[:, :, None, None].expand(*params.shape[:2], 1, params.shape[3], rows)
+        return params.expand(-1, -1, -1, -1, rows).gather(2, index)[:, :, 0]
+
+    def log_prob(self, features: Mapping[str, Tensor], code: Tensor) -> Tensor:
+        """`(sites, replicas, classes, rows)`."""
+        return self.variable.head.log_prob(self.by_class(features), self.log_scale.unsqueeze(2), code.unsqueeze(2))
+
+    def draw(self, features: Mapping[str, Tensor], noise: Tensor, joint_class: Tensor | None = None) -> Tensor:
+        return self.variable.head.draw(self.params(features, joint_class), self.log_scale, noise)

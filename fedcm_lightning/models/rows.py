@@ -1,0 +1,98 @@
+"""Weighted rows of several sites, side by side on the device."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedcm_lightning.models.variables import Codes, Variables
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Sites with fewer rows than the largest are padded with rows of weight zero."""
+
+    columns: tuple[str, ...]
+    values: Tensor  # (sites, 1 or replicas, columns, rows), encoded
+    weights: Tensor  # (sites, replicas, rows); over a site's rows they average to about one
+    counts: Tensor  # (sites,)
+
+    def __len__(self) -> int:
+        return self.values.shape[-1]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.values[:, :, self.columns.index(name)]
+
+    @property
+    def shares(self) -> Tensor:
+        """The weights, scaled so that a site's sum to about one."""
+        return self.weights / self.counts[:, None, None]
+
+    def codes(self, variables: Variables, names: Iterable[str] | None = None) -> Codes:
+        return {name: variables[name].code(self[name]) for name in (self.columns if names is None else names)}
+
+    def positions(self, step: int, size: int) -> Tensor:
+        """The rows of batch `step`, `(sites, size)`. Each site goes round its own, which were shuffled once."""
+        return (step * size + torch.arange(size, device=self.counts.device)) % self.counts[:, None]
+
+    def batch(self, step: int, size: int) -> "Rows":
+        if size >= len(self):
+            return self
+        positions = self.positions(step, size)
+        fresh = torch.arange(size, device=positions.device) < self.counts[:, None, None]
+        return Rows(
+            self.columns,
+            take(self.values, positions),
+            take(self.weights, positions) * fresh,
+            self.counts.clamp(max=size),
+        )
+
+    def main(self) -> "Rows":
+        """Replica 0, which counts each row once."""
+        return replace(self, values=self.values[:, :1], weights=self.weights[:, :1])
+
+    def site(self, index: int) -> "Rows":
+        one, count = slice(index, index + 1), int(self.counts[index])
+        return Rows(self.columns, self.values[one, ..., :count], self.weights[one, :, :count], self.counts[one])
+
+    def to(self, device: torch.device | str) -> "Rows":
+        return Rows(self.columns, self.values.to(device), self.weights.to(device), self.counts.to(device))
+
+
+def take(tensor: Tensor, positions: Tensor) -> Tensor:
+    """Each site's rows at its `positions`, `(sites, size)`."""
+    index = positions.view(len(positions), *[1] * (tensor.dim() - 2), -1)
+    return tensor.gather(-1, index.expand(*tensor.shape[:-1], -1))
+
+
+def side_by_side(tensors: Sequence[Tensor]) -> Tensor:
+    """Join sites' `(1, ..., rows)` tensors along the site axis, padding the rows with zeros."""
+    longest = max(tensor.shape[-1] for tensor in tensors)
+    return torch.cat([torch.nn.functional.pad(tensor, (0, longest - tensor.shape[-1])) for tensor in tensors])
+
+
+def stack(sites: Sequence[Rows]) -> Rows:
+    values, weights = side_by_side([site.values for site in sites]), side_by_side([site.weights for site in sites])
+    return Rows(sites[0].columns, values, weights, torch.cat([site.counts for site in sites]))
+
+
+def configurations(levels: Sequence[int], device: torch.device) -> Tensor:
+    """Every combination of levels, `(columns, cells)`, the last column changing fastest."""
+    cells = torch.arange(torch.Size(levels).numel(), device=device)
+    strides = [torch.Size(levels[position + 1 :]).numel() for position in range(len(levels))]
+    columns = [cells // stride % size for stride, size in zip(strides, levels, strict=True)]
+    return torch.stack(columns).float() if columns else torch.zeros(0, 1, device=device)
+
+
+def cell_of(rows: Rows, names: Sequence[str], levels: Sequence[int]) -> Tensor:
+    """The position of each row among the `configurations` of the discrete columns `names`."""
+    cell = torch.zeros_like(rows.values[:, :, 0])
+    for name, size in zip(names, levels, strict=True):
+        cell = cell * size + rows[name]
+    return cell.long()
+
+
+def tally(cell: Tensor, weights: Tensor, cells: int) -> Tensor:
+    """The weight in each cell, `(sites, replicas, cells)`."""
+    return weights.new_zeros(*weights.shape[:2], cells).scatter_add_(-1, cell.expand_as(weights), weights)

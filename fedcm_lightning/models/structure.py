@@ -1,0 +1,55 @@
+"""Which columns each network reads."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fedcm_lightning.graph import ADMG
+from fedcm_lightning.models.variables import DiscreteVariable, Variables
+
+
+@dataclass(frozen=True)
+class Conditional:
+    """P(column | inputs). The first input is the one most like a treatment."""
+
+    column: str
+    inputs: tuple[str, ...]
+
+
+def conditional(graph: ADMG, variables: Variables, column: str, nodes: Iterable[str]) -> Conditional:
+    """`column` given the columns of `nodes`, and those that precede it in its own node."""
+    own = graph.columns(graph.node_of(column))
+    inputs = sorted([*(name for node in nodes for name in graph.columns(node)), *own[: own.index(column)]])
+
+    def like_a_treatment(name: str) -> tuple[bool, bool, int, bool]:
+        node, variable = graph.node_of(name), variables[name]
+        binary = isinstance(variable, DiscreteVariable) and variable.levels == 2
+        return variable.dense_width > 0, len(graph.columns(node)) == 1, len(graph.parents(node)), binary
+
+    return Conditional(column, tuple(sorted(inputs, key=like_a_treatment, reverse=True)))
+
+
+def proxy_conditionals(graph: ADMG, variables: Variables) -> tuple[Conditional, ...]:
+    """The factors of FeDCM's equation 9, in order. Each reads its Markov pillow: the predecessors that matter."""
+    return tuple(conditional(graph, variables, name, graph.pillow(graph.node_of(name))) for name in graph.all_columns)
+
+
+def component_columns(graph: ADMG, component: Iterable[str]) -> tuple[str, ...]:
+    return tuple(name for node in component for name in graph.columns(node))
+
+
+def outside_parents(graph: ADMG, component: Iterable[str]) -> tuple[str, ...]:
+    """Pa(S) without S, in the graph's order."""
+    inside = set(component)
+    parents = {parent for node in inside for parent in graph.parents(node)} - inside
+    return tuple(node for node in graph.nodes if node in parents)
+
+
+def covariate_columns(graph: ADMG) -> frozenset[str]:
+    """The columns of root nodes that have several columns and no latent. Effects average over their real rows."""
+    blocks = (node for node in graph.nodes if len(graph.columns(node)) > 1 and not graph.parents(node))
+    return frozenset(component_columns(graph, (node for node in blocks if len(graph.c_component(node)) == 1)))
+
+
+def input_width(variables: Variables, inputs: Iterable[str]) -> int:
+    """A network without inputs reads a single zero."""
+    return max(1, sum(variables[name].width for name in inputs))

@@ -1,0 +1,193 @@
+"""E[outcome | do(...), given] under a DCM, for every member at once, and differentiably.
+
+Weighted particles go forward through the graph. While there is room, a discrete step splits each particle into all of
+its levels, so small discrete models are summed exactly. Other steps are sampled from evenly spread noise that all
+members and interventions share.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fedcm_lightning.graph import ADMG
+from fedcm_lightning.models.dcm import DCM, Classes, Component
+from fedcm_lightning.models.generator import Generator
+from fedcm_lightning.models.heads import NOISE_WIDTH, constant
+from fedcm_lightning.models.rows import Rows, stack, tally
+from fedcm_lightning.models.targets import sobol
+from fedcm_lightning.models.variables import Codes, DiscreteVariable, Features, Variables
+
+CHUNK = 4096
+
+
+@dataclass(frozen=True)
+class Question:
+    """All in encoded values. A discrete outcome is worth `worth[level]`; a numeric one is kept within `limits`."""
+
+    treatments: tuple[str, ...]
+    outcome: str
+    given: Mapping[str, float] = field(default_factory=dict)
+    worth: tuple[float, ...] = ()
+    limits: tuple[float, float] = (-math.inf, math.inf)
+
+
+def upstream_columns(graph: ADMG, variables: Variables, question: Question) -> tuple[str, ...]:
+    """The covariates that the site's own rows can stand in for (FeDCM, section 5.1, approach 2).
+
+    They are untouched by the treatment, share no latent with the rest, and don't follow a continuous condition, which
+    no row meets exactly.
+    """
+    continuous = [name for name in question.given if not isinstance(variables[name], DiscreteVariable)]
+    touched = graph.descendants(map(graph.node_of, (*question.treatments, question.outcome, *continuous)))
+    while (wider := graph.descendants(node for each in touched for node in graph.c_component(each))) != touched:
+        touched = wider
+    return tuple(name for name in _needed(graph, question) if graph.node_of(name) not in touched)
+
+
+def _needed(graph: ADMG, question: Question) -> list[str]:
+    cut = graph.without_incoming([graph.node_of(name) for name in question.treatments])
+    nodes = cut.ancestors([graph.node_of(name) for name in (question.outcome, *question.given)])
+    return [name for name in graph.all_columns if graph.node_of(name) in nodes and name not in question.treatments]
+
+
+def distinct_rows(rows: Rows, columns: Sequence[str], given: Mapping[str, float], most: int) -> Rows:
+    """Each site's distinct settings of `columns` that meet the condition, with their weights; at most `most` of them."""
+    sites = []
+    for site in map(rows.site, range(len(rows.counts))):
+        values = site.values[0, 0, [rows.columns.index(name) for name in columns]]
+        weights = site.shares if columns else torch.ones_like(site.shares) / len(site)
+        for name in given.keys() & columns:
+            weights = weights * (site[name] == given[name])
+        distinct, which = (
+            values.unique(dim=1, return_inverse=True) if columns else (values[:, :1], torch.zeros(len(site)).long())
+        )
+        weights = tally(which, weights, distinct.shape[1])
+        met = weights[0, 0].nonzero()[:, 0]
+        kept = met[torch.randperm(len(met))[:most]] if len(met) else torch.zeros(1).long()
+        scale = weights[:, :1].sum() / weights[:, :1, kept].sum().clamp(min=1e-30)
+        sites.append(
+            Rows(tuple(columns), distinct[None, None, :, kept], scale * weights[..., kept], torch.tensor([len(kept)]))
+        )
+    return stack(sites)
+
+
+class Expectation:
+    """A plan for one question. `start` holds the upstream covariates, with weights that sum to their probability."""
+
+    def __init__(self, graph: ADMG, dcm: DCM, question: Question, start: Rows, particles: int) -> None:
+        self.question, self.start, self.variables = question, start, dcm.variables
+        self.columns = [name for name in _needed(graph, question) if name not in start.columns]
+        self.closed_form = self.columns[-1] == question.outcome
+        self.split: set[str | int] = set()
+        self.fan, sampled = 1, 0
+        for step, levels in self._random_steps(dcm):
+            if levels and len(start) * self.fan * levels <= 8 * particles and self.fan * levels <= particles:
+                self.split.add(step)
+                self.fan *= levels
+            else:
+                sampled += 1
+        self.repeats = math.ceil(particles / min(len(start) * self.fan, particles)) if sampled else 1
+        self.sampled = sampled
+
+    def _random_steps(self, dcm: DCM) -> Iterator[tuple[str | int, int]]:
+        """Each latent and column that has to be drawn, in order, with its number of levels if it is discrete."""
+        latents: set[int] = set()
+        for name in self.columns:
+            component, generator = dcm.owner(name)
+            yield from ((latent, component.classes) for latent in generator.scope if latent not in latents)
+            latents.update(generator.scope)
+            if name not in self.question.given and not (self.closed_form and name == self.question.outcome):
+                yield name, generator.variable.levels if isinstance(generator.variable, DiscreteVariable) else 0
+
+    def __call__(self, dcm: DCM, settings: Sequence[Mapping[str, float]]) -> tuple[Tensor, Tensor]:
+        """The expectation and the probability of the condition, each `(settings, sites, replicas)`."""
+        rows = len(self.start) * self.repeats
+        noise = sobol(NOISE_WIDTH * self.sampled, rows * self.fan if self.sampled else 1, self.start.values.device)
+        totals, masses = [], []
+        for do in settings:
+            total = mass = torch.zeros(())
+            for chunk in torch.arange(rows).split(max(1, CHUNK // self.fan)):
+                own = noise[:, int(chunk[0]) * self.fan :] if self.sampled else noise
+                worth, weights = self._forward(dcm, do, chunk // self.repeats, iter(own.split(NOISE_WIDTH)))
+                total, mass = total + (worth * weights).sum(-1), mass + weights.sum(-1)
+            totals.append(total / mass.clamp(min=1e-30))
+            masses.append(mass.expand_as(total))
+        return torch.stack(totals), torch.stack(masses)
+
+    def _forward(
+        self, dcm: DCM, do: Mapping[str, float], rows: Tensor, noise: Iterator[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        question, variables = self.question, self.variables
+        codes = {name: variables[name].code(self.start[name][..., rows]) for name in self.start.columns}
+        codes |= {name: variables[name].code(torch.full((1, 1, 1), value)) for name, value in do.items()}
+        swarm = _Swarm(variables, codes, self.start.weights[..., rows] / self.repeats)
+        for name in self.columns:
+            component, generator = dcm.owner(name)
+            for latent in (each for each in generator.scope if each not in swarm.classes):
+                levels = swarm.branch(
+                    component.class_log_probabilities(latent), None if latent in self.split else next(noise)
+                )
+                swarm.classes[latent] = levels
+            params = swarm.params(component, generator)
+            variable, log_scale = generator.variable, generator.log_scale
+            if name in question.given:
+                swarm.codes[name] = variable.code(torch.full((1, 1, 1), question.given[name]))
+                swarm.weights = swarm.weights * variable.head.log_prob(params, log_scale, swarm.codes[name]).exp()
+            elif name == question.outcome and self.closed_form:
+                if isinstance(variable, DiscreteVariable):
+                    return self._worth(variable.head.log_probabilities(params).exp()), swarm.weights
+                return variable.mean(params, log_scale).clamp(*question.limits), swarm.weights
+            elif isinstance(variable, DiscreteVariable):
+                levels = swarm.branch(
+                    variable.head.log_probabilities(params), None if name in self.split else next(noise)
+                )
+                swarm.codes[name] = variable.code(levels)
+            else:
+                swarm.codes[name] = variable.head.draw(params, log_scale, next(noise)[:, : len(swarm)])
+        code = swarm.codes[question.outcome]
+        return self._worth(code) if question.worth else variables[question.outcome].value(code).clamp(
+            *question.limits
+        ), swarm.weights
+
+    def _worth(self, probabilities: Tensor) -> Tensor:
+        return (probabilities * constant(self.question.worth, probabilities.device)).sum(-2)
+
+
+class _Swarm:
+    """The particles: their weights `(sites, replicas, particles)`, and all that has been drawn for them so far."""
+
+    def __init__(self, variables: Variables, codes: Codes, weights: Tensor) -> None:
+        self.variables, self.codes, self.weights = variables, codes, weights
+        self.classes: Classes = {}
+
+    def __len__(self) -> int:
+        return self.weights.shape[-1]
+
+    def params(self, component: Component, generator: Generator) -> Tensor:
+        return generator.params(
+            Features(self.variables, self.codes), component.joint_class(generator.scope, self.classes)
+        )
+
+    def branch(self, log_probabilities: Tensor, noise: Tensor | None) -> Tensor:
+        """Each particle's level, from `(sites, replicas, levels, particles)`: one draw, or without `noise` all levels."""
+        levels, size = log_probabilities.shape[2], len(self)
+        log_probabilities = log_probabilities.expand(-1, -1, -1, size)
+        if noise is not None:
+            below = log_probabilities.detach().exp().cumsum(2) < noise[0, :size]
+            drawn = below.sum(2, keepdim=True).clamp(max=levels - 1)
+            log_chance = log_probabilities.gather(2, drawn)[:, :, 0]
+            self.weights = (
+                self.weights * (log_chance - log_chance.detach()).exp()
+            )  # one, with the score as its gradient
+            return drawn[:, :, 0]
+
+        def copied(tensor: Tensor) -> Tensor:
+            return tensor if tensor.shape[-1] == 1 else tensor.repeat_interleave(levels, -1)
+
+        self.codes = {name: copied(code) for name, code in self.codes.items()}
+        self.classes = {latent: copied(drawn) for latent, drawn in self.classes.items()}
+        self.weights = (self.weights.unsqueeze(2) * log_probabilities.exp()).mT.flatten(2)
+        return torch.arange(levels).repeat(size)[None, None]

@@ -1,0 +1,121 @@
+"""The stages that each site runs alone: from the proxies to its deep causal model."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from fedcm_lightning.federation.local import batch_size
+from fedcm_lightning.federation.study import Study
+from fedcm_lightning.graph import ADMG
+from fedcm_lightning.models.dcm import DCM, Component, Lesson
+from fedcm_lightning.models.generator import Generator
+from fedcm_lightning.models.layers import main_replica, spread
+from fedcm_lightning.models.pair import Schedule
+from fedcm_lightning.models.rows import Rows
+from fedcm_lightning.models.structure import Conditional, covariate_columns
+from fedcm_lightning.models.targets import LARGEST_EXACT, c_factor
+from fedcm_lightning.models.variables import Variables
+from fedcm_lightning.randomness import seeded
+from fedcm_lightning.settings import Settings
+from fedcm_lightning.training.stages import Batches, Stages
+
+STEPS_PER_ROUND = 10
+FEWEST_SAMPLES, MOST_SAMPLES = 2**13, 2**16
+
+Proxies = Mapping[Conditional, Generator]
+
+
+def untrained_components(graph: ADMG, variables: Variables, settings: Settings) -> list[Component]:
+    """The components that have latents, for one member."""
+    model = settings.model
+    return [
+        Component.confounded(graph, nodes, variables, model.hidden, model.latent_classes)
+        for nodes in graph.c_components
+        if len(nodes) > 1
+    ]
+
+
+def schedule(steps: int, lr: float, critic_lr: float = 0.0) -> Schedule:
+    return Schedule(math.ceil(steps / STEPS_PER_ROUND), STEPS_PER_ROUND, lr, critic_lr)
+
+
+def lesson(own: Rows | None, targets: Sequence[Rows], step: int, size: int) -> Lesson:
+    """A target that is an exact table is taken whole."""
+    parts = [each if len(each) <= LARGEST_EXACT else each.batch(step, size) for each in targets]
+    return Lesson(own and own.batch(step, size), parts)
+
+
+class CausalModelTraining:
+    """Trains the DCMs of the sites in `rows`, side by side. Each reads only its own rows and its own proxies."""
+
+    def __init__(
+        self, study: Study, graph: ADMG, variables: Variables, proxies: Proxies, rows: Rows, settings: Settings
+    ) -> None:
+        self.study, self.graph, self.variables, self.proxies = study, graph, variables, proxies
+        self.rows, self.settings = rows, settings
+        self.batch_size = batch_size(study, settings)
+
+    def by_likelihood(self, stages: Stages) -> DCM:
+        """The latents are fitted for the main replica first. The others start from it and have little left to learn."""
+        latents, components = self.settings.latents, self._untrained(replicas=1)
+        replicas = self.rows.weights.shape[1]
+        if components:
+            dcm = DCM(components, ())
+            dcm.schedule = schedule(latents.steps, latents.lr)
+            stages.run("latents", dcm, self._lessons(dcm, main=True, size=2 * self.batch_size))
+            if replicas > 1:
+                dcm = spread(dcm, -1, replicas)
+                dcm.schedule = schedule(latents.steps // 4 + 1, latents.lr / 4)
+                stages.run("replicas", dcm, self._lessons(dcm, main=False, size=self.batch_size))
+            components = dcm.components
+        return DCM.from_proxies(self.graph, self.variables, self.proxies, components)
+
+    def train(self, stages: Stages) -> DCM:
+        objective = self.settings.objective
+        if not objective.likelihood:
+            dcm = DCM.from_proxies(
+                self.graph, self.variables, self.proxies, self._untrained(self.rows.weights.shape[1])
+            )
+            return self._against_critics(dcm, stages, main=False)
+        dcm = self.by_likelihood(stages)
+        if objective.adversarial and len(covariate_columns(self.graph)) < len(self.variables):
+            refined = self._against_critics(main_replica(dcm), stages, main=True)
+            for every, main in zip(dcm.parameters(), refined.parameters(), strict=True):
+                every.detach()[:, :1] = main.detach()
+        return dcm
+
+    def _against_critics(self, dcm: DCM, stages: Stages, main: bool) -> DCM:
+        critics = self.settings.critics
+        given = covariate_columns(self.graph) if main else frozenset()
+        with seeded(self.settings.seed, "critics"):
+            dcm.add_critics(self.settings.objective, critics.hidden, self.study.shared, given)
+        dcm.schedule = schedule(critics.steps, critics.generator_lr, critics.lr)
+        stages.run("critics", dcm, self._lessons(dcm, main, self.batch_size))
+        dcm.remove_critics()
+        return dcm
+
+    def _untrained(self, replicas: int) -> list[Component]:
+        with seeded(self.settings.seed, "latents"):
+            components = untrained_components(self.graph, self.variables, self.settings)
+        return [spread(each, len(self.rows.counts), replicas).to(self.rows.values.device) for each in components]
+
+    def targets(self, components: Sequence[Component], main: bool) -> list[Rows]:
+        """Enough samples of each c-factor that their own noise is small beside that of the real rows."""
+        size = min(MOST_SAMPLES, max(FEWEST_SAMPLES, 2 ** math.ceil(math.log2(self.study.rows))))
+        columns = {name for each in components for name in each.columns}
+        proxies = {
+            key: main_replica(each) if main else each for key, each in self.proxies.items() if key.column in columns
+        }
+        with seeded(self.settings.seed, "targets"), torch.no_grad():
+            return [c_factor(self.graph, each, proxies, self.rows, size) for each in components]
+
+    def _lessons(self, dcm: DCM, main: bool, size: int) -> Batches:
+        targets = self.targets(dcm.learners, main)
+        own = None if dcm.critic is None else self.rows.main() if main else self.rows
+
+        def batches(round_: int) -> Iterator[Lesson]:
+            first = round_ * STEPS_PER_ROUND
+            return (lesson(own, targets, step, size) for step in range(first, first + STEPS_PER_ROUND))
+
+        return batches
