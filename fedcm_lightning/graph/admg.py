@@ -167,11 +167,6 @@ class ADMG:
         directed, bidirected = (filter(kept.issuperset, part.edges) for part in (self._causes, self._confounded))
         return ADMG(kept, directed, bidirected, groups)
 
-    def separated(self, first: Names, second: Names, given: Names = ()) -> bool:
-        """Whether `given` blocks every path between two sets of nodes (m-separation)."""
-        sources, targets, blockers = map(self._all_known, (first, second, given))
-        return targets.isdisjoint(self._reached(sources, blockers, self.ancestors(sources | targets | blockers)))
-
     def implied_independences(self) -> tuple[tuple[str, str, tuple[str, ...]], ...]:
         """`(node, other, given)` for each predecessor outside a node's pillow. No part of `given` can be left out."""
         ancestors = {node: self.ancestors(node) for node in self._rank}
@@ -186,20 +181,16 @@ class ADMG:
 
     def _reached(self, sources: Iterable[str], blockers: frozenset[str], within: frozenset[str]) -> frozenset[str]:
         """The ends of walks inside an ancestral set that pass a blocker only as a collider."""
-        seen = {(node, False) for node in sources}  # a node, and whether the walk came in at an arrowhead
-        pending = list(seen)
-        while pending:
-            node, at_head = pending.pop()
-            steps = []
-            if node not in blockers:
-                steps += [(child, True) for child in self._children[node]]
-            if node not in blockers or at_head:
-                steps += [(parent, False) for parent in self._parents[node]]
-                steps += [(sibling, True) for sibling in self._siblings[node]]
-            fresh = [step for step in steps if step[0] in within and step not in seen]
-            seen.update(fresh)
-            pending += fresh
-        return frozenset(node for node, _ in seen)
+        tails, heads = set(sources), set[str]()  # nodes that a walk enters at the tail of an edge, and at a head
+        new_tails, new_heads = set(tails), set[str]()
+        while new_tails or new_heads:
+            down, up = (new_tails | new_heads) - blockers, (new_tails - blockers) | new_heads
+            new_tails = set().union(*map(self._parents.__getitem__, up)) - tails
+            steps = (*map(self._children.__getitem__, down), *map(self._siblings.__getitem__, up))
+            new_heads = (set().union(*steps) & within) - heads
+            tails |= new_tails
+            heads |= new_heads
+        return frozenset(tails | heads)
 
     @cached_property
     def _parents(self) -> dict[str, tuple[str, ...]]:

@@ -17,8 +17,8 @@ Attributes = dict[str, str]
 MAX_DOT_CHARACTERS = 100_000
 MAX_DOT_DEPTH = 4
 
-_DOT_STRING = r'"(?:[^"\\]|\\.)*"'
-_DOT_TEXT = re.compile(rf"{_DOT_STRING}|(?://|#)[^\n]*|/\*.*?\*/", re.DOTALL)
+_DOT_STRING = r'"(?:[^"\\]|\\.)*+"?'
+_DOT_TEXT = re.compile(rf"{_DOT_STRING}|(?://|#)[^\n]*|/\*.*?(?:\*/|$)", re.DOTALL)
 _DOT_NODE = re.compile(rf"{_DOT_STRING}|[^:]*", re.DOTALL)  # what comes before a port
 _ARROWS = {(False, True): "->", (True, False): "<-", (True, True): "<->", (False, False): "--"}
 
@@ -77,7 +77,7 @@ def parse_dot(text: str) -> Sketch:
     if others:
         raise GraphError("The DOT text holds several graphs. Keep one.")
     drawing = _Drawing(directed=graph.get_type() == "digraph")
-    if wrong := re.search("--" if drawing.directed else "->", bare):  # pydot would read it as the other kind
+    if wrong := re.search("<->?|--" if drawing.directed else "<->?|->", bare):  # pydot misreads these silently
         line = bare.count("\n", 0, wrong.start()) + 1
         raise GraphError(
             f'Line {line}: a DOT {graph.get_type()} has no "{wrong.group()}" edges. In a digraph, write A -> B, '

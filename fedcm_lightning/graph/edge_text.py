@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from fedcm_lightning.graph.sketch import Sketch
 # Word processors turn hyphens into these dashes, and straight quotes into curly ones.
 _DASH = r"[-\u2010-\u2015\u2212]"
 _TOKEN = re.compile(
-    rf"""(?P<quoted>"(?:[^"\\]|\\.)*"|\u201c[^\u201c\u201d]*\u201d)
+    rf"""(?P<quoted>"(?:[^"\\]|\\.)*+"?|\u201c[^\u201c\u201d]*\u201d)
     |(?P<both>(?:<{_DASH}+>|\u2190{_DASH}*[>\u2192]|[\u2194\u27f7\u21d4])\ufe0f?)
     |(?P<right>(?<!{_DASH}){_DASH}+>|[\u2192\u27f6\u21d2\u2794\u279c\u279d\u279e\u27a1]\ufe0f?)
     |(?P<left><{_DASH}+|[\u2190\u27f5\u21d0\u2b05]\ufe0f?)
@@ -23,7 +24,7 @@ _TOKEN = re.compile(
 _ARROWS = {"both": "<->", "right": "->", "left": "<-", "line": "--"}
 _AMBIGUOUS = re.compile(
     rf"""[<>"\#{{}}|~\u201c-\u201e\u2190-\u21ff\x00-\x1f\u200b\ufeff]
-    |(?:^|\s){_DASH}(?:\s|$)|{_DASH}$|:$|^//|^'.*'$|^\.\.\.$|^\u2026$|^[*\u2022]\s|^\d+[.)]\s""",
+    |(?:^|\s){_DASH}(?:\s|$)|{_DASH}$|:$|(?:^|\s)/[/*]|^'.*'$|^\.\.\.$|^\u2026$|^[*\u2022]\s|^\d+[.)]\s""",
     re.VERBOSE,
 )
 _CIRCLE_MARK = re.compile(r"\so-[>o]\s|\s<-o\s")
@@ -64,8 +65,10 @@ def write_edge_text(sketch: Sketch, order: tuple[str, ...]) -> str:
 
 def spell(name: str) -> str:
     """A name as edge text, in quotes unless it is plain words."""
+    if not (name.isprintable() and unicodedata.is_normalized("NFC", name)):
+        return json.dumps(name)  # escapes survive the tidying that all graph text gets
     is_bare = _BARE.fullmatch(name) and not _CIRCLE_MARK.search(f" {name} ")
-    return name if is_bare else json.dumps(name, ensure_ascii=not name.isprintable())
+    return name if is_bare else json.dumps(name, ensure_ascii=False)
 
 
 def _excerpt(line: str, width: int = 60) -> str:
@@ -107,7 +110,7 @@ def _bare_name(text: str) -> Iterator[_Token]:
             f"and a space before a # comment. {_QUOTE_HINT}"
         )
     if name:
-        yield _Token("name", name)
+        yield _Token("name", " ".join(name.split()))
 
 
 def _unquote(text: str) -> str:
@@ -116,7 +119,7 @@ def _unquote(text: str) -> str:
     try:
         return json.loads(text, strict=False)
     except json.JSONDecodeError:
-        raise GraphError(r"A name in double quotes is a JSON string: write a backslash as \\.") from None
+        raise GraphError(r"A name in double quotes is a JSON string: close it, and write a backslash as \\.") from None
 
 
 def _add_statement(sketch: Sketch, tokens: list[_Token]) -> None:

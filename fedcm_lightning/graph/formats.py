@@ -1,6 +1,7 @@
 """Choose the reader for a graph's text or file."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -32,10 +33,10 @@ def parse_sketch(text: str, suffix: str = "") -> Sketch:
         raise GraphError(f'A graph is text such as "A -> B", or a file of it, not a {type(text).__name__}.')
     if len(text) > MAX_CHARACTERS:
         raise GraphError(f"The graph is longer than the limit of {MAX_CHARACTERS:,} characters. Is this a data file?")
-    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", text).removeprefix("\ufeff").replace("\u00a0", " "))
     shown = (reader for opening, reader in _OPENINGS.items() if re.match(f"(?is){_COMMENTS}{opening}", text))
     try:
-        sketch = next(shown, _SUFFIXES.get(suffix.lower(), parse_edge_text))(text)
+        sketch = next(shown, _SUFFIXES.get(suffix.lower(), parse_edge_text))(text) if text.strip() else Sketch()
     except RecursionError:
         raise GraphError("The graph's brackets are nested too deeply. List its edges one a line.") from None
     if not sketch.nodes:

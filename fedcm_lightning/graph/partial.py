@@ -123,12 +123,10 @@ class PartialGraph:
         while pending:
             if len(found) + len(pending) > limit:
                 raise self._too_many(candidates, limit)
-            state, deciding = pending.pop()
+            state, deciding = pending.pop(0)  # breadth first, which meets the limit soonest
             if edge := next(iter(candidates(state)), None):
                 ways = state.split(*edge)
-                pending += [
-                    (narrowed, (*deciding, arc) if len(ways) == 2 else deciding) for arc, narrowed in ways[::-1]
-                ]
+                pending += [(narrowed, (*deciding, arc) if len(ways) == 2 else deciding) for arc, narrowed in ways]
             else:
                 found.append(Orientation(state.example(), deciding))
         return tuple(found)
