@@ -6,4 +6,14 @@ from anchored.noise import Additive, Dropout, Moments
 from anchored.result import Result
 from anchored.summary import Summary, summarize
 
-__all__ = ["Additive", "DiscoveryError", "DiscoveryWarning", "Dropout", "Moments", "Result", "Summary", "discover", "summarize"]
+__all__ = [
+    "Additive",
+    "DiscoveryError",
+    "DiscoveryWarning",
+    "Dropout",
+    "Moments",
+    "Result",
+    "Summary",
+    "discover",
+    "summarize",
+]

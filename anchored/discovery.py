@@ -79,7 +79,7 @@ def discover(
     estimates_eta = error_variance is None and method != "pc"
 
     def search(sample: Moments, shown: bool | None) -> tuple[Problem, Estimate]:
-        problem = Problem(sample.covariance, sample.removed_variance, sample.rows, knowledge, alpha, estimates_eta)
+        problem = Problem(sample, knowledge, alpha, estimates_eta)
         return problem, _METHODS[method](problem, partial(_bar, shown))
 
     problem, estimate = search(moments, progress)

@@ -15,7 +15,9 @@ _POOR = "The error variance is poorly determined: "
 _REMEDY = " If you know it, state it as error_variance (0 for none)."
 
 
-def about_noise(summaries: Mapping[str, Mapping[str, Any]], noise: MomentTransform | None, stated: Moments, used: Moments) -> Iterator[str]:
+def about_noise(
+    summaries: Mapping[str, Mapping[str, Any]], noise: MomentTransform | None, stated: Moments, used: Moments
+) -> Iterator[str]:
     """Where the stated noise could not be taken out as well as usual."""
     plain = [site for site, summary in summaries.items() if not summary.get("completed")]
     if plain and isinstance(noise, Dropout) and noise.rates(used.columns).min() < 1:
@@ -26,7 +28,7 @@ def about_noise(summaries: Mapping[str, Mapping[str, Any]], noise: MomentTransfo
         )
     if used is not stated:
         share = used.removed_variance.sum() / stated.removed_variance.sum()
-        yield f"The stated noise leaves almost no variance, so only {share:.0%} of it was taken out. Add rows if you can."
+        yield f"The stated noise leaves almost no variance, so only {share:.0%} of it was taken out. Add rows."
 
 
 def about_scales(moments: Moments) -> Iterator[str]:
@@ -36,7 +38,7 @@ def about_scales(moments: Moments) -> Iterator[str]:
     assumption = "One error variance is assumed for all columns, so give them in units where their errors are equal."
     if ratio > _WIDEST_SCALES:
         widest, narrowest = (listed([moments.columns[at]]) for at in (scales.argmax(), scales.argmin()))
-        yield f"The columns' scales differ widely: {widest} spreads {ratio:,.0f} times as far as {narrowest}. {assumption}"
+        yield f"The scales differ widely: {widest} spreads {ratio:,.0f} times as far as {narrowest}. {assumption}"
     elif len(scales) > 1 and np.isclose(ratio, 1):
         yield f"The columns look standardised, which makes equal errors unequal. {assumption}"
 

@@ -19,7 +19,9 @@ def cpdag_of(dag: np.ndarray, knowledge: Knowledge) -> np.ndarray:
         compelled = loose & (chained((directed | hidden).T, apart) | chained(directed, directed))  # rules 1 and 2
         if not compelled.any():
             for cause, effect in np.argwhere(loose):
-                compelled[cause, effect] = _by_rule_3_or_4(cause, effect, directed, loose[cause] | loose[:, cause], apart)
+                compelled[cause, effect] = _by_rule_3_or_4(
+                    cause, effect, directed, loose[cause] | loose[:, cause], apart
+                )
         if not compelled.any():
             return dag | loose.T
         directed |= compelled
@@ -27,7 +29,9 @@ def cpdag_of(dag: np.ndarray, knowledge: Knowledge) -> np.ndarray:
 
 def _by_rule_3_or_4(cause: int, effect: int, directed: np.ndarray, beside: np.ndarray, apart: np.ndarray) -> bool:
     parents = directed[:, effect] & ~apart[cause]
-    return bool(apart[parents & beside][:, parents & beside].any() or directed[beside & apart[effect]][:, parents].any())
+    return bool(
+        apart[parents & beside][:, parents & beside].any() or directed[beside & apart[effect]][:, parents].any()
+    )
 
 
 def extend(skeleton: np.ndarray, before: np.ndarray, early: np.ndarray) -> np.ndarray:

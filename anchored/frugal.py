@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from anchored.model import regressed
+from anchored.model import least_eta, regressed
 from anchored.polish import beside_confounders, polished, without_confounded_edges
 from anchored.problem import Estimate, GridPoint, Problem, Progress
 
@@ -15,7 +15,10 @@ Learner = Callable[[Problem, float], tuple[np.ndarray, tuple[str, ...]]]
 
 
 def most_frugal(learn: Learner, problem: Problem, progress: Progress) -> Estimate:
-    """The learner's graph with the fewest edges. Ties go to the smallest error variance."""
+    """The learner's graph with the fewest edges. Ties go to the smallest error variance.
+
+    The first of the tied values is too small on average, so the graph's likelihood picks the estimate among them.
+    """
     grid, graphs = [], []
     for eta in progress(problem.grid(_GRID_POINTS), "Searching the grid"):
         dag, doubts = learn(problem, eta)
@@ -23,10 +26,11 @@ def most_frugal(learn: Learner, problem: Problem, progress: Progress) -> Estimat
         grid.append(GridPoint(eta, int(dag.sum()), regressed(problem, dag, eta).score))
     fewest = min(point.edges for point in grid)
     tied = [at for at, point in enumerate(grid) if point.edges == fewest]
-    (dag, doubts), eta = graphs[tied[0]], grid[tied[0]].error_variance
+    (dag, doubts), low, high = graphs[tied[0]], grid[tied[0]].error_variance, grid[tied[-1]].error_variance
     if problem.knowledge.confounded.any():
-        dag = _with_confounders(problem, dag, eta)
-    return Estimate(dag, eta, (eta, grid[tied[-1]].error_variance), grid, doubts)
+        dag = _with_confounders(problem, dag, low)
+    eta = low if low == high else min(max(least_eta(regressed(problem, dag, low).fitted()), low), high)
+    return Estimate(dag, eta, (low, high), grid, doubts)
 
 
 def _with_confounders(problem: Problem, dag: np.ndarray, eta: float) -> np.ndarray:

@@ -14,7 +14,7 @@ def dependence(problem: Problem, eta: float, nodes: np.ndarray, given: np.ndarra
 
     Shapes: nodes (tests,), given (tests, size), others and the result (tests, others).
     """
-    latent, noise = problem.latent(eta), problem.removed_variance + eta
+    latent, noise = problem.latent(eta), problem.moments.removed_variance + eta
     ends = np.column_stack([nodes, others])
     starts = given[:, :, None] * problem.width
     cross = latent.take(starts + ends[:, None, :])  # (tests, size, 1 + others)
@@ -33,8 +33,8 @@ def dependence_given_rest(problem: Problem, eta: float, members: np.ndarray) -> 
     Shapes: members (sets, size), the result (sets, size, size), with a zero diagonal.
     """
     precision = np.linalg.inv(problem.latent(eta)[members[:, :, None], members[:, None, :]])
-    noise = (problem.removed_variance + eta)[members]
-    # With P the precision and M = PNP, the pair's two residualising vectors are the columns of P[:, pair] P[pair, pair]^-1.
+    noise = (problem.moments.removed_variance + eta)[members]
+    # With P the precision and M = PNP, a and b are the columns of P[:, pair] P[pair, pair]^-1.
     # They are scaled here by that block's determinant, which cancels in the ratio.
     spread = (precision * noise[:, None, :]) @ precision
     p_i, m_i = (np.einsum("sii->si", matrix)[:, :, None] for matrix in (precision, spread))
@@ -44,5 +44,8 @@ def dependence_given_rest(problem: Problem, eta: float, members: np.ndarray) -> 
     shared = (p_i * p_j + precision**2) * spread - precision * (p_j * m_i + p_i * m_j)
     pairs = ~np.eye(members.shape[1], dtype=bool)
     return np.divide(
-        (precision * determinant) ** 2, variance * variance.swapaxes(1, 2) + shared**2, out=np.zeros_like(precision), where=pairs
+        (precision * determinant) ** 2,
+        variance * variance.swapaxes(1, 2) + shared**2,
+        out=np.zeros_like(precision),
+        where=pairs,
     )

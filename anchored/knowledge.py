@@ -27,7 +27,11 @@ class Knowledge:
 
 
 def knowledge_of(
-    columns: Sequence[Hashable], required: Groups = (), forbidden: Groups = (), tiers: Groups = (), confounded: Groups = ()
+    columns: Sequence[Hashable],
+    required: Groups = (),
+    forbidden: Groups = (),
+    tiers: Groups = (),
+    confounded: Groups = (),
 ) -> Knowledge:
     """Check the user's statements against the columns and against each other."""
     musts, must_nots = _pairs(required, columns, "required"), _pairs(forbidden, columns, "forbidden")

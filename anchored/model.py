@@ -38,7 +38,7 @@ class Model:
             log_determinant = 2 * np.log(np.diag(np.linalg.cholesky(self._covariance))).sum()
         except np.linalg.LinAlgError:
             return np.inf
-        misfit = log_determinant + (self._precision * self.problem.sampled).sum()
+        misfit = log_determinant + (self._precision * self.problem.moments.sampled).sum()
         return float(self.problem.rows * misfit + self.problem.penalty * self.dag.sum())
 
     @cached_property
@@ -131,7 +131,7 @@ class Model:
 
     @cached_property
     def _covariance(self) -> np.ndarray:
-        return self._columns[:, self.problem.width :] + np.diag(self.problem.removed_variance + self.eta)
+        return self._columns[:, self.problem.width :] + np.diag(self.problem.moments.removed_variance + self.eta)
 
     @cached_property
     def _precision(self) -> np.ndarray:
@@ -148,11 +148,11 @@ class Model:
     @cached_property
     def _pull(self) -> np.ndarray:
         """[u, v]: the derivative of one row's log-likelihood along uv' + vu'."""
-        return self._weighted.T @ (self.problem.sampled - self._covariance) @ self._weighted
+        return self._weighted.T @ (self.problem.moments.sampled - self._covariance) @ self._weighted
 
     @cached_property
     def _gradient(self) -> np.ndarray:
-        along_eta = ((self._precision @ (self.problem.sampled - self._covariance)) * self._precision).sum() / 2
+        along_eta = ((self._precision @ (self.problem.moments.sampled - self._covariance)) * self._precision).sum() / 2
         return np.append(self._pull[self._factors], along_eta)
 
     def _cross_information(self, factors: Factors) -> np.ndarray:
@@ -178,3 +178,9 @@ def regressed(problem: Problem, dag: np.ndarray, eta: float) -> Model:
         among = latent[parents[:, :, None], parents[:, None, :]]
         weights[parents, nodes] = np.linalg.solve(among, latent[parents, nodes][:, :, None])[:, :, 0]
     return Model(problem, dag, weights, np.diag(np.diag(latent) - (weights * latent).sum(axis=0)), eta)
+
+
+def least_eta(model: Model) -> float:
+    """The fitted error variance, or zero where that fits as well, to within one standard error."""
+    errorless = regressed(replace(model.problem, estimates_eta=False), model.dag, 0.0).fitted()
+    return 0.0 if errorless.score < model.score + 1 else model.eta

@@ -17,7 +17,7 @@ class Moments:
     """The first two moments of one site's columns.
 
     `removed_variance` is the variance that a transform took off each column. That noise no longer biases
-    `covariance`, but it still widens its sampling error, which is that of `covariance + diag(removed_variance)`.
+    `covariance`, but it still widens its sampling error, which is that of `sampled`.
     """
 
     columns: tuple[Hashable, ...]
@@ -25,6 +25,11 @@ class Moments:
     mean: np.ndarray
     covariance: np.ndarray
     removed_variance: np.ndarray
+
+    @property
+    def sampled(self) -> np.ndarray:
+        """The covariance with the removed noise still in it, whose sampling error is Wishart."""
+        return self.covariance + np.diag(self.removed_variance)
 
     def minus(self, variance: np.ndarray | float) -> "Moments":
         """The moments without uncorrelated noise of this variance, one value or one for each column."""

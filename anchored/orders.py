@@ -12,7 +12,7 @@ _GAIN = 1e-3  # Equivalent orders differ by rounding alone.
 
 def first_order(problem: Problem) -> list[int]:
     """An order that the knowledge permits: last comes, each time, the node with the largest residual variance."""
-    precision, left, order = np.linalg.inv(problem.covariance), np.ones(problem.width, dtype=bool), []
+    precision, left, order = np.linalg.inv(problem.moments.covariance), np.ones(problem.width, dtype=bool), []
     while left.any():
         free = left & ~problem.knowledge.before[:, left].any(axis=1)
         node = int(np.where(free, np.diag(precision), np.inf).argmin())

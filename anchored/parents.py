@@ -51,7 +51,9 @@ class ParentChooser:
         self._correlation = latent / np.outer(scale, scale)
         self._rows, self._most_parents = problem.rows, most_parents(problem)
         self._penalty = caution * problem.penalty * _widening(problem)
-        self._worthwhile = -expm1(-self._penalty / problem.rows)  # the squared partial correlation that pays for an edge
+        self._worthwhile = -expm1(
+            -self._penalty / problem.rows
+        )  # the squared partial correlation that pays for an edge
         self._bits = [1 << node for node in range(problem.width)]
         self._allowed = problem.knowledge.allowed.T.copy()
         self._required = [sum(compress(self._bits, column)) for column in problem.knowledge.required.T.tolist()]
@@ -97,5 +99,5 @@ class ParentChooser:
 
 def _widening(problem: Problem) -> float:
     """About how many times larger the known noise makes a squared partial correlation that is truly zero."""
-    log_ratio = np.linalg.slogdet(problem.sampled)[1] - np.linalg.slogdet(problem.covariance)[1]
+    log_ratio = np.linalg.slogdet(problem.moments.sampled)[1] - np.linalg.slogdet(problem.moments.covariance)[1]
     return min(float(np.exp(2 * log_ratio / problem.width)), _MOST_WIDENING)

@@ -46,7 +46,10 @@ def _draw_graph(axes: Axes, result: "Result") -> None:
     styles = (
         (result.directed, {"arrowstyle": "-|>", "color": _INK}),
         (result.undirected, {"arrowstyle": "-", "color": _ACCENT}),
-        (result.confounded, {"arrowstyle": "<|-|>", "color": _INK, "linestyle": "--", "connectionstyle": "arc3,rad=0.2"}),
+        (
+            result.confounded,
+            {"arrowstyle": "<|-|>", "color": _INK, "linestyle": "--", "connectionstyle": "arc3,rad=0.2"},
+        ),
     )
     for edges, style in styles:
         for a, b in edges:

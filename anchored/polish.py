@@ -86,7 +86,8 @@ def _reversals(model: Model) -> Iterator[Model]:
     for cause, effect in np.argwhere(model.dag & knowledge.allowed.T & beside_confounders(model.problem)):
         dag = _toggled(model.dag, (cause, effect), (effect, cause))
         if not np.diag(closure(dag | knowledge.before)).any():
-            yield regressed(model.problem, dag, model.eta)
+            fit = regressed(model.problem, dag, model.eta).fitted()
+            yield fit.with_dag(_toggled(dag, *_weak_edges(fit)))  # often the gain is an edge that can now go
 
 
 def _additions(model: Model) -> Iterator[Model]:

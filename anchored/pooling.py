@@ -45,11 +45,10 @@ def pool(summaries: Mapping[str, Mapping[str, Any]], noise: MomentTransform | No
     return _average([_corrected(observed[site], summaries[site], noise, site) for site in summaries])
 
 
-def noise_share(moments: Moments) -> tuple[float, np.ndarray]:
+def _noise_share(moments: Moments) -> tuple[float, np.ndarray]:
     """The largest share of noise in the variance of any weighted sum of columns, and the columns that weigh most."""
-    sampled = moments.covariance + np.diag(moments.removed_variance)
     root = np.sqrt(moments.removed_variance)
-    shares, directions = np.linalg.eigh(np.linalg.inv(sampled) * np.outer(root, root))
+    shares, directions = np.linalg.eigh(np.linalg.inv(moments.sampled) * np.outer(root, root))
     weights = np.abs(directions[:, -1])
     return float(shares[-1]), weights > weights.max() / 4
 
@@ -57,15 +56,16 @@ def noise_share(moments: Moments) -> tuple[float, np.ndarray]:
 def check_noise(moments: Moments) -> None:
     """Refuse a stated noise that exceeds the data's variance by more than chance."""
     width = len(moments.columns)
-    share, involved = noise_share(moments)
     # The lower edge of a Wishart matrix's spectrum, with three standard errors to spare.
     chance = max(1 - (np.sqrt(width) + 3) / np.sqrt(moments.rows), 0) ** 2
     if (emptied := np.diag(moments.covariance) <= 0).any():
         what = listed(compress(moments.columns, emptied))
-    elif share * chance > 1:
-        what = f"a weighted sum of {listed(compress(moments.columns, involved))}"
     else:
-        return
+        share, leading = _noise_share(moments)
+        involved = collinear(moments.sampled) | (leading & (share * chance > 1))
+        if not involved.any():
+            return
+        what = f"a weighted sum of {listed(compress(moments.columns, involved))}"
     raise DiscoveryError(
         f"The stated noise is larger than the variance of {what}. Check that it is a variance, in the units of the "
         "data, and state it for each column if it differs."
@@ -74,7 +74,7 @@ def check_noise(moments: Moments) -> None:
 
 def positive_definite(moments: Moments) -> Moments:
     """The moments with as much of the removed noise put back as chance took too much; mostly the moments themselves."""
-    share, _ = noise_share(moments)
+    share, _ = _noise_share(moments)
     if share <= _MOST_NOISE_SHARE:
         return moments
     return moments.minus((_MOST_NOISE_SHARE / share - 1) * moments.removed_variance)

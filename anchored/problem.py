@@ -9,24 +9,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anchored.knowledge import Knowledge
+from anchored.noise import Moments
 
 Progress = Callable[[Sequence[Any], str], Iterable[Any]]
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """The covariance of X + E, with all else that a search needs. The variance of E is called eta throughout."""
+    """The moments of X + E, with all else that a search needs. The variance of E is called eta throughout."""
 
-    covariance: np.ndarray
-    removed_variance: np.ndarray
-    rows: int
+    moments: Moments
     knowledge: Knowledge
     alpha: float
     estimates_eta: bool
 
     @property
     def width(self) -> int:
-        return len(self.covariance)
+        return len(self.moments.columns)
+
+    @property
+    def rows(self) -> int:
+        return self.moments.rows
 
     @property
     def penalty(self) -> float:
@@ -34,14 +37,9 @@ class Problem:
         return 2 * float(np.log(self.rows))
 
     @cached_property
-    def sampled(self) -> np.ndarray:
-        """The covariance with the known noise still in it, whose sampling error is Wishart."""
-        return self.covariance + np.diag(self.removed_variance)
-
-    @cached_property
     def ceiling(self) -> float:
         """The smallest eigenvalue, which bounds eta. Taken through the inverse, it survives widely differing scales."""
-        return float(1 / np.linalg.eigvalsh(np.linalg.inv(self.covariance))[-1])
+        return float(1 / np.linalg.eigvalsh(np.linalg.inv(self.moments.covariance))[-1])
 
     def grid(self, points: int) -> list[float]:
         """The values of eta to try, from zero up to but not including the ceiling."""
@@ -49,7 +47,7 @@ class Problem:
 
     def latent(self, eta: float) -> np.ndarray:
         """The covariance of X. A fitted eta may pass the sample's ceiling, and is then held just below it."""
-        return self.covariance - min(eta, 0.99 * self.ceiling) * np.eye(self.width)
+        return self.moments.covariance - min(eta, 0.99 * self.ceiling) * np.eye(self.width)
 
     def critical(self, given: int) -> float:
         """The squared partial correlation above which Fisher's z rejects independence given this many columns."""

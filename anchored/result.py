@@ -12,7 +12,7 @@ import pandas as pd
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_NEEDS_QUOTES = re.compile(r"""[#,=;"'“”‘’{}\[\]←-⇿⟵-⟿]|[-–—]>|<[-–—]|[-–—]{2}|^\s|\s$|[^\S ]| {2}|^$""")  # noqa: RUF001
+_PLAIN_WORDS = re.compile(r"(?!.*\bo-o\b)\w+([ .-]\w+)*")  # "o-o" is an edge mark in other tools
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class Result:
         return [(a, b) for a, b in self.cpdag.edges if self.cpdag.has_edge(b, a) and str(a) < str(b)]
 
     def to_text(self) -> str:
-        """Edge text: one `A -> B`, `A -- B`, `A <-> B` or lone node a line."""
+        """Edge text: one `A -> B`, `A -- B`, `A <-> B` or lone node a line. Unusual names are JSON strings."""
         kinds = {"->": self.directed, "--": self.undirected, "<->": self.confounded}
         lines = [f"{_written(a)} {arrow} {_written(b)}" for arrow, edges in kinds.items() for a, b in edges]
         paired = {node for pair in self.confounded for node in pair}
@@ -64,4 +64,4 @@ class Result:
 
 def _written(node: Hashable) -> str:
     name = str(node)
-    return json.dumps(name, ensure_ascii=not name.isprintable()) if _NEEDS_QUOTES.search(name) else name
+    return name if _PLAIN_WORDS.fullmatch(name) else json.dumps(name, ensure_ascii=not name.isprintable())

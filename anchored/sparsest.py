@@ -16,7 +16,7 @@ _INEXACT = f"With more than {_MOST_EXACT} columns not every order is tried, so a
 def sparsest_permutation(problem: Problem, eta: float) -> tuple[np.ndarray, tuple[str, ...]]:
     """The sparsest DAG at this error variance, and reasons to doubt it."""
     exact = problem.width <= _MOST_EXACT
-    order = _best_order(problem, eta) if exact else search_orders(problem, eta, first_order(problem))[0]
+    order = _best_order(problem, eta) if exact else search_orders(problem, eta, first_order(problem), thorough=True)[0]
     dag = np.zeros((problem.width, problem.width), dtype=bool)
     for place, node in enumerate(order[1:], start=1):
         members = np.array([order[: place + 1]])

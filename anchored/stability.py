@@ -18,7 +18,7 @@ def resampled(moments: Moments, generator: np.random.Generator) -> Moments:
     width, freedom, noise = len(moments.columns), moments.rows - 1, np.diag(moments.removed_variance)
     triangle = np.tril(generator.standard_normal((width, width)), k=-1)
     triangle += np.diag(np.sqrt(generator.chisquare(freedom - np.arange(width))))
-    root = np.linalg.cholesky(moments.covariance + noise) @ triangle
+    root = np.linalg.cholesky(moments.sampled) @ triangle
     return replace(moments, covariance=root @ root.T / freedom - noise)
 
 
@@ -30,7 +30,10 @@ def edge_frequencies(cpdag: np.ndarray, resamples: Sequence[np.ndarray], columns
     pairs = np.argwhere(np.triu(cpdag | cpdag.T | (adjacent > 0)))
     pointed = [(b, a) if cpdag[b, a] and not cpdag[a, b] else (a, b) for a, b in pairs]
     table = pd.DataFrame(
-        [(columns[a], columns[b], cpdag[a, b], adjacent[a, b], forward[a, b], forward[b, a], undirected[a, b]) for a, b in pointed],
+        [
+            (columns[a], columns[b], cpdag[a, b], adjacent[a, b], forward[a, b], forward[b, a], undirected[a, b])
+            for a, b in pointed
+        ],
         columns=["source", "target", "in_graph", "adjacent", "forward", "backward", "undirected"],
     )
     return table.sort_values("adjacent", ascending=False, kind="stable", ignore_index=True)

@@ -1,0 +1,5 @@
+defaults:
+  - score
+  - _self_
+
+method: frugal_pc
