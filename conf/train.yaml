@@ -3,7 +3,7 @@ defaults:
   - _self_
   - graph: frontdoor
   - dataset: example
-  - optional anchored: score
+  - anchored: score
   - objective: hybrid
   - trainer: cpu
   - logger: csv
@@ -15,10 +15,15 @@ overwrite: false    # replace the run that output_dir holds
 check_only: false   # stop after the check of the tables
 report: true        # write report.html into the run folder
 
+dataset:
+  noise_variance: null  # of Gaussian noise in the readings: one value or {column: value}
+
 query:              # an effect to print, log and report after training
   treatment: null
   outcome: null
   values: null
+  level: null
+  outcome_range: null
 
 federation:
   share: all          # the variables whose mechanisms are shared: a list, all, or [] for no federation

@@ -1,1 +1,33 @@
-"""Federated deep causal models."""
+"""Federated deep causal models: train one across sites that can't pool their rows, then ask it causal questions."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fedcm_lightning.errors import FedcmError, FedcmWarning
+
+if TYPE_CHECKING:
+    from fedcm_lightning.graph import identify
+    from fedcm_lightning.pipeline import fit
+    from fedcm_lightning.queries.answers import Effect
+    from fedcm_lightning.queries.run import Run, load
+
+__all__ = ["Effect", "FedcmError", "FedcmWarning", "Run", "fit", "identify", "load"]
+
+# Importing torch and Lightning takes seconds, which `--help`, `identify` and discovery shouldn't pay.
+_HOMES = {
+    "Effect": "queries.answers",
+    "Run": "queries.run",
+    "fit": "pipeline",
+    "identify": "graph",
+    "load": "queries.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

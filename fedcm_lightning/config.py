@@ -9,10 +9,9 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-from pydantic import ValidationError
 
 from fedcm_lightning.errors import ConfigError
-from fedcm_lightning.settings import Config, Settings
+from fedcm_lightning.settings import Config
 
 _PACKAGE = Path(__file__).parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or in a checkout
@@ -39,14 +38,3 @@ def plain(config: DictConfig) -> Config:
         raise ConfigError(f"Set {error.full_key}, as in {error.full_key}=VALUE.") from error
     except OmegaConfBaseException as error:
         raise ConfigError(str(error)) from error
-
-
-def settings_of(config: Config) -> Settings:
-    try:
-        return Settings.model_validate({name: config[name] for name in Settings.model_fields})
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = ".".join(map(str, fault["loc"][:2]))
-        raise ConfigError(
-            f"{key}={fault['input']!r} can't be used: {fault['msg'].removeprefix('Value error, ')}."
-        ) from error

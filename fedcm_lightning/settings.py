@@ -10,9 +10,13 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     model_validator,
 )
 
+from fedcm_lightning.errors import ConfigError
+
+Config = dict[str, Any]
 Widths = Annotated[list[Annotated[int, Field(gt=0, le=4096)]], Field(min_length=1)]
 
 
@@ -99,5 +103,11 @@ class Settings(Section):
     intervals: Intervals
     trainer: Hardware
 
-
-Config = dict[str, Any]
+    @classmethod
+    def of(cls, config: Config) -> "Settings":
+        try:
+            return cls.model_validate({name: config[name] for name in cls.model_fields})
+        except ValidationError as error:
+            fault = error.errors()[0]
+            key, reason = ".".join(map(str, fault["loc"][:2])), fault["msg"].removeprefix("Value error, ")
+            raise ConfigError(f"{key}={fault['input']!r} can't be used: {reason}.") from error

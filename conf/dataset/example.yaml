@@ -3,5 +3,4 @@ name: example
 sites: 5
 rows: 1000        # per site
 types: null
-noise_variance: null
 question: {treatment: Z, outcome: Y}

@@ -5,3 +5,4 @@ entity: null
 group: null     # by default, the sweep
 run_name: null
 offline: false
+settings: null  # more of wandb.Settings, such as {x_disable_stats: true}

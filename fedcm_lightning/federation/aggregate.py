@@ -18,7 +18,7 @@ def update_of(bank: Bank, optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
     Adam's moments travel with the weights. Left at home, they make each site rescale its steps in its own way, and
     the average then settles away from the pooled fit.
     """
-    for parameter in bank.parameters():
+    for parameter in (each for each in bank.parameters() if each.requires_grad):
         states = (optimizer.state[parameter] for optimizer in optimizers if parameter in optimizer.state)
         for tensor in (parameter.detach(), *(state[moment] for state in states for moment in MOMENTS)):
             yield tensor.unflatten(0, (-1, bank.sites))

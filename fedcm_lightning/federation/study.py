@@ -10,7 +10,7 @@ from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.graph import ADMG, PartialGraph, agree_on_share
 from fedcm_lightning.settings import Federation
 
-MOST_ORIENTATIONS = 256
+MOST_ORIENTATIONS = 1024
 
 Noise = float | Mapping[str, float] | None
 

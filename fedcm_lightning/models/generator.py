@@ -29,7 +29,7 @@ class Generator(nn.Module):
     ) -> "Generator":
         variable = variables[conditional.column]
         sets = 1 + classes ** len(scope) if scope else 1
-        network = Network(input_width(variables, conditional.inputs), hidden, sets * variable.head.outputs)
+        network = Network(input_width(variables, conditional.inputs), hidden, sets * variable.head.outputs, not scope)
         return cls(conditional, variable, network, scope)
 
     @torch.no_grad()

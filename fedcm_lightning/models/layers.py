@@ -47,18 +47,26 @@ class Network(nn.Module):
     are carried by those; the perceptron adds what the rows can support.
     """
 
-    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int) -> None:
+    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, gated: bool = True) -> None:
         super().__init__()
         self.linear = zeros(outputs, inputs)
-        self.gated = zeros(outputs, inputs)
+        self.gated = zeros(outputs, inputs if gated else 0)
         self.bias = zeros(outputs, 1)
         self.log_scale = zeros(1, 1)  # the residual spread of a numeric variable, whatever its inputs
         self.mlp = MLP(inputs, hidden, outputs)
+        self.deep = True
 
     def forward(self, x: Tensor) -> Tensor:
         """`(sites, replicas, inputs, rows)` to `(sites, replicas, outputs, rows)`."""
-        linear = apply_weight(torch.cat([self.linear, self.gated], -1), torch.cat([x, x * x[:, :, :1]], -2))
-        return linear + self.bias + self.mlp(x)
+        out = apply_weight(self.linear, x) + self.bias
+        if self.gated.shape[-1]:
+            out = out + apply_weight(self.gated, x * x[:, :, :1])
+        return out + self.mlp(x) if self.deep else out
+
+    def rest_if_unused(self) -> None:
+        """Stop computing a perceptron that every member has switched off."""
+        self.deep = bool(self.mlp.weights[-1].any())
+        self.mlp.requires_grad_(self.deep)
 
     def drop_padding(self, inputs: int) -> None:
         """Forget the weights of the zeros that follow the first `inputs`."""
@@ -80,6 +88,23 @@ def map_members(module: M, change: Callable[[Tensor], Tensor] = lambda p: p) -> 
 def spread(module: M, sites: int, replicas: int) -> M:
     """A copy whose single site or replica is repeated."""
     return map_members(module, lambda p: p.expand(sites, replicas, *p.shape[2:]))
+
+
+def join_members(modules: Sequence[M], axis: int) -> M:
+    """Modules of one shape, side by side along the site axis (0) or the replica axis (1)."""
+    columns = zip(*(module.parameters() for module in modules), strict=True)
+    return deepcopy(modules[0], memo={id(each[0]): nn.Parameter(torch.cat(each, axis).detach()) for each in columns})
+
+
+def pick_replicas(module: M, replica: Tensor) -> M:
+    """A copy that holds, for each entry of the site axis, its own `replica` alone."""
+    everyone = torch.arange(len(replica), device=replica.device)
+    return map_members(module, lambda p: p[everyone, replica].unsqueeze(1))
+
+
+def set_main_replica(module: M, main: M) -> None:
+    for every, own in zip(module.parameters(), main.parameters(), strict=True):
+        every.detach()[:, :1] = own.detach()
 
 
 def main_replica(module: M) -> M:

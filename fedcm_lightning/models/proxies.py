@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedcm_lightning.models.critic import Critic
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH, Head
-from fedcm_lightning.models.layers import Network, concatenate, map_members, spread, view_members
+from fedcm_lightning.models.layers import Network, concatenate, pick_replicas, spread, view_members
 from fedcm_lightning.models.pair import Losses, Pair, add_losses
 from fedcm_lightning.models.prior import Role, precisions
 from fedcm_lightning.models.structure import Conditional, input_width
@@ -113,9 +113,9 @@ class Bank(Pair):
 
     def keep(self, replica: Tensor) -> None:
         """Keep one replica for each conditional and site."""
-        everyone = torch.arange(len(replica), device=replica.device)
-        self.network = map_members(self.network, lambda p: p[everyone, replica].unsqueeze(1))
-        self.strength = self.strength[everyone, replica].unsqueeze(1)
+        self.network = pick_replicas(self.network, replica)
+        self.network.rest_if_unused()
+        self.strength = self.strength.gather(1, replica.view(-1, 1, 1, 1))
 
     def likelihood_loss(self, batch: Batch) -> Tensor:
         return (

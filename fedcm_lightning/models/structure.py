@@ -7,12 +7,18 @@ from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.variables import DiscreteVariable, Variables
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Conditional:
-    """P(column | inputs). The first input is the one most like a treatment."""
+    """P(column | inputs). The first input is the one most like a treatment; their order doesn't tell two apart."""
 
     column: str
     inputs: tuple[str, ...]
+
+    def __hash__(self) -> int:
+        return hash((self.column, frozenset(self.inputs)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Conditional) and self.column == other.column and {*self.inputs} == {*other.inputs}
 
 
 def conditional(graph: ADMG, variables: Variables, column: str, nodes: Iterable[str]) -> Conditional:

@@ -49,15 +49,33 @@ def parent_values(graph: ADMG, parents: Sequence[str], variables: Variables, row
     return Rows(tuple(parents), values, torch.ones_like(values[:, :, 0]), torch.full_like(rows.counts, size))
 
 
+def proxy_chain(graph: ADMG, component: Component, proxies: Mapping[Conditional, Generator]) -> list[Generator]:
+    pillows = ((name, graph.pillow(graph.node_of(name))) for name in component.columns)
+    return [proxies[conditional(graph, component.variables, name, pillow)] for name, pillow in pillows]
+
+
+def chain_log_prob(chain: Sequence[Generator], features: Features) -> Tensor:
+    """FeDCM's equation 9, `(sites, replicas, rows)`."""
+    first, *rest = (each.log_prob(features, features.codes[each.column])[:, :, 0] for each in chain)
+    return sum(rest, first)
+
+
+@torch.no_grad()
+def distance_to_proxies(component: Component, chain: Sequence[Generator], target: Rows) -> Tensor:
+    """The total variation distance between the two versions of a c-factor, `(sites, replicas)`."""
+    rows = target.batch(0, LARGEST_EXACT)
+    features = Features(component.variables, rows.codes(component.variables))
+    ratio = (component.log_prob(features) - chain_log_prob(chain, features)).exp()
+    return (rows.shares * (1 - ratio).clamp(min=0)).sum(-1)
+
+
 @torch.no_grad()
 def c_factor(
     graph: ADMG, component: Component, proxies: Mapping[Conditional, Generator], rows: Rows, size: int
 ) -> Rows:
     """Every cell with its exact weight where the table is small, and otherwise `size` samples."""
     variables = component.variables
-    chain = [
-        proxies[conditional(graph, variables, name, graph.pillow(graph.node_of(name)))] for name in component.columns
-    ]
+    chain = proxy_chain(graph, component, proxies)
     parents = parent_values(graph, component.parents, variables, rows, size)
     involved = [variables[name] for name in (*component.parents, *component.columns)]
     levels = [each.levels for each in involved if isinstance(each, DiscreteVariable)]
@@ -74,9 +92,7 @@ def _enumerated(chain: Sequence[Generator], variables: Variables, parents: Rows,
     seen = tally(cell_of(parents, parents.columns, outer), parents.shares, math.prod(outer))
     features = Features(variables, cells.codes(variables))
     weights = len(cells) * seen.gather(-1, cell_of(cells, parents.columns, outer))
-    for each in chain:
-        weights = weights * each.log_prob(features, features.codes[each.column])[:, :, 0].exp()
-    return Rows(columns, values, weights, cells.counts)
+    return Rows(columns, values, weights * chain_log_prob(chain, features).exp(), cells.counts)
 
 
 def _sampled(chain: Sequence[Generator], variables: Variables, parents: Rows) -> Rows:

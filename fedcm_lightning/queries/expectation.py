@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,10 +17,13 @@ from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM, Classes, Component
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH, constant
+from fedcm_lightning.models.layers import one_site
 from fedcm_lightning.models.rows import Rows, stack, tally
 from fedcm_lightning.models.targets import sobol
 from fedcm_lightning.models.variables import Codes, DiscreteVariable, Features, Variables
+from fedcm_lightning.randomness import seeded
 
+PARTICLES = 8192
 CHUNK = 4096
 
 
@@ -41,44 +45,63 @@ def upstream_columns(graph: ADMG, variables: Variables, question: Question) -> t
     no row meets exactly.
     """
     continuous = [name for name in question.given if not isinstance(variables[name], DiscreteVariable)]
-    touched = graph.descendants(map(graph.node_of, (*question.treatments, question.outcome, *continuous)))
-    while (wider := graph.descendants(node for each in touched for node in graph.c_component(each))) != touched:
+    relevant = relevant_graph(graph, question)
+    sources = map(graph.node_of, (*question.treatments, question.outcome, *continuous))
+    touched = relevant.descendants(node for node in sources if node in relevant.nodes)
+    while (wider := relevant.descendants(node for each in touched for node in relevant.c_component(each))) != touched:
         touched = wider
     return tuple(name for name in _needed(graph, question) if graph.node_of(name) not in touched)
 
 
-def _needed(graph: ADMG, question: Question) -> list[str]:
+def relevant_graph(graph: ADMG, question: Question) -> ADMG:
+    """The ancestors of the outcome and the condition, once the treatments are set."""
     cut = graph.without_incoming([graph.node_of(name) for name in question.treatments])
-    nodes = cut.ancestors([graph.node_of(name) for name in (question.outcome, *question.given)])
-    return [name for name in graph.all_columns if graph.node_of(name) in nodes and name not in question.treatments]
+    return cut.subgraph(cut.ancestors([graph.node_of(name) for name in (question.outcome, *question.given)]))
 
 
-def distinct_rows(rows: Rows, columns: Sequence[str], given: Mapping[str, float], most: int) -> Rows:
-    """Each site's distinct settings of `columns` that meet the condition, with their weights; at most `most` of them."""
+def _needed(graph: ADMG, question: Question) -> list[str]:
+    relevant = {*relevant_graph(graph, question).all_columns} - {*question.treatments}
+    return [name for name in graph.all_columns if name in relevant]
+
+
+def distinct_rows(rows: Rows, columns: Sequence[str], given: Mapping[str, float]) -> Rows:
+    """Each site's distinct settings of `columns` that meet the condition, in random order, with their probabilities."""
     sites = []
     for site in map(rows.site, range(len(rows.counts))):
-        values = site.values[0, 0, [rows.columns.index(name) for name in columns]]
-        weights = site.shares if columns else torch.ones_like(site.shares) / len(site)
+        # The row of zeros makes an empty set of columns one setting.
+        values = torch.cat([torch.zeros(1, len(site)), *(site[name][0] for name in columns)])
+        weights = site.shares / site.shares.sum(-1, keepdim=True).clamp(min=1e-30)
         for name in given.keys() & columns:
             weights = weights * (site[name] == given[name])
-        distinct, which = (
-            values.unique(dim=1, return_inverse=True) if columns else (values[:, :1], torch.zeros(len(site)).long())
-        )
-        weights = tally(which, weights, distinct.shape[1])
-        met = weights[0, 0].nonzero()[:, 0]
-        kept = met[torch.randperm(len(met))[:most]] if len(met) else torch.zeros(1).long()
-        scale = weights[:, :1].sum() / weights[:, :1, kept].sum().clamp(min=1e-30)
+        distinct, which = map(torch.from_numpy, np.unique(values.numpy(), axis=1, return_inverse=True))
+        weights = tally(which.flatten(), weights, distinct.shape[1])
+        order = torch.from_numpy(np.random.default_rng(0).permutation(distinct.shape[1]))
+        kept = order[weights[0, 0, order] > 0] if weights[0, 0].any() else order[:1]
         sites.append(
-            Rows(tuple(columns), distinct[None, None, :, kept], scale * weights[..., kept], torch.tensor([len(kept)]))
+            Rows(tuple(columns), distinct[None, None, 1:, kept], weights[..., kept], torch.tensor([len(kept)]))
         )
     return stack(sites)
+
+
+@torch.no_grad()
+def expect(
+    graph: ADMG, dcm: DCM, question: Question, rows: Rows, settings: Sequence[Mapping[str, float]]
+) -> tuple[Tensor, Tensor]:
+    """The expectation, `(settings, sites, replicas)`, and the probability of the condition, `(sites, replicas)`."""
+    columns, answers = upstream_columns(graph, dcm.variables, question), []
+    for site in range(len(rows.counts)):
+        own, start = one_site(dcm, site), distinct_rows(rows.site(site), columns, question.given)
+        with seeded(0, "expectation"):
+            answers.append(Expectation(graph, own, question, start, PARTICLES)(own, start, settings))
+    means, masses = zip(*answers, strict=True)
+    return torch.cat(means, 1), torch.cat(masses, 1).mean(0)
 
 
 class Expectation:
     """A plan for one question. `start` holds the upstream covariates, with weights that sum to their probability."""
 
     def __init__(self, graph: ADMG, dcm: DCM, question: Question, start: Rows, particles: int) -> None:
-        self.question, self.start, self.variables = question, start, dcm.variables
+        self.question, self.variables = question, dcm.variables
         self.columns = [name for name in _needed(graph, question) if name not in start.columns]
         self.closed_form = self.columns[-1] == question.outcome
         self.split: set[str | int] = set()
@@ -102,28 +125,28 @@ class Expectation:
             if name not in self.question.given and not (self.closed_form and name == self.question.outcome):
                 yield name, generator.variable.levels if isinstance(generator.variable, DiscreteVariable) else 0
 
-    def __call__(self, dcm: DCM, settings: Sequence[Mapping[str, float]]) -> tuple[Tensor, Tensor]:
+    def __call__(self, dcm: DCM, start: Rows, settings: Sequence[Mapping[str, float]]) -> tuple[Tensor, Tensor]:
         """The expectation and the probability of the condition, each `(settings, sites, replicas)`."""
-        rows = len(self.start) * self.repeats
-        noise = sobol(NOISE_WIDTH * self.sampled, rows * self.fan if self.sampled else 1, self.start.values.device)
+        rows = len(start) * self.repeats
+        noise = sobol(NOISE_WIDTH * self.sampled, rows * self.fan if self.sampled else 1, start.values.device)
         totals, masses = [], []
         for do in settings:
             total = mass = torch.zeros(())
             for chunk in torch.arange(rows).split(max(1, CHUNK // self.fan)):
                 own = noise[:, int(chunk[0]) * self.fan :] if self.sampled else noise
-                worth, weights = self._forward(dcm, do, chunk // self.repeats, iter(own.split(NOISE_WIDTH)))
+                worth, weights = self._forward(dcm, start, do, chunk // self.repeats, iter(own.split(NOISE_WIDTH)))
                 total, mass = total + (worth * weights).sum(-1), mass + weights.sum(-1)
             totals.append(total / mass.clamp(min=1e-30))
             masses.append(mass.expand_as(total))
         return torch.stack(totals), torch.stack(masses)
 
     def _forward(
-        self, dcm: DCM, do: Mapping[str, float], rows: Tensor, noise: Iterator[Tensor]
+        self, dcm: DCM, start: Rows, do: Mapping[str, float], rows: Tensor, noise: Iterator[Tensor]
     ) -> tuple[Tensor, Tensor]:
         question, variables = self.question, self.variables
-        codes = {name: variables[name].code(self.start[name][..., rows]) for name in self.start.columns}
+        codes = {name: variables[name].code(start[name][..., rows]) for name in start.columns}
         codes |= {name: variables[name].code(torch.full((1, 1, 1), value)) for name, value in do.items()}
-        swarm = _Swarm(variables, codes, self.start.weights[..., rows] / self.repeats)
+        swarm = _Swarm(variables, codes, start.weights[..., rows] / self.repeats)
         for name in self.columns:
             component, generator = dcm.owner(name)
             for latent in (each for each in generator.scope if each not in swarm.classes):

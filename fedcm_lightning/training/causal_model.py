@@ -10,7 +10,7 @@ from fedcm_lightning.federation.study import Study
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM, Component, Lesson
 from fedcm_lightning.models.generator import Generator
-from fedcm_lightning.models.layers import main_replica, spread
+from fedcm_lightning.models.layers import main_replica, set_main_replica, spread
 from fedcm_lightning.models.pair import Schedule
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import Conditional, covariate_columns
@@ -65,9 +65,10 @@ class CausalModelTraining:
             dcm.schedule = schedule(latents.steps, latents.lr)
             stages.run("latents", dcm, self._lessons(dcm, main=True, size=2 * self.batch_size))
             if replicas > 1:
-                dcm = spread(dcm, -1, replicas)
+                main, dcm = dcm, spread(dcm, -1, replicas)
                 dcm.schedule = schedule(latents.steps // 4 + 1, latents.lr / 4)
-                stages.run("replicas", dcm, self._lessons(dcm, main=False, size=self.batch_size))
+                stages.run("replicas", dcm, self._lessons(dcm, main=False, size=self.batch_size // 2 + 1))
+                set_main_replica(dcm, main)
             components = dcm.components
         return DCM.from_proxies(self.graph, self.variables, self.proxies, components)
 
@@ -80,9 +81,7 @@ class CausalModelTraining:
             return self._against_critics(dcm, stages, main=False)
         dcm = self.by_likelihood(stages)
         if objective.adversarial and len(covariate_columns(self.graph)) < len(self.variables):
-            refined = self._against_critics(main_replica(dcm), stages, main=True)
-            for every, main in zip(dcm.parameters(), refined.parameters(), strict=True):
-                every.detach()[:, :1] = main.detach()
+            set_main_replica(dcm, self._against_critics(main_replica(dcm), stages, main=True))
         return dcm
 
     def _against_critics(self, dcm: DCM, stages: Stages, main: bool) -> DCM:

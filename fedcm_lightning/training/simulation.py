@@ -1,15 +1,16 @@
 """Training all sites in one process."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 from torch import Tensor
 
+from fedcm_lightning.errors import QueryError, closest
 from fedcm_lightning.federation.study import Study
 from fedcm_lightning.models.dcm import DCM
 from fedcm_lightning.models.generator import Generator
-from fedcm_lightning.models.layers import map_members
+from fedcm_lightning.models.layers import map_members, one_site
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.settings import Settings
@@ -30,6 +31,17 @@ class Trained:
     rows: Rows  # with one draw of each value that is missing or blurred, and the replicas' bootstrap weights
     seen: Tensor  # the same rows' values as they were given, NaN where missing
     history: list[Record]
+
+    def site(self, name: str) -> "Trained":
+        """One site's part."""
+        if name not in self.sites:
+            raise QueryError(
+                f'The run has no site "{name}"{closest(name, self.sites)}. It has: {", ".join(self.sites)}.'
+            )
+        index = self.sites.index(name)
+        rows, proxies = self.rows.site(index), {key: one_site(each, index) for key, each in self.proxies.items()}
+        seen = self.seen[index : index + 1, ..., : len(rows)]
+        return replace(self, sites=(name,), dcm=one_site(self.dcm, index), proxies=proxies, rows=rows, seen=seen)
 
 
 def simulate(study: Study, tables: Mapping[str, pd.DataFrame], settings: Settings, stages: Stages) -> Trained:

@@ -1,0 +1,8 @@
+# A random discrete model on the chosen graph, with exact effects. The seed draws the model and its rows.
+name: discrete
+sites: 5
+rows: 1000          # per site
+levels: null        # {X: 20}; the other variables are binary
+latent_levels: 3
+concentration: 0.5  # of the Dirichlet tables
+types: null

@@ -1,0 +1,21 @@
+# Ask a trained run for an effect, a dose-response curve or samples.
+defaults:
+  - _self_
+  - quiet_hydra
+
+run: ???              # the run folder
+site: null            # one site; by default all, mixed by row count
+out: null             # .json for an effect; .csv, .tsv or .parquet for a curve or samples
+overwrite: false      # replace `out` if it exists
+
+treatment: null       # a name, or a list of names
+outcome: null
+values: null          # [before,after]; by default a binary treatment's two levels
+given: null           # a condition: {sex: 1}
+level: null           # the level of a categorical outcome whose probability is meant
+outcome_range: null   # [low,high]: what a continuous outcome could be, for bounds
+curve: false          # give the outcome's mean at each of `values` instead of a contrast
+
+samples: null         # the number of rows to draw
+do: null              # interventions for the samples: {Z: 1}
+seed: 0

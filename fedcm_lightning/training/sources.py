@@ -1,0 +1,102 @@
+"""The tables and the graph that a config names."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedcm_lightning.data import TableSettings, prepare_sites, read_sites
+from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM, front_door_example
+from fedcm_lightning.errors import ConfigError, DataError
+from fedcm_lightning.graph import ADMG, PartialGraph, read_partial_graph
+from fedcm_lightning.graph.formats import names_a_file
+from fedcm_lightning.settings import Config
+
+GraphSource = str | Path | ADMG | PartialGraph
+Frames = Mapping[str, pd.DataFrame] | Sequence[pd.DataFrame] | pd.DataFrame
+Truth = Callable[[str, str, tuple[Any, Any]], float | None]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Each site's cleaned table. Simulated data also know the `truth`: the effect for (treatment, outcome, values)."""
+
+    tables: dict[str, pd.DataFrame]
+    truth: Truth | None = None
+
+
+def read_graph_source(source: GraphSource) -> PartialGraph:
+    if isinstance(source, PartialGraph):
+        return source
+    if isinstance(source, ADMG):
+        return PartialGraph(source)
+    if not isinstance(source, str | Path):
+        raise ConfigError(f"Give the graph as edge text or as a file's path, not as {type(source).__name__}.")
+    return (
+        read_partial_graph(source) if isinstance(source, Path) or names_a_file(source) else PartialGraph.parse(source)
+    )
+
+
+def configured_graph(config: Config) -> PartialGraph | None:
+    """None if the graph is to be discovered."""
+    graph = config["graph"]
+    if graph.get("discover"):
+        return None
+    return read_partial_graph(str(graph["path"])) if graph["path"] is not None else PartialGraph.parse(graph["edges"])
+
+
+def table_settings(config: Config) -> TableSettings:
+    known = {each.name for each in fields(TableSettings)}
+    return TableSettings(**{key: value for key, value in config["dataset"].items() if key in known})
+
+
+def read_source(config: Config, graph: PartialGraph | None, frames: Frames | None = None) -> Source:
+    """The caller's `frames`, or else what `dataset` says. Without a graph, all columns are read."""
+    dataset, seed, settings = config["dataset"], config["seed"], table_settings(config)
+    columns = graph.all_columns if graph else config["graph"].get("columns")
+    truth: Truth | None = None
+    if frames is None and dataset["name"] == "ihdp":
+        frames, truth = _ihdp(dataset, seed)
+    elif frames is None and dataset["name"] in _MODELS:
+        model = _MODELS[dataset["name"]](dataset, graph, seed)
+        frames, truth = model.sample(_total_rows(dataset), seed), model.effect
+    elif frames is None:
+        return Source(read_sites(settings, columns, seed))
+    return Source(prepare_sites(frames, settings, columns, seed), truth)
+
+
+def _total_rows(dataset: Config) -> int:
+    if not all(isinstance(dataset[key], int) and dataset[key] > 0 for key in ("rows", "sites")):
+        raise ConfigError("dataset.rows and dataset.sites must be whole numbers from 1 up.")
+    return dataset["rows"] * dataset["sites"]
+
+
+def _stated(graph: PartialGraph | None) -> ADMG:
+    if graph is None:
+        raise ConfigError("A synthetic dataset is drawn on a stated graph. For graph=discovered, use dataset=csv.")
+    return graph.extension()
+
+
+_MODELS: dict[str, Callable[[Config, PartialGraph | None, int], DiscreteSCM | LinearSCM]] = {
+    "example": lambda dataset, graph, seed: front_door_example(),
+    "discrete": lambda dataset, graph, seed: DiscreteSCM.random(
+        _stated(graph), dataset["levels"] or {}, seed, dataset["latent_levels"], dataset["concentration"]
+    ),
+    "linear": lambda dataset, graph, seed: LinearSCM.random(_stated(graph), seed, dataset["binary"]),
+}
+
+
+def _ihdp(dataset: Config, seed: int) -> tuple[pd.DataFrame, Truth]:
+    path = Path(dataset["path"])
+    path = path / f"ihdp_npci_{dataset['replicate']}.csv" if path.is_dir() else path
+    (table,) = read_sites(TableSettings(path=str(path))).values()
+    if not {"mu0", "mu1"} <= {*table}:
+        raise DataError(f"{path} has no columns mu0 and mu1, so it is no IHDP replicate. Read it with dataset=csv.")
+    if dataset["rows"] is not None:
+        if (wanted := _total_rows(dataset)) > len(table):
+            raise ConfigError(f"{path} has {len(table)} rows, fewer than dataset.sites times dataset.rows, {wanted}.")
+        table = table.sample(wanted, random_state=seed % 2**32)
+    effects = {("treatment", "y_factual", (0, 1)): float((table["mu1"] - table["mu0"]).mean())}
+    return table, lambda *question: effects.get(question)

@@ -1,0 +1,162 @@
+"""Writing a trained run as JSON, YAML and safetensors, and reading it back. Nothing is unpickled."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import torch
+import yaml
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from fedcm_lightning.errors import RunFolderError
+from fedcm_lightning.federation.local import study_variables
+from fedcm_lightning.federation.study import Study
+from fedcm_lightning.graph import read_partial_graph
+from fedcm_lightning.models.dcm import DCM, Component
+from fedcm_lightning.models.generator import Generator
+from fedcm_lightning.models.rows import Rows, side_by_side
+from fedcm_lightning.models.structure import Conditional
+from fedcm_lightning.randomness import seeded
+from fedcm_lightning.settings import Config, Settings
+from fedcm_lightning.training.folder import MANIFEST, UNFINISHED
+from fedcm_lightning.training.simulation import Trained
+
+FORMAT = 1
+
+
+def write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) -> None:
+    """The manifest comes last: a folder that has one is whole."""
+    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    (folder / "graph.txt").write_text(trained.study.partial.to_text(), encoding="utf-8")
+    _write_json(folder / "schema.json", trained.study.to_dict())
+    _write_json(folder / "model.json", _structure(trained))
+    _write_json(folder / "history.json", trained.history)
+    weights = _modules(trained.dcm, trained.proxies.values()).state_dict()
+    names = _subfolders(trained.sites)
+    for index, site in enumerate(trained.sites):
+        home, rows = folder / "sites" / names[site], trained.rows.site(index)
+        home.mkdir(parents=True, exist_ok=True)
+        _write_tensors(home / "model.safetensors", {key: each[index : index + 1] for key, each in weights.items()})
+        seen = trained.seen[index : index + 1, ..., : len(rows)]
+        _write_tensors(home / "rows.safetensors", {"seen": seen, "values": rows.values, "weights": rows.weights.byte()})
+    draft = folder / UNFINISHED / MANIFEST
+    _write_json(draft, {"format": FORMAT, "written_by": _version(), "sites": names, "warnings": list(notes)})
+    draft.replace(folder / MANIFEST)
+
+
+def read(folder: Path) -> tuple[Trained, Config, list[str]]:
+    """The run, its config and its warnings. Sites whose subfolder was left behind are left out."""
+    if not (folder / MANIFEST).is_file():
+        reason = (
+            "holds an unfinished run: repeat its command to resume it"
+            if (folder / UNFINISHED).is_dir()
+            else f"is no run folder: it has no {MANIFEST}"
+        )
+        raise RunFolderError(f"{folder} {reason if folder.exists() else 'does not exist'}.")
+    try:
+        manifest = _read_json(folder / MANIFEST)
+        if manifest["format"] != FORMAT:
+            raise RunFolderError(
+                f"{folder} has format {manifest['format']}, and this release reads format {FORMAT}. Upgrade fedcm-lightning."
+            )
+        config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
+        homes = {site: folder / "sites" / Path(name).name for site, name in manifest["sites"].items()}
+        if not (homes := {site: home for site, home in homes.items() if home.is_dir()}):
+            raise RunFolderError(f"{folder / 'sites'} holds no site's subfolder.")
+        return _read_trained(folder, config, homes), config, manifest["warnings"]
+    except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError, yaml.YAMLError) as error:
+        raise RunFolderError(f"The run folder {folder} is damaged: {type(error).__name__}: {error}") from error
+
+
+def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Trained:
+    settings = Settings.of(config)
+    study = Study.from_dict(read_partial_graph(folder / "graph.txt"), _read_json(folder / "schema.json"))
+    with seeded(0):
+        dcm, proxies = _untrained(_read_json(folder / "model.json"), study, settings)
+    weights = [load_file(home / "model.safetensors") for home in homes.values()]
+    for key, parameter in _modules(dcm, proxies).named_parameters():
+        stored = torch.cat([site[key] for site in weights])
+        if stored.shape[2:] != parameter.shape[2:]:
+            raise ValueError(f"the shape of {key} doesn't match config.yaml and schema.json")
+        parameter.data = stored
+    for generator in (*proxies, *(each for component in dcm.components for each in component.generators)):
+        generator.network.rest_if_unused()
+    sites = [load_file(home / "rows.safetensors") for home in homes.values()]
+    seen, values, bootstrap = (
+        side_by_side([site[key].float() for site in sites]) for key in ("seen", "values", "weights")
+    )
+    rows = Rows(tuple(study.schema), values, bootstrap, torch.tensor([site["values"].shape[-1] for site in sites]))
+    by_conditional = {Conditional(each.column, each.inputs): each for each in proxies}
+    return Trained(study, settings, tuple(homes), dcm, by_conditional, rows, seen, _read_json(folder / "history.json"))
+
+
+def _structure(trained: Trained) -> dict[str, Any]:
+    """Spelt out rather than derived again from the graph, so that a later release may wire new models otherwise."""
+
+    def wiring(generators: Iterable[Generator]) -> list[dict[str, Any]]:
+        return [{"column": each.column, "inputs": each.inputs, "latents": each.scope} for each in generators]
+
+    components = [
+        {"parents": each.parents, "classes": each.classes, "generators": wiring(each.generators)}
+        for each in trained.dcm.components
+    ]
+    return {"order": trained.dcm.order, "components": components, "proxies": wiring(trained.proxies.values())}
+
+
+def _untrained(structure: Mapping[str, Any], study: Study, settings: Settings) -> tuple[DCM, list[Generator]]:
+    variables = study_variables(study, settings)
+
+    def generators(wiring: Sequence[Mapping[str, Any]], classes: int) -> list[Generator]:
+        return [
+            Generator.untrained(
+                Conditional(each["column"], tuple(each["inputs"])),
+                variables,
+                settings.model.hidden,
+                tuple(each["latents"]),
+                classes,
+            )
+            for each in wiring
+        ]
+
+    components = [
+        Component(generators(each["generators"], each["classes"]), each["parents"], variables, each["classes"])
+        for each in structure["components"]
+    ]
+    return DCM(components, structure["order"]), generators(structure["proxies"], 1)
+
+
+def _modules(dcm: DCM, proxies: Iterable[Generator]) -> nn.Module:
+    return nn.ModuleDict({"dcm": dcm, "proxies": nn.ModuleList(proxies)})
+
+
+def _subfolders(sites: Sequence[str]) -> dict[str, str]:
+    """A name that is safe on any file system, and distinct even where letter case doesn't count."""
+    names: dict[str, str] = {}
+    for index, site in enumerate(sites):
+        name = quote(site, safe="").strip(".")[:100]
+        names[site] = name if name and name.lower() not in map(str.lower, names.values()) else f"{name}+{index}"
+    return names
+
+
+def _version() -> str | None:
+    try:
+        return version("fedcm-lightning")
+    except PackageNotFoundError:  # a checkout that was never installed
+        return None
+
+
+def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    save_file({key: each.clone(memory_format=torch.contiguous_format) for key, each in tensors.items()}, path)
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=1, ensure_ascii=False), encoding="utf-8")
+
+
+def _read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
