@@ -1,0 +1,5 @@
+from typing import Any
+
+
+def diagnose(trained: Any) -> list[str]:
+    return []
