@@ -4,6 +4,7 @@ path: null          # a folder with one table per site, or one table
 site_column: null   # split one table by this column...
 sites: null         # ...or at random into this many sites
 types: null         # overrides inferred types: {age: continuous, pain: [mild, moderate, severe]}
+exclude: null       # columns to leave out where no graph picks them, as in discovery
 
 names: null         # the column names of files that have no header
 header_row: null    # the header's row, counted from 1; found if null

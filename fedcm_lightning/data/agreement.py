@@ -93,7 +93,7 @@ def _kind_of_levels(parts: Parts, declared: Declared) -> str | None:
         return "count" if few and declared.type == "count" else None
     if len(values) == 2 and few:
         return "binary"
-    if few and may_be_codes(values, counts) and values[0] == 0 and has_shape(values, counts):
+    if few and may_be_codes(values, counts) and has_shape(values, counts):
         return "count" if counts[-1] < counts.max() / 20 else "categorical"
     return "categorical" if few or are_codes(values, counts) else None
 

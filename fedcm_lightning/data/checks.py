@@ -12,7 +12,7 @@ from scipy import special
 
 from fedcm_lightning.data.agreement import Parts, counted_as_codes, observed_parts
 from fedcm_lightning.data.columns import Column, Discrete
-from fedcm_lightning.data.labels import PLACEHOLDERS, listing
+from fedcm_lightning.data.labels import is_placeholder, listing
 from fedcm_lightning.data.schema import Schema
 from fedcm_lightning.data.summary import ColumnSummary, SiteSummary
 
@@ -120,7 +120,7 @@ def _codings(column: Discrete, parts: Parts, counts: np.ndarray, alpha: float) -
         elif lacks.any() and seen.sum() == 1:
             finding = f"is constant ({listing(levels[seen])}) at {{}}"
         elif lacks.any():
-            finding = f"is never {listing(levels[lacks])} at {{}}, where it takes {listing(levels[seen])}"
+            finding = f"is never {listing(levels[~seen])} at {{}}, where it takes {listing(levels[seen])}"
         else:
             continue
         findings.setdefault(finding, []).append(site)
@@ -154,7 +154,7 @@ def _odd_labels(column: Discrete, totals: np.ndarray) -> Iterator[str]:
     labels = {level: total for level, total in zip(column.levels, totals, strict=True) if isinstance(level, str)}
     abbreviations = all(re.fullmatch(r"[A-Z]{2,5}", label) for label in labels)
     for label, total in labels.items():
-        if label.casefold() in PLACEHOLDERS - {"none"} and not abbreviations:
+        if is_placeholder(label) and label.casefold() != "none" and not abbreviations:
             yield f'has a category "{label}". If that means a missing cell, list it in dataset.missing.'
         elif 0 < total < totals.max() / 50 and len(labels) <= 30 and not re.search(r"\d", label):
             common = [other for other in labels if labels[other] > 50 * total]

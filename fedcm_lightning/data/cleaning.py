@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import cached_property
@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fedcm_lightning.data.declared import declared_type, entry_for
-from fedcm_lightning.data.labels import BLANKS, BOOLEANS, PLACEHOLDERS, as_level, level_key, listing, name_key, tidy
+from fedcm_lightning.data.labels import BLANKS, BOOLEANS, as_level, is_placeholder, level_key, listing, name_key, tidy
 from fedcm_lightning.data.layout import RawTable
 from fedcm_lightning.data.numerals import read_numbers
 from fedcm_lightning.data.settings import TableSettings, as_list
@@ -20,14 +20,19 @@ from fedcm_lightning.data.summary import refuse_identifier
 from fedcm_lightning.errors import DataError, FedcmWarning
 
 _PADDED_CODE = re.compile(r"0\d+")
+_YAML_BOOLEANS = {True: ("yes", "on"), False: ("no", "off")}
+_DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4})([ T]\d.*)?")
+_IS_DATE = "is a date or time. Turn the column into numbers, such as days, or declare it categorical"
 _PERCENTAGE = re.compile(r"[+-]?[\d.,]+ ?%")
+_IS_PERCENTAGE = "is a percentage. Save it as a plain number, or declare the column categorical"
 
 
 def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
     """The table's columns as numbers, booleans or labels, with NaN where a cell is missing."""
     columns = [_Cells(str(name), cells, table.origin, settings) for name, cells in table.cells.items()]
     marks = {column.decimal_mark for column in columns} - {None}
-    common = marks.pop() if len(marks) == 1 else None
+    # Between commas, one column's quoted "2,5" doesn't make another's 1.234 a thousand.
+    common = marks.pop() if len(marks) == 1 and table.separator not in marks else None
     cleaned = {column.name: column.cleaned(common, table.separator) for column in columns}
     return pd.DataFrame(cleaned, index=pd.RangeIndex(len(table.cells)))
 
@@ -46,7 +51,11 @@ class _Cells:
             raise DataError(f"{self.where} holds lists or arrays. Give each value a column of its own.") from error
         self.codes = np.where(codes < 0, len(values), codes)
         self.counts = np.bincount(self.codes, minlength=len(values) + 1)
-        plain = values.tolist() if values.dtype.kind in "iufb" else [self._plain(*each) for each in enumerate(values)]
+        plain = (
+            values.tolist()
+            if values.dtype.kind in "iufb"
+            else [self._plain(*each) for each in enumerate(values.tolist())]
+        )
         self.values = np.array([*plain, None], dtype=object)
         self._recode()
 
@@ -65,7 +74,7 @@ class _Cells:
         mark = self.decimal_mark or common_mark
         numbers = self._readings[mark or "."]
         if self._is_booleans():
-            self.values = np.array([None if self._is_placeholder(each) else each for each in self.values])
+            self.values = np.array([None if is_placeholder(each) else each for each in self.values])
             truths = pd.array([None if each is None else bool(level_key(each)) for each in self.values], "boolean")
             column = pd.Series(truths[self.codes])
             return column if column.hasnans else column.astype(bool)
@@ -81,20 +90,26 @@ class _Cells:
             return None if text.casefold() in BLANKS and not (self.categories and text) else text
         if isinstance(value, date | time | timedelta):
             if not self.declared.discrete:
-                self._refuse(index, f"{value} is a date or time. Turn the column into numbers, such as days")
+                self._refuse(index, f"{value} {_IS_DATE}")
             return str(value)
         return float(value) if isinstance(value, Decimal) else as_level(value)
 
     def _recode(self) -> None:
         markers = [*as_list(self.settings.missing), *as_list(entry_for(self.name, self.settings.missing_in))]
-        changes = {**dict.fromkeys(markers), **(entry_for(self.name, self.settings.recode) or {})}
-        if not changes:
-            return
-        key = as_level if self._keeps_case else level_key
-        lookup = {spelling(old): new for spelling in (key, level_key) for old, new in changes.items()}
-        for index, value in enumerate(self.values):
-            if value is not None and (old := _matching(value, lookup, self._keeps_case)) is not None:
-                self.values[index] = None if lookup[old] is None else as_level(lookup[old])
+        changes = [*((marker, None) for marker in markers), *(entry_for(self.name, self.settings.recode) or {}).items()]
+        # YAML reads a bare yes or no as a boolean.
+        words = [(word, new) for old, new in changes if isinstance(old, bool) for word in _YAML_BOOLEANS[old]]
+        lookup = {self._key(old): None if new is None else as_level(new) for old, new in [*words, *changes]}
+        if lookup:
+            self.values[:] = [None if each is None else lookup.get(self._key(each), each) for each in self.values]
+
+    def _key(self, value: Any) -> float | str:
+        """What a cell and the setting that names it have in common."""
+        key = level_key(value)
+        if isinstance(key, float):
+            return key
+        number = level_key(key.replace(",", "."))
+        return number if isinstance(number, float) else tidy(str(value)) if self._keeps_case else key
 
     @cached_property
     def _keeps_case(self) -> bool:
@@ -105,18 +120,14 @@ class _Cells:
     @cached_property
     def _is_text(self) -> np.ndarray:
         """Which values are text other than a placeholder for a missing number."""
-        return np.array([isinstance(each, str) and each.casefold() not in PLACEHOLDERS for each in self.values])
+        return np.array([isinstance(each, str) and not is_placeholder(each) for each in self.values])
 
     @cached_property
     def _readings(self) -> Mapping[str, np.ndarray]:
-        return {mark: read_numbers(self.values, mark) for mark in ".,"}
-
-    @staticmethod
-    def _is_placeholder(value: Any) -> bool:
-        return isinstance(value, str) and value.casefold() in PLACEHOLDERS
+        return read_numbers(self.values)
 
     def _is_booleans(self) -> bool:
-        present = (each for each in self.values if each is not None and not self._is_placeholder(each))
+        present = (each for each in self.values if each is not None and not is_placeholder(each))
         first = next(present, None)
         words = str(first).casefold() in BOOLEANS and all(str(each).casefold() in BOOLEANS for each in present)
         return words and not self.declared.numeric
@@ -130,7 +141,7 @@ class _Cells:
             return not self._is_text.any() or bool(words.any())
         if self.declared.discrete or self.categories:
             padded = any(_PADDED_CODE.fullmatch(each) for each in self.values[self._is_text])
-            listed = any(map(self._is_placeholder, self.declared.levels or ()))
+            listed = any(map(is_placeholder, self.declared.levels or ()))
             return bool(words.any()) or padded or listed
         # Many different numbers beside one or two words are measurements, however often the words recur.
         measured = (~np.isnan(numbers)).sum() > 10 * words.sum()
@@ -138,7 +149,7 @@ class _Cells:
 
     def _require_one_reading(self, separator: str | None) -> None:
         point, comma = self._readings["."], self._readings[","]
-        for index in np.flatnonzero(np.abs(point - comma) > 0):
+        for index in np.flatnonzero((point < comma) | (point > comma)).tolist():
             if separator == ";" or "," in self.values[index]:
                 self._refuse(
                     index,
@@ -169,12 +180,12 @@ class _Cells:
     def _labels(self) -> pd.Series:
         labels = [None if each is None else str(as_level(each)) for each in self.values]
         if not (self.declared.discrete or self.categories):
-            percentages = np.array([bool(_PERCENTAGE.fullmatch(each or "")) for each in labels])
-            self._require(percentages, "is a percentage. Save it as a plain number, or declare the column categorical")
+            for pattern, problem in ((_DATE, _IS_DATE), (_PERCENTAGE, _IS_PERCENTAGE)):
+                self._require(np.array([bool(pattern.fullmatch(each or "")) for each in labels]), problem)
         return self._levels(labels if self._keeps_case or self.categories else self._one_spelling(labels))
 
     def _one_spelling(self, labels: list[str | None]) -> list[str | None]:
-        """Labels that differ only in letter case, each under its commonest spelling."""
+        """Labels that differ only in letter case or a final period, each under its commonest spelling."""
         totals = pd.Series(self.counts).groupby(pd.Series(labels, dtype=object)).sum()
         spellings: dict[float | str, list[str]] = {}
         for label in totals.sort_values(ascending=False, kind="stable").index:
@@ -209,13 +220,3 @@ class _Cells:
 
     def _refuse(self, index: int, problem: str) -> NoReturn:
         raise DataError(f"{self.where}, row {self.rows[np.argmax(self.codes == index)]}: {problem}.")
-
-
-def _matching(value: Any, known: Collection[Any], keep_case: bool) -> Any:
-    """The spelling of `value` that is in `known`, or None."""
-    key = level_key(value)
-    if isinstance(key, str):
-        key = value if keep_case else key
-        if key not in known:
-            key = level_key(key.replace(",", ".")) if "," in key else key
-    return key if key in known else None

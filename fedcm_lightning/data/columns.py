@@ -42,8 +42,8 @@ class Discrete:
         if self.kind == "ordinal" and isinstance(self.levels[0], str):
             return pd.Series(pd.Categorical.from_codes(codes, list(self.levels), ordered=True), name=self.name)
         levels = pd.Series(self.levels, name=self.name)
-        if (codes < 0).any():
-            levels = levels.convert_dtypes(convert_string=False, convert_floating=False)
+        if (codes < 0).any() and levels.dtype.kind in "bi":
+            levels = levels.convert_dtypes()
         return levels.reindex(codes).reset_index(drop=True)
 
     def encode_value(self, value: Any) -> float:

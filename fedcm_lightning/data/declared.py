@@ -80,7 +80,7 @@ def _type_name(given: Any, where: str) -> str:
         raise ConfigError(f"{where}: image columns are not supported. Use numeric features of the images instead.")
     if kind not in (known := _DISCRETE + _NUMERIC):
         raise ConfigError(
-            f'{where}: "{given}" is no type{closest(kind, known)}. Use {", ".join(known)}, or a list of labels in order.'
+            f'{where}: "{given}" is no type{closest(kind, known)}. Use {", ".join(known)}, or the labels in order.'
         )
     return kind
 

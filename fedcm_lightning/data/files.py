@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from fedcm_lightning.data.labels import level_key, listing
-from fedcm_lightning.data.limits import MAX_ROWS, enforce
+from fedcm_lightning.data.limits import enforce_size
 from fedcm_lightning.data.settings import TableSettings
 from fedcm_lightning.errors import ConfigError, DataError, closest
 
@@ -27,51 +27,47 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semic
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
-def enforce_rows(rows: int, where: str) -> None:
-    """Refuse a table with too many rows."""
-    enforce(rows, MAX_ROWS, "rows", where, "Use a random sample of them.")
-
-
 def read_parquet(path: Path) -> pd.DataFrame:
     """A Parquet file's table."""
     from pyarrow import ArrowException, parquet
 
     try:
-        enforce_rows(parquet.read_metadata(path).num_rows, path.name)
+        metadata = parquet.read_metadata(path)
+        enforce_size(path.name, metadata.num_rows, metadata.num_columns)
         return pd.read_parquet(path)
     except (ArrowException, OSError, ValueError) as error:
         raise DataError(f"{path.name} can't be read as Parquet: {error}") from error
 
 
-def read_workbook(path: Path, sheet: int | str | None) -> pd.DataFrame:
-    """The cells of a workbook's sheet, indexed by row number."""
+def read_workbook(path: Path, sheet: int | str | None) -> dict[str, pd.DataFrame]:
+    """The cells of the chosen sheet, or of every sheet, indexed by row number."""
     from python_calamine import CalamineError
 
     try:
         sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine")
     except (CalamineError, OSError, ValueError) as error:
         raise DataError(f"{path.name} can't be read as a workbook: {error}. Save it again as .xlsx or CSV.") from error
-    if sheet is None:
-        filled = [name for name, cells in sheets.items() if not cells.empty] or list(sheets)[:1]
-        if len(filled) > 1:
-            raise DataError(f"{path.name} has data on the sheets {listing(filled)}. Choose one with dataset.sheet.")
-        sheet = filled[0]
-    grid = sheets.get(str(sheet), dict(enumerate(sheets.values(), start=1)).get(sheet))
-    if grid is None:
-        raise DataError(f'{path.name} has no sheet "{sheet}"{closest(sheet, sheets)}, only {listing(sheets)}.')
-    return grid.set_axis(grid.index + 1)
+    names = list(sheets)
+    if sheet is not None:
+        numbered = {str(number): name for number, name in enumerate(names, start=1)}
+        name = str(sheet) if str(sheet) in sheets else numbered.get(str(sheet))
+        if name is None:
+            raise DataError(f'{path.name} has no sheet "{sheet}"{closest(sheet, names)}, only {listing(names)}.')
+        names = [name]
+    return {name: sheets[name].set_axis(sheets[name].index + 1) for name in names}
 
 
 def read_delimited(path: Path, settings: TableSettings) -> tuple[pd.DataFrame, pd.Series, str]:
     """A text file's cells and how many each row has, both indexed by row number, and its separator."""
     text = _decode(path, settings.encoding)
-    enforce_rows(text.count("\n") - 1, path.name)
+    enforce_size(path.name, rows=text.count("\n") - 1)
     separator = _given_separator(settings.separator) or _find_separator(text, path)
     if separator == " ":
         text = re.sub(r"(?m)^ +| +$", "", text)
     widths = _widths(text, separator, path.name)
     if not widths.any():
         return pd.DataFrame(), widths, separator
+    enforce_size(path.name, columns=widths.max())
     try:
         grid = pd.read_csv(
             io.BytesIO(text.encode()),

@@ -13,6 +13,7 @@ _FEW_FRACTIONAL = 8
 _WIDEST_GAP = 12  # times the mean gap between values; random codes almost never leave a wider one
 _WIDEST_START = 8  # likewise, below the first value
 _SHAPE_P_VALUE = 1e-3
+_UNEXPLAINED = 0.8  # among hundreds of codes, a faint trend is significant now and then
 
 
 def has_few_levels(values: np.ndarray, counts: np.ndarray) -> bool:
@@ -20,7 +21,8 @@ def has_few_levels(values: np.ndarray, counts: np.ndarray) -> bool:
     whole = _are_whole(values)
     if len(values) > (_FEW_WHOLE if whole else _FEW_FRACTIONAL):
         return False
-    return bool((whole and np.abs(values).max() <= _FEW_WHOLE) or 2 * (counts == 1).sum() < len(values))
+    recur = 2 * (counts == 1).sum() < len(values) and counts.mean() >= 2
+    return bool(recur or (whole and np.abs(values).max() <= _FEW_WHOLE))
 
 
 def may_be_codes(values: np.ndarray, counts: np.ndarray) -> bool:
@@ -49,6 +51,8 @@ def has_shape(values: np.ndarray, counts: np.ndarray) -> bool:
     grid = np.arange(values[0], values[-1] + 1)
     histogram = np.zeros(len(grid))
     histogram[(values - values[0]).astype(int)] = counts
+    if any(_is_heaped(histogram, grid % step == 0) for step in (5, 10)):
+        return True
     ordered = np.sort(histogram)
     ranks = (np.searchsorted(ordered, histogram, "left") + np.searchsorted(ordered, histogram, "right")) / 2
     design = np.column_stack([np.vander(np.linspace(-1, 1, len(grid)), 5), grid % 5 == 0])
@@ -56,7 +60,13 @@ def has_shape(values: np.ndarray, counts: np.ndarray) -> bool:
     if spare < 1 or ranks.var() == 0:
         return False
     unexplained = (ranks - design @ np.linalg.lstsq(design, ranks, rcond=None)[0]).var() / ranks.var()
-    return bool(special.betainc(spare / 2, terms / 2, min(unexplained, 1.0)) < _SHAPE_P_VALUE)
+    return bool(unexplained < _UNEXPLAINED and special.betainc(spare / 2, terms / 2, unexplained) < _SHAPE_P_VALUE)
+
+
+def _is_heaped(histogram: np.ndarray, is_round: np.ndarray) -> bool:
+    """Whether more round numbers outdo every other number than a random ranking would allow."""
+    places = np.arange((histogram[is_round] > histogram[~is_round].max(initial=0)).sum())
+    return bool(np.prod((is_round.sum() - places) / (len(histogram) - places)) < _SHAPE_P_VALUE)
 
 
 def _are_whole(values: np.ndarray) -> bool:

@@ -16,8 +16,11 @@ EXACT_INTEGERS = 2**53  # beyond this every float is whole
 
 # Missing in any column.
 BLANKS = frozenset({"", "?", "nan", "#n/a", "<na>"})
-# Missing among numbers; among labels they may be a category (North America, no treatment).
-PLACEHOLDERS = frozenset({"na", "n/a", "n.a.", "null", "none", "missing", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}"})
+_PLACEHOLDERS = frozenset(
+    {"na", "n/a", "n.a.", "null", "none", "missing", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}"}
+)
+
+FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}  # as East Asian keyboards type ASCII
 
 _REFERENCE_LABELS = frozenset(
     {"no", "n", "false", "control", "placebo", "untreated", "unexposed", "negative", "absent", "none", "never"}
@@ -30,7 +33,12 @@ _INVISIBLE = dict.fromkeys(map(ord, "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK 
 
 def tidy(text: str) -> str:
     """`text` with composed accents and single spaces."""
-    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+    return " ".join((text if text.isascii() else unicodedata.normalize("NFC", text).translate(_INVISIBLE)).split())
+
+
+def is_placeholder(value: object) -> bool:
+    """Whether `value` is a word that stands for a missing cell among numbers, but may be a category among labels."""
+    return isinstance(value, str) and value.casefold() in _PLACEHOLDERS
 
 
 def name_key(name: object) -> str:
@@ -39,7 +47,7 @@ def name_key(name: object) -> str:
     >>> name_key(" Blood  Pressure") == name_key("blood_pressure")
     True
     """
-    return re.sub(r"[ _]", "", tidy(str(name)).casefold())
+    return re.sub(r"[ _]", "", tidy(str(name)).translate(FULL_WIDTH).casefold())
 
 
 def as_level(value: Any) -> Level:
@@ -61,7 +69,8 @@ def level_key(value: Any) -> float | str:
     level = as_level(value)
     if not isinstance(level, str):
         return float(level)
-    text = level.casefold()
+    text = level.translate(FULL_WIDTH).casefold()
+    text = text.removesuffix(".") or text
     if _DECIMAL.fullmatch(text) and math.isfinite(float(text)):
         return float(text)
     return float(BOOLEANS[text]) if text in BOOLEANS else text
@@ -95,8 +104,11 @@ def listing(values: Iterable[object], most: int = 12) -> str:
     >>> listing(range(100), most=4)
     '0, 1, 2, ..., 99'
     """
-    shown = [
-        f'"{each}"' if isinstance(each, str) else f"{each:g}" if isinstance(each, float) else str(each)
-        for each in values
-    ]
+    shown = [_shown(each) for each in values]
     return ", ".join(shown if len(shown) <= most else [*shown[: most - 1], "...", shown[-1]])
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, str):
+        return f'"{value}"'
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,7 +1,8 @@
 """Finding the table in a file: its header, its rows and the columns that the study needs."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,10 +12,12 @@ import pandas as pd
 from fedcm_lightning.data import files
 from fedcm_lightning.data.declared import entry_for
 from fedcm_lightning.data.labels import as_level, level_key, listing, name_key, tidy
-from fedcm_lightning.data.limits import MAX_COLUMNS, enforce
+from fedcm_lightning.data.limits import enforce_size
 from fedcm_lightning.data.settings import TableSettings, as_list
 from fedcm_lightning.errors import DataError
 
+_RULER = " \t\n-=\N{NO-BREAK SPACE}\N{EN DASH}\N{EM DASH}\N{IDEOGRAPHIC SPACE}"
+_TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average)\W*", re.IGNORECASE)
 _NO_HEADER = "If it has no header, list the columns in dataset.names; if the header is lower, set dataset.header_row."
 
 
@@ -34,13 +37,15 @@ def read_table(path: Path, settings: TableSettings, wanted: Sequence[str] | None
         return from_frame(frame.set_axis(frame.index + 1) if _numbered(frame.index) else frame, path.name)
     widths, separator = None, None
     if path.suffix.lower() in files.WORKBOOKS:
-        grid = files.read_workbook(path, settings.sheet)
+        grid = _find_sheet(files.read_workbook(path, settings.sheet), settings, wanted, path.name)
+        enforce_size(path.name, *grid.shape)
     else:
         grid, widths, separator = files.read_delimited(path, settings)
     grid = grid[~_all_blank(grid)]
     if grid.empty:
         raise DataError(f"{path.name} is empty. Remove it, or export it again.")
     header, body = _split_header(grid, settings, wanted, path.name)
+    _require_no_footer(body, path.name)
     if widths is not None:
         _require_aligned(header, body, widths, path.name)
     return RawTable(path.name, body.set_axis(header, axis="columns"), separator)
@@ -50,7 +55,7 @@ def from_frame(frame: pd.DataFrame, origin: str) -> RawTable:
     """A DataFrame as a table; named index levels count as columns."""
     if not isinstance(frame, pd.DataFrame):
         raise DataError(f"{origin} is a {type(frame).__name__}, not a pandas DataFrame.")
-    files.enforce_rows(len(frame), origin)
+    enforce_size(origin, *frame.shape)
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     return RawTable(origin, frame.reset_index(level=levels).set_axis(frame.index) if levels else frame)
 
@@ -64,8 +69,8 @@ def select(table: RawTable, settings: TableSettings, wanted: Sequence[str] | Non
     """The columns of `wanted` that the table has, under that spelling; all named columns if `wanted` is None."""
     names = header_names(table, settings)
     if wanted is None:
-        wanted = [name for name in names if name and not name.startswith("Unnamed: ")]
-    enforce(len(wanted), MAX_COLUMNS, "columns", table.origin, "Keep only those that the study needs.")
+        excluded = {"", *map(name_key, as_list(settings.exclude))}
+        wanted = [name for name in names if name_key(name) not in excluded and not name.startswith("Unnamed: ")]
     exact: dict[str, list[int]] = {}
     loose: dict[str, list[int]] = {}
     claimed = {tidy(name) for name in wanted}
@@ -99,13 +104,32 @@ def _renamed(name: object, settings: TableSettings) -> str:
 
 
 def _all_blank(grid: pd.DataFrame) -> np.ndarray:
-    """Which rows hold nothing."""
+    """Which rows hold nothing but spaces and dashes."""
     rows = np.arange(len(grid))
     for _, cells in grid.items():
-        rows = rows[[not str(cell).strip() for cell in cells.to_numpy()[rows]]]
+        rows = rows[[not str(cell).strip(_RULER) for cell in cells.to_numpy()[rows]]]
         if not len(rows):
             break
     return np.isin(np.arange(len(grid)), rows)
+
+
+def _matches(grid: pd.DataFrame, settings: TableSettings, wanted: Sequence[str] | None) -> np.ndarray:
+    """How many of the wanted names each of the first rows holds."""
+    keys = set(map(name_key, wanted or ()))
+    rows = grid.head(files.HEAD_ROWS).to_numpy()
+    return np.array([len(keys & {name_key(_renamed(as_level(cell), settings)) for cell in row}) for row in rows])
+
+
+def _find_sheet(
+    sheets: Mapping[str, pd.DataFrame], settings: TableSettings, wanted: Sequence[str] | None, origin: str
+) -> pd.DataFrame:
+    """The only sheet with data or, among several, the only one with a header of wanted names."""
+    scores = {name: _matches(grid, settings, wanted).max() for name, grid in sheets.items() if not grid.empty}
+    # A codebook has one name a row. Two sheets with several each may be two parts of the table.
+    best = [name for name, score in scores.items() if score >= min(2, max(scores.values()))]
+    if len(best) > 1:
+        raise DataError(f"{origin} has data on the sheets {listing(best)}. Choose one with dataset.sheet.")
+    return sheets[best[0]] if best else pd.DataFrame()
 
 
 def _split_header(
@@ -134,8 +158,7 @@ def _find_header(head: pd.DataFrame, settings: TableSettings, wanted: Sequence[s
     filled = np.array([[bool(cell) for cell in row] for row in cells])
     filled = filled[:, filled.any(axis=0)]
     width = filled.sum(axis=1)
-    keys = {name_key(name) for name in wanted or ()}
-    matches = np.array([len(keys & {name_key(_renamed(cell, settings)) for cell in row}) for row in cells])
+    matches = _matches(head, settings, wanted)
     # An index column has no name.
     wide = (width + ~filled[:, 0] >= np.quantile(width, 0.75, method="lower")) & (width >= min(2, width.max() - 1))
     first_wide = int(wide.argmax())
@@ -164,16 +187,29 @@ def _spells(cell: object, name: str) -> bool:
     return str(cell).strip().casefold() == name.casefold()
 
 
+def _require_no_footer(body: pd.DataFrame, origin: str) -> None:
+    """Refuse a last row of totals, or a note set off below the table: either would count as a person."""
+    if len(body) < 2:
+        return
+    filled = [(position, cell) for position, cell in enumerate(body.iloc[-1]) if str(cell).strip()]
+    position, first = filled[0]
+    set_off = len(filled) == 1 < body.shape[1] and body.index[-1] > body.index[-2] + 1
+    suspect = (set_off or _TOTAL.fullmatch(str(first).strip())) and isinstance(level_key(first), str)
+    if suspect and (body.iloc[:, position] == first).sum() == 1:
+        raise DataError(f'{origin}, row {body.index[-1]} ("{first}") looks like a total or a note. Remove it.')
+
+
 def _require_aligned(header: Sequence[str], body: pd.DataFrame, widths: pd.Series, origin: str) -> None:
     """Refuse a row with more or fewer cells than the header, since its values may lie under the wrong names."""
     named = max((position + 1 for position, name in enumerate(header) if name), default=0)
     above = widths.loc[: body.index[0] - 1] if len(body) else widths
     header_width = next((width for width in reversed(above.tolist()) if width >= named), named)
     widths = widths.loc[body.index]
+    long = ~_all_blank(body.iloc[:, header_width:]) | (widths > max(header_width, widths.median()))
     for wrong, advice in (
-        (~_all_blank(body.iloc[:, header_width:]), "Quote cells that hold the separator, or set dataset.separator."),
+        (long, "Quote cells that hold the separator, or set dataset.separator."),
         (widths < named, "Give each row a cell for every column, and remove notes below the table."),
     ):
         if wrong.any():
             row = body.index[np.argmax(wrong)]
-            raise DataError(f"{origin}, row {row} has {widths[row]} cells, but there are {named} columns. {advice}")
+            raise DataError(f"{origin}, row {row} doesn't have {named} cells but {widths[row]}. {advice}")

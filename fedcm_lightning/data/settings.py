@@ -17,6 +17,7 @@ class TableSettings:
     site_column: str | None = None
     sites: int | None = None
     types: dict[str, Any] | None = None
+    exclude: list[str] | None = None
     names: list[str] | None = None
     header_row: int | None = None
     sheet: int | str | None = None
@@ -31,7 +32,7 @@ class TableSettings:
     per_site: dict[str, Any] | None = None
 
 
-_STUDY_WIDE = ("name", "path", "site_column", "sites", "types", "per_site")
+_STUDY_WIDE = ("name", "path", "site_column", "sites", "types", "exclude", "per_site")
 _PER_SITE = [each.name for each in fields(TableSettings) if each.name not in _STUDY_WIDE]
 _MAPPINGS = ("types", "missing_in", "rename", "recode", "per_site")
 

@@ -1,6 +1,8 @@
 """One cleaned table per site, from files or from DataFrames."""
 
-from collections.abc import Mapping, Sequence
+import re
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,14 +12,15 @@ import pandas as pd
 from fedcm_lightning.data import files
 from fedcm_lightning.data.cleaning import clean
 from fedcm_lightning.data.declared import declared_type, require_known
-from fedcm_lightning.data.labels import BLANKS, PLACEHOLDERS, as_level, in_order, level_key, listing, name_key, tidy
+from fedcm_lightning.data.labels import BLANKS, as_level, in_order, is_placeholder, level_key, listing, name_key, tidy
 from fedcm_lightning.data.layout import RawTable, from_frame, header_names, read_table, select
-from fedcm_lightning.data.limits import MAX_SITES, enforce
+from fedcm_lightning.data.limits import enforce_sites
 from fedcm_lightning.data.settings import TableSettings, as_list, for_sites, validate
-from fedcm_lightning.errors import ConfigError, DataError, closest
+from fedcm_lightning.errors import ConfigError, DataError, FedcmWarning, closest
 
 _SUFFIXES = (*files.TEXT, *files.WORKBOOKS, *files.PARQUET)
-_NOTES = ("readme", "license", "licence", "notes", "codebook", "graph")  # stems of .txt files that are no site
+_NOTES = {"readme", "license", "licence", "notes", "codebook", "graph"}  # words in the name of a .txt that is no site
+_UNREAD = {".dta", ".sav", ".sas7bdat", ".rds", ".rdata", ".feather", ".numbers", ".gz", ".zip", ".jsonl"}
 
 
 def read_sites(
@@ -51,7 +54,7 @@ def prepare_sites(
         tables = [tables]
     if isinstance(tables, str) or not isinstance(tables, Mapping | Sequence) or not tables:
         raise DataError("Give the sites' tables as a dict of DataFrames by site name, a list of them, or one.")
-    _enforce_sites(len(tables), "The study")
+    enforce_sites("The study", len(tables))
     named = tables if isinstance(tables, Mapping) else dict(zip(_numbered(len(tables)), tables, strict=True))
     raw = {str(site): from_frame(table, f'Site "{site}"') for site, table in named.items()}
     if len(raw) < len(named):
@@ -69,22 +72,27 @@ def _site_files(given: str | None) -> dict[str, Path]:
     paths = sorted(filter(_is_table, path.iterdir())) if path.is_dir() else [path]
     if not paths or paths[0].suffix.lower() not in _SUFFIXES:
         raise DataError(f"dataset.path: {path} holds no table. Tables end in {', '.join(_SUFFIXES)}.")
-    _enforce_sites(len(paths), str(path))
+    enforce_sites(str(path), len(paths))
     seen: dict[str, Path] = {}
     for each in paths:
         if (other := seen.setdefault(tidy(each.stem).casefold(), each)) is not each:
             raise DataError(f'{other.name} and {each.name} would both be site "{each.stem}". Remove or rename one.')
+    if path.is_dir():
+        _warn_of_unread(path, {each.stem for each in paths})
     return {tidy(each.stem): each for each in paths}
+
+
+def _warn_of_unread(folder: Path, sites: Collection[str]) -> None:
+    """Name the files that may be a site's table in a format that isn't read."""
+    others = (each for each in folder.iterdir() if each.stem not in sites and not each.name.startswith("."))
+    if unread := sorted(each.name for each in others if each.suffix.lower() in _UNREAD):
+        warnings.warn(f"{folder}: {listing(unread)} left out. Save each site as CSV.", FedcmWarning, stacklevel=2)
 
 
 def _is_table(path: Path) -> bool:
     suffix = path.suffix.lower()
-    note = suffix == ".txt" and path.stem.casefold() in _NOTES
+    note = suffix == ".txt" and not _NOTES.isdisjoint(re.split(r"[\W_]", path.stem.casefold()))
     return suffix in _SUFFIXES and not (note or path.is_dir() or path.name.startswith((".", "~$")))
-
-
-def _enforce_sites(count: int, where: str) -> None:
-    enforce(count, MAX_SITES, "sites", where, "Group them into fewer.")
 
 
 def _numbered(count: int) -> list[str]:
@@ -111,7 +119,7 @@ def _prepare(
     headers = {site: header_names(table, own[site]) for site, table in raw.items()}
     chosen = {site: select(table, own[site], columns) for site, table in raw.items()}
     _require_columns(chosen, headers, columns or ())
-    _require_settings_apply(own, headers)
+    _require_settings_apply(own, raw, headers)
     if columns is None:
         chosen = _spelt_alike(chosen)
     tables = {site: clean(table, own[site]) for site, table in chosen.items()}
@@ -123,7 +131,7 @@ def _prepare(
 
 
 def _split_at_random(table: RawTable, sites: int, seed: int | None) -> dict[str, RawTable]:
-    _enforce_sites(sites, "dataset.sites")
+    enforce_sites("dataset.sites", sites)
     if sites > len(table.cells):
         raise DataError(f"{table.origin} has {len(table.cells)} rows, too few for dataset.sites={sites}.")
     shares = np.array_split(np.random.default_rng(seed).permutation(len(table.cells)), sites)
@@ -139,7 +147,7 @@ def _split_by(table: RawTable, settings: TableSettings, columns: Sequence[str] |
         raise DataError(f'{table.origin} has no column "{name}" for dataset.site_column{closest(name, names)}.')
     where = f'{table.origin}, column "{name}"'
     codes, values = found[name].factorize()
-    _enforce_sites(len(values), where)
+    enforce_sites(where, len(values))
     labels = [*(str(as_level(value)) for value in values), ""]
     spelling = {level_key(label): label for label in reversed(labels)}
     sites = np.array([spelling[level_key(label)] for label in labels], dtype=object)[codes]
@@ -154,7 +162,7 @@ def _require_columns(chosen: Mapping[str, RawTable], headers: Mapping[str, list[
     for site, table in chosen.items():
         if table.cells.columns.empty:
             raise DataError(
-                f"{table.origin} has none of the columns {listing(columns)}; its header reads {listing(headers[site])}. "
+                f"{table.origin} has none of the columns {listing(columns)}, only {listing(headers[site])}. "
                 "Use dataset.rename for other names or dataset.names if there is no header, or leave the table out."
             )
     found = {name for table in chosen.values() for name in table.cells.columns}
@@ -169,10 +177,14 @@ def _require_columns(chosen: Mapping[str, RawTable], headers: Mapping[str, list[
             )
 
 
-def _require_settings_apply(own: Mapping[str, TableSettings], headers: Mapping[str, list[str]]) -> None:
-    names = {name for header in headers.values() for name in header}
-    for setting in ("types", "missing_in", "recode", "keep_case"):
-        require_known(setting, {key for each in own.values() for key in as_list(getattr(each, setting))}, names)
+def _require_settings_apply(
+    own: Mapping[str, TableSettings], raw: Mapping[str, RawTable], headers: Mapping[str, list[str]]
+) -> None:
+    renamed = {name for header in headers.values() for name in header}
+    saved = {str(name) for table in raw.values() for name in table.cells.columns}
+    for setting in ("rename", "types", "exclude", "missing_in", "recode", "keep_case"):
+        keys = {key for each in own.values() for key in as_list(getattr(each, setting))}
+        require_known(setting, keys, saved if setting == "rename" else renamed)
 
 
 def _spelt_alike(tables: Mapping[str, RawTable]) -> dict[str, RawTable]:
@@ -188,8 +200,7 @@ def _blank_placeholders(tables: Mapping[str, pd.DataFrame], settings: TableSetti
     """Make a site's column of nothing but "NA" missing, unless another site shows that the column holds labels."""
     for name in {name for table in tables.values() for name in table.columns}:
         text = [table for table in tables.values() if name in table and table[name].dtype.kind == "O"]
-        listed = map(level_key, declared_type(name, settings.types).levels or ())
-        labels = {level_key(label) for table in text for label in table[name].dropna().unique()}
-        if labels <= PLACEHOLDERS - set(listed):
+        labels = (label for table in text for label in table[name].dropna().unique())
+        if all(map(is_placeholder, labels)) and not declared_type(name, settings.types).levels:
             for table in text:
                 table[name] = np.nan
