@@ -26,6 +26,7 @@ query:              # an effect to print, log and report after training
   outcome_range: null
 
 federation:
+  engine: simulation  # or flare: each site in its own process, as in a deployment
   share: all          # the variables whose mechanisms are shared: a list, all, or [] for no federation
   accept_offer: false # go on with the minimal superset when `share` splits a c-component
   algorithm: fedavg   # or fedprox
@@ -54,3 +55,15 @@ critics:              # training the whole model against its critics
 
 intervals:
   replicas: 15        # bootstrap replicas; 0 gives no intervals
+
+privacy:              # differential privacy for each site's rows; see docs/deployment.md
+  epsilon: null       # null is off
+  delta: 1.0e-5
+  sample_rate: 0.25   # for mechanisms that learn from rows: each row's chance to be in a step
+  clip: 2.0           # and the longest gradient that one row can give one mechanism
+
+deployment:           # fedcm-launch, and federation.engine=flare
+  kit: null           # the coordinator's kit, for fedcm-launch
+  min_sites: 1        # the fewest sites that a round may rest on
+  patience: 120       # seconds that the others wait for a slow site, once min_sites have answered
+  give_up: 3600       # seconds to wait for min_sites

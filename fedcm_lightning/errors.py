@@ -32,6 +32,14 @@ class RunFolderError(FedcmError):
     """A run folder can't be read, or would be overwritten."""
 
 
+class DeploymentError(FedcmError):
+    """A kit can't be used, or the consortium can't be reached."""
+
+
+class PolicyError(FedcmError):
+    """A study asks a site for more than its policy allows. The message names no value, so it may leave the site."""
+
+
 class QueryError(FedcmError):
     """A question can't be answered as asked."""
 

@@ -44,6 +44,7 @@ class Objective(Section):
 
 
 class Federation(Section):
+    engine: Literal["simulation", "flare"]
     share: str | list[str]
     accept_offer: bool
     algorithm: Literal["fedavg", "fedprox"]
@@ -91,6 +92,20 @@ class Hardware(Section):
     checkpoint_seconds: NonNegativeFloat
 
 
+class Privacy(Section):
+    epsilon: Annotated[float, Field(ge=0.05, le=100)] | None
+    delta: Annotated[float, Field(ge=1e-12, le=0.01)]
+    sample_rate: Annotated[float, Field(gt=0, le=1)]
+    clip: PositiveFloat
+
+
+class Deployment(Section):
+    kit: str | None
+    min_sites: PositiveInt
+    patience: PositiveFloat
+    give_up: PositiveFloat
+
+
 class Settings(Section):
     """Everything that training needs to know besides the graph and the tables."""
 
@@ -101,6 +116,8 @@ class Settings(Section):
     latents: Latents
     critics: Critics
     intervals: Intervals
+    privacy: Privacy
+    deployment: Deployment
     trainer: Hardware
 
     @classmethod

@@ -19,22 +19,23 @@ if TYPE_CHECKING:
 @command("train")
 def main(config: Config) -> None:
     from fedcm_lightning import pipeline
+    from fedcm_lightning.recording import query_of
 
     prepared = pipeline.prepare(config, say=print)
     if config["check_only"]:
         return
-    prepared.config["output_dir"] = folder = _run_folder(config)
+    prepared.config["output_dir"] = folder = run_folder(config)
     if (hydra := HydraConfig.get()).mode == RunMode.MULTIRUN and config["logger"]["name"] == "wandb":
         config["logger"]["group"] = config["logger"]["group"] or Path(hydra.sweep.dir).name
     run, effect = pipeline.train(prepared, say=print)
     warn(dict.fromkeys([*run.warnings, *(effect.warnings if effect else ())]))
     if effect:
         print(f"\n{effect}")
-        _compare(prepared, pipeline.query_of(config) or {})
+        _compare(prepared, query_of(config) or {})
     print(f"\nThe run is in {folder}")
 
 
-def _run_folder(config: Config) -> str:
+def run_folder(config: Config) -> str:
     """Each job of a sweep gets its own subfolder, unless `output_dir` already tells the jobs apart."""
     hydra, stated = HydraConfig.get(), config["output_dir"]
     if hydra.mode == RunMode.MULTIRUN:

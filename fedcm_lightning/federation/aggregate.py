@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fedcm_lightning.federation.local import contributions
+from fedcm_lightning.federation.study import Study
 from fedcm_lightning.models.proxies import Bank
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -22,6 +24,11 @@ def update_of(bank: Bank, optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
         states = (optimizer.state[parameter] for optimizer in optimizers if parameter in optimizer.state)
         for tensor in (parameter.detach(), *(state[moment] for state in states for moment in MOMENTS)):
             yield tensor.unflatten(0, (-1, bank.sites))
+
+
+def site_rows(study: Study, bank: Bank) -> Tensor:
+    """The rows that weigh the study's sites in a shared bank's average, `(conditionals, sites)`."""
+    return torch.tensor([list(contributions(study, each).values()) for each in bank.conditionals]).float()
 
 
 def average(updates: Tensor, rows: Tensor) -> Tensor:

@@ -5,12 +5,15 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import pandas as pd
+
 from fedcm_lightning.data import Discrete, Numeric, Schema, SiteSummary, agree
 from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.graph import ADMG, PartialGraph, agree_on_share
 from fedcm_lightning.settings import Federation
 
 MOST_ORIENTATIONS = 1024
+BLANK_ROWS = 8
 
 Noise = float | Mapping[str, float] | None
 
@@ -52,6 +55,10 @@ class Study:
         return frozenset(
             name for site in self.sites.values() for name in self.schema if site.observed[name] < site.rows
         )
+
+    def blank_site(self) -> dict[str, pd.DataFrame]:
+        """One site with empty rows: enough to build the proxies and learn their shapes where there is no table."""
+        return {next(iter(self.sites)): pd.DataFrame(index=range(BLANK_ROWS))}
 
     def to_dict(self) -> dict[str, Any]:
         """All but the graph, for JSON."""

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 
@@ -10,8 +11,8 @@ from fedcm_lightning.errors import ConfigError, DataError
 from fedcm_lightning.settings import Config
 
 
-def discover(config: Config, tables: Mapping[str, pd.DataFrame]) -> anchored.Result:
-    """The result holds its own warnings."""
+def discover(config: Config, tables: Mapping[str, Any]) -> anchored.Result:
+    """From each site's table or its `anchored.summarize`. The result holds its own warnings."""
     options = {key: value for key, value in config["anchored"].items() if value is not None}
     variance, keep = options.pop("variance", config["dataset"]["noise_variance"]), options.pop("keep", None)
     if variance and keep is not None:

@@ -7,6 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from fedcm_lightning.errors import QueryError, closest
+from fedcm_lightning.federation.local import LocalTraining
 from fedcm_lightning.federation.study import Study
 from fedcm_lightning.models.dcm import DCM
 from fedcm_lightning.models.generator import Generator
@@ -45,10 +46,15 @@ class Trained:
 
 
 def simulate(study: Study, tables: Mapping[str, pd.DataFrame], settings: Settings, stages: Stages) -> Trained:
-    local = train_proxies(study, tables, settings, stages)
+    return train_causal_models(train_proxies(study, tables, settings, stages), stages)
+
+
+def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
+    """What the sites of `local` do on their own, once their proxies are fitted."""
+    study, settings = local.study, local.settings
     proxies, rows = local.proxies.generators(), local.completed_rows()
     dcm = CausalModelTraining(study, study.graph, local.variables, proxies, rows, settings).train(stages)
     at_home = {key: map_members(each).cpu() for key, each in proxies.items()}
     return Trained(
-        study, settings, tuple(tables), dcm.cpu(), at_home, rows.to("cpu"), local.seen.values.cpu(), stages.history
+        study, settings, tuple(local.sites), dcm.cpu(), at_home, rows.to("cpu"), local.seen.values.cpu(), stages.history
     )

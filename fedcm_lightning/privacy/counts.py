@@ -1,0 +1,54 @@
+"""Discrete mechanisms under differential privacy: each site releases its tables of counts once, with noise."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from fedcm_lightning.federation.local import contributions
+from fedcm_lightning.privacy.noise import gaussian
+from fedcm_lightning.privacy.plan import Plan
+
+Pooled = list[tuple[list[float], float]]  # for each table: its cells summed over sites, and their noise's deviation
+
+
+def noisy_counts(plan: Plan, table: pd.DataFrame) -> list[Tensor]:
+    """The cells of each table of the plan, from the rows that have all its columns. Runs at the site."""
+    encoded = pd.DataFrame(plan.study.schema.encode(table), columns=list(plan.study.schema))
+    released = []
+    for each, shape in plan.tables.items():
+        cells = np.ravel_multi_index(tuple(encoded[[each.column, *each.inputs]].dropna().to_numpy(int).T), shape)
+        counts = np.bincount(cells, minlength=math.prod(shape))
+        released.append(torch.tensor(counts + gaussian(plan.count_sd, len(counts)), dtype=torch.float32))
+    return released
+
+
+def pool(plan: Plan, released: Mapping[str, Sequence[Tensor]]) -> Pooled:
+    """Negative counts are kept until the sites are summed: clipped at each site, they would add up to a bias."""
+    pooled = []
+    for index, (each, shape) in enumerate(plan.tables.items()):
+        rows = contributions(plan.study, each)
+        parts = [tables[index] for site, tables in released.items() if rows[site]]
+        pooled.append((sum(parts, torch.zeros(math.prod(shape))).tolist(), plan.count_sd * math.sqrt(len(parts))))
+    return pooled
+
+
+def with_replicas(noisy: Tensor, sd: float, replicas: int) -> Tensor:
+    """`(levels, cells)` made possible, then its parametric bootstrap, which repeats both the sampling and the noise."""
+    main = _nearest_counts(noisy)[None]
+    drawn = torch.poisson(main.repeat(replicas, 1, 1))
+    return torch.cat([main, _nearest_counts(drawn + sd * torch.randn_like(drawn))])
+
+
+def _nearest_counts(noisy: Tensor) -> Tensor:
+    """The closest counts that aren't negative and have the same sum over the levels (Duchi et al., 2008).
+
+    >>> _nearest_counts(torch.tensor([[-3.0], [9.0], [14.0]])).flatten().tolist()
+    [0.0, 7.5, 12.5]
+    """
+    running = noisy.sort(-2, descending=True).values.cumsum(-2)
+    shifts = (running - running[..., -1:, :].clamp(min=0)) / torch.arange(1, noisy.shape[-2] + 1)[:, None]
+    return (noisy - shifts.amax(-2, keepdim=True)).clamp(min=0)

@@ -1,0 +1,94 @@
+"""How a private study spends its budget. The plan reads the agreed study alone, so every party works out the same."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from fedcm_lightning.data.labels import listing
+from fedcm_lightning.federation.local import LocalTraining
+from fedcm_lightning.federation.study import Study
+from fedcm_lightning.models.structure import Conditional
+from fedcm_lightning.privacy.budget import Multipliers, multipliers
+from fedcm_lightning.settings import Intervals, Settings
+
+# The mean count of a table's cells, over the noise's standard deviation. Below it, many cells are clipped at zero,
+# which biases the fit by more than the replicas show.
+CLEAR_COUNT = 3.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The shared conditionals that learn from `tables` of counts, with their shapes, and those that learn `by_rows`."""
+
+    study: Study
+    asked: Settings
+    tables: dict[Conditional, tuple[int, ...]]  # the levels of the column, then those of each input
+    by_rows: tuple[Conditional, ...]
+
+    @classmethod
+    def of(cls, study: Study, settings: Settings) -> "Plan":
+        blank = LocalTraining(study, study.blank_site(), settings, torch.device("cpu"))
+        shared = [(each, bank.kind.cells) for bank in blank.proxies.shared_banks for each in bank.conditionals]
+        tables = {
+            each: tuple(blank.variables[name].head.width for name in (each.column, *each.inputs))
+            for each, cells in shared
+            if cells
+        }
+        return cls(study, settings, tables, tuple(each for each, cells in shared if not cells))
+
+    @property
+    def noise(self) -> Multipliers:
+        steps = self.asked.federation.rounds * self.asked.federation.local_steps
+        return multipliers(self.asked.privacy, len(self.tables), len(self.by_rows), steps)
+
+    @property
+    def count_sd(self) -> float:
+        """A row adds 1 to one cell of each table."""
+        return self.noise.counts * math.sqrt(len(self.tables))
+
+    @property
+    def gradient_sd(self) -> float:
+        """A row adds one clipped gradient to each mechanism."""
+        return self.noise.gradients * self.asked.privacy.clip * math.sqrt(len(self.by_rows))
+
+    @property
+    def settings(self) -> Settings:
+        """Held-out losses aren't covered, so nothing is tuned. Replicas that would miss the noise aren't trained."""
+        federation = self.asked.federation.model_copy(update={"tuning_rounds": 0})
+        intervals = Intervals(replicas=0) if self._uncovered else self.asked.intervals
+        return self.asked.model_copy(update={"federation": federation, "intervals": intervals})
+
+    @property
+    def notes(self) -> list[str]:
+        """What was spent, and what that does to the answers."""
+        noise, privacy = self.noise, self.asked.privacy
+        releases = [f"its summary (noise multiplier {noise.summary:.3g})"]
+        if self.tables:
+            releases.append(f"the counts behind {_names(self.tables)} ({noise.counts:.3g})")
+        if self.by_rows:
+            releases.append(f"the gradients of {_names(self.by_rows)} ({noise.gradients:.3g})")
+        spent = (
+            f"Differential privacy: each site spent epsilon {noise.epsilon:.3g} at delta {privacy.delta:g}, for one "
+            f"row added or removed, on {', '.join(releases)}. Row counts are noisy, and the sites' tables weren't "
+            "checked against each other. The budget doesn't cover a site's own run folder or its answers."
+        )
+        if self._uncovered:
+            return [spent, f"There are no intervals, and estimates may be far off: {self._uncovered}."]
+        return [spent]
+
+    @property
+    def _uncovered(self) -> str | None:
+        if self.by_rows:
+            return (
+                f"{_names(self.by_rows)} learned from clipped, noisy gradients, whose bias and noise no replica shows"
+            )
+        clear = CLEAR_COUNT * self.count_sd * math.sqrt(len(self.study.sites))
+        if faint := [each for each, shape in self.tables.items() if self.study.rows / math.prod(shape) < clear]:
+            return f"the privacy noise drowns the counts behind {_names(faint)}. Use fewer levels or a larger epsilon"
+        return None
+
+
+def _names(conditionals: Iterable[Conditional]) -> str:
+    return listing(dict.fromkeys(each.column for each in conditionals))
