@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from anchored import doubts
+from anchored.doubts import about_estimate, about_noise
 from anchored.equivalence import cpdag_of
 from anchored.errors import DiscoveryError, DiscoveryWarning, listed
 from anchored.frugal import most_frugal
@@ -88,10 +88,7 @@ def discover(
         cpdag_of(search(positive_definite(resampled(moments, generator)), False)[1].dag, knowledge)
         for _ in _bar(progress, range(resamples), "Resampling")
     ]
-    reasons = [*doubts.about_noise(summaries, noise, stated, moments)]
-    if estimates_eta:
-        reasons += [*doubts.about_scales(moments), *doubts.about_eta(problem, estimate)]
-    reasons += [*estimate.doubts, *doubts.about_confounders(knowledge.confounded, estimate.dag, columns)]
+    reasons = (*about_noise(summaries, noise, stated, moments), *about_estimate(problem, estimate))
     for reason in reasons:
         warnings.warn(reason, DiscoveryWarning, stacklevel=2)
 
@@ -107,7 +104,7 @@ def discover(
         noise_variance=dict(zip(columns, (added + known + estimate.eta).tolist(), strict=True)),
         grid=pd.DataFrame([point._replace(error_variance=known + point.error_variance) for point in estimate.grid]),
         stability=edge_frequencies(cpdag, repeats, columns) if repeats else None,
-        warnings=tuple(reasons),
+        warnings=reasons,
     )
 
 

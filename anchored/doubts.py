@@ -1,10 +1,11 @@
 """Reasons to doubt a discovered graph, in words for the user."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from anchored.equivalence import cpdag_of
 from anchored.errors import listed
 from anchored.noise import Dropout, Moments, MomentTransform
 from anchored.problem import Estimate, Problem
@@ -31,7 +32,17 @@ def about_noise(
         yield f"The stated noise leaves almost no variance, so only {share:.0%} of it was taken out. Add rows."
 
 
-def about_scales(moments: Moments) -> Iterator[str]:
+def about_estimate(problem: Problem, estimate: Estimate) -> Iterator[str]:
+    """Where the search's answer is less certain than it looks."""
+    if problem.estimates_eta:
+        yield from _about_scales(problem.moments)
+        yield from _about_eta(problem, estimate)
+    yield from estimate.doubts
+    yield from _about_rivals(problem, estimate)
+    yield from _about_confounders(problem, estimate)
+
+
+def _about_scales(moments: Moments) -> Iterator[str]:
     """Signs that the columns do not share one error variance."""
     scales = np.sqrt(np.diag(moments.covariance))
     ratio = scales.max() / scales.min()
@@ -43,7 +54,7 @@ def about_scales(moments: Moments) -> Iterator[str]:
         yield f"The columns look standardised, which makes equal errors unequal. {assumption}"
 
 
-def about_eta(problem: Problem, estimate: Estimate) -> Iterator[str]:
+def _about_eta(problem: Problem, estimate: Estimate) -> Iterator[str]:
     """Whether the data pin the error variance down."""
     low, high = np.clip(estimate.eta_range, 0, max(problem.ceiling, estimate.eta))
     if high - low > _WIDEST_RANGE * problem.ceiling:
@@ -57,9 +68,20 @@ def about_eta(problem: Problem, estimate: Estimate) -> Iterator[str]:
         yield f"{_POOR}{estimate.eta:.3g} lies at the upper end of what the data allow.{_REMEDY}"
 
 
-def about_confounders(confounded: np.ndarray, dag: np.ndarray, columns: Sequence[Hashable]) -> Iterator[str]:
+def _about_rivals(problem: Problem, estimate: Estimate) -> Iterator[str]:
+    """The pairs on which graphs of about the same score disagree."""
+    cpdag, disputed = cpdag_of(estimate.dag, problem.knowledge), np.zeros_like(estimate.dag)
+    for rival in estimate.rivals:
+        disputed |= cpdag_of(rival, problem.knowledge) != cpdag
+    columns = problem.moments.columns
+    if pairs := [f"{columns[a]} - {columns[b]}" for a, b in np.argwhere(np.triu(disputed | disputed.T))]:
+        yield f"Another graph fits about as well. It differs on {listed(pairs)}: settle these with what you know."
+
+
+def _about_confounders(problem: Problem, estimate: Estimate) -> Iterator[str]:
     """A hidden confounder can stand in for a direct edge, and the data seldom tell the two apart."""
-    for pair in np.argwhere(np.triu(confounded & ~(dag | dag.T))):
+    columns, adjacent = problem.moments.columns, estimate.dag | estimate.dag.T
+    for pair in np.argwhere(np.triu(problem.knowledge.confounded & ~adjacent)):
         yield (
             f'The hidden confounder of "{columns[pair[0]]}" and "{columns[pair[1]]}" may hide a direct edge between '
             "them, and the edges around them are less certain. If one causes the other, require that edge."

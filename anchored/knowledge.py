@@ -21,6 +21,10 @@ class Knowledge:
     before: np.ndarray  # what must precede what in the causal order; transitive
     confounded: np.ndarray  # symmetric
 
+    @property
+    def confounded_nodes(self) -> np.ndarray:
+        return np.asarray(self.confounded.any(axis=0))
+
     def fixed_outside(self, dag: np.ndarray, free: np.ndarray) -> "Knowledge":
         """The knowledge that the DAG is right, except for the pairs marked `free`."""
         return replace(self, required=self.required | (dag & ~free), allowed=self.allowed & (dag | free))

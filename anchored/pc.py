@@ -136,4 +136,4 @@ def _orient(adjacent: np.ndarray, colliders: list[Triple], knowledge: Knowledge)
     for a, middle, b in colliders:
         if not (reach[middle, a] or reach[middle, b]):
             direct([a, b], middle)
-    return extend(adjacent, arrows, knowledge.confounded.any(axis=0)) & knowledge.allowed
+    return extend(adjacent, arrows, knowledge.confounded_nodes) & knowledge.allowed

@@ -35,13 +35,13 @@ def without_confounded_edges(problem: Problem, dag: np.ndarray) -> np.ndarray:
     if not knowledge.confounded.any():
         return dag
     cpdag = cpdag_of(dag, replace(knowledge, confounded=np.zeros_like(dag)))
-    member = extend(dag | dag.T, (cpdag & ~cpdag.T) | knowledge.before, knowledge.confounded.any(axis=0))
+    member = extend(dag | dag.T, (cpdag & ~cpdag.T) | knowledge.before, knowledge.confounded_nodes)
     return member & (knowledge.required | ~knowledge.confounded)
 
 
 def beside_confounders(problem: Problem) -> np.ndarray:
     """The pairs of which at least one node has a hidden confounder."""
-    nodes = problem.knowledge.confounded.any(axis=0)
+    nodes = problem.knowledge.confounded_nodes
     return nodes[:, None] | nodes
 
 

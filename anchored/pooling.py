@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,8 @@ from anchored.matrices import collinear
 from anchored.noise import Dropout, Moments, MomentTransform
 from anchored.summary import Summary, moments_of, summarize
 
-Site = pd.DataFrame | Summary
-Data = Site | Sequence[Site] | Mapping[Any, Site]
+Site: TypeAlias = pd.DataFrame | Summary
+Data: TypeAlias = Site | Sequence[Site] | Mapping[Any, Site]
 
 _SPARE_ROWS = 2  # Fisher's z needs them when all other columns are conditioned on.
 _MOST_NOISE_SHARE = 0.98

@@ -65,4 +65,5 @@ class Estimate(NamedTuple):
     eta: float
     eta_range: tuple[float, float]  # the values that fit about as well
     grid: list[GridPoint]
-    doubts: tuple[str, ...] = ()
+    doubts: tuple[str, ...]
+    rivals: tuple[np.ndarray, ...] = ()  # DAGs that fit about as well

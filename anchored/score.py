@@ -12,23 +12,38 @@ from anchored.problem import Estimate, GridPoint, Problem, Progress
 
 _GRID_POINTS = 10
 _CAUTIONS = (4, 2, 1)
+_TIE = 1.1  # in edge penalties
 _HIGHEST_SEARCH = 0.95  # as a share of the ceiling, where the covariance turns singular
 _TOO_DENSE = "Some columns have as many parents as the search permits, so edges may be missing. Use fewer columns."
 
 
 def score(problem: Problem, progress: Progress) -> Estimate:
-    """The graph and error variance with the lowest penalised deviance."""
-    grid, order, best = _along_grid(problem, progress)
-    best = polished(best)
+    """The graph and error variance with the lowest penalised deviance, up to near ties.
+
+    Where two paths happen to cancel, a thorough search finds a quite different graph with one edge fewer. So it must
+    beat the grid's graph by more than one edge is worth; otherwise it is only reported as a rival.
+    """
+    grid, order, start = _along_grid(problem, progress)
+    best, tie = polished(start), _TIE * problem.penalty
+    lead = tie if len(grid) > 1 else 0  # A single quick search deserves no benefit of the doubt.
+    seen = [(best.dag, best.score)]
     for caution in progress(_CAUTIONS, "Refining"):
         eta = min(best.eta, _HIGHEST_SEARCH * problem.ceiling)
         order, dag = search_orders(problem, eta, order, caution, thorough=True)
-        if not np.array_equal(dag, best.dag):
-            best = min(best, polished(_fit(problem, dag, eta)), key=lambda model: model.score)
+        model = polished(_fit(problem, dag, eta))
+        seen.append((model.dag, model.score))
+        if model.score < best.score - lead:
+            best = model
     margin = 2 * float(np.sqrt(best.uncertainty[-1, -1]))
     crowded = most_parents(problem) <= best.dag.sum(axis=0).max() < problem.width - 1
-    doubts = (_TOO_DENSE,) if crowded else ()
-    return Estimate(best.dag, least_eta(best), (best.eta - margin, best.eta + margin), grid, doubts)
+    return Estimate(
+        dag=best.dag,
+        eta=least_eta(best),
+        eta_range=(best.eta - margin, best.eta + margin),
+        grid=grid,
+        doubts=(_TOO_DENSE,) if crowded else (),
+        rivals=tuple(dag for dag, value in seen if value < best.score + tie / 2),
+    )
 
 
 def _along_grid(problem: Problem, progress: Progress) -> tuple[list[GridPoint], list[int], Model]:

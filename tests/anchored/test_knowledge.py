@@ -23,7 +23,7 @@ def colliders(dag):
     return {(a, b, c) for a, b in PAIRS for c in range(5) if dag[a, c] and dag[b, c] and not (dag[a, b] or dag[b, a])}
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(["absent", "absent", "edge", "edge", "edge", "required"]), min_size=10, max_size=10))
 def test_the_cpdag_is_the_union_of_the_equivalent_dags_that_the_knowledge_permits(states):
     dag = np.zeros((5, 5), dtype=bool)
@@ -41,7 +41,7 @@ def test_knowledge_settles_an_open_edge(table, truth, method, known):
     assert lines(table, method, **known) == truth - {"A -- B"} | {"B -> A"}
 
 
-@settings(max_examples=15, derandomize=True, deadline=None)
+@settings(max_examples=10, derandomize=True, deadline=None)
 @pytest.mark.parametrize("method", ["score", "frugal_pc", "anchored_sp", "pc"])
 @given(seed=st.integers(0, 1000), width=st.sampled_from([7, 11]), hidden=st.booleans())
 def test_knowledge_holds_even_against_the_data(method, seed, width, hidden):

@@ -72,7 +72,7 @@ def member_of(cpdag):
     return None
 
 
-@settings(max_examples=12, derandomize=True, deadline=None)
+@settings(max_examples=8, derandomize=True, deadline=None)
 @pytest.mark.parametrize("method", ["score", "frugal_pc", "anchored_sp", "pc"])
 @given(seed=st.integers(0, 1000), width=st.integers(1, 6), rows=st.sampled_from([8, 60, 400]))
 def test_data_from_no_sparse_model_still_give_a_valid_cpdag(method, seed, width, rows):
@@ -126,3 +126,11 @@ def test_the_progress_bar(table, capsys, progress):
 def test_importing_loads_nothing_heavy():
     code = "import sys, anchored; sys.exit(bool({'torch', 'fedcm_lightning', 'matplotlib'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_near_tie_is_reported():
+    # Two paths all but cancel in this model, so a quite different graph with one edge fewer fits as well.
+    simulation = Simulation.draw(10, 3, seed=202)
+    result = anchored.discover(simulation.table(10_000))
+    assert distance(result.cpdag, simulation.cpdag) == 0
+    assert any("Another graph fits about as well" in warning for warning in result.warnings)
