@@ -1,5 +1,25 @@
-from typing import Any
+"""The warnings that follow every fit. docs/warnings.md describes each test."""
+
+import torch
+
+from fedcm_lightning.queries.excerpt import Excerpt
+from fedcm_lightning.queries.homogeneity import differing, homogeneity_warnings
+from fedcm_lightning.queries.independence import independence_warnings
+from fedcm_lightning.queries.misfit import misfit_warnings
+from fedcm_lightning.queries.residuals import residuals
+from fedcm_lightning.randomness import seeded
+from fedcm_lightning.training.simulation import Trained
 
 
-def diagnose(trained: Any) -> list[str]:
-    return []
+@torch.no_grad()
+def diagnose(trained: Trained) -> list[str]:
+    """Where shared mechanisms differ between sites, the data contradict the graph, or the model fits badly."""
+    with seeded(trained.settings.seed, "diagnostics"):
+        excerpt = Excerpt.of(trained)
+        found = residuals(excerpt)
+        differences = differing(excerpt, found)
+        return [
+            *homogeneity_warnings(excerpt, differences),
+            *independence_warnings(excerpt, found),
+            *misfit_warnings(excerpt, differences),
+        ]

@@ -1,0 +1,65 @@
+"""Each site's real rows beside rows that its model generates."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedcm_lightning.data import Numeric
+from fedcm_lightning.models.variables import DiscreteVariable
+from fedcm_lightning.queries.basis import level_groups
+from fedcm_lightning.queries.excerpt import MOST_ROWS, Excerpt
+from fedcm_lightning.training.metrics import TotalVariation, Wasserstein
+
+GENERATED_PER_REAL = 4
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One column's encoded values as they would be read, noise included. Each is `(sites, rows)`, NaN-padded."""
+
+    real: Tensor
+    generated: Tensor
+    observed: Tensor  # (sites,): the real values that are no draws
+    variable: DiscreteVariable | None
+
+    def distances(self) -> Tensor:
+        """For each site, the total variation distance of levels, or the Wasserstein distance of numbers."""
+        metric = Wasserstein() if self.variable is None else TotalVariation(self.variable.levels)
+        metric.update(self.real, self.generated)
+        return metric.compute().view(-1)  # torchmetrics squeezes a single site
+
+    def binned(self, bins: int) -> tuple[Tensor, Tensor]:
+        """The bin of each real and generated value: groups of levels, or the generated values' quantiles."""
+        real, generated = self.real.nan_to_num(), self.generated
+        if self.variable is None:
+            edges = generated.quantile(torch.arange(1, bins) / bins, -1, interpolation="lower").T.contiguous()
+            real, generated = torch.searchsorted(edges, real), torch.searchsorted(edges, generated)
+        else:
+            groups = level_groups(self.variable, bins)
+            real, generated = groups[real.long()], groups[generated.long()]
+        return torch.where(self.real.isnan(), torch.nan, real), generated.float()
+
+
+@torch.no_grad()
+def compare(excerpt: Excerpt) -> dict[str, Comparison]:
+    """Draws from the global random state."""
+    size, comparisons = min(MOST_ROWS, GENERATED_PER_REAL * len(excerpt.rows)), {}
+    codes = excerpt.dcm.sample({}, size).codes
+    for name, variable in excerpt.variables.items():
+        seen, present = excerpt.seen[name], excerpt.recording([name]) > 0
+        real = torch.where(seen.isnan(), _as_read(excerpt, name, excerpt.rows[name]), excerpt.rounded(name, seen))
+        comparisons[name] = Comparison(
+            torch.where(present, real, torch.nan)[:, 0],
+            _as_read(excerpt, name, variable.value(codes[name]))[:, 0].contiguous(),
+            (present & ~seen.isnan()).sum((1, 2)),
+            variable if isinstance(variable, DiscreteVariable) else None,
+        )
+    return comparisons
+
+
+def _as_read(excerpt: Excerpt, name: str, values: Tensor) -> Tensor:
+    column, noise = excerpt.study.schema[name], excerpt.study.noise.get(name)
+    if noise and isinstance(column, Numeric):
+        return values + noise**0.5 / column.std * torch.randn_like(values)
+    return excerpt.rounded(name, values)

@@ -1,0 +1,41 @@
+"""Where a report goes: one HTML page, and W&B."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from lightning.pytorch.loggers import WandbLogger
+from matplotlib.figure import Figure
+
+from fedcm_lightning.report.content import Picture, Section, Table, Text
+
+
+def write_page(overview: Mapping[str, str], sections: Sequence[Section], path: Path) -> None:
+    loader = FileSystemLoader(Path(__file__).parent)
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["data_uri"] = _data_uri
+    path.write_text(environment.get_template("page.html").render(overview=overview, sections=sections), "utf-8")
+
+
+def _data_uri(figure: Figure) -> str:
+    drawn = io.BytesIO()
+    figure.savefig(drawn, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode()
+
+
+def send_to_wandb(sections: Sequence[Section], logger: WandbLogger) -> None:
+    import wandb  # slow to import
+
+    media: dict[str, Any] = {}
+    for section in sections:
+        for block in section.blocks:
+            if isinstance(block, Picture):
+                media[f"report/{section.key}/{block.title}"] = wandb.Image(block.figure, caption=block.caption)
+            elif isinstance(block, Table):
+                media[f"report/{section.key}/{block.title}"] = wandb.Table(*block.shown())
+        if texts := [[block.text] for block in section.blocks if isinstance(block, Text)]:
+            media[f"report/{section.key}/text"] = wandb.Table(["text"], texts)
+    logger.experiment.log(media)

@@ -1,0 +1,171 @@
+"""The sections of a report. Each is one function, and `sections` lists them in order."""
+
+from collections.abc import Mapping, Sequence
+
+from tqdm import tqdm
+
+from fedcm_lightning.federation.study import Study
+from fedcm_lightning.queries.answers import Effect, Range
+from fedcm_lightning.queries.excerpt import some
+from fedcm_lightning.report import figures
+from fedcm_lightning.report.content import Block, Picture, Section, Table, Text
+from fedcm_lightning.report.drawing import draw_graph
+from fedcm_lightning.report.fit import Fit
+from fedcm_lightning.training.simulation import Trained
+
+MOST_PANELS, MOST_LINES, MOST_NAMES = 16, 24, 12
+
+
+def sections(trained: Trained, notes: Sequence[str], effects: Mapping[str, Effect], fit: Fit) -> list[Section]:
+    study = trained.study
+    return [
+        _warnings(notes, [*effects.values()]),
+        *(_effect(study, effect, key) for key, effect in effects.items()),
+        _graph(study),
+        _data(study),
+        _traffic(trained),
+        _distributions(study, fit),
+        _training(trained),
+    ]
+
+
+def overview(trained: Trained) -> dict[str, str]:
+    study = trained.study
+    return {
+        "sites": f"{len(study.sites):,}",
+        "rows": f"{study.rows:,}",
+        "columns": f"{len(study.schema):,}",
+        "shared columns": f"{len(study.shared):,}",
+        "objective": trained.settings.objective.name,
+        "seed": str(trained.settings.seed),
+    }
+
+
+def _warnings(notes: Sequence[str], effects: Sequence[Effect]) -> Section:
+    every = dict.fromkeys([*notes, *(note for effect in effects for note in effect.warnings)])
+    quiet = Text(
+        "The checks found nothing. They can't confirm the graph: some of what it assumes leaves no trace in data."
+    )
+    return Section("warnings", "Warnings", [Text(note, "warning") for note in every] or [quiet])
+
+
+def _effect(study: Study, effect: Effect, key: str) -> Section:
+    largest = sorted(effect.sites, key=lambda site: -study.sites[site].rows)[:MOST_LINES]
+    ways = [(f"if {edges}", each) for edges, each in effect.orientations.items()]
+    overall = [("overall", effect), *ways]
+    caption = "Dots are estimates, and lines 95% intervals. Orange bars are bounds, where there is no estimate."
+    if len(largest) < len(effect.sites):
+        caption += f" The {MOST_LINES} largest sites are shown."
+    lines = [*overall, *((site, each) for site, each in effect.sites.items() if site in largest)]
+    rows = [
+        (label, _number(each.estimate), _span(each.interval), _span(each.bounds), _span(each.bounds_fit, ", "))
+        for label, each in (*overall, *effect.sites.items())
+    ]
+    reasons = [f"{label}: {each.identification}" for label, each in ways] or [effect.identification]
+    blocks: list[Block] = [
+        Text(effect.query),
+        Text(effect.summary, "headline"),
+        *(Text(reason, "formula") for reason in reasons if reason),
+        Picture("by site", figures.forest(lines), caption),
+        Table("numbers", ("for", "estimate", "95% interval", "bounds", "misfit at the bounds"), rows),
+    ]
+    return Section(key, key.replace("_", " ").capitalize(), blocks)
+
+
+def _graph(study: Study) -> Section:
+    graph = study.graph
+    shared = {node for node in graph.nodes if graph.columns(node)[0] in study.shared}
+    rows = [(_names(nodes), "shared" if nodes[0] in shared else "local") for nodes in graph.c_components]
+    components = Table("c-components", ("c-component", "mechanism"), rows)
+    return Section("graph", "Graph", [draw_graph(study.partial, shared), components])
+
+
+def _data(study: Study) -> Section:
+    columns = [
+        (
+            name,
+            column.describe(),
+            _missing(sum(site.observed[name] for site in study.sites.values()), study.rows),
+            some(label for label, site in study.sites.items() if not site.observed[name]),
+            _number(study.noise.get(name)),
+        )
+        for name, column in study.schema.items()
+    ]
+    sites = [
+        (name, f"{site.rows:,}", _missing(sum(site.observed.values()), site.rows * len(study.schema)))
+        for name, site in study.sites.items()
+    ]
+    blocks = [
+        Table("columns", ("column", "type", "missing cells", "absent at", "noise variance"), columns),
+        Table("sites", ("site", "rows", "missing cells"), sites),
+    ]
+    return Section("data", "Data", blocks)
+
+
+def _traffic(trained: Trained) -> Section:
+    """All that a site sends, in the order in which it does."""
+    summary = "Its row count; for each column, moments and counts of missing cells, zeros and levels"
+    rows = [("summary", summary, "once", "")]
+    proxies = [(key.column, _names(key.inputs)) for key in trained.proxies if key.column in trained.study.shared]
+    for stage in dict.fromkeys(record["stage"] for record in trained.history):
+        sent = [record.get("bytes_sent", 0) for record in trained.history if record["stage"] == stage]
+        if any(sent):
+            size = tqdm.format_sizeof(sum(sent), "B")
+            rows.append((stage, "The shared proxies' weights and optimiser moments", f"{len(sent)} rounds", size))
+            if stage == "tuning":
+                rows.append((stage, "Each shared proxy's mean loss on held-out rows, for each flexibility", "once", ""))
+        else:
+            rows.append((stage, "Nothing: this stage runs at the site", "", ""))
+    blocks: list[Block] = [
+        Text(
+            "Training moves no row. The warnings and this page add sums over each site's rows: shares of bins, "
+            "distances, regression moments and each site's effects."
+        ),
+        Table("messages", ("stage", "what a site sends", "how often", "size, at most"), rows),
+        Table("shared proxies", ("proxy of", "given"), proxies) if proxies else Text("No mechanism is shared."),
+    ]
+    return Section("traffic", "What left each site", blocks)
+
+
+def _distributions(study: Study, fit: Fit) -> Section:
+    worst = set(sorted(fit.distances, key=fit.mean, reverse=True)[:MOST_PANELS])
+    caption = (
+        "Shares of real rows (blue) and of generated rows (orange line), over all sites that record the column. "
+        "The end bins take what lies beyond them, and a missing cell counts as the model's draw for its row. "
+        f"Of many levels, the {figures.MOST_BARS} commonest are shown."
+    )
+    if len(worst) < len(fit.distances):
+        caption += f" These are the {MOST_PANELS} columns with the largest distances."
+    figure = figures.distributions([study.schema[n] for n in fit.distances if n in worst], fit.comparisons, fit.rows)
+    measures = {"tvd": "total variation", "wasserstein": "Wasserstein, in standard deviations"}
+    rows = []
+    for name, by_site in fit.distances.items():
+        site = max(by_site, key=by_site.__getitem__)
+        rows.append((name, measures[fit.measure(name)], f"{fit.mean(name):.3f}", f"{by_site[site]:.3f}", site))
+    blocks: list[Block] = [
+        Picture("distributions", figure, caption),
+        Table("distances", ("column", "distance", "mean over sites", "largest", "at"), rows),
+        Text("Distances include sampling noise, so small sites have large ones. The warnings allow for that."),
+    ]
+    return Section("fit", "Real and generated", blocks)
+
+
+def _training(trained: Trained) -> Section:
+    caption = "Each stage's loss by round. Losses against critics need not fall."
+    return Section("training", "Training", [Picture("curves", figures.training_curves(trained.history), caption)])
+
+
+def _names(names: Sequence[str]) -> str:
+    return ", ".join(names[:MOST_NAMES]) + (f" and {len(names) - MOST_NAMES} more" if names[MOST_NAMES:] else "")
+
+
+def _missing(observed: int, cells: int) -> str:
+    return f"{cells - observed:,} ({1 - observed / cells:.1%})" if observed < cells else "0"
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}"
+
+
+def _span(ends: Range | None, between: str = " to ") -> str:
+    return between.join(map(_number, ends or ()))
