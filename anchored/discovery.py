@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from anchored.confounders import equivalence_class
 from anchored.doubts import about_estimate, about_noise
-from anchored.equivalence import cpdag_of
 from anchored.errors import DiscoveryError, DiscoveryWarning, listed
 from anchored.frugal import most_frugal
 from anchored.knowledge import Groups, knowledge_of
@@ -83,9 +83,9 @@ def discover(
         return problem, _METHODS[method](problem, partial(_bar, shown))
 
     problem, estimate = search(moments, progress)
-    cpdag, generator = cpdag_of(estimate.dag, knowledge), np.random.default_rng(seed)
+    cpdag, generator = equivalence_class(problem, estimate), np.random.default_rng(seed)
     repeats = [
-        cpdag_of(search(positive_definite(resampled(moments, generator)), False)[1].dag, knowledge)
+        equivalence_class(*search(positive_definite(resampled(moments, generator)), False))
         for _ in _bar(progress, range(resamples), "Resampling")
     ]
     reasons = (*about_noise(summaries, noise, stated, moments), *about_estimate(problem, estimate))

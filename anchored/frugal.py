@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from anchored.confounders import beside_confounders, without_confounded_edges
 from anchored.model import least_eta, regressed
-from anchored.polish import beside_confounders, polished, without_confounded_edges
+from anchored.polish import polished
 from anchored.problem import Estimate, GridPoint, Problem, Progress
 
 _GRID_POINTS = 100

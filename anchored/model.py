@@ -64,6 +64,14 @@ class Model:
         statistics[causes[best], effects[best]] = self.problem.rows * gradient[best] ** 2 / unexplained
         return statistics
 
+    def significant_confounders(self) -> np.ndarray:
+        """The declared pairs whose residual covariance passes the Wald test that an edge has to pass."""
+        variances = np.zeros_like(self.residuals)
+        variances[self._residual_cells] = np.diag(self.uncertainty)[self.dag.sum() : -1]
+        return self.problem.knowledge.confounded & (
+            self.residuals**2 > self.problem.penalty * (variances + variances.T)
+        )
+
     def with_dag(self, dag: np.ndarray) -> "Model":
         """The same parameters on a similar DAG, as a start for its fit."""
         return replace(self, dag=dag, weights=self.weights * dag)

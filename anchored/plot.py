@@ -55,5 +55,6 @@ def _draw_graph(axes: Axes, result: "Result") -> None:
         for a, b in edges:
             ends = {"patchA": labels[a].get_bbox_patch(), "patchB": labels[b].get_bbox_patch()}
             axes.annotate("", places[b], places[a], arrowprops=style | ends)
-    axes.set(xlim=(-1.2, 1.2), ylim=(-1.2, 1.2), title="orange: direction unknown; dashed: hidden confounder")
+    axes.set(xlim=(-1.2, 1.2), ylim=(-1.2, 1.2))
+    axes.set_title("orange: direction unknown; dashed: hidden confounder", size=9)
     axes.set_axis_off()

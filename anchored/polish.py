@@ -1,14 +1,12 @@
 """Single-edge changes to a fitted model, each kept only if it lowers the score."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from anchored.equivalence import cpdag_of, extend
+from anchored.confounders import beside_confounders
 from anchored.matrices import closure
 from anchored.model import Model, regressed
-from anchored.problem import Problem
 
 _SCREENED = 300  # absent edges whose score statistic is worked out in full
 _TRIED = 3  # additions that are fitted before giving up
@@ -23,26 +21,6 @@ def polished(model: Model) -> Model:
         if better is None:
             return model
         model = better
-
-
-def without_confounded_edges(problem: Problem, dag: np.ndarray) -> np.ndarray:
-    """A search that knows no hidden confounders stands an edge in for each. Take those edges out again.
-
-    Of the equivalent DAGs, the one whose edges leave the confounded nodes is used: an edge into such a node would
-    form a collider with the confounder, and the search would have seen that.
-    """
-    knowledge = problem.knowledge
-    if not knowledge.confounded.any():
-        return dag
-    cpdag = cpdag_of(dag, replace(knowledge, confounded=np.zeros_like(dag)))
-    member = extend(dag | dag.T, (cpdag & ~cpdag.T) | knowledge.before, knowledge.confounded_nodes)
-    return member & (knowledge.required | ~knowledge.confounded)
-
-
-def beside_confounders(problem: Problem) -> np.ndarray:
-    """The pairs of which at least one node has a hidden confounder."""
-    nodes = problem.knowledge.confounded_nodes
-    return nodes[:, None] | nodes
 
 
 def _neighbours(model: Model) -> Iterator[Model]:

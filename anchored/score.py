@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from anchored.confounders import without_confounded_edges
 from anchored.model import Model, least_eta, regressed
 from anchored.orders import first_order, search_orders
 from anchored.parents import most_parents
-from anchored.polish import polished, without_confounded_edges
+from anchored.polish import polished
 from anchored.problem import Estimate, GridPoint, Problem, Progress
 
 _GRID_POINTS = 10

@@ -71,6 +71,10 @@ def test_a_declared_confounder_leaves_no_false_edges(simulate, method, edges, ex
     assert lines(table, method, confounded=[("B", "A")]) == {*expected, "A <-> B"}
 
 
+def test_a_confounder_that_the_data_do_not_show_directs_nothing(table, truth, method):
+    assert lines(table, method, confounded=[("A", "D")]) == truth | {"A <-> D"}
+
+
 def test_a_direct_edge_beside_a_confounder_is_doubted_until_required(simulate):
     table, known = simulate(dict.fromkeys(["AB", "uA", "uB"], 0.8)), {"confounded": [("A", "B")], "error_variance": 0}
     assert '"A" and "B" may hide a direct edge' in anchored.discover(table, **known).warnings[0]
