@@ -1,7 +1,6 @@
 """A site's rows, cut into the batches that its proxies learn from."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,6 +10,8 @@ from fedcm_lightning.models.proxies import Bank, Batch
 from fedcm_lightning.models.rows import Rows, cell_of, configurations, take, tally
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.models.variables import Features, Variables
+
+SMALLEST_BATCH = 64
 
 
 class Feed:
@@ -30,35 +31,43 @@ class Feed:
     def batches(self, first: int, steps: int) -> Iterator[list[Batch]]:
         for step in range(first, first + steps):
             made = dict(self._kept)
-            if by_rows := [bank for bank in self.banks if bank not in made and not bank.kind.cells]:
-                made |= self._row_batches(by_rows, step)
+            for replicated in (True, False):
+                waiting = (bank for bank in self.banks if bank not in made and not bank.kind.cells)
+                if banks := [bank for bank in waiting if bank.kind.replicated == replicated]:
+                    made |= self._row_batches(banks, step, replicated)
             made |= {bank: self._table(bank) for bank in self._cells if bank not in made}
-            self._kept = {bank: each for bank, each in made.items() if bank.kind.cells or self.size == len(self.rows)}
+            self._kept = {
+                bank: each
+                for bank, each in made.items()
+                if bank.kind.cells or self._size(bank.kind.replicated) == len(self.rows)
+            }
             yield [made[bank] for bank in self.banks]
 
-    def _row_batches(self, banks: Sequence[Bank], step: int) -> dict[Bank, Batch]:
-        rows = self.rows.batch(step, self.size)
-        counted = self.counted
-        if rows is not self.rows:
-            counted = {name: take(mask, self.rows.positions(step, self.size)) for name, mask in counted.items()}
-        features = Features(self.variables, rows.codes(self.variables))
-        present = torch.arange(len(rows), device=rows.counts.device) < rows.counts[:, None, None]
-        unweighted = replace(rows, weights=present.float()).shares
-        batches = {}
-        for bank in banks:
-            replicas, shares = (slice(None), rows.shares) if bank.kind.replicated else (slice(1), unweighted)
-            blank = torch.zeros_like(rows.values[:, replicas, :1])
-            batches[bank] = Batch(
-                torch.cat([self._inputs(bank, each, features, blank, replicas) for each in bank.conditionals]),
-                torch.cat([features.codes[each.column][:, replicas] for each in bank.conditionals]),
+    def _size(self, replicated: bool) -> int:
+        """Blocks of covariates are many and wide, and effects don't rest on them, so they get smaller batches."""
+        return self.size if replicated else min(self.size, max(SMALLEST_BATCH, self.size // 4))
+
+    def _row_batches(self, banks: Sequence[Bank], step: int, replicated: bool) -> dict[Bank, Batch]:
+        size = self._size(replicated)
+        rows, counted = (self.rows if replicated else self.rows.unweighted()).batch(step, size), self.counted
+        if size < len(self.rows):
+            counted = {name: take(mask, self.rows.positions(step, size)) for name, mask in counted.items()}
+        features, shares = Features(self.variables, rows.codes(self.variables)), rows.shares
+        blank = torch.zeros_like(rows.values[:, :, :1])
+        return {
+            bank: Batch(
+                torch.cat([self._inputs(bank, each, features, blank) for each in bank.conditionals]),
+                torch.cat([features.codes[each.column] for each in bank.conditionals]),
                 torch.cat([shares * counted.get(each.column, 1.0) for each in bank.conditionals]),
             )
-        return batches
+            for bank in banks
+        }
 
     @staticmethod
-    def _inputs(bank: Bank, conditional: Conditional, features: Features, blank: Tensor, replicas: slice) -> Tensor:
-        x = torch.cat([features[name][:, replicas] for name in conditional.inputs] or [blank], 2)
-        return pad(x, (0, 0, 0, bank.width - x.shape[2]))
+    def _inputs(bank: Bank, conditional: Conditional, features: Features, blank: Tensor) -> Tensor:
+        parts = [features[name] for name in conditional.inputs]
+        padding = bank.width - sum(part.shape[2] for part in parts)
+        return torch.cat([*parts, blank.expand(-1, -1, padding, -1)], 2)
 
     def _levels(self, names: Sequence[str]) -> list[int]:
         return [self.variables[name].head.width for name in names]
@@ -69,7 +78,7 @@ class Feed:
             cells = configurations(self._levels(each.inputs), device)[None, None]
             codes = {name: self.variables[name].code(cells[:, :, i]) for i, name in enumerate(each.inputs)}
             features = Features(self.variables, codes)
-            inputs.append(self._inputs(bank, each, features, torch.zeros(1, 1, 1, 1, device=device), slice(None)))
+            inputs.append(self._inputs(bank, each, features, torch.zeros(1, 1, 1, cells.shape[-1], device=device)))
         most = max(x.shape[-1] for x in inputs)
         return torch.cat([pad(x, (0, most - x.shape[-1])) for x in inputs]).repeat_interleave(bank.sites, 0)
 

@@ -120,6 +120,8 @@ class LocalTraining:
         for bank in self.replicated:
             bank.replicate(len(strengths))
             bank.set_strength(strengths[:, None, None])
+        for bank in self.proxies.banks:  # the others wait for the next stage, unless hidden cells are drawn from them
+            bank.requires_grad_(bank.kind.replicated or bool(self._hidden))
         self._start(fold_weights(self.rows, held_out=False), self.settings.federation.tuning_rounds, copies=1)
 
     @torch.no_grad()
@@ -140,6 +142,7 @@ class LocalTraining:
     def start_fitting(self, chosen: Mapping[Bank, Tensor]) -> None:
         """Go on from each conditional's `chosen` strength. Each replica is now one bootstrap of the rows."""
         replicas = self.seen.weights.shape[1]
+        self.proxies.requires_grad_(True)
         for bank, strength in chosen.items():
             bank.keep(strength.expand(-1, bank.sites).flatten() * FOLDS)
         for bank in self.replicated:
@@ -174,7 +177,7 @@ class LocalTraining:
         federation = self.settings.federation
         self.rows = replace(self.rows, values=self.rows.values[:, :1].repeat(1, copies, 1, 1), weights=weights)
         self.proxies.schedule = Schedule(rounds, federation.local_steps, federation.lr, self.settings.critics.lr)
-        self._feed = Feed(self.proxies.banks, self.rows, batch_size(self.study, self.settings), self._counted)
+        self._feed = Feed(self.proxies.active, self.rows, batch_size(self.study, self.settings), self._counted)
         self._chain = self._views(copies) if self._hidden else []
 
     def _views(self, replicas: int) -> list[Generator]:

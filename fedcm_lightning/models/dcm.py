@@ -174,9 +174,10 @@ class DCM(Pair):
         The generators of the `given` columns stay as they are, and the site's rows stand in for their samples.
         """
         members = torch.broadcast_shapes(*(p.shape[:2] for p in self.parameters()))
+        device = next(self.parameters()).device
 
         def critic(names: Sequence[str]) -> Critic:
-            return spread(Critic(sum(self.variables[name].width for name in names), hidden), *members).to(self.device)
+            return spread(Critic(sum(self.variables[name].width for name in names), hidden), *members).to(device)
 
         self.objective, self.given, self.critic = objective, given, critic(self.order)
         for component in self.components:

@@ -47,7 +47,7 @@ class Categorical:
     """Logits over levels; the code is one-hot. Ordered levels also get a *lead* output that shifts mass along them."""
 
     levels: int
-    scores: tuple[float, ...] | None = None
+    ordered: bool = False
 
     @property
     def width(self) -> int:
@@ -55,7 +55,7 @@ class Categorical:
 
     @property
     def has_lead(self) -> bool:
-        return self.levels == 2 or self.scores is not None
+        return self.levels == 2 or self.ordered
 
     @property
     def outputs(self) -> int:
@@ -65,8 +65,9 @@ class Categorical:
         logits = LOGIT_GAIN * params
         if self.levels == 2:
             return logsigmoid(torch.cat([-logits, logits], -2))
-        if self.scores is not None:
-            logits = logits[..., 1:, :] + logits[..., :1, :] * constant(self.scores, logits.device)
+        if self.ordered:
+            ranks = torch.linspace(-1.5, 1.5, self.levels, device=logits.device)[:, None]
+            logits = logits[..., 1:, :] + logits[..., :1, :] * ranks
         return logits.log_softmax(-2)
 
     def log_prob(self, params: Tensor, log_scale: Tensor, code: Tensor) -> Tensor:
@@ -82,7 +83,7 @@ class Categorical:
     def information(self, log_scale: Tensor) -> Tensor:
         """Roughly what one row tells about each output, `(..., outputs, 1)`."""
         free = 0.2 if self.levels == 2 else 1 / self.levels
-        lead = 0.5 if self.scores is not None else free
+        lead = 0.5 if self.ordered else free
         return LOGIT_GAIN**2 * constant((lead, *[free] * (self.outputs - 1)), log_scale.device)
 
 

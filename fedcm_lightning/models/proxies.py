@@ -186,6 +186,11 @@ class Proxies(Pair):
     def shared_banks(self) -> list[Bank]:
         return [bank for bank in self.banks if bank.kind.shared]
 
+    @property
+    def active(self) -> list[Bank]:
+        """The banks that train, and send, in this stage."""
+        return [bank for bank in self.banks if bank.network.bias.requires_grad]
+
     def losses(self, batch: Sequence[Batch]) -> Losses:
         replicas = max(bank.network.bias.shape[1] for bank in self.banks)
 
@@ -194,18 +199,18 @@ class Proxies(Pair):
 
         return add_losses(
             {name: per_site(loss, bank.sites) for name, loss in bank.losses(rows).items()}
-            for bank, rows in zip(self.banks, batch, strict=True)
+            for bank, rows in zip(self.active, batch, strict=True)
         )
 
     def start_round(self, round_: int) -> None:
-        for bank in self.banks:
+        for bank in self.active:
             bank.start_round(round_)
         if self.proximal:
             self._anchors = [(p, p.detach().clone()) for bank in self.shared_banks for p in bank.network.parameters()]
 
     @torch.no_grad()
     def regularise(self) -> None:
-        for bank in self.banks:
+        for bank in self.active:
             bank.regularise()
         for parameter, anchor in self._anchors:
             if parameter.grad is not None:

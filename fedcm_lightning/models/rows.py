@@ -52,6 +52,11 @@ class Rows:
         """Replica 0, which counts each row once."""
         return replace(self, values=self.values[:, :1], weights=self.weights[:, :1])
 
+    def unweighted(self) -> "Rows":
+        """One replica that counts each row once, whatever the weights are now."""
+        present = torch.arange(len(self), device=self.counts.device) < self.counts[:, None, None]
+        return replace(self, values=self.values[:, :1], weights=present.float())
+
     def site(self, index: int) -> "Rows":
         one, count = slice(index, index + 1), int(self.counts[index])
         return Rows(self.columns, self.values[one, ..., :count], self.weights[one, :, :count], self.counts[one])

@@ -18,7 +18,6 @@ from fedcm_lightning.models.variables import DiscreteVariable, Features, Variabl
 LARGEST_EXACT = 2048
 CHUNK = 2048
 SHUFFLED = 0.5
-ANY_LEVEL = 0.05
 
 
 def sobol(dimensions: int, rows: int, device: torch.device) -> Tensor:
@@ -27,11 +26,13 @@ def sobol(dimensions: int, rows: int, device: torch.device) -> Tensor:
     return engine.draw(rows).T.contiguous().to(device)
 
 
-def parent_values(graph: ADMG, parents: Sequence[str], variables: Variables, rows: Rows, size: int) -> Rows:
+def parent_values(
+    graph: ADMG, parents: Sequence[str], variables: Variables, rows: Rows, size: int, any_level: float
+) -> Rows:
     """Settings of Pa(S) from the site's own rows.
 
     Interventions reach combinations that the site never saw. So in part of the rows each node takes its value from
-    another row, and a discrete one now and then takes any level.
+    another row, and in the share `any_level` a discrete one takes any level.
     """
     device = rows.values.device
     own = rows.positions(0, size)
@@ -43,7 +44,7 @@ def parent_values(graph: ADMG, parents: Sequence[str], variables: Variables, row
         column = take(rows[name][:, :1], torch.where(shuffled, elsewhere[node] % rows.counts[:, None], own))
         if isinstance(variable, DiscreteVariable) and len(graph.columns(node)) == 1:
             anything = torch.randint(variable.levels, (size,), device=device)
-            column = torch.where(torch.rand(size, device=device) < ANY_LEVEL, anything, column)
+            column = torch.where(torch.rand(size, device=device) < any_level, anything, column)
         columns.append(column)
     values = torch.stack(columns or [torch.zeros_like(own[:, None]).float()], 2)
     return Rows(tuple(parents), values, torch.ones_like(values[:, :, 0]), torch.full_like(rows.counts, size))
@@ -71,12 +72,12 @@ def distance_to_proxies(component: Component, chain: Sequence[Generator], target
 
 @torch.no_grad()
 def c_factor(
-    graph: ADMG, component: Component, proxies: Mapping[Conditional, Generator], rows: Rows, size: int
+    graph: ADMG, component: Component, proxies: Mapping[Conditional, Generator], rows: Rows, size: int, any_level: float
 ) -> Rows:
     """Every cell with its exact weight where the table is small, and otherwise `size` samples."""
     variables = component.variables
     chain = proxy_chain(graph, component, proxies)
-    parents = parent_values(graph, component.parents, variables, rows, size)
+    parents = parent_values(graph, component.parents, variables, rows, size, any_level)
     involved = [variables[name] for name in (*component.parents, *component.columns)]
     levels = [each.levels for each in involved if isinstance(each, DiscreteVariable)]
     if len(levels) == len(involved) and math.prod(levels) <= LARGEST_EXACT:

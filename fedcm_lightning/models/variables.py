@@ -54,7 +54,7 @@ class DiscreteVariable(Constant):
 
     @cached_property
     def head(self) -> Categorical:
-        return Categorical(self.levels, None if self.levels == 2 else self.scores)
+        return Categorical(self.levels, ordered=self.levels > 2 and self.scores is not None)
 
     @property
     def dense_width(self) -> int:

@@ -30,8 +30,10 @@ from fedcm_lightning.training.simulation import Trained
 
 STARTS = 3  # random starts for each end
 STEPS, REPLICA_STEPS = 800, 100
-FIRST_PULL, LAST_PULL = 1.0, 0.001
+FIRST_PULL, LAST_PULL = 0.3, 0.001
 LR = 0.05
+BARRIER = 0.001
+ANY_LEVEL = 0.4  # a rare level of an instrument narrows the bounds as much as a common one
 ROWS, PARTICLES = 64, 512
 
 
@@ -54,6 +56,7 @@ class Search(Pair):
     def start_round(self, round_: int) -> None:
         first, last = self.pulls
         self.pull = first * (last / first) ** min(1.0, round_ / (0.8 * self.schedule.rounds))
+        self.barrier = BARRIER * self.pull * self.schedule.decay(round_)
 
     def losses(self, batch: Lesson) -> Losses:
         assert batch.own is not None
@@ -63,6 +66,13 @@ class Search(Pair):
             "generator": self.free.losses(batch)["generator"]
             + self.pull * self.sign * (after - before) / self.asked.span
         }
+
+    @torch.no_grad()
+    def regularise(self) -> None:
+        """Keeps logits from saturating under the early pull, where the likelihood could never win them back."""
+        for parameter in self.free.parameters():
+            if parameter.grad is not None:
+                parameter.grad.add_(parameter, alpha=self.barrier)
 
     def run(self, start: Rows, targets: Sequence[Rows], steps: int, lr: float, size: int) -> None:
         self.schedule = schedule(steps, lr)
@@ -103,7 +113,7 @@ def find_ends(trained: Trained, graph: ADMG, dcm: DCM, asked: Asked) -> Ends:
         ]
         free = spread(join_members(starts, axis=1), len(trained.sites), -1)
         start = distinct_rows(rows, upstream_columns(graph, variables, question), question.given)
-        every_target = training.targets(free.components, main=False)
+        every_target = training.targets(free.components, main=False, any_level=ANY_LEVEL)
         targets = [each.main() for each in every_target]
         sign = torch.tensor([1.0, -1.0]).repeat_interleave(STARTS)
         search = Search(graph, free, [main_replica(each) for each in fixed], asked, sign)

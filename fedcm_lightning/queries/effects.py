@@ -15,6 +15,7 @@ from fedcm_lightning.models.dcm import DCM
 from fedcm_lightning.queries.answers import Effect, Range
 from fedcm_lightning.queries.bounds import find_ends
 from fedcm_lightning.queries.expectation import Question, expect, relevant_graph
+from fedcm_lightning.queries.overlap import overlap_warnings
 from fedcm_lightning.queries.questions import Asked
 from fedcm_lightning.queries.support import check_outcome_range, condition_support, outside_the_data, spell
 from fedcm_lightning.training.causal_model import CausalModelTraining
@@ -87,6 +88,7 @@ def _under(trained: Trained, graph: ADMG, asked: Asked) -> Effect:
     else:
         explanation, dcm = str(verdict), _model(trained, graph)
         notes += [note for each in asked.settings for note in outside_the_data(trained, each)]
+        notes += overlap_warnings(trained, graph, asked)
         if verdict.identifiable:
             (before, after), masses = expect(graph, dcm, question, trained.rows, asked.settings)
             ends = (after - before).expand(2, -1, -1)

@@ -99,7 +99,7 @@ class CausalModelTraining:
             components = untrained_components(self.graph, self.variables, self.settings)
         return [spread(each, len(self.rows.counts), replicas).to(self.rows.values.device) for each in components]
 
-    def targets(self, components: Sequence[Component], main: bool) -> list[Rows]:
+    def targets(self, components: Sequence[Component], main: bool, any_level: float = 0.05) -> list[Rows]:
         """Enough samples of each c-factor that their own noise is small beside that of the real rows."""
         size = min(MOST_SAMPLES, max(FEWEST_SAMPLES, 2 ** math.ceil(math.log2(self.study.rows))))
         columns = {name for each in components for name in each.columns}
@@ -107,7 +107,7 @@ class CausalModelTraining:
             key: main_replica(each) if main else each for key, each in self.proxies.items() if key.column in columns
         }
         with seeded(self.settings.seed, "targets"), torch.no_grad():
-            return [c_factor(self.graph, each, proxies, self.rows, size) for each in components]
+            return [c_factor(self.graph, each, proxies, self.rows, size, any_level) for each in components]
 
     def _lessons(self, dcm: DCM, main: bool, size: int) -> Batches:
         targets = self.targets(dcm.learners, main)

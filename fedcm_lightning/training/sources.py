@@ -62,6 +62,8 @@ def read_source(config: Config, graph: PartialGraph | None, frames: Frames | Non
     elif frames is None and dataset["name"] in _MODELS:
         model = _MODELS[dataset["name"]](dataset, graph, seed)
         frames, truth = model.sample(_total_rows(dataset), seed), model.effect
+        if isinstance(model, DiscreteSCM):  # few rows can't show that many numbered levels are categories
+            frames = frames.astype("category")
     elif frames is None:
         return Source(read_sites(settings, columns, seed))
     return Source(prepare_sites(frames, settings, columns, seed), truth)

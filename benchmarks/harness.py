@@ -1,0 +1,77 @@
+"""What the accuracy benchmarks share: choosing cases on the command line, fitting, and printing a result."""
+
+import argparse
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import fedcm_lightning as fedcm
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    overrides: Sequence[str]
+    share_of_repeats: float
+    first_seed: int
+
+    def seeds(self, repeats: int) -> range:
+        return range(self.first_seed, self.first_seed + max(1, round(repeats * self.share_of_repeats)))
+
+    def fit(
+        self, table: Any, graph: str, sites: int | None = None, overrides: Sequence[str] = (), **arguments: Any
+    ) -> fedcm.Run:
+        split = [] if sites is None else [f"dataset.sites={sites}"]
+        return fedcm.fit(
+            table, graph, overrides=["trainer.progress_bar=false", *split, *overrides, *self.overrides], **arguments
+        )
+
+
+def adjusted(covariates: Sequence[str], treatment: str, outcome: str) -> str:
+    """The back-door graph with one node of covariates."""
+    return f"covariates = {', '.join(covariates)}\ncovariates -> {treatment} -> {outcome}\ncovariates -> {outcome}"
+
+
+def tvd(p: np.ndarray, q: np.ndarray, axis: int | None = None) -> float:
+    """The total variation distance; along `axis`, its mean over the other axes."""
+    return float(np.abs(p - q).sum(axis).mean() / 2)
+
+
+def counted(table: pd.DataFrame, shape: Sequence[int]) -> np.ndarray:
+    counts = np.zeros(shape)
+    np.add.at(counts, tuple(table.to_numpy().T), 1)
+    return counts / counts.sum()
+
+
+def conditional(joint: np.ndarray) -> np.ndarray:
+    """Of the last axis given the others."""
+    return joint / joint.sum(-1, keepdims=True)
+
+
+def show(case: str, **figures: Any) -> None:
+    spelt = (f"{name} {np.round(value, 4).tolist()}" for name, value in figures.items())
+    print(f"{case}: {', '.join(spelt)}", flush=True)
+
+
+def main(description: str | None, cases: Mapping[str, Callable[[Bench], None]]) -> None:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; by default all")
+    parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the folder of public data sets")
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="settings other than the defaults")
+    parser.add_argument("--repeats", type=float, default=1.0, help="the share of each case's repeats to run")
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", fedcm.FedcmWarning)
+    for name in arguments.cases or cases:
+        started = time.process_time()
+        try:
+            cases[name](Bench(arguments.data, arguments.set, arguments.repeats, arguments.seed))
+        except FileNotFoundError as error:
+            print(f"{name}: skipped, since {error.filename} is absent")
+        print(f"({name} took {time.process_time() - started:.0f} CPU seconds)", flush=True)
