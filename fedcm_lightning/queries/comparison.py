@@ -12,6 +12,7 @@ from fedcm_lightning.queries.excerpt import MOST_ROWS, Excerpt
 from fedcm_lightning.training.metrics import TotalVariation, Wasserstein
 
 GENERATED_PER_REAL = 4
+BLUR = 0.3  # standard deviations: readings that heap on round numbers are no misfit
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Comparison:
         """The bin of each real and generated value: groups of levels, or the generated values' quantiles."""
         real, generated = self.real.nan_to_num(), self.generated
         if self.variable is None:
-            edges = generated.quantile(torch.arange(1, bins) / bins, -1, interpolation="lower").T.contiguous()
+            real, generated = (each + BLUR * torch.randn_like(each) for each in (real, generated))
+            edges = generated.quantile(torch.arange(1, bins) / bins, -1).T.contiguous()
             real, generated = torch.searchsorted(edges, real), torch.searchsorted(edges, generated)
         else:
             groups = level_groups(self.variable, bins)

@@ -15,11 +15,11 @@ from fedcm_lightning.models.dcm import DCM
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import view_members
 from fedcm_lightning.models.rows import Rows
-from fedcm_lightning.models.structure import Conditional
+from fedcm_lightning.models.structure import Conditional, input_width, proxy_conditionals
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.training.simulation import Trained
 
-MOST_CELLS = 2**21  # sites * rows * the columns' widths
+MOST_WORK, WORK_PER_COLUMN = 2**23, 32  # rows times the numbers that the networks read and write for each
 ROWS_IN_ALL, FEWEST_ROWS, MOST_ROWS = 2**15, 48, 4096
 FALSE_ALARM = 0.01  # the chance, for each kind of test over a whole run
 
@@ -35,14 +35,16 @@ class Excerpt:
     study: Study
     sites: tuple[str, ...]
     dcm: DCM
-    proxies: dict[Conditional, Generator]
+    proxies: dict[Conditional, Generator]  # of the study's graph, in causal order
     rows: Rows
     seen: Rows
 
     @classmethod
     def of(cls, trained: Trained) -> "Excerpt":
-        rows, width = trained.rows, sum(each.width for each in trained.dcm.variables.values())
-        most = min(ROWS_IN_ALL, max(FEWEST_ROWS, MOST_CELLS // width))
+        rows, variables = trained.rows, trained.dcm.variables
+        chain = proxy_conditionals(trained.study.graph, variables)
+        work = sum(WORK_PER_COLUMN + input_width(variables, (each.column, *each.inputs)) for each in chain)
+        most = min(ROWS_IN_ALL, max(FEWEST_ROWS, MOST_WORK // work))
         kept = rows.counts.argsort(descending=True, stable=True)[: most // FEWEST_ROWS].sort().values
         size = min(MOST_ROWS, most // len(kept))
         which = kept if len(kept) < len(rows.counts) else slice(None)
@@ -54,7 +56,7 @@ class Excerpt:
             weights, counts = main(rows.weights[..., :size]), rows.counts[which].clamp(max=size)
             return Rows(rows.columns, main(values[..., :size]), weights, counts)
 
-        proxies = {key: view_members(each, main) for key, each in trained.proxies.items()}
+        proxies = {key: view_members(trained.proxies[key], main) for key in chain}
         sites = tuple(trained.sites[index] for index in kept)
         dcm = view_members(trained.dcm, main)
         return cls(trained.study, sites, dcm, proxies, first(rows.values), first(trained.seen))

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH
-from fedcm_lightning.models.structure import proxy_conditionals
 from fedcm_lightning.models.variables import DiscreteVariable, Features
 from fedcm_lightning.queries.basis import CLIP, curves, indicators, terms
 from fedcm_lightning.queries.excerpt import Excerpt
@@ -40,8 +39,8 @@ def residuals(excerpt: Excerpt) -> list[Residuals]:
     features = Features(excerpt.variables, excerpt.rows.codes(excerpt.variables))
     inputs = {name: terms(variable, excerpt.rows[name], INPUT_GROUPS) for name, variable in excerpt.variables.items()}
     found = []
-    for key in proxy_conditionals(excerpt.study.graph, excerpt.variables):
-        proxy, present = excerpt.proxies[key], excerpt.recording((key.column, *key.inputs))
+    for key, proxy in excerpt.proxies.items():
+        present = excerpt.recording((key.column, *key.inputs))
         scores, variances, prediction, unit = _score(excerpt, proxy, features)
         plain = torch.cat([present, *[prediction] * bool(key.inputs), *(inputs[name] for name in key.inputs)], 1)
         plain = plain[:, :MOST_TERMS]

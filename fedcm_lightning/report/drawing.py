@@ -68,7 +68,8 @@ def _diagram(partial: PartialGraph, layers: list[list[str]], shared: Collection[
             axes.add_artist(_edge(at[a], at[b], ends, 0.7 * _blocked(at, a, b), INK))
     for a, b in graph.bidirected_edges:
         axes.add_artist(_edge(at[a], at[b], "<|-|>", -0.7, ORANGE, dashed=True))
-    axes.scatter(*zip(*at.values(), strict=True), 300, _fills(at, shared), edgecolors=BLUE, linewidths=1.8, zorder=3)
+    across, up = zip(*at.values(), strict=True)
+    axes.scatter(across, up, 300, _fills(at, shared), edgecolors=BLUE, linewidths=1.8, zorder=3)
     backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
     for node, (x, y) in at.items():
         size = len(graph.columns(node))
@@ -78,10 +79,10 @@ def _diagram(partial: PartialGraph, layers: list[list[str]], shared: Collection[
 
 
 def _blocked(at: Mapping[str, Point], a: str, b: str) -> bool:
-    """Whether the straight line between two nodes touches a third."""
+    """Whether the straight line between two nodes touches a third or its label."""
     start, end = complex(*at[a]), complex(*at[b])
     relative = ((complex(*point) - start) / (end - start) for node, point in at.items() if node not in (a, b))
-    return any(0 < each.real < 1 and abs(each.imag * (end - start)) < 0.2 for each in relative)
+    return any(0 < each.real < 1 and abs(each.imag * (end - start)) < 0.35 for each in relative)
 
 
 def _edge(a: Point, b: Point, ends: str, bulge: float, colour: str, dashed: bool = False) -> FancyArrowPatch:

@@ -35,7 +35,8 @@ def send_to_wandb(sections: Sequence[Section], logger: WandbLogger) -> None:
             if isinstance(block, Picture):
                 media[f"report/{section.key}/{block.title}"] = wandb.Image(block.figure, caption=block.caption)
             elif isinstance(block, Table):
-                media[f"report/{section.key}/{block.title}"] = wandb.Table(*block.shown())
+                header, rows = block.shown()
+                media[f"report/{section.key}/{block.title}"] = wandb.Table([*header], rows)
         if texts := [[block.text] for block in section.blocks if isinstance(block, Text)]:
             media[f"report/{section.key}/text"] = wandb.Table(["text"], texts)
     logger.experiment.log(media)

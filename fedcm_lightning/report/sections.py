@@ -25,7 +25,7 @@ def sections(trained: Trained, notes: Sequence[str], effects: Mapping[str, Effec
         _data(study),
         _traffic(trained),
         _distributions(study, fit),
-        _training(trained),
+        *([_training(trained)] if trained.history else []),
     ]
 
 
@@ -164,7 +164,8 @@ def _missing(observed: int, cells: int) -> str:
 
 
 def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.4g}"
+    """Four digits, without an exponent for sums of money."""
+    return "" if value is None else f"{float(f'{value:.4g}'):,.12g}"
 
 
 def _span(ends: Range | None, between: str = " to ") -> str:

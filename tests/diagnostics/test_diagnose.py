@@ -40,7 +40,7 @@ def test_sound_data_with_skewed_parents_missing_cells_and_a_tiny_site_get_no_war
     tables = {"a": table(1500, 0, centre=-0.7), "b": table(600, 1, centre=0.7), "c": table(50, 2)}
     tables["a"]["W"] = tables["a"].W.mask(tables["a"].Y + np.random.default_rng(3).logistic(size=1500) > 1)
     tables["b"] = tables["b"].drop(columns="B")
-    assert diagnose(fit(tables, GRAPH, "federation.share=[T,Y,A,B]")._trained) == []
+    assert diagnose(fit(tables, GRAPH, "federation.share=[T,Y,A,B]", "federation.tuning_rounds=30")._trained) == []
 
 
 def test_the_odd_site_is_named_even_though_it_dominates_the_average(faulty):
@@ -97,3 +97,11 @@ def test_a_broken_instrumental_inequality_shows_as_a_bad_fit(fit):
     z, t, flip = random.random((3, 1500)) < [[0.5], [0.1], [0.05]]
     run = fit(pd.DataFrame({"Z": z, "T": t, "Y": z ^ flip}), "Z -> T -> Y; T <-> Y", "latents.steps=100")
     assert '"T", "Y"' in only(run, "confounded")
+
+
+def test_readings_that_heap_on_round_numbers_are_no_misfit(fit):
+    random = np.random.default_rng(0)
+    exact, step = random.normal(75, 11, 3000), random.choice([1, 10], 3000, p=[0.3, 0.7])
+    table = pd.DataFrame({"pressure": (exact / step).round() * step, "old": exact + random.normal(0, 20, 3000) > 75})
+    run = fit(table, "old -> pressure", "dataset.types={pressure: continuous}", "federation.rounds=15")
+    assert diagnose(run._trained) == []

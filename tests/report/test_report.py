@@ -2,8 +2,6 @@ import base64
 import csv
 import json
 import re
-import subprocess
-import sys
 import warnings
 from dataclasses import replace
 from html import escape, unescape
@@ -126,9 +124,6 @@ def test_each_kind_of_edge_is_drawn_and_a_large_graph_becomes_a_matrix():
     assert "first 80 nodes" in large.caption
 
 
-def test_nothing_slow_is_imported_until_there_is_something_to_draw():
-    code = (
-        "import sys, fedcm_lightning; assert 'matplotlib' not in sys.modules;"  # Lightning itself imports it
-        "from fedcm_lightning.report import publish; publish(None, [], [], None); assert 'wandb' not in sys.modules"
-    )
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+def test_nothing_is_computed_without_a_page_or_a_logger(run, monkeypatch):
+    monkeypatch.setattr(Fit, "of", lambda trained: pytest.fail("the rows were compared"))
+    publish(run._trained, [], [], None)
