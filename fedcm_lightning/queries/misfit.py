@@ -98,7 +98,7 @@ def _confounded(excerpt: Excerpt) -> dict[tuple[str, ...], Tensor]:
     graph, found = excerpt.study.graph, {}
     size = min(LARGEST_EXACT, ROWS_IN_ALL // len(excerpt.sites))
     for component in (each for each in excerpt.dcm.components if each.latents):
-        target = c_factor(graph, component, excerpt.proxies, excerpt.rows, size)
+        target = c_factor(graph, component, excerpt.proxies, excerpt.rows, size, any_level=0.0)
         distance = distance_to_proxies(component, proxy_chain(graph, component, excerpt.proxies), target)[:, 0]
         rows = torch.tensor([excerpt.study.sites[site].rows for site in excerpt.sites])
         behind = excerpt.study.rows if component.columns[0] in excerpt.study.shared else rows
