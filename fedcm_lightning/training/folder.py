@@ -2,9 +2,10 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
@@ -45,6 +46,15 @@ def claim(folder: Path, overwrite: bool, fingerprint: Mapping[str, str] | None =
             _clear(folder, (UNFINISHED,) if (folder / MANIFEST).exists() else (*_OURS, *_BESIDE))
         (folder / _LOCK).unlink(missing_ok=True)
         lock.release()
+
+
+def subfolders(sites: Sequence[str]) -> dict[str, str]:
+    """A name that is safe on any file system, and distinct even where letter case doesn't count."""
+    names: dict[str, str] = {}
+    for index, site in enumerate(sites):
+        name = quote(site, safe="").strip(".")[:100]
+        names[site] = name if name and name.lower() not in map(str.lower, names.values()) else f"{name}+{index}"
+    return names
 
 
 def _make_room(folder: Path, overwrite: bool, fingerprint: Mapping[str, str] | None) -> None:

@@ -1,5 +1,6 @@
 """Where a run's metrics go."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,10 @@ def open_loggers(config: Config, folder: Path | None) -> Iterator[list[Logger]]:
     loggers: list[Logger] = []
     if folder is not None:
         (folder / "metrics.csv").unlink(missing_ok=True)  # a resumed run logs its finished rounds again
-        loggers.append(CSVLogger(folder, name="", version="", flush_logs_every_n_steps=20))
+        table = CSVLogger(folder, name="", version="", flush_logs_every_n_steps=20)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the folder holds other files
+            _ = table.experiment
+        loggers.append(table)
     tracker = _start_wandb(config, folder) if config["logger"]["name"] == "wandb" else None
     exit_code = 1
     try:

@@ -1,0 +1,9 @@
+# Serve one site, within the policy.yaml of its kit. See docs/deployment.md.
+defaults:
+  - _self_
+  - trainer: cpu
+  - logger: csv
+  - quiet_hydra
+
+kit: .        # this site's kit
+report: true  # write report.html into each run folder

@@ -1,0 +1,20 @@
+"""`fedcm-coordinator`."""
+
+from contextlib import suppress
+from functools import partial
+
+from fedcm_lightning.cli.command import command
+from fedcm_lightning.settings import Config
+
+
+@command("coordinator")
+def main(config: Config) -> None:
+    from fedcm_lightning.deployment.kits import Kit
+    from fedcm_lightning.deployment.serving import serve_coordinator
+
+    with suppress(KeyboardInterrupt):
+        serve_coordinator(Kit.open(str(config["kit"]), coordinates=True), partial(print, flush=True))
+
+
+if __name__ == "__main__":
+    main()

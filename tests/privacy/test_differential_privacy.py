@@ -1,0 +1,207 @@
+import math
+import random
+import secrets
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import optimize, stats
+
+import fedcm_lightning as fedcm
+from fedcm_lightning import pipeline
+from fedcm_lightning.config import compose_config
+from fedcm_lightning.deployment.rounds import Rounds
+from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.models.proxies import Batch
+from fedcm_lightning.privacy import noise
+from fedcm_lightning.privacy.budget import multipliers, summary_multiplier
+from fedcm_lightning.privacy.counts import noisy_counts, pool, with_replicas
+from fedcm_lightning.privacy.gradients import clipped_sums
+from fedcm_lightning.privacy.plan import Plan
+from fedcm_lightning.privacy.summary import private_summary
+from fedcm_lightning.privacy.training import PrivateTraining
+from fedcm_lightning.settings import Privacy
+
+pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
+
+BUDGET = Privacy(epsilon=3, delta=1e-5, sample_rate=0.25, clip=2)
+GRAPH = "A -> B\nB -> Y\nW -> Y\nA -> W"
+TYPES = "dataset.types={A:binary,B:[a,b,c],W:{type:bounded,low:-9,high:9},Y:{type:bounded,low:-9,high:9}}"
+PRIVATE = ["privacy.epsilon=3", TYPES, "objective=likelihood", "trainer.progress_bar=false"]
+
+
+@pytest.fixture
+def fix_noise(monkeypatch):
+    """Each call starts the same stream again."""
+
+    def fix():
+        monkeypatch.setattr(secrets, "token_bytes", random.Random(0).randbytes)
+
+    fix()
+    return fix
+
+
+def table(rows=200, seed=0):
+    draw = np.random.default_rng(seed)
+    a, b = draw.integers(2, size=rows), draw.choice(list("abc"), rows)
+    w = a + draw.normal(size=rows)
+    return pd.DataFrame({"A": a, "B": b, "W": w, "Y": w / 2 + (b == "c") + draw.normal(size=rows) / 2})
+
+
+def plan_for(rows, *overrides):
+    config = compose_config(["dataset=csv", *PRIVATE, *overrides]) | {"graph": {"edges": GRAPH, "path": None}}
+    prepared = pipeline.prepare(config, {"north": rows})
+    return Plan.of(prepared.study, prepared.settings)
+
+
+def exact_epsilon(mu, delta):
+    """Of a Gaussian mechanism whose sensitivity is `mu` standard deviations (Balle and Wang, 2018)."""
+    cdf = stats.norm.cdf
+    return optimize.brentq(lambda e: cdf(mu / 2 - e / mu) - math.exp(e) * cdf(-mu / 2 - e / mu) - delta, 0, 200)
+
+
+@pytest.mark.parametrize("epsilon", [0.05, 1, 3, 30])
+def test_the_releases_together_stay_within_the_budget_and_use_most_of_it(epsilon):
+    found = multipliers(BUDGET.model_copy(update={"epsilon": epsilon, "sample_rate": 1.0}), 2, 1, 50)
+    mu = math.sqrt(found.summary**-2 + found.counts**-2 + 50 * found.gradients**-2)
+    assert 0.8 * epsilon < exact_epsilon(mu, BUDGET.delta) <= found.epsilon <= epsilon
+
+
+def test_another_accountant_agrees_on_subsampled_gradients():
+    found = multipliers(BUDGET, 1, 2, 200)
+    from opacus.accountants import PRVAccountant
+
+    accountant = PRVAccountant()
+    accountant.history = [(found.summary, 1.0, 1), (found.counts, 1.0, 1), (found.gradients, 0.25, 200)]
+    with np.errstate(divide="ignore"):
+        assert 2.5 < accountant.get_epsilon(BUDGET.delta) <= 3
+
+
+def test_the_noise_is_normal(fix_noise):
+    assert stats.kstest(noise.gaussian(3.0, 20_000), "norm", (0, 3)).pvalue > 0.01
+
+
+def test_the_seed_does_not_determine_the_noise():
+    plan = plan_for(table(), "seed=0")
+    assert plan.study.schema != plan_for(table(), "seed=0").study.schema
+    torch.manual_seed(0)
+    first = noisy_counts(plan, table())
+    torch.manual_seed(0)
+    assert not torch.equal(first[0], noisy_counts(plan, table())[0])
+
+
+def test_the_summary_has_the_noise_that_was_accounted_and_no_undeclared_label(fix_noise):
+    types = {"B": ["a", "b", "c", "unseen"], "W": {"type": "bounded", "low": -9, "high": 9}}
+    rows = table()[["B", "W"]]
+    summaries = [private_summary(rows, types, BUDGET) for _ in range(400)]
+    sd = summary_multiplier(BUDGET) * math.sqrt(1 + 1 + 3)
+    assert np.std([each.rows for each in summaries]) == pytest.approx(sd, rel=0.12)
+    assert np.std([each.columns["B"].counts[0] for each in summaries]) == pytest.approx(sd, rel=0.12)
+    assert np.std([each.columns["W"].mean for each in summaries]) == pytest.approx(9 * sd / 200, rel=0.12)
+    assert {tuple(each.columns["B"].levels) for each in summaries} == {tuple(types["B"])}
+    assert all(each.observed("W") == each.rows for each in summaries)
+
+
+def test_one_row_moves_the_counts_by_the_accounted_sensitivity(fix_noise):
+    plan, released = plan_for(table()), []
+    for rows in (table(), table()[:-1]):
+        fix_noise()
+        released.append(torch.cat(noisy_counts(plan, rows)))
+    assert float((released[0] - released[1]).norm()) == pytest.approx(plan.count_sd / plan.noise.counts, rel=1e-4)
+    spread = torch.stack([torch.cat(noisy_counts(plan, table())) for _ in range(100)]).std(0).mean()
+    assert float(spread) == pytest.approx(plan.count_sd, rel=0.1)
+
+
+def test_shared_tables_learn_nothing_more_from_the_rows(fix_noise):
+    plan = plan_for(table(), "federation.share=[A,B]")
+    pooled, updates = pool(plan, {"north": noisy_counts(plan, table())}), []
+    for rows in (table(), table(77, seed=1).assign(A=[np.nan, *[1] * 76])):
+        rounds = Rounds(lambda rows=rows: PrivateTraining(plan, {"north": rows}, torch.device("cpu"), pooled))
+        rounds.train()
+        rounds.train()
+        updates.append([each for _, each in rounds.update()])
+    assert updates[0]
+    torch.testing.assert_close(*updates, atol=0, rtol=0)
+
+
+def first_gradient(plan, rows):
+    """Adam's first moment after one step is a tenth of the gradient."""
+    rounds = Rounds(lambda: PrivateTraining(plan, {"north": rows}, torch.device("cpu"), []))
+    rounds.train()
+    update = rounds.update()
+    return 10 * torch.cat([update[index - 1][1].flatten() for index in rounds.second_moments()])
+
+
+def test_one_row_moves_a_gradient_by_no_more_than_the_clip(fix_noise):
+    rows = table().assign(A=lambda each: each["A"].mask(each["Y"] > 1))
+    plan = plan_for(rows, "federation.share=[W,Y]", "federation.local_steps=1", "privacy.sample_rate=1")
+    with_outlier, gradients = pd.concat([rows, pd.DataFrame([{"A": 1, "B": "a", "W": -9, "Y": 9}])]), []
+    for each in (rows, with_outlier):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("fedcm_lightning.privacy.gradients.gaussian", lambda sd, *shape: np.zeros(shape))
+            gradients.append(first_gradient(plan, each) * plan.study.rows)
+    sensitivity = plan.gradient_sd / plan.noise.gradients
+    assert float((gradients[0] - gradients[1]).norm()) == pytest.approx(sensitivity, rel=1e-3)
+    noisy = first_gradient(plan, rows) * plan.study.rows
+    assert float((noisy - gradients[0]).std()) == pytest.approx(plan.gradient_sd, rel=0.1)
+
+
+def test_rows_are_sampled_one_by_one(fix_noise, monkeypatch):
+    plan, sizes = plan_for(table(), "federation.share=[Y]", "federation.local_steps=60"), []
+
+    def counting(bank, batch, clip):
+        sizes.append(float(batch.weights.sum()))
+        return clipped_sums(bank, batch, clip)
+
+    monkeypatch.setattr("fedcm_lightning.privacy.gradients.clipped_sums", counting)
+    first_gradient(plan, table())
+    expected = stats.binom(200, plan.asked.privacy.sample_rate)
+    assert np.mean(sizes) == pytest.approx(expected.mean(), rel=0.1)
+    assert np.std(sizes) == pytest.approx(expected.std(), rel=0.3)
+
+
+def test_clipped_sums_match_a_loop_over_rows():
+    plan = plan_for(table(), "federation.share=[Y]")
+    (bank,) = PrivateTraining(plan, {"north": table()}, torch.device("cpu"), []).proxies.shared_banks
+    torch.manual_seed(0)
+    batch = Batch(torch.randn(1, 1, bank.width, 6), torch.randn(1, 1, 1, 6), torch.tensor([[[1.0, 1, 0, 1, 1, 1]]]))
+    expected = 0
+    for row in range(6):
+        loss = bank.likelihood_loss(Batch(*(each[..., row : row + 1] for each in batch))).sum()
+        gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(bank.network.parameters()))])
+        expected = expected + gradient * min(1, 3 / max(float(gradient.norm()), 1e-9))
+    torch.testing.assert_close(torch.cat([each.flatten() for each in clipped_sums(bank, batch, 3)]), expected)
+
+
+def test_replicas_of_counts_vary_by_sampling_and_noise_together():
+    torch.manual_seed(0)
+    replicas = with_replicas(torch.full((2, 1), 400.0), sd=15, replicas=4000)[1:]
+    assert float(replicas.std()) == pytest.approx(math.sqrt(400 + 15**2), rel=0.05)
+
+
+def test_a_run_says_what_it_spent_and_gives_intervals_only_where_they_cover_the_noise(fix_noise):
+    sites, quick = {"north": table(600), "south": table(600, 1)}, [*PRIVATE, "federation.rounds=20"]
+    counted = fedcm.fit(sites, GRAPH, share=["A", "B"], overrides=quick)
+    assert "epsilon 3 at delta 1e-05" in counted.warnings[0] or "epsilon 2.99 at delta 1e-05" in counted.warnings[0]
+    assert counted.effect("A", "W").interval is not None
+    by_rows = fedcm.fit(sites, GRAPH, share=["Y"], overrides=quick)
+    effect = by_rows.effect("W", "Y", values=(0, 1))
+    assert (effect.estimate, effect.interval) == (pytest.approx(0.5, abs=0.15), None)
+    assert "no intervals" in by_rows.warnings[1]
+    assert "drowns the counts" in plan_for(table(), "federation.share=[B]", "privacy.epsilon=0.1").notes[1]
+
+
+@pytest.mark.parametrize(
+    ("graph", "overrides", "reason"),
+    [
+        ("discovered", PRIVATE, "doesn't cover discovery"),
+        (GRAPH, [*PRIVATE, "objective=wgan"], "shared critics"),
+        (GRAPH, [*PRIVATE, "dataset.noise_variance=0.1"], "draw of each true value"),
+        (GRAPH, ["privacy.epsilon=3", "dataset.types={A:binary,B:categorical,W:positive}"], 'for "B", "W", "Y"'),
+        (GRAPH, ["privacy.epsilon=0"], "privacy.epsilon=0 can't be used"),
+    ],
+)
+def test_what_the_budget_cannot_cover_is_refused(graph, overrides, reason):
+    with pytest.raises(ConfigError, match=reason):
+        fedcm.fit(table(), graph, overrides=overrides)
