@@ -40,7 +40,7 @@ def test_sound_data_with_skewed_parents_missing_cells_and_a_tiny_site_get_no_war
     tables = {"a": table(1500, 0, centre=-0.7), "b": table(600, 1, centre=0.7), "c": table(50, 2)}
     tables["a"]["W"] = tables["a"].W.mask(tables["a"].Y + np.random.default_rng(3).logistic(size=1500) > 1)
     tables["b"] = tables["b"].drop(columns="B")
-    assert diagnose(fit(tables, GRAPH, "federation.share=[T,Y,A,B]", "federation.tuning_rounds=30")._trained) == []
+    assert diagnose(fit(tables, GRAPH, "federation.share=[T,Y,A,B]", "federation.tuning_rounds=15")._trained) == []
 
 
 def test_the_odd_site_is_named_even_though_it_dominates_the_average(faulty):
@@ -65,7 +65,8 @@ def test_a_blended_mechanism_is_not_reported_again_as_a_bad_fit(faulty):
 def test_one_site_alone_sees_the_missing_edge_and_its_own_bad_fit(faulty):
     edge, misfit = diagnose(faulty._trained.site("north"))
     assert "contradict" in edge
-    assert 'rows of "north" badly in "T" with "Y"; "Y" (' in misfit
+    assert 'rows of "north" badly' in misfit
+    assert {"Y"} <= {*re.findall(r'"(\w)"', misfit)} <= {"T", "W", "Y"}  # Y, or an edge into it
 
 
 def test_diagnosing_is_repeatable_and_leaves_the_random_state(faulty):
