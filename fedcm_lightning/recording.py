@@ -41,7 +41,7 @@ def record(
             loggers = logging.enter_context(open_loggers(config, folder))
             trained, notes = work(Stages(settings.trainer, settings.seed, loggers, checkpoints))
             config = config | trained.settings.model_dump(include={"federation", "intervals"})
-            run = Run(trained, config, [*notes, *diagnose(trained)])
+            run = Run(trained, config, list(dict.fromkeys([*notes, *diagnose(trained)])))
             if folder:
                 storage.write(trained, config, run.warnings, folder)
         query = query_of(config)

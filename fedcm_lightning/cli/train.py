@@ -63,6 +63,11 @@ def _compare(prepared: "Prepared", query: Config) -> None:
         return
     if value is not None:
         print(f"True effect: {value:.4g}")
-    means = pd.concat(prepared.source.tables.values()).groupby(treatment)[outcome].mean()
+    means = (
+        pd.concat(prepared.source.tables.values())[[treatment, outcome]]
+        .astype(float)
+        .groupby(treatment)[outcome]
+        .mean()
+    )
     if before in means.index and after in means.index:
         print(f"Naive association: {means[after] - means[before]:.4g}")

@@ -1,6 +1,5 @@
 """Summaries in which no label, count, flag or moment rests on fewer rows than a site's `smallest` count."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +15,7 @@ MOST_HIDDEN = 0.05  # of a column's cells, which may be taken as missing because
 
 
 def guarded_summary(table: pd.DataFrame, types: Types, smallest: int) -> SiteSummary:
-    """Counts are rounded to multiples of `smallest`, so that no small one can be had by subtracting the others."""
+    """The same as `summarise` for each column that has no small group, apart from the counts of a quantity's values."""
     _require(len(table) >= smallest, "the table has fewer rows than that", smallest)
     columns = {str(name): _guarded(cells.to_frame(), types, smallest) for name, cells in table.items()}
     return SiteSummary(len(table), columns)
@@ -35,38 +34,43 @@ def require_wide_covariances(table: pd.DataFrame, smallest: int) -> None:
 
 
 def _guarded(column: pd.DataFrame, types: Types, smallest: int) -> ColumnSummary:
-    (name,) = column
+    (name,), rows = column, len(column)
     cells, exact = column[name].dropna(), summarise(column, types)
     if cells.empty:
         return exact.columns[name]
     if exact.columns[name].levels and isinstance(agree({"": exact}, [name], types)[name], Discrete):
-        kept, usable = _in_whole_groups(cells, smallest, labels_are_public=bool(declared_type(name, types).levels))
-        _require(len(kept) > 0, f'no level of "{name}" has that many rows', smallest)
+        kept, usable = _in_large_groups(cells, rows, smallest, bool(declared_type(name, types).levels))
         summary = summarise(kept.to_frame(), types).columns[name]
     else:
         kept, usable = _without_small_groups(cells.astype(float), smallest), len(cells)
         _require(len(kept) >= smallest, f'"{name}" has too few values', smallest)
         summary = replace(summarise(kept.to_frame(), types).columns[name], levels=[], counts=[])
-    observed = max(smallest, len(column) - _round_up(len(column) - usable, smallest))
-    if usable < len(column):
-        observed = min(observed, len(column) - 1)  # training has to know that there are gaps
-    zeros = min(summary.zeros, observed) // smallest * smallest
-    return replace(summary, observed=observed, zeros=zeros, beside_zero=_round_up(summary.beside_zero, smallest))
+    observed = rows - _at_least(rows - usable, smallest)  # training has to know that there are gaps, not how few
+    _require(observed >= smallest, f'"{name}" has too few values', smallest)
+    zeros = summary.zeros if observed - summary.zeros >= smallest else observed if summary.mean == 0 else 0
+    return replace(summary, observed=observed, zeros=zeros, beside_zero=_at_least(summary.beside_zero, smallest))
 
 
-def _in_whole_groups(cells: pd.Series, smallest: int, labels_are_public: bool) -> tuple[pd.Series, int]:
-    """A multiple of `smallest` cells of each level, and how many cells have a label that the others will know."""
+def _in_large_groups(cells: pd.Series, rows: int, smallest: int, labels_are_public: bool) -> tuple[pd.Series, int]:
+    """The cells to summarise, and how many have a label that the other sites will know.
+
+    Where a count is too small to send, the others are rounded down, or it could be had by subtracting them.
+    """
     groups = cells.groupby(cells.astype(object), sort=False)
     sizes = groups.transform("size")
-    usable = len(cells) if labels_are_public else int((sizes >= smallest).sum())
+    common = int((sizes >= smallest).sum())
+    _require(common > 0, f'no level of "{cells.name}" has that many rows', smallest)
     _require(
-        len(cells) - usable <= max(smallest - 1, MOST_HIDDEN * len(cells)),
+        labels_are_public or len(cells) - common <= max(smallest - 1, MOST_HIDDEN * len(cells)),
         f'too many cells of "{cells.name}" have labels that are rarer than that. Group them, or list all its levels '
         "in dataset.types",
         smallest,
     )
-    kept = cells[groups.cumcount() < sizes // smallest * smallest]
-    return kept.cat.remove_unused_categories() if isinstance(kept.dtype, pd.CategoricalDtype) else kept, usable
+    step = smallest if common < len(cells) or 0 < rows - len(cells) < smallest else 1
+    kept = cells[groups.cumcount() < sizes // step * step]
+    if isinstance(kept.dtype, pd.CategoricalDtype):
+        kept = kept.cat.remove_unused_categories()
+    return kept, len(cells) if labels_are_public else common
 
 
 def _without_small_groups(values: pd.Series, smallest: int) -> pd.Series:
@@ -84,8 +88,8 @@ def _is_small(counts: np.ndarray, smallest: int) -> np.ndarray:
     return (counts > 0) & (counts < smallest)
 
 
-def _round_up(count: int, step: int) -> int:
-    return math.ceil(count / step) * step
+def _at_least(count: int, smallest: int) -> int:
+    return count and max(count, smallest)
 
 
 def _require(holds: bool, otherwise: str, smallest: int) -> None:

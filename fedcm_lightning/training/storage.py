@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import torch
 import yaml
@@ -23,7 +22,7 @@ from fedcm_lightning.models.rows import Rows, side_by_side
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Config, Settings
-from fedcm_lightning.training.folder import MANIFEST, UNFINISHED
+from fedcm_lightning.training.folder import MANIFEST, UNFINISHED, subfolders
 from fedcm_lightning.training.simulation import Trained
 
 FORMAT = 1
@@ -37,7 +36,7 @@ def write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) 
     _write_json(folder / "model.json", _structure(trained))
     _write_json(folder / "history.json", trained.history)
     weights = _modules(trained.dcm, trained.proxies.values()).state_dict()
-    names = _subfolders(trained.sites)
+    names = subfolders(trained.sites)
     for index, site in enumerate(trained.sites):
         home, rows = folder / "sites" / names[site], trained.rows.site(index)
         home.mkdir(parents=True, exist_ok=True)
@@ -71,6 +70,18 @@ def read(folder: Path) -> tuple[Trained, Config, list[str]]:
         return _read_trained(folder, config, homes), config, manifest["warnings"]
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError, yaml.YAMLError) as error:
         raise RunFolderError(f"The run folder {folder} is damaged: {type(error).__name__}: {error}") from error
+
+
+def gather(folders: Sequence[Path]) -> tuple[Trained, list[str]]:
+    """One run, and all its warnings, from the folders that the sites of one study wrote."""
+    manifests = [_read_json(folder / MANIFEST) for folder in folders]
+    homes = {
+        site: folder / "sites" / name
+        for folder, manifest in zip(folders, manifests, strict=True)
+        for site, name in manifest["sites"].items()
+    }
+    config = yaml.safe_load((folders[0] / "config.yaml").read_text(encoding="utf-8"))
+    return _read_trained(folders[0], config, homes), [note for each in manifests for note in each["warnings"]]
 
 
 def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Trained:
@@ -132,15 +143,6 @@ def _untrained(structure: Mapping[str, Any], study: Study, settings: Settings) -
 
 def _modules(dcm: DCM, proxies: Iterable[Generator]) -> nn.Module:
     return nn.ModuleDict({"dcm": dcm, "proxies": nn.ModuleList(proxies)})
-
-
-def _subfolders(sites: Sequence[str]) -> dict[str, str]:
-    """A name that is safe on any file system, and distinct even where letter case doesn't count."""
-    names: dict[str, str] = {}
-    for index, site in enumerate(sites):
-        name = quote(site, safe="").strip(".")[:100]
-        names[site] = name if name and name.lower() not in map(str.lower, names.values()) else f"{name}+{index}"
-    return names
 
 
 def _version() -> str | None:

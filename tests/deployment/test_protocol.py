@@ -199,7 +199,7 @@ def test_discovery_missing_columns_and_missing_cells(consortium):
     table = pd.DataFrame({"a": a, "b": b, "c": a + b + rest})
     sites = consortium({"north": table[:300], "south": table[300:]}, discovery=True)
     sites.launch(None, "anchored.error_variance=0")
-    assert sites.study.partial.to_text().split() == "a -> c b -> c".split()
+    assert sites.study.partial.to_text().strip().splitlines() == ["a -> c", "b -> c"]
     table[300:].drop(columns="b").assign(a=table["a"].mask(table["c"] > 2)).to_csv(sites.folder / "south" / "table.csv")
     sites.launch("a -> c\nb -> c", "federation.rounds=30", checkpoint="second.pt")
     assert sites.run("south").effect("b", "c", values=(0, 1)).estimate == pytest.approx(1, abs=0.25)

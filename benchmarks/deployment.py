@@ -1,0 +1,117 @@
+"""A consortium of real processes against the simulation: its answer, its cost, and what faults do to it."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import fedcm_lightning as fedcm
+from benchmarks.accuracy import NHEFS
+from benchmarks.consortium import Consortium, Network, until
+from benchmarks.harness import Bench, main, show
+from fedcm_lightning.data.synthetic import LinearSCM
+from fedcm_lightning.graph import ADMG
+
+SITES = ("north", "south", "west")
+GRAPH = "W -> T\nW -> Y\nT -> Y"
+QUICK = ["objective=likelihood", "federation.tuning_rounds=0"]
+MARKER = 47.1234567
+
+
+@contextmanager
+def consortium_of(table: pd.DataFrame, seed: int) -> Iterator[tuple[Consortium, dict[str, pd.DataFrame]]]:
+    shuffled = table.sample(frac=1, random_state=seed)
+    tables = {site: shuffled[index :: len(SITES)] for index, site in enumerate(SITES)}
+    with tempfile.TemporaryDirectory() as folder, Network(Path(folder)) as network:
+        yield Consortium(network, tables, share="all", keep_payloads=True), tables
+
+
+def synthetic(rows: int) -> pd.DataFrame:
+    return LinearSCM.random(ADMG.parse(GRAPH), seed=0, binary=["T"]).sample(rows, seed=0)
+
+
+def site_run(consortium: Consortium, site: str, result: dict) -> fedcm.Run:
+    return fedcm.load(consortium.kits / site / "runs" / result["study"])
+
+
+def nhefs(bench: Bench) -> None:
+    """The effect of quitting on weight at each site, with a marker planted in one row."""
+    table = pd.read_csv(bench.data / "nhefs/NHEFS.csv")
+    table.loc[0, ["wt71", "exercise"]] = MARKER, 77
+    with consortium_of(table, bench.first_seed) as (consortium, tables):
+        consortium.launch(NHEFS, "study", *bench.overrides)
+        result, simulated = consortium.result("study"), bench.fit(tables, NHEFS).effect("qsmk", "wt82_71")
+        for site in SITES:
+            ours, theirs = site_run(consortium, site, result).effect("qsmk", "wt82_71"), simulated.sites[site]
+            show(site, deployed=ours.estimate, simulated=theirs.estimate, gap=abs(ours.estimate - theirs.estimate))
+            show(f"{site}, intervals", deployed=ours.interval, simulated=theirs.interval)
+        (home,) = (site for site in SITES if 0 in tables[site].index)
+        markers = [str(MARKER).encode(), np.float64(MARKER).tobytes(), b", 77]"]
+        show("marker", files_that_hold_it=len(consortium.files_that_hold(markers, home, "study")))
+
+
+def cost(bench: Bench) -> None:
+    """A whole round of one step on few rows, with its checks, average, logs and checkpoint, against an empty one."""
+    rounds, ours, empty = 40, [], []
+    tiny = [*QUICK, f"federation.rounds={rounds}", "federation.local_steps=1", "intervals.replicas=0"]
+    with consortium_of(synthetic(120), bench.first_seed) as (consortium, _):
+        folder = consortium.network.folder
+        for site in SITES:
+            (consortium.kits / site / "policy.yaml").write_text("dataset: {path: table.csv}\nshare: all")
+        for repeat in bench.seeds(2):
+            consortium.launch("T -> Y", f"study{repeat}", *tiny, "model.hidden=[220,220]")
+            consortium.result(f"study{repeat}")
+            metrics = pd.read_csv(folder / f"study{repeat}" / "metrics.csv")
+            floats = int(metrics["proxies/bytes_sent"].max()) // 4
+            consortium.network.run("benchmarks.empty_flare", str(len(SITES)), str(floats), str(rounds))
+            ours += metrics["proxies/seconds"].tolist()[1:]
+            empty += json.loads((folder / "empty_rounds.json").read_text())[1:]
+    show(
+        "seconds a round",
+        floats=floats,
+        ours=np.median(ours),
+        empty=np.median(empty),
+        ratio=np.median(ours) / np.median(empty),
+    )
+
+
+def faults(bench: Bench) -> None:
+    """First a site is killed and stays away for a while. Then the coordinator is killed, and the launcher with it."""
+    rounds, network_settings = 120, ["deployment.patience=20"]
+    settings = [*QUICK, f"federation.rounds={rounds}", "federation.share=[Y]"]
+    with consortium_of(synthetic(1500), bench.first_seed) as (consortium, tables):
+        network, simulated = consortium.network, bench.fit(tables, GRAPH, overrides=settings).effect("T", "Y")
+
+        def report(case: str, folder: str) -> None:
+            result = consortium.result(folder)
+            effect = site_run(consortium, "south", result).effect("T", "Y").estimate
+            show(
+                case,
+                rounds=len(result["rounds"]),
+                without_south=sum("south" in each["missing"] for each in result["rounds"]),
+                sent_twice=len(consortium.rounds_sent("north", result["study"])) - rounds,
+                sites_finished=len(result["finished"]),
+                effect_gap=abs(effect - simulated.sites["south"].estimate),
+            )
+
+        consortium.launch(GRAPH, "site", *settings, *network_settings)
+        consortium.after_rounds("south", 5)
+        network.kill("south")
+        until(lambda: "goes on without it" in network.output("launch"))
+        consortium.start("south")
+        report("site killed", "site")
+
+        consortium.launch(GRAPH, "coordinator", *settings)
+        consortium.after_rounds("north", rounds // 2)
+        network.kill("coordinator", "launch")
+        consortium.start("coordinator")
+        consortium.launch(GRAPH, "coordinator", *settings)
+        report("coordinator killed", "coordinator")
+
+
+if __name__ == "__main__":
+    main(__doc__, {each.__name__: each for each in (nhefs, cost, faults)})

@@ -1,0 +1,42 @@
+"""The job that opens a line to one site. As a script, `... ADMIN_FOLDER JOB_FOLDER SITE` submits one."""
+
+import sys
+import time
+from pathlib import Path
+
+from fedcm_lightning.deployment.flare.processes import ADMIN, DOORWAY, RELAY, write_json
+
+TASK = "message"
+POLL_SECONDS = 0.05
+_STATUS_SECONDS = 0.5
+
+
+def write_job(folder: Path, site: str, socket: Path) -> None:
+    """Configuration alone: the classes are those of the installed package."""
+    relay = {"id": "relay", "path": RELAY, "args": {"socket": str(socket), "site": site}}
+    server = {"server": {"task_request_interval": POLL_SECONDS}, "workflows": [relay]}
+    client = {"executors": [{"tasks": [TASK], "executor": {"path": DOORWAY, "args": {}}}]}
+    meta = {"name": site, "min_clients": 1, "deploy_map": {"relay": ["server"], "doorway": [site]}}
+    write_json(folder / "meta.json", meta)
+    write_json(folder / "relay" / "config" / "config_fed_server.json", {"format_version": 2} | server)
+    write_json(folder / "doorway" / "config" / "config_fed_client.json", {"format_version": 2} | client)
+
+
+def submit(admin: str, job: str, site: str) -> str | None:
+    """Wait for the site, and then for the job to run. Gives the reason if it doesn't."""
+    from nvflare.fuel.flare_api.flare_api import new_secure_session
+
+    session = new_secure_session(ADMIN, admin)
+    try:
+        while site not in (each.name for each in session.get_connected_client_list()):
+            time.sleep(_STATUS_SECONDS)
+        job_id = session.submit_job(job)
+        while (meta := session.get_job_meta(job_id))["status"] in ("SUBMITTED", "DISPATCHED"):
+            time.sleep(_STATUS_SECONDS)
+    finally:
+        session.close()
+    return None if meta["status"] == "RUNNING" else f"{meta['status']}: {meta.get('job_deploy_detail')}"
+
+
+if __name__ == "__main__":
+    sys.exit(submit(*sys.argv[1:]))

@@ -1,0 +1,53 @@
+"""The launcher's end of the line to one site."""
+
+import time
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from fedcm_lightning.deployment.flare.jobs import write_job
+from fedcm_lightning.deployment.flare.processes import Door, running
+
+_CHECK_SECONDS = 0.2
+_START_SECONDS = 30.0  # for a job that FLARE says is running to call back
+_REDIAL_SECONDS = 1.0
+
+
+class FlareLine:
+    """Sends a request until it is answered, with a new job whenever the site or the coordinator has restarted."""
+
+    def __init__(self, admin: Path, site: str) -> None:
+        self.admin, self.site = admin, site
+        self._connection: Connection | None = None
+        self._closed = False
+
+    def __call__(self, request: bytes) -> bytes:
+        while not self._closed:
+            with suppress(EOFError, OSError):
+                if connection := self._connection or self._dial():
+                    self._connection = connection
+                    connection.send_bytes(request)
+                    while not self._closed:
+                        if connection.poll(_CHECK_SECONDS):
+                            return connection.recv_bytes()
+            self._connection = None
+            time.sleep(_REDIAL_SECONDS)
+        raise EOFError(f"The line to {self.site} was closed.")
+
+    def close(self) -> None:
+        """Dropping the connection ends the job."""
+        self._closed, self._connection = True, None
+
+    def _dial(self) -> Connection | None:
+        """FLARE's admin session runs in a process of its own, because it doesn't survive the server's restart."""
+        with closing(Door()) as door:
+            write_job(job := door.path.with_name("job"), self.site, door.path)
+            arguments = [str(self.admin), str(job), self.site]
+            with running("fedcm_lightning.deployment.flare.jobs", arguments, self.admin / "console.txt") as submitter:
+                submitted = time.monotonic()
+                while not (self._closed or submitter.poll() or time.monotonic() - submitted > _START_SECONDS):
+                    if connection := door.accept(_CHECK_SECONDS):
+                        return connection
+                    if submitter.returncode is None:
+                        submitted = time.monotonic()
+        return None

@@ -1,0 +1,75 @@
+"""What a site remembers of what it sent: the log for people, and the releases that used up its privacy budget."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+
+from fedcm_lightning.deployment.messages import Message
+from fedcm_lightning.deployment.policy import Budget
+from fedcm_lightning.errors import PolicyError
+from fedcm_lightning.recording import digest
+from fedcm_lightning.settings import Privacy
+
+SENT = "sent.jsonl"
+_SPENT = "spent.json"
+
+
+def log_sent(kit: Path, study: str | None, reply: Message, payload: bytes, keep_payload: bool) -> None:
+    """One line for each message, written before the message leaves."""
+    checksum = hashlib.sha256(payload).hexdigest()
+    if keep_payload:
+        _write(kit / "sent" / f"{checksum}.safetensors", payload)
+    entry = {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "study": study,
+        "kind": reply.kind,
+        "content": reply.body,
+        "tensors": ["x".join(map(str, each.shape)) for each in reply.tensors],
+        "bytes": len(payload),
+        "sha256": checksum,
+    }
+    with (kit / SENT).open("a", encoding="utf-8") as log:
+        log.write(json.dumps(entry, ensure_ascii=False) + "\n")
+
+
+class Releases:
+    """A private study's messages, on disk. Asked again, a site repeats itself: fresh noise would spend more."""
+
+    def __init__(self, kit: Path, study: str) -> None:
+        self.folder = kit / "releases" / study
+
+    def charge(self, privacy: Privacy, budget: Budget | None) -> None:
+        """Count a study's whole budget as spent, before its first release. Studies add up."""
+        if (self.folder / _SPENT).exists():
+            return
+        cost = privacy.model_dump(include={"epsilon", "delta"})
+        earlier = [json.loads(each.read_bytes()) for each in self.folder.parent.glob(f"*/{_SPENT}")]
+        for key, allowed in budget.model_dump().items() if budget else ():
+            spent = math.fsum(each[key] for each in earlier)
+            if spent + cost[key] > allowed * (1 + 1e-9):
+                left = max(0, allowed - spent)
+                raise PolicyError(f"its `budget` has {key} {left:.3g} left, and the study asks for {cost[key]:g}")
+        _write(self.folder / _SPENT, json.dumps(cost).encode())
+
+    def pin(self, name: str, terms: object) -> None:
+        """The noise was calibrated to these terms, so they can't change later."""
+        if self._once(name, lambda: digest(terms).encode()) != digest(terms).encode():
+            raise PolicyError(f"the {name} of this private study changed after its first release")
+
+    def once(self, name: str, release: Callable[[], Message]) -> Message:
+        return Message.from_bytes(self._once(f"{name}.safetensors", lambda: release().to_bytes()))
+
+    def _once(self, name: str, make: Callable[[], bytes]) -> bytes:
+        if not (path := self.folder / name).exists():
+            _write(path, make())
+        return path.read_bytes()
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.draft")
+    draft.write_bytes(content)
+    draft.replace(path)

@@ -1,0 +1,89 @@
+"""A site's policy file: its table, and what it lets a study ask."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+import yaml
+from pydantic import PositiveFloat, PositiveInt, ValidationError
+
+from fedcm_lightning.data import TableSettings, read_sites
+from fedcm_lightning.data.declared import Types, entry_for
+from fedcm_lightning.data.labels import listing, name_key
+from fedcm_lightning.data.layout import read_table, select
+from fedcm_lightning.deployment.kits import POLICY, TEMPLATE
+from fedcm_lightning.errors import ConfigError, PolicyError, closest
+from fedcm_lightning.settings import Section
+
+_SET_BY_THE_STUDY = ("name", "site_column", "sites", "types", "per_site")
+READING = [each.name for each in fields(TableSettings) if each.name not in _SET_BY_THE_STUDY]
+_DEFAULTS = yaml.safe_load(TEMPLATE.read_text(encoding="utf-8"))
+
+Names = Literal["all"] | list[str]
+
+
+class Budget(Section):
+    epsilon: PositiveFloat
+    delta: PositiveFloat
+
+
+class Policy(Section):
+    dataset: dict[str, Any]
+    share: Names
+    columns: Names
+    discovery: bool
+    smallest_count: PositiveInt
+    budget: Budget | None
+    keep_payloads: bool
+
+    @classmethod
+    def read(cls, kit: Path) -> "Policy":
+        """Its `dataset.path` is made to start from the kit."""
+        file = kit / POLICY
+        try:
+            stated = yaml.safe_load(file.read_text(encoding="utf-8-sig")) or {}
+            policy = cls.model_validate(_DEFAULTS | stated if isinstance(stated, dict) else stated)
+        except (yaml.YAMLError, UnicodeError) as error:
+            raise ConfigError(f"{file} isn't YAML in UTF-8: {error}") from error
+        except ValidationError as error:
+            raise ConfigError(f"{file}: {_fault(error)}") from error
+        if unknown := [key for key in policy.dataset if key not in READING]:
+            raise ConfigError(f'{file}: dataset takes no "{unknown[0]}"{closest(unknown[0], READING)}.')
+        path = kit / Path(str(policy.dataset.get("path") or "")).expanduser()
+        if not path.is_file():
+            raise ConfigError(f"{file}: set dataset.path to this site's table. {path} is no file.")
+        return policy.model_copy(update={"dataset": policy.dataset | {"path": str(path)}})
+
+    def admit(self, columns: Collection[str], shared: Collection[str], private: bool) -> None:
+        """Refuse a study that reads or shares too much. Mechanisms go by column: a node's name is the study's choice."""
+        if beyond := _beyond(columns, self.columns):
+            raise PolicyError(f"it doesn't let a study read {listing(beyond)} (`columns`)")
+        if beyond := _beyond(shared, self.share):
+            offered = listing(self.share) or "none"
+            raise PolicyError(f"it doesn't share the mechanism of {listing(beyond)} (`share` has {offered})")
+        if self.budget and not private:
+            raise PolicyError("it admits only studies with differential privacy (`budget`). Set privacy.epsilon")
+
+    def table(self, columns: Sequence[str] | None, types: Types) -> pd.DataFrame:
+        """The cleaned table, with those of `columns` that it has. None stands for all that a study may read."""
+        settings = TableSettings(**self.dataset)
+        wanted = columns if columns is not None or self.columns == "all" else self.columns
+        raw = read_table(Path(str(settings.path)), settings, wanted)
+        present = list(select(raw, settings, wanted).cells.columns) or list(wanted or ())
+        declared = {name: entry for name in present if (entry := entry_for(name, types)) is not None}
+        (table,) = read_sites(replace(settings, types=declared), present).values()
+        return table
+
+
+def _beyond(asked: Collection[str], allowed: Names) -> list[str]:
+    return [] if allowed == "all" else sorted(name for name in asked if name_key(name) not in map(name_key, allowed))
+
+
+def _fault(error: ValidationError) -> str:
+    fault = error.errors()[-1]
+    key = str(fault["loc"][0]) if fault["loc"] else "the file"
+    if fault["type"] == "extra_forbidden" and len(fault["loc"]) == 1:
+        return f'there is no setting "{key}"{closest(key, _DEFAULTS)}.'
+    return f"{key} can't be used: {fault['msg']} ({'.'.join(map(str, fault['loc'][:2]))})."

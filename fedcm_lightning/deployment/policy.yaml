@@ -1,0 +1,9 @@
+# What this site will do. It is read again for every request, and it never leaves this machine.
+dataset:
+  path: null          # this site's table, from this folder; the other reading settings (missing, rename, ...) go here too
+share: []             # the columns whose mechanisms may be sent: a list, or all
+columns: all          # the columns that a study may read and summarise: a list, or all
+discovery: false      # whether the covariances of those columns may be sent, to discover a graph
+smallest_count: 5     # the fewest rows that a label, a count or a moment in a summary may rest on
+budget: null          # {epsilon: 3, delta: 1.0e-5} admits only private studies, up to this total over all of them
+keep_payloads: false  # keep the exact bytes of every message in sent/, beside sent.jsonl
