@@ -11,7 +11,7 @@ import anchored
 from fedcm_lightning.config import compose_config
 from fedcm_lightning.data import summarise
 from fedcm_lightning.deployment import require_flare
-from fedcm_lightning.errors import FedcmWarning
+from fedcm_lightning.errors import ConfigError, FedcmWarning
 from fedcm_lightning.federation.study import Study
 from fedcm_lightning.privacy.summary import private_summary
 from fedcm_lightning.privacy.training import gaps_note
@@ -76,6 +76,8 @@ def fit(
 def prepare(config: Config, frames: Frames | None = None, say: Say = lambda text: None) -> Prepared:
     settings = Settings.of(config)
     config, private = config | {"seed": settings.seed}, settings.privacy.epsilon is not None
+    if settings.deployment.kit is not None:
+        raise ConfigError("deployment.kit names a real consortium. Start a study on it with fedcm-launch.")
     if settings.federation.engine == "flare":
         require_flare()
     if private and frames is None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from fedcm_lightning.federation.study import Study
 from fedcm_lightning.federation.tuning import choose_strength
 from fedcm_lightning.privacy.counts import pool
 from fedcm_lightning.privacy.plan import Plan
+from fedcm_lightning.privacy.summary import private_summary
 from fedcm_lightning.recording import check_query, digest
 from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.training.agreement import Say, checked_graph, settle
@@ -49,9 +51,12 @@ class Coordinator:
     def agree(self) -> Study:
         progress = self.progress
         if progress.agreement is None:
-            found = self.graph or discover(self.config, self._join(Kind.COVARIANCES, lambda reply: reply.body))
-            summaries = self._join(Kind.SUMMARY, vetted_summary)
-            study, notes = settle(self.config, self.settings, found, summaries, self.say)
+            self._try_without_rows()
+            sites = self._join(Kind.OFFER, self.roll.lines, lambda reply: None)
+            found = self.graph or discover(self.config, self._join(Kind.COVARIANCES, sites, lambda reply: reply.body))
+            study, notes = settle(
+                self.config, self.settings, found, self._join(Kind.SUMMARY, sites, vetted_summary), self.say
+            )
             check_query(self.config, study)
             progress.notes, progress.agreement = [*progress.notes, *notes], Agreement.on(study).model_dump()
             self._save_if_private()
@@ -75,10 +80,10 @@ class Coordinator:
             self._rounds(stand_in, settings.federation.rounds, log)
         progress.round = settings.federation.rounds
 
-    def finish(self, enough: Callable[[Collection[str]], bool] = lambda sites: True) -> Answers[None]:
+    def finish(self) -> Answers[None]:
         """Hand the sites the final proxies. They answer when their causal models are trained."""
         request = self._request(Kind.FINISH, notes=self.progress.warnings, history=self.progress.history)
-        return self.roll.ask(request, self.study.sites, lambda site, reply: None, enough)
+        return self.roll.ask(request, self.study.sites, lambda site, reply: None)
 
     def _save_if_private(self) -> None:
         """Until its first round, only a private study has something to lose: the budget that it was charged."""
@@ -90,25 +95,28 @@ class Coordinator:
         at = Position(progress.stage, progress.round, progress.chosen)
         return Message(kind, {"brief": self.brief, "agreement": progress.agreement, "at": at, **more}, progress.average)
 
-    def _join(self, kind: Kind, accept: Callable[[Message], T]) -> dict[str, T]:
-        answers = self.roll.ask(self._request(kind), self.roll.lines, lambda site, reply: accept(reply))
-        self._note_missing(kind, answers)
-        return answers.accepted
+    def _try_without_rows(self) -> None:
+        """A mistake in a private study should show before the sites' budgets are charged."""
+        if self.graph and self.settings.privacy.epsilon is not None:
+            empty = pd.DataFrame(columns=list(self.graph.all_columns))
+            summary = private_summary(empty, self.config["dataset"].get("types"), self.settings.privacy)
+            check_query(self.config, settle(self.config, self.settings, self.graph, {"": summary}, lambda _: None)[0])
 
-    def _note_missing(self, kind: Kind, answers: Answers[Any]) -> None:
+    def _join(self, kind: Kind, sites: Collection[str], accept: Callable[[Message], T]) -> dict[str, T]:
+        """A request that is made once. The study goes on without the sites that miss it."""
+        answers = self.roll.ask(self._request(kind), sites, lambda site, reply: accept(reply))
         self.progress.notes += [
             f'The study goes without the {kind} message of site "{site}" ({reason}), so its rows are left out.'
             for site, reason in answers.missing.items()
         ]
+        return answers.accepted
 
     def _pool_counts(self) -> Plan:
         plan, agreement = Plan.of(self.study, self.settings), self.progress.agreement or {}
         if plan.tables and not agreement["counts"]:
             shapes = [(math.prod(each),) for each in plan.tables.values()]
-            request = self._request(Kind.COUNTS)
-            answers = self.roll.ask(request, self.study.sites, lambda site, reply: vetted_tensors(reply, shapes))
-            self._note_missing(Kind.COUNTS, answers)
-            agreement["counts"] = pool(plan, answers.accepted)
+            released = self._join(Kind.COUNTS, self.study.sites, lambda reply: vetted_tensors(reply, shapes))
+            agreement["counts"] = pool(plan, released)
         return plan
 
     def _stand_in(self, settings: Settings) -> Rounds:

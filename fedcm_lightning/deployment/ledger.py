@@ -41,18 +41,24 @@ class Releases:
     def __init__(self, kit: Path, study: str) -> None:
         self.folder = kit / "releases" / study
 
-    def charge(self, privacy: Privacy, budget: Budget | None) -> None:
-        """Count a study's whole budget as spent, before its first release. Studies add up."""
-        if (self.folder / _SPENT).exists():
-            return
-        cost = privacy.model_dump(include={"epsilon", "delta"})
-        earlier = [json.loads(each.read_bytes()) for each in self.folder.parent.glob(f"*/{_SPENT}")]
+    def require_affordable(self, privacy: Privacy, budget: Budget | None) -> None:
+        """The budgets of a site's studies add up."""
+        others = [
+            json.loads(each.read_bytes())
+            for each in self.folder.parent.glob(f"*/{_SPENT}")
+            if each.parent != self.folder
+        ]
         for key, allowed in budget.model_dump().items() if budget else ():
-            spent = math.fsum(each[key] for each in earlier)
-            if spent + cost[key] > allowed * (1 + 1e-9):
-                left = max(0, allowed - spent)
-                raise PolicyError(f"its `budget` has {key} {left:.3g} left, and the study asks for {cost[key]:g}")
-        _write(self.folder / _SPENT, json.dumps(cost).encode())
+            spent, asked = math.fsum(each[key] for each in others), getattr(privacy, key)
+            if spent + asked > allowed * (1 + 1e-9):
+                raise PolicyError(
+                    f"its `budget` has {key} {max(0, allowed - spent):.3g} left, and the study asks for {asked:g}"
+                )
+
+    def charge(self, privacy: Privacy, budget: Budget | None) -> None:
+        """Count a study's whole budget as spent, before its first release."""
+        self.require_affordable(privacy, budget)
+        self._once(_SPENT, lambda: privacy.model_dump_json(include={"epsilon", "delta"}).encode())
 
     def pin(self, name: str, terms: object) -> None:
         """The noise was calibrated to these terms, so they can't change later."""

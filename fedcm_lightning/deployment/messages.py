@@ -15,6 +15,7 @@ from torch import Tensor
 class Kind(StrEnum):
     """A reply has its request's kind, or one of the last two."""
 
+    OFFER = "offer"  # nothing is sent or charged until the sites have accepted it
     COVARIANCES = "covariances"
     SUMMARY = "summary"
     COUNTS = "counts"

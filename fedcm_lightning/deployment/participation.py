@@ -24,12 +24,15 @@ from fedcm_lightning.training.discovery import without_dropped_cells
 from fedcm_lightning.training.folder import MANIFEST
 from fedcm_lightning.training.simulation import Trained, train_causal_models
 from fedcm_lightning.training.stages import Stages, find_device
+from fedcm_lightning.training.storage import installed_version
 
 RUNS = "runs"
 
 
 class Participation:
     def __init__(self, site: str, brief: Brief, policy: Policy, config: Config, kit: Path, say: Say) -> None:
+        if brief.release != installed_version():
+            raise PolicyError(f"it runs release {installed_version()}, and the coordinator {brief.release}")
         self.site, self.brief, self.policy, self.say = site, brief, policy, say
         self.folder = kit / RUNS / brief.name
         self.config = config | {"output_dir": str(self.folder), "dataset": config["dataset"] | policy.dataset}
@@ -132,8 +135,8 @@ class Participation:
                 if unknown.any():
                     table[name] = table[name].mask(unknown)
                     self.notes.append(
-                        f'"{name}" is taken as missing in {unknown.sum()} of the rows of "{self.site}", whose labels are '
-                        "rarer than its smallest_count. To use them, list all the column's levels in dataset.types."
+                        f'"{name}" is taken as missing in {unknown.sum()} of the rows of "{self.site}", whose '
+                        "labels are rarer than its smallest_count. To use them, list all the levels in dataset.types."
                     )
             if name in table and name not in self.study.incomplete and table[name].isna().any():
                 raise DataError(f'"{name}" no longer fits the agreed schema. Declare its type, and launch a new study.')

@@ -57,7 +57,7 @@ class Policy(Section):
         return policy.model_copy(update={"dataset": policy.dataset | {"path": str(path)}})
 
     def admit(self, columns: Collection[str], shared: Collection[str], private: bool) -> None:
-        """Refuse a study that reads or shares too much. Mechanisms go by column: a node's name is the study's choice."""
+        """Refuse a study that reads or shares too much. Mechanisms go by column: the study names the nodes."""
         if beyond := _beyond(columns, self.columns):
             raise PolicyError(f"it doesn't let a study read {listing(beyond)} (`columns`)")
         if beyond := _beyond(shared, self.share):

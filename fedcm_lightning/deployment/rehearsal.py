@@ -37,13 +37,16 @@ def rehearse(config: Config, tables: Mapping[str, pd.DataFrame], stages: Stages,
     config["dataset"] = config["dataset"] | {
         "types": _numbered_categories(tables) | (config["dataset"].get("types") or {})
     }
-    with tempfile.TemporaryDirectory(prefix="fedcm-") as scratch:
-        kits = provision(list(tables), "localhost", free_port(), Path(scratch) / "kits")
+    with tempfile.TemporaryDirectory(prefix="fedcm-", ignore_cleanup_errors=True) as scratch:
+        kits = provision(list(tables), "localhost", _free_port(), Path(scratch) / "kits")
         for site, table in tables.items():
             _furnish(kits[site], table)
         say(f"Starting a coordinator and {len(tables)} sites.")
         kit = Kit.open(kits[COORDINATOR], coordinates=True)
-        with _services(kits, config) as services, flare_roll(kit, Settings.of(config), _watching(services)) as roll:
+        with (
+            _services(kits, config, scratch) as services,
+            flare_roll(kit, Settings.of(config), _watching(services)) as roll,
+        ):
             coordinator = Coordinator(config, roll, (stages.checkpoints or Path(scratch)) / CHECKPOINT, lambda _: None)
             coordinator.agree()
             train(coordinator, stages)
@@ -55,7 +58,7 @@ def rehearse(config: Config, tables: Mapping[str, pd.DataFrame], stages: Stages,
     return replace(trained, settings=trained.settings.model_copy(update={"trainer": stages.hardware})), notes
 
 
-def free_port() -> int:
+def _free_port() -> int:
     with socket.create_server(("localhost", 0)) as probe:
         return probe.getsockname()[1]
 
@@ -80,13 +83,15 @@ def _furnish(kit: Path, table: pd.DataFrame) -> None:
 
 
 @contextmanager
-def _services(kits: Mapping[str, Path], config: Config) -> Iterator[dict[Path, Popen[bytes]]]:
+def _services(kits: Mapping[str, Path], config: Config, scratch: str) -> Iterator[dict[Path, Popen[bytes]]]:
     hardware = [f"trainer.{key}={json.dumps(value)}" for key, value in config["trainer"].items()]
     with ExitStack() as stack:
         services = {}
         for party, kit in kits.items():
             command, more = ("coordinator", []) if party == COORDINATOR else ("site", [*hardware, "report=false"])
-            services[kit] = stack.enter_context(running(f"fedcm_lightning.cli.{command}", more, kit / _CONSOLE))
+            services[kit] = stack.enter_context(
+                running(f"fedcm_lightning.cli.{command}", more, kit / _CONSOLE, {"TMPDIR": scratch})
+            )
         try:
             yield services
         except (DeploymentError, PolicyError) as error:  # the consoles are about to be deleted

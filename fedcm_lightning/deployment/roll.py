@@ -42,7 +42,7 @@ class Roll:
         Once `min_sites` have answered and they are `enough`, the others have `patience`. A site that ran out of it
         isn't waited for again until it has answered. Only in a round may a site fail without stopping the study.
         """
-        payload, answers = request.to_bytes(), Answers[T]()
+        payload, answers, fewest = request.to_bytes(), Answers[T](), min(self.limits.min_sites, len(sites))
         pending = {self._workers[site].submit(self.lines[site], payload): site for site in sites}
         deadline, quorate = time.monotonic() + self.limits.give_up, False
         while (left := deadline - time.monotonic()) > 0 and self._awaited(pending, quorate, request.kind):
@@ -51,9 +51,8 @@ class Roll:
                 self.say(f"Waiting for {', '.join(pending.values())}.")
             for future in done:
                 self._receive(pending.pop(future), future.result(), request.kind, accept, answers)
-            if not quorate and len(answers.accepted) >= min(self.limits.min_sites, len(sites)):
-                if quorate := enough(answers.accepted):
-                    deadline = time.monotonic() + self.limits.patience
+            if not quorate and len(answers.accepted) >= fewest and enough(answers.accepted):
+                deadline, quorate = time.monotonic() + self.limits.patience, True
         self._give_up_on(pending, answers)
         if not quorate:
             reasons = "; ".join(f'"{site}": {reason}' for site, reason in answers.missing.items())
@@ -86,7 +85,7 @@ class Roll:
                 raise PolicyError(f'The policy of site "{site}" refuses the study: {reply.body["reason"]}.')
             if reply.kind == Kind.FAILED:
                 failure = f"it failed with a {reply.body['reason']}, which its own console explains"
-                if kind in (Kind.COVARIANCES, Kind.SUMMARY, Kind.COUNTS):
+                if kind in (Kind.OFFER, Kind.COVARIANCES, Kind.SUMMARY, Kind.COUNTS):
                     raise DeploymentError(f'Site "{site}" can\'t join: {failure}.')
                 raise ValueError(failure)
             answers.accepted[site] = accept(site, reply)

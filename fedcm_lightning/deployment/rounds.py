@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fedcm_lightning.errors import TrainingError
 from fedcm_lightning.federation.aggregate import update_of
@@ -34,6 +35,9 @@ class Position(NamedTuple):
 
 
 class Rounds:
+    at: Position
+    _optimizers: list[Optimizer]
+
     def __init__(self, build: Callable[[], LocalTraining]) -> None:
         self._build = build
         self._reset()

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from fedcm_lightning.deployment.flare import processes
@@ -35,5 +36,16 @@ def serve_site(kit: Kit, answer: Callable[[bytes], bytes], say: Callable[[str], 
             with processes.client(kit.workspace, name, door.path) as client:
                 while client.poll() is None:
                     if connection := door.accept(_CHECK_SECONDS):
-                        with suppress(EOFError, OSError), connection:
-                            connection.send_bytes(answer(connection.recv_bytes()))
+                        _serve_one(connection, answer)
+
+
+def _serve_one(connection: Connection, answer: Callable[[bytes], bytes]) -> None:
+    """A job may end at any moment. The coordinator then asks again."""
+    with connection:
+        try:
+            request = connection.recv_bytes()
+        except (EOFError, OSError):
+            return
+        reply = answer(request)
+        with suppress(OSError):
+            connection.send_bytes(reply)

@@ -45,6 +45,10 @@ class Site:
         if self._current is None or (self._current.brief, self._current.policy) != (brief, policy):
             self._current = Participation(self.name, brief, policy, brief.config(self.config), self.kit, self.say)
         part, body = self._current, request.body
+        if request.kind == Kind.OFFER:
+            if part.private:
+                Releases(self.kit, brief.name).require_affordable(part.settings.privacy, policy.budget)
+            return Message(Kind.OFFER)
         if request.kind not in (Kind.COVARIANCES, Kind.SUMMARY):
             part.accept(Agreement.model_validate(body["agreement"]))
         handlers: dict[Kind, Callable[[], Message]] = {

@@ -8,14 +8,16 @@ from fedcm_lightning.federation.study import Study
 from fedcm_lightning.graph import PartialGraph, agree_on_share
 from fedcm_lightning.recording import query_of
 from fedcm_lightning.settings import Config, Section, Settings
+from fedcm_lightning.training.storage import installed_version
 
 _OWN = {"trainer", "deployment"}  # the sections that each machine sets for itself
 
 
 class Brief(Section):
-    """The study as it was launched. `columns` is None, and `shared` empty, while the graph is still to be discovered."""
+    """The study as it was launched. `shared` is empty if the graph is to be discovered, and `columns` may be None."""
 
     name: Annotated[str, Field(pattern=r"^[0-9a-f_-]{1,64}$")]  # it names folders at the site
+    release: str | None
     columns: list[str] | None
     shared: list[str]
     settings: dict[str, Any]
@@ -30,6 +32,7 @@ class Brief(Section):
         nodes = agree_on_share(graph, federation.share, federation.accept_offer) if graph else ()
         return cls(
             name=name,
+            release=installed_version(),
             columns=list(graph.all_columns) if graph else config["graph"]["columns"],
             shared=sorted(column for node in nodes for column in graph.columns(node)) if graph else [],
             settings=settings.model_dump(exclude=_OWN),

@@ -37,7 +37,7 @@ def vetted_tensors(reply: Message, shapes: Sequence[Sequence[int]], finite: bool
 
 
 def vetted_update(reply: Message, shapes: Sequence[Sequence[int]], squares: Sequence[int], rows: int) -> Message:
-    """`squares` are the positions of Adam's second moments: one negative entry there would make every site's step NaN."""
+    """`squares` are the positions of Adam's second moments: a negative one would make every site's step NaN."""
     tensors, loss = vetted_tensors(reply, shapes), reply.body["loss"]
     if reply.body["rows"] != rows:
         raise ValueError(f"its row count, {reply.body['rows']!r}, isn't the {rows} of its summary")

@@ -92,7 +92,8 @@ def agree_on_study(
         if unshared := sorted(site.absent - shared):
             raise DataError(
                 f'Site "{name}" has no values of "{unshared[0]}", and that mechanism isn\'t shared, so the site can\'t '
-                f'take it from the federation. Add "{graph.node_of(unshared[0])}" to federation.share, or supply the column.'
+                f'take it from the federation. Add "{graph.node_of(unshared[0])}" to federation.share, or supply the '
+                "column."
             )
     variances = _noise_variances(schema, noise)
     # Noise carries readings past any limit, and hides whether the true values have one.
@@ -134,6 +135,7 @@ def _noise_variances(schema: Schema, noise: Noise) -> dict[str, float]:
         if variance and variance >= numeric[name].std ** 2:
             raise DataError(
                 f'The stated noise variance of "{name}", {variance:g}, is at least its whole variance, '
-                f"{numeric[name].std ** 2:.3g}. Check dataset.noise_variance: it is a variance, in the column's own units."
+                f"{numeric[name].std ** 2:.3g}. Check dataset.noise_variance: it is a variance, in the column's own "
+                "units."
             )
     return {name: float(variance) for name, variance in stated.items() if variance}

@@ -35,9 +35,9 @@ def require_coverable(config: Config, settings: Settings, columns: Sequence[str]
     types = config["dataset"].get("types")
     if open_ended := [name for name in columns if not _has_domain(declared_type(name, types))]:
         raise ConfigError(
-            f"With privacy.epsilon, levels and ranges can't be read from the rows. Declare them for {listing(open_ended)}"
-            ", as in dataset.types={smoker: binary, ward: {type: categorical, levels: [a, b, c]}, "
-            "age: {type: bounded, low: 18, high: 100}}."
+            "With privacy.epsilon, levels and ranges can't be read from the rows. Declare them for "
+            f"{listing(open_ended)}, as in "
+            "'dataset.types={smoker:binary,ward:{type:categorical,levels:[a,b,c]},age:{type:bounded,low:18,high:100}}'."
         )
 
 
@@ -45,7 +45,7 @@ def private_summary(table: pd.DataFrame, types: Types, privacy: Privacy) -> Site
     """Missing cells aren't counted: each column of `table` is said to be complete."""
     declared = {str(name): declared_type(str(name), types) for name in table}
     exact = {name: _statistics(table[name], each) for name, each in declared.items()}
-    # A row adds 1 to the row count, 1 to a count of each discrete column, and at most 1 to each of a number's three sums.
+    # A row adds 1 to the row count and to one count of each discrete column, and at most 1 to a number's three sums.
     sd = summary_multiplier(privacy) * math.sqrt(1 + sum(1 if each.discrete else 3 for each in declared.values()))
     rows = max(1, round(len(table) + float(gaussian(sd))))
     noisy = {name: each + gaussian(sd, len(each)) for name, each in exact.items()}

@@ -24,7 +24,7 @@ def checked_graph(config: Config, settings: Settings) -> PartialGraph | None:
 
 
 def known_types(config: Config) -> Config | None:
-    """`dataset.types`, with the levels of a built-in discrete model: they are public, since no row is needed for them."""
+    """`dataset.types`, with the levels of a built-in discrete model: they are known without any row."""
     dataset, graph = config["dataset"], configured_graph(config)
     if graph is None or dataset["name"] not in ("example", "discrete"):
         return dataset.get("types")

@@ -44,7 +44,7 @@ def write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) 
         seen = trained.seen[index : index + 1, ..., : len(rows)]
         _write_tensors(home / "rows.safetensors", {"seen": seen, "values": rows.values, "weights": rows.weights.byte()})
     draft = folder / UNFINISHED / MANIFEST
-    _write_json(draft, {"format": FORMAT, "written_by": _version(), "sites": names, "warnings": list(notes)})
+    _write_json(draft, {"format": FORMAT, "written_by": installed_version(), "sites": names, "warnings": list(notes)})
     draft.replace(folder / MANIFEST)
 
 
@@ -61,7 +61,8 @@ def read(folder: Path) -> tuple[Trained, Config, list[str]]:
         manifest = _read_json(folder / MANIFEST)
         if manifest["format"] != FORMAT:
             raise RunFolderError(
-                f"{folder} has format {manifest['format']}, and this release reads format {FORMAT}. Upgrade fedcm-lightning."
+                f"{folder} has format {manifest['format']}, and this release reads format {FORMAT}. "
+                "Upgrade fedcm-lightning."
             )
         config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
         homes = {site: folder / "sites" / Path(name).name for site, name in manifest["sites"].items()}
@@ -145,7 +146,7 @@ def _modules(dcm: DCM, proxies: Iterable[Generator]) -> nn.Module:
     return nn.ModuleDict({"dcm": dcm, "proxies": nn.ModuleList(proxies)})
 
 
-def _version() -> str | None:
+def installed_version() -> str | None:
     try:
         return version("fedcm-lightning")
     except PackageNotFoundError:  # a checkout that was never installed

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import fedcm_lightning as fedcm
-from benchmarks.consortium import PORT, Consortium, Network, NoNamespaceError
+from benchmarks.consortium import PORT, Consortium, Network, NoNamespaceError, until
 from fedcm_lightning.data.synthetic import LinearSCM
 from fedcm_lightning.deployment.flare.jobs import write_job
+from fedcm_lightning.deployment.flare.processes import DOORWAY
 from fedcm_lightning.graph import ADMG
 
 pytestmark = [
@@ -22,6 +23,11 @@ pytestmark = [
 GRAPH = "W -> T\nW -> Y\nT -> Y"
 MODEL = LinearSCM.random(ADMG.parse(GRAPH), seed=0, binary=["T"])
 QUICK = ["objective=likelihood", "federation.tuning_rounds=0", "intervals.replicas=2"]
+WANDB = [
+    "logger=wandb",
+    "logger.offline=true",
+    "logger.settings={x_disable_stats:true,x_disable_meta:true,x_disable_machine_info:true}",
+]
 MARKER = 3.14159265
 KNOCK = f"""
 import http.client, ssl, sys
@@ -74,6 +80,15 @@ def test_a_job_that_carries_code_is_refused_by_the_site(consortium):
     assert not evidence.exists()
 
 
+def test_a_job_that_names_another_installed_class_is_refused_by_the_site(consortium):
+    write_job(job := consortium.network.folder / "borrowed", "site-1", job / "socket")
+    config = job / "doorway" / "config" / "config_fed_client.json"
+    config.write_text(config.read_text().replace(DOORWAY, "nvflare.app_common.np.np_trainer.NPTrainer"))
+    arguments = [str(consortium.kits / "coordinator" / "admin"), str(job), "site-1"]
+    consortium.network.run("fedcm_lightning.deployment.flare.jobs", *arguments)
+    until(lambda: "is not in allow_list" in (consortium.kits / "north" / "flare" / "console.txt").read_text(), 60)
+
+
 def test_a_certificate_of_another_consortium_is_refused(consortium):
     network = consortium.network
     network.run("fedcm_lightning.cli.provision", "sites=[north]", "host=localhost", f"port={PORT}", "out=other")
@@ -92,13 +107,15 @@ def test_a_certificate_of_another_consortium_is_refused(consortium):
 
 def test_a_study_outlives_a_site_and_the_coordinator_and_leaks_no_marker(consortium):
     network, overrides = consortium.network, [*QUICK, "federation.share=[T,Y]", "federation.rounds=60"]
-    consortium.launch(GRAPH, "study", *overrides)
+    consortium.launch(GRAPH, "study", *overrides, *WANDB)
     consortium.after_rounds("south", 3)
     network.kill("south", "coordinator")
     consortium.start("coordinator", "south")
     result = consortium.result("study")
     assert [each["sites"] for each in result["rounds"]] == [["north", "south"]] * 60
     assert len(consortium.rounds_sent("north")) <= 61  # only the round in flight may be asked for twice
+    (tracked,) = (network.folder / "study" / "wandb").glob("offline-run-*/*.wandb")
+    assert b"proxies/generator_loss" in tracked.read_bytes()
 
     run = f"run=kits/south/runs/{result['study']}"
     code, output = network.run("evaluate", run, "treatment=T", "outcome=Y", "out=effect.json")

@@ -66,7 +66,8 @@ def configure_server(workspace: Path, sites: int) -> None:
 
 def configure_client(workspace: Path) -> None:
     """Done by the site at each start, so it doesn't rest on the word of whoever made the kit."""
-    resources = _default_resources(workspace, DOORWAY) | {"allow_log_streaming": False}
+    resources = _default_resources(workspace, DOORWAY)
+    resources["allow_log_streaming"] = False
     resources["components"] = [each for each in resources["components"] if each["id"] != "site_log_streamer"]
     write_json(workspace / "local" / "resources.json", resources)
     rights = {"format_version": "1.0", "permissions": {"project_admin": _SITE_RIGHTS | _NO_RIGHTS}}
