@@ -21,7 +21,7 @@ CONFOUNDED = {
 }
 NHEFS_COVARIATES = ["sex", "race", "age", "education", "smokeintensity", "smokeyrs", "exercise", "active", "wt71"]
 NHEFS = adjusted(NHEFS_COVARIATES, "qsmk", "wt82_71")
-DRAWS = 400_000
+DRAWS = 100_000
 
 
 def front_door_model(levels: int, seed: int) -> tuple[DiscreteSCM, pd.DataFrame]:
@@ -69,11 +69,12 @@ def joint(bench: Bench) -> None:
 
 
 def strongly_confounded(graph: ADMG, first_seed: int) -> Iterator[DiscreteSCM]:
-    """Random models whose association is off by 0.15 or more, and where no treatment group is tiny."""
+    """Random models whose association is off by 0.15 or more, and where no cell around the treatment is nearly empty."""
     for seed in count(10_000 * first_seed):
         model = DiscreteSCM.random(graph, {}, seed)
         biased = abs(model.effect("X", "Y") - model.association("X", "Y")) >= 0.15
-        if biased and model.marginal(["X", *graph.parents("X"), *(set(graph.children("X")) - {"Y"})]).min() > 0.005:
+        around = sorted({*graph.ancestors("X"), *graph.children("X")} - {"Y"})
+        if biased and model.marginal(around).min() > 0.002:
             yield model
 
 

@@ -6,7 +6,8 @@ defaults:
 run: ???              # the run folder
 site: null            # one site; by default all, mixed by row count
 out: null             # .json for an effect; .csv, .tsv or .parquet for a curve or samples
-overwrite: false      # replace `out` if it exists
+report: null          # .html: the run's report, with this effect in it
+overwrite: false      # replace those files if they exist
 
 treatment: null       # a name, or a list of names
 outcome: null

@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from fedcm_lightning.pipeline import fit
     from fedcm_lightning.queries.answers import Effect
     from fedcm_lightning.queries.run import Run, load
+    from fedcm_lightning.report.standalone import write_report
 
-__all__ = ["Effect", "FedcmError", "FedcmWarning", "Run", "fit", "identify", "load"]
+__all__ = ["Effect", "FedcmError", "FedcmWarning", "Run", "fit", "identify", "load", "write_report"]
 
 # Importing torch and Lightning takes seconds, which `--help`, `identify` and discovery shouldn't pay.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "fit": "pipeline",
     "identify": "graph",
     "load": "queries.run",
+    "write_report": "report.standalone",
 }
 
 

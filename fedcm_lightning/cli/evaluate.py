@@ -25,9 +25,11 @@ def main(config: Config) -> None:
     if not samples and (config["treatment"] is None or config["outcome"] is None):
         raise ConfigError("Ask for an effect with treatment=X outcome=Y, or for rows with samples=1000 and 'do={X:1}'.")
     out = new_file(config, TABLES if samples or config["curve"] else (".json",))
+    page, effects = new_file(config, (".html",), key="report"), []
 
     from fedcm_lightning.data import write_table
     from fedcm_lightning.queries.run import load
+    from fedcm_lightning.report.standalone import write_report
 
     run = load(str(config["run"]))
     with warnings.catch_warnings(record=True, action="always", category=FedcmWarning) as caught:
@@ -42,9 +44,12 @@ def main(config: Config) -> None:
                 write_table(table, out)
         else:
             effect = run.effect(site=config["site"], **{key: config[key] for key in _EFFECT_KEYS})
+            effects.append(effect)
             print(effect, effect.identification, sep="\n")
             if out:
                 out.write_text(json.dumps(effect.to_dict(), indent=2, ensure_ascii=False), encoding="utf-8")
+    if page:
+        write_report(run, page, effects, overwrite=True)
     warn(dict.fromkeys([*run.warnings, *(str(each.message) for each in caught)]))
 
 

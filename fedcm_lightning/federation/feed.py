@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from fedcm_lightning.models.proxies import Bank, Batch
 from fedcm_lightning.models.rows import Rows, cell_of, configurations, take, tally
-from fedcm_lightning.models.structure import Conditional
+from fedcm_lightning.models.structure import Conditional, input_parts
 from fedcm_lightning.models.variables import Features, Variables
 
 SMALLEST_BATCH = 64
@@ -65,7 +65,7 @@ class Feed:
 
     @staticmethod
     def _inputs(bank: Bank, conditional: Conditional, features: Features, blank: Tensor) -> Tensor:
-        parts = [features[name] for name in conditional.inputs]
+        parts = input_parts(features, conditional.inputs)
         padding = bank.width - sum(part.shape[2] for part in parts)
         return torch.cat([*parts, blank.expand(-1, -1, padding, -1)], 2)
 

@@ -119,6 +119,7 @@ class LocalTraining:
         strengths = torch.tensor(STRENGTHS, device=self.rows.values.device).repeat_interleave(FOLDS)
         for bank in self.replicated:
             bank.replicate(len(strengths))
+            bank.share_of_rows = 1 - 1 / FOLDS
             bank.set_strength(strengths[:, None, None])
         for bank in self.proxies.banks:  # the others wait for the next stage, unless hidden cells are drawn from them
             bank.requires_grad_(bank.kind.replicated or bool(self._hidden))
@@ -147,6 +148,7 @@ class LocalTraining:
             bank.keep(strength.expand(-1, bank.sites).flatten() * FOLDS)
         for bank in self.replicated:
             bank.replicate(replicas)
+            bank.share_of_rows = 1.0
         self._start(self.seen.weights, self.settings.federation.rounds, copies=replicas if self._hidden else 1)
 
     def batches(self, round_: int) -> Iterator[list[Batch]]:

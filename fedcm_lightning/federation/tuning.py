@@ -10,7 +10,7 @@ from fedcm_lightning.models.rows import Rows
 STRENGTHS = (math.inf, 0.5, 0.15, 0.04, 0.008)  # of the perceptron's decay; the first leaves the linear paths alone
 UNTUNED = 0.3
 FOLDS = 3
-EVIDENCE = 1.5  # nats over all rows, which each step toward more flexibility has to earn
+EVIDENCE = 3.0  # nats over all rows, which each step toward more flexibility has to earn
 
 
 def fold_weights(rows: Rows, held_out: bool) -> Tensor:

@@ -1,6 +1,6 @@
 """The generator of one column."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from fedcm_lightning.models.heads import Mixture
 from fedcm_lightning.models.latents import Scope
 from fedcm_lightning.models.layers import Network, concatenate
-from fedcm_lightning.models.structure import Conditional, input_width
-from fedcm_lightning.models.variables import Variable, Variables
+from fedcm_lightning.models.structure import Conditional, input_parts, input_width
+from fedcm_lightning.models.variables import Features, Variable, Variables
 
 
 class Generator(nn.Module):
@@ -48,16 +48,16 @@ class Generator(nn.Module):
     def log_scale(self) -> Tensor:
         return self.network.log_scale
 
-    def by_class(self, features: Mapping[str, Tensor]) -> Tensor:
+    def by_class(self, features: Features) -> Tensor:
         """The head's parameters for each joint class, `(sites, replicas, classes, outputs, rows)`."""
-        x = concatenate(features[name] for name in self.inputs) if self.inputs else self.log_scale.new_zeros(1, 1, 1, 1)
+        x = concatenate(input_parts(features, self.inputs)) if self.inputs else self.log_scale.new_zeros(1, 1, 1, 1)
         sets = self.network(x).unflatten(2, (-1, self.variable.head.outputs))
         if not self.scope:
             return sets
         common, own = sets.split([1, sets.shape[2] - 1], 2)
         return common + own
 
-    def params(self, features: Mapping[str, Tensor], joint_class: Tensor | None = None) -> Tensor:
+    def params(self, features: Features, joint_class: Tensor | None = None) -> Tensor:
         """The head's parameters, `(sites, replicas, outputs, rows)`, for each row's `joint_class`."""
         params = self.by_class(features)
         if joint_class is None:
@@ -66,9 +66,9 @@ class Generator(nn.Module):
         index = joint_class[:, :, None, None].expand(*params.shape[:2], 1, params.shape[3], rows)
         return params.expand(-1, -1, -1, -1, rows).gather(2, index)[:, :, 0]
 
-    def log_prob(self, features: Mapping[str, Tensor], code: Tensor) -> Tensor:
+    def log_prob(self, features: Features, code: Tensor) -> Tensor:
         """`(sites, replicas, classes, rows)`."""
         return self.variable.head.log_prob(self.by_class(features), self.log_scale.unsqueeze(2), code.unsqueeze(2))
 
-    def draw(self, features: Mapping[str, Tensor], noise: Tensor, joint_class: Tensor | None = None) -> Tensor:
+    def draw(self, features: Features, noise: Tensor, joint_class: Tensor | None = None) -> Tensor:
         return self.variable.head.draw(self.params(features, joint_class), self.log_scale, noise)

@@ -1,7 +1,7 @@
-"""Shrinkage that adapts to the data: what keeps a table of fifty rows honest and leaves one of fifty thousand alone."""
+"""Shrinkage that adapts to the data: it steadies a table of fifty rows and leaves one of fifty thousand alone."""
 
-from collections.abc import Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,59 +9,93 @@ from torch import Tensor
 from fedcm_lightning.models.heads import Head, Mixture
 from fedcm_lightning.models.layers import Network
 
-BIAS_VARIANCE = 4.0
-CONFOUNDER_SLACK = 10.0  # shrinking a confounder's slope would leave part of its bias in the effect
+VAGUE = 0.25  # the precision of biases, and of the slope of the most treatment-like input
+FLOOR = 0.3  # the least prior variance, in sampling variances: a group at zero can still grow
+JOINT_PRECISION, JOINT_ROWS = 2.0, 100.0
+TAILS = 10.0  # Student's degrees of freedom. Shrinking a strong confounder's slope would leave its bias in the effect.
 
 
 class Role(IntEnum):
-    """Inputs with the same role share one prior variance."""
+    """Inputs with the same role share one prior."""
 
     FIRST = 0
     DENSE = 1
     ONE_HOT = 2
+    JOINT = 3
 
 
-def linear_precision(weight: Tensor, information: Tensor, roles: Tensor, has_lead: bool) -> Tensor:
-    """The precision of a normal prior on each weight, estimated from the weights of its group (empirical Bayes).
+class Pull(NamedTuple):
+    """The prior adds `precision * source` to the gradient of `parameter`."""
 
-    A group is the lead output or the other outputs, with the inputs of one role. With `m` the group's mean square and
-    `h` the information per weight, EM's fixed point for the prior variance is m/2 + sqrt(m^2/4 + m/h): a group with no
-    more signal than noise goes to zero, and a strong one is barely touched.
+    parameter: Tensor
+    precision: Tensor
+    source: Tensor
 
-    `information` broadcasts to `weight`; `roles` is `(sites, 1, inputs, roles)`, one-hot and zero on padding.
+
+def group_means(products: Tensor, roles: Tensor, has_lead: bool) -> Tensor:
+    """For each weight, the mean over its group: the lead output or all the others, with the inputs of one role.
+
+    `roles` is `(sites, 1, inputs, roles)`, one-hot and zero on padding.
     """
-    squares = weight.square()
-    lead, rest = squares.split([int(has_lead), squares.shape[2] - has_lead], 2)
-    squares = torch.cat([lead, rest.mean(2, keepdim=True).expand_as(rest)], 2)
-    m = (squares @ roles / roles.sum(2, keepdim=True).clamp(min=1)) @ roles.mT
-    return 1 / (m / 2 + (m.square() / 4 + m / information).sqrt() + 0.1 / information)
+    lead, rest = products.split([int(has_lead), products.shape[2] - has_lead], 2)
+    products = torch.cat([lead, rest.mean(2, keepdim=True).expand_as(rest)], 2)
+    return (products @ roles / roles.sum(2, keepdim=True).clamp(min=1)) @ roles.mT
+
+
+def slope_precision(network: Network, information: Tensor, roles: Tensor, has_lead: bool) -> tuple[Tensor, ...]:
+    """The 2 x 2 precision of each input's (linear, gated) pair of weights, estimated from its group (empirical Bayes).
+
+    A full covariance can learn that both arms have the same slopes, that one arm has none, or that one's are a multiple
+    of the other's. Along an eigenvector of the group's mean square, with eigenvalue m and `information` h per weight,
+    EM's fixed point for the prior variance is m/2 + sqrt(m^2/4 + m/h). So a direction with no more signal than noise
+    goes to zero, and a strong one is barely touched.
+    """
+    linear, gated = network.linear, network.gated
+    first, joint = roles[..., Role.FIRST].unsqueeze(2), roles[..., Role.JOINT].unsqueeze(2)
+    a, b, c = (
+        group_means(each, roles, has_lead) for each in (linear**2, linear * gated * (1 - first - joint), gated**2)
+    )
+    middle, radius = (a + c) / 2, torch.hypot((a - c) / 2, b).clamp(min=1e-12)
+    wide, narrow = (
+        1 / (m / 2 + (m**2 / 4 + m / information).sqrt() + FLOOR / information)
+        for m in (middle + radius, (middle - radius).clamp(min=0))
+    )
+    mean, tilt = (wide + narrow) / 2, (wide - narrow) / (2 * radius)
+    aa, ab, cc = (mean + tilt * (a - middle)).clamp(min=0), tilt * b, (mean + tilt * (c - middle)).clamp(min=0)
+    outlying = (aa * linear**2 + 2 * ab * linear * gated + cc * gated**2).clamp(min=0)
+    aa, ab, cc = (each * TAILS / (TAILS + outlying) for each in (aa, ab, cc))
+    if has_lead:
+        aa[:, :, :1] = aa[:, :, :1] * (1 - first) + VAGUE * first
+    return aa, ab, cc
 
 
 @torch.no_grad()
-def precisions(
-    network: Network, head: Head, roles: Tensor, variances: Tensor, rows: Tensor, strength: Tensor
-) -> Sequence[tuple[Tensor, Tensor]]:
-    """Each penalised parameter of `network`, with the precision of its prior per row.
+def pulls(network: Network, head: Head, roles: Tensor, variances: Tensor, rows: Tensor, strength: Tensor) -> list[Pull]:
+    """The prior on `network`, per row.
 
     `variances`, `(sites, 1, 1, inputs)`, are those of the inputs. `rows` and the perceptron's `strength` are per member.
     The perceptron's decay grows as the square root of the rows, like a lasso's, and is lighter on the inputs that
     it has come to rely on.
     """
     information = rows * head.information(network.log_scale) * variances
-    linear = linear_precision(network.linear, information, roles, head.has_lead)
-    if head.has_lead:
-        linear[:, :, :1] /= 1 + (CONFOUNDER_SLACK - 1) * roles[..., : Role.ONE_HOT].sum(-1).unsqueeze(2)
-    gated = linear_precision(network.gated, information, roles, head.has_lead)
+    linear, across, gated = slope_precision(network, information, roles, head.has_lead)
+    # Once the rows allow it, each combination of discrete inputs speaks for itself, as in a table of counts.
+    most = (JOINT_ROWS / (rows * variances)).clamp(min=JOINT_PRECISION)
+    free = slice(1) if isinstance(head, Mixture) else slice(None)
+    is_joint = roles[..., Role.JOINT].unsqueeze(2) > 0
+    linear[:, :, free] = torch.where(is_joint, linear[:, :, free].minimum(most), linear[:, :, free])
 
     decay = strength * rows.sqrt() * (torch.exp(-network.log_scale) if isinstance(head, Mixture) else 1.0)
     first, *later = network.mlp.weights
     use = first.square().sum(2, keepdim=True).sqrt() + 1e-8
     relative_use = use * use.sum(-1, keepdim=True) / use.square().sum(-1, keepdim=True)
     found = [
-        (network.linear, linear),
-        (network.gated, gated),
-        (network.bias, torch.full_like(rows, 1 / BIAS_VARIANCE)),
-        (first, decay / (relative_use + 0.05)),
-        *((weight, decay) for weight in later),
+        (network.linear, linear, network.linear),
+        (network.linear, across, network.gated),
+        (network.gated, across, network.linear),
+        (network.gated, gated, network.gated),
+        (network.bias, VAGUE, network.bias),
+        (first, decay / (relative_use + 0.05), first),
+        *((weight, decay, weight) for weight in later),
     ]
-    return [(parameter, precision / rows) for parameter, precision in found]
+    return [Pull(parameter, precision / rows, source) for parameter, precision, source in found]

@@ -14,8 +14,8 @@ from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH, Head
 from fedcm_lightning.models.layers import Network, concatenate, pick_replicas, spread, view_members
 from fedcm_lightning.models.pair import Losses, Pair, add_losses
-from fedcm_lightning.models.prior import Role, precisions
-from fedcm_lightning.models.structure import Conditional, input_width
+from fedcm_lightning.models.prior import Pull, Role, pulls
+from fedcm_lightning.models.structure import Conditional, input_width, joint_cells
 from fedcm_lightning.models.variables import DiscreteVariable, Variables
 from fedcm_lightning.settings import Objective
 
@@ -79,7 +79,8 @@ class Bank(Pair):
         )
         self.register_buffer("rows", rows.reshape(-1, 1, 1, 1).float().clamp(min=1), persistent=False)
         self.register_buffer("strength", torch.zeros_like(self.rows))
-        self._precisions: Sequence[tuple[Tensor, Tensor]] = ()
+        self.share_of_rows = 1.0  # that a replica learns from
+        self._pulls: Sequence[Pull] = ()
         with torch.no_grad():
             self.network.mlp.weights[0].mul_(self.roles.sum(-1).unsqueeze(2))
 
@@ -92,6 +93,9 @@ class Bank(Pair):
             roles[dense:end, Role.ONE_HOT] = 1
             variances[dense:end] = 1 / max(1, end - dense)
             start = end
+        if cells := joint_cells(self.variables, conditional.inputs):
+            roles[start : start + cells, Role.JOINT] = 1
+            variances[start : start + cells] = 1 / cells
         return roles, variances
 
     def add_critic(self, objective: Objective, hidden: Sequence[int]) -> None:
@@ -135,15 +139,15 @@ class Bank(Pair):
 
     def start_round(self, round_: int) -> None:
         if self.critic is None:
-            self._precisions = precisions(
-                self.network, self.kind.head, self.roles, self.variances, self.rows, self.strength
+            self._pulls = pulls(
+                self.network, self.kind.head, self.roles, self.variances, self.rows * self.share_of_rows, self.strength
             )
 
     @torch.no_grad()
     def regularise(self) -> None:
-        for parameter, precision in self._precisions:
+        for parameter, precision, source in self._pulls:
             if parameter.grad is not None:
-                parameter.grad.addcmul_(precision, parameter)
+                parameter.grad.addcmul_(precision, source)
 
     def generators(self) -> dict[Conditional, Generator]:
         """A view of each conditional's generator on its own, with the usual member axes."""

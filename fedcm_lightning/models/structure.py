@@ -1,10 +1,16 @@
 """Which columns each network reads."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+
+from torch import Tensor
 
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.models.variables import DiscreteVariable, Variables
+from fedcm_lightning.models.variables import DiscreteVariable, Features, Variables
+
+MOST_JOINT_CELLS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +62,26 @@ def covariate_columns(graph: ADMG) -> frozenset[str]:
     return frozenset(component_columns(graph, (node for node in blocks if len(graph.c_component(node)) == 1)))
 
 
-def input_width(variables: Variables, inputs: Iterable[str]) -> int:
+def joint_cells(variables: Variables, inputs: Sequence[str]) -> int:
+    """The number of combinations of a few discrete inputs, or zero for any other inputs.
+
+    A network reads the combination too. An effect can rest on a combination that is rare in the data, and no
+    measure of fit would notice that a smoother model got that one wrong.
+    """
+    cells = math.prod(variables[name].head.width for name in inputs)
+    discrete = all(isinstance(variables[name], DiscreteVariable) for name in inputs)
+    return cells if discrete and len(inputs) > 1 and cells <= MOST_JOINT_CELLS else 0
+
+
+def input_parts(features: Features, inputs: Sequence[str]) -> list[Tensor]:
+    """What a network reads: each input's features, then the one-hot code of their `joint_cells`."""
+    parts = [features[name] for name in inputs]
+    if joint_cells(features.variables, inputs):
+        codes = (features.codes[name] for name in inputs)
+        parts.append(reduce(lambda joint, code: (joint.unsqueeze(3) * code.unsqueeze(2)).flatten(2, 3), codes))
+    return parts
+
+
+def input_width(variables: Variables, inputs: Sequence[str]) -> int:
     """A network without inputs reads a single zero."""
-    return max(1, sum(variables[name].width for name in inputs))
+    return max(1, sum(variables[name].width for name in inputs) + joint_cells(variables, inputs))

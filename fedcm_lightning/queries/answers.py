@@ -13,7 +13,7 @@ class Effect:
     An effect that is not `identifiable` has no `estimate`. Its `bounds` hold every value that the graph and the data
     allow, its `interval` is those bounds widened by sampling error, and `bounds_fit` says how far the model at each end
     is from the data, as a total variation distance. Where an undirected edge decides the answer, `orientations` has
-    the effect under each choice.
+    the effect under each choice. `warnings` has those of the question, then those of the whole run.
     """
 
     query: str
@@ -39,7 +39,7 @@ class Effect:
         """The numbers, on one line."""
         interval = f" (95% interval {_span(self.interval)})" if self.interval else ""
         if self.estimate is not None:
-            return f"{self.estimate:.4g}{interval}"
+            return f"{_number(self.estimate)}{interval}"
         return f"not identifiable; bounds {_span(self.bounds)}{interval}" if self.bounds else "no support"
 
     def __str__(self) -> str:
@@ -52,4 +52,8 @@ class Effect:
 
 
 def _span(ends: Range) -> str:
-    return f"{ends[0]:.4g} to {ends[1]:.4g}"
+    return " to ".join(map(_number, ends))
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

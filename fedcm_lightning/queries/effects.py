@@ -23,6 +23,7 @@ from fedcm_lightning.training.simulation import Trained
 from fedcm_lightning.training.stages import Stages
 
 MOST_ORIENTATIONS = 16
+MOST_NAMED = 5
 POOR_FIT = 0.15  # the paper's limit on the total variation distance at a bound
 
 
@@ -54,7 +55,9 @@ def curve(trained: Trained, asked: Asked) -> tuple[pd.DataFrame, list[str]]:
         [(float(each[0]), *(_interval(each, each) or (math.nan, math.nan))) for each in mixed],
         columns=["estimate", "low", "high"],
     )
-    return table, [*notes, *(note for each in asked.settings for note in outside_the_data(trained, each))]
+    extremes = replace(asked, settings=(asked.settings[0], asked.settings[-1]))
+    outside = [note for each in asked.settings for note in outside_the_data(trained, each)]
+    return table, [*notes, *outside[:MOST_NAMED], *overlap_warnings(trained, graph, extremes)]
 
 
 def undecided(trained: Trained, question: Question) -> str:
@@ -93,7 +96,8 @@ def _under(trained: Trained, graph: ADMG, asked: Asked) -> Effect:
             (before, after), masses = expect(graph, dcm, question, trained.rows, asked.settings)
             ends = (after - before).expand(2, -1, -1)
         else:
-            _require_range(trained, verdict, asked)
+            _require_range(verdict, asked)
+            notes += check_outcome_range(trained, question)
             ends, masses, distances = find_ends(trained, graph, dcm, asked)
             notes += _poor_fit(trained, distances)
     query, ends = _describe(trained, asked), ends * asked.unit
@@ -118,13 +122,12 @@ def _model(trained: Trained, graph: ADMG) -> DCM:
         return training.by_likelihood(Stages(settings.trainer.model_copy(update={"accelerator": "cpu"}), settings.seed))
 
 
-def _require_range(trained: Trained, verdict: Identification, asked: Asked) -> None:
+def _require_range(verdict: Identification, asked: Asked) -> None:
     if not math.isfinite(asked.span):
         raise QueryError(
             f'{verdict} It can be bounded, but "{asked.question.outcome}" is continuous, so state the lowest and the '
             "highest value that it could take: outcome_range=[low,high]."
         )
-    check_outcome_range(trained, asked.question)
 
 
 def _poor_fit(trained: Trained, distances: Tensor) -> list[str]:

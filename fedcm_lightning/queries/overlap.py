@@ -18,7 +18,7 @@ from fedcm_lightning.queries.basis import curves, terms
 from fedcm_lightning.queries.excerpt import some
 from fedcm_lightning.queries.expectation import Question, relevant_graph
 from fedcm_lightning.queries.questions import Asked
-from fedcm_lightning.queries.support import FEW_ROWS, NEAR, spell
+from fedcm_lightning.queries.support import FEW_ROWS, NEAR, near, spell
 from fedcm_lightning.training.simulation import Trained
 
 MOST_ROWS, MOST_CELLS, FEWEST_ROWS = 2**14, 2**19, 16
@@ -41,8 +41,8 @@ def overlap_warnings(trained: Trained, graph: ADMG, asked: Asked) -> list[str]:
     within = f" where {spell(schema, question.given)}" if question.given else ""
     blocks = {name: _terms(variables, rows, name) for name in covariates}
     for setting in asked.settings:
-        treated = _near(rows, variables, setting, 2 * NEAR)
-        if question.given and not treated.any() and _near(trained.rows, variables, setting, 2 * NEAR).any():
+        treated = near(rows, variables, setting, 2 * NEAR)
+        if question.given and not treated.any() and near(trained.rows, variables, setting, 2 * NEAR).any():
             return [_warning(question, question.given, f"no row{within} has {spell(schema, setting)}")]
         if not trained.study.shared.issuperset(learners):  # then a site can't lean on the others' rows
             odds = ((treated.sum(-1) + 0.5) / (rows.weights.sum(-1) + 1)).logit()
@@ -87,19 +87,9 @@ def _covariates(graph: ADMG, question: Question) -> tuple[tuple[str, ...], tuple
     return tuple(name for name in columns if name not in question.treatments), component_columns(graph, affected)
 
 
-def _near(rows: Rows, variables: Variables, setting: Mapping[str, float], reach: float) -> Tensor:
-    """One for each row with these levels and with numbers within `reach`, `(sites, 1, rows)`."""
-    matches = rows.weights[:, :1]
-    for name, value in setting.items():
-        matches = matches * (
-            (rows[name] - value).abs() <= (0 if isinstance(variables[name], DiscreteVariable) else reach)
-        )
-    return matches
-
-
 def _subgroup(rows: Rows, variables: Variables, given: Mapping[str, float], covariates: int) -> Rows:
     """The rows that meet the condition; past the cap, a random share of each site's."""
-    matches = _near(rows, variables, given, NEAR)
+    matches = near(rows, variables, given)
     counts = matches.sum((1, 2))
     share = min(1.0, min(MOST_ROWS, MOST_CELLS / (1 + covariates)) / float(counts.sum().clamp(min=1)))
     counts = (share * counts).ceil().long().clamp(max=max(FEWEST_ROWS, 4 * MOST_ROWS // len(counts)))

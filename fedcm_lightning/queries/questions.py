@@ -132,12 +132,11 @@ def _worth(column: Discrete, level: Any) -> tuple[float, ...]:
 
 def _limits(column: Numeric, outcome_range: Sequence[float] | None) -> tuple[float, float]:
     if outcome_range is None:
-        low, high = -math.inf if column.low is None else column.low, math.inf if column.high is None else column.high
-    else:
-        try:
-            low, high = map(float, outcome_range)
-        except (TypeError, ValueError):
-            low = high = math.nan
-        if not -math.inf < low < high < math.inf:
-            raise QueryError(f"outcome_range must be two finite numbers, (lowest, highest), not {outcome_range!r}.")
+        return -math.inf, math.inf
+    try:
+        low, high = map(float, outcome_range)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise QueryError(f"outcome_range must be two finite numbers, (lowest, highest), not {outcome_range!r}.")
     return (low - column.mean) / column.std, (high - column.mean) / column.std

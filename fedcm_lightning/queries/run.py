@@ -83,9 +83,9 @@ class Run:
         study = trained.study
         settings = questions.contrast(study.schema, questions.treatment_names(study, treatment), values)
         effect = effects.effect(trained, questions.ask(study, settings, str(outcome), given, level, outcome_range))
-        effect = replace(effect, warnings=(*self._left_out(site), *effect.warnings))
-        _warn(effect.warnings)
-        return effect
+        notes = [*self._left_out(site), *effect.warnings]
+        _warn(notes)
+        return replace(effect, warnings=(*notes, *self._notes))
 
     def dose_response(
         self,

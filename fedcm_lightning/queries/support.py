@@ -8,6 +8,7 @@ from torch import Tensor
 from fedcm_lightning.data import Discrete, Schema
 from fedcm_lightning.errors import QueryError
 from fedcm_lightning.models.rows import Rows
+from fedcm_lightning.models.variables import DiscreteVariable, Variables
 from fedcm_lightning.queries.expectation import Question
 from fedcm_lightning.training.simulation import Trained
 
@@ -23,12 +24,13 @@ def spell(schema: Schema, setting: Mapping[str, float]) -> str:
     )
 
 
-def rows_near(rows: Rows, schema: Schema, setting: Mapping[str, float]) -> Tensor:
-    """How many rows of each site have these levels, and numbers close to these."""
-    matches = rows.weights[:, 0]
+def near(rows: Rows, variables: Variables, setting: Mapping[str, float], reach: float = NEAR) -> Tensor:
+    """One for each row with these levels and with numbers within `reach`, `(sites, 1, rows)`."""
+    matches = rows.weights[:, :1]
     for name, value in setting.items():
-        matches = matches * ((rows[name][:, 0] - value).abs() <= (0 if isinstance(schema[name], Discrete) else NEAR))
-    return matches.sum(-1)
+        tolerance = 0 if isinstance(variables[name], DiscreteVariable) else reach
+        matches = matches * ((rows[name] - value).abs() <= tolerance)
+    return matches
 
 
 def outside_the_data(trained: Trained, do: Mapping[str, float]) -> list[str]:
@@ -36,7 +38,7 @@ def outside_the_data(trained: Trained, do: Mapping[str, float]) -> list[str]:
     schema = trained.study.schema
     parts = [{name: value} for name, value in do.items()]
     for setting in [*parts, do] if len(do) > 1 else parts:
-        if (count := int(rows_near(trained.rows, schema, setting).sum())) < FEW_ROWS:
+        if (count := int(near(trained.rows, trained.dcm.variables, setting).sum())) < FEW_ROWS:
             return [
                 f"do({spell(schema, setting)}) lies outside the data: {count or 'no'} row{'s' * (count != 1)} "
                 "at or near it. The answer is the model's extrapolation, which its interval doesn't cover."
@@ -47,7 +49,8 @@ def outside_the_data(trained: Trained, do: Mapping[str, float]) -> list[str]:
 def condition_support(trained: Trained, question: Question) -> tuple[Tensor, list[str]]:
     """Which sites have rows that meet the condition, and warnings. A condition that no row meets is an error."""
     schema = trained.study.schema
-    counts, condition = rows_near(trained.rows, schema, question.given), spell(schema, question.given)
+    counts = near(trained.rows, trained.dcm.variables, question.given).sum((1, 2))
+    condition = spell(schema, question.given)
     if not counts.any():
         raise QueryError(f"The condition {condition} has no support: no row of {', '.join(trained.sites)} meets it.")
     notes = []
@@ -60,9 +63,18 @@ def condition_support(trained: Trained, question: Question) -> tuple[Tensor, lis
     return counts > 0, notes
 
 
-def check_outcome_range(trained: Trained, question: Question) -> None:
-    low, high = question.limits
-    if question.outcome not in trained.study.noise:
-        values = trained.seen[:, 0, trained.rows.columns.index(question.outcome)]
-        if outside := int((((values < low - 1e-4) | (values > high + 1e-4)) * trained.rows.weights[:, 0]).sum()):
-            raise QueryError(f'{outside} observed values of "{question.outcome}" lie outside outcome_range. Widen it.')
+def check_outcome_range(trained: Trained, question: Question) -> list[str]:
+    """A stated range must hold the observed values. Where it passes the column's own limits, those count instead."""
+    column, (low, high) = trained.study.schema[question.outcome], question.limits
+    if isinstance(column, Discrete) or column.name in trained.study.noise:
+        return []
+    values = trained.seen[:, 0, trained.rows.columns.index(column.name)]
+    if outside := int((((values < low - 1e-4) | (values > high + 1e-4)) * trained.rows.weights[:, 0]).sum()):
+        raise QueryError(f'{outside} observed values of "{column.name}" lie outside outcome_range. Widen it.')
+    stated = (low + 1e-4) * column.std + column.mean, (high - 1e-4) * column.std + column.mean
+    if (column.low is not None and stated[0] < column.low) or (column.high is not None and stated[1] > column.high):
+        return [
+            f'"{column.name}" was trained as {column.describe()}, which is narrower than outcome_range, and the bounds '
+            f"keep to that. If it can pass those limits, train with dataset.types={{{column.name}: continuous}}."
+        ]
+    return []

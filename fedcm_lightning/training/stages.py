@@ -2,6 +2,7 @@
 
 import logging
 import math
+import signal
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from tqdm.auto import tqdm
 
 from fedcm_lightning.errors import ConfigError, TrainingError
@@ -77,7 +79,10 @@ class Stages:
                 enable_progress_bar=False,
                 enable_model_summary=False,
             )
-            trainer.fit(module, train_dataloaders=_Rounds(stage, batches))
+            try:
+                trainer.fit(module, train_dataloaders=_Rounds(stage, batches))
+            except SIGTERMException:  # Lightning would exit with status 0, as if the run were finished
+                raise SystemExit(128 + signal.SIGTERM) from None
 
     def log(self, record: Record) -> None:
         prefix = record["stage"]

@@ -82,7 +82,7 @@ def test_odd_columns_give_possible_samples_and_a_level_of_one_site_works_everywh
                 "cost": random.lognormal(5, 1.5, 400) * (random.random(400) < 0.7),
                 "share": random.beta(0.5, 0.5, 400),
                 "pain": pd.Categorical(random.choice(["mild", "severe", "worst"], 400), ordered=True),
-                "country": "NA",
+                "country": "CH",
             }
         )
 
@@ -91,4 +91,4 @@ def test_odd_columns_give_possible_samples_and_a_level_of_one_site_works_everywh
     drawn = run.sample(5000, do={"ward": "NA"}, site="a", seed=0)
     assert drawn["visits"].dtype.kind == "i" and drawn["visits"].min() >= 0
     assert drawn["cost"].min() == 0 and drawn["share"].between(0, 1).all()
-    assert {*drawn["pain"]} == {"mild", "severe", "worst"} and {*drawn["ward"], *drawn["country"]} == {"NA"}
+    assert {*drawn["pain"]} == {"mild", "severe", "worst"} and {*drawn["ward"], *drawn["country"]} == {"NA", "CH"}

@@ -1,0 +1,16 @@
+"""The report of a run that is already trained."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.queries.answers import Effect
+from fedcm_lightning.queries.run import Run
+from fedcm_lightning.report import publish
+
+
+def write_report(run: Run, path: str | Path, effects: Sequence[Effect] = (), overwrite: bool = False) -> None:
+    """Write the run's report, with `effects` in it, as one self-contained HTML page."""
+    if Path(path).exists() and not overwrite:
+        raise ConfigError(f"{path} already exists. Choose another name, or replace it with overwrite=True.")
+    publish(run._trained, run.warnings, effects, Path(path))
