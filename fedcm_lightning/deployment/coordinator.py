@@ -131,7 +131,7 @@ class Coordinator:
         model, squares = stand_in.update(), stand_in.second_moments()
         shapes, rows = [each.shape for _, each in model], {bank: site_rows(self.study, bank) for bank, _ in model}
         clock = time.monotonic()
-        while progress.round < rounds:
+        while model and progress.round < rounds:  # in tuning, all that is shared may be at rest
             mask = participants(len(sites), self.settings.federation.site_fraction, self.settings.seed, progress.round)
             drawn = {bank: rows_taking_part(each, torch.from_numpy(mask)) for bank, each in rows.items()}
             answers = self._ask_for(

@@ -70,7 +70,7 @@ class Rounds:
 
     def shared_loss(self) -> float:
         """On the round's last batch. The loss that training minimises would tell of the unshared proxies too."""
-        pairs = zip(self.local.proxies.banks, self._batches[-1], strict=True)
+        pairs = zip(self.local.proxies.active, self._batches[-1], strict=True)
         with seeded(self.local.settings.seed, "shared loss"):
             losses = [bank.losses(batch)["generator"].detach() for bank, batch in pairs if bank.kind.shared]
         return sum(float(each[:, 0].sum()) for each in losses)

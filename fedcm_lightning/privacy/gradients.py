@@ -1,15 +1,16 @@
 """DP-SGD's gradient (Abadi et al., 2016): Poisson sampling, each row's gradient clipped, and Gaussian noise."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from fedcm_lightning.federation.feed import Feed
 from fedcm_lightning.models.layers import spread
 from fedcm_lightning.models.proxies import Bank, Batch
 from fedcm_lightning.models.rows import Rows, take
+from fedcm_lightning.models.structure import input_parts
+from fedcm_lightning.models.variables import Features
 from fedcm_lightning.privacy.noise import gaussian, uniform
 from fedcm_lightning.privacy.plan import Plan
 
@@ -42,14 +43,15 @@ class NoisyGradients:
 
     def _batch(self, bank: Bank, sampled: Tensor, positions: Tensor) -> Batch:
         """A row has weight 1 in a conditional if it was sampled and has all of its columns, and otherwise 0."""
-        values, weights = take(self.seen.values, positions), take(sampled[:, None], positions)
-        rows = Rows(self.seen.columns, values, weights.float(), torch.ones_like(self.seen.counts))
-        complete = [
-            weights & torch.stack([rows[name] for name in (each.column, *each.inputs)]).isfinite().all(0)
-            for each in bank.conditionals
-        ]
-        ((batch,),) = Feed([bank], replace(rows, values=values.nan_to_num()), len(rows), {}).batches(0, 1)
-        return batch._replace(weights=torch.cat(complete).float())
+        values = dict(zip(self.seen.columns, take(self.seen.values, positions).unbind(2), strict=True))
+        codes = {name: bank.variables[name].code(each.nan_to_num()) for name, each in values.items()}
+        features, chosen = Features(bank.variables, codes), take(sampled[:, None], positions)
+        blank, parts = torch.zeros_like(chosen.unsqueeze(2), dtype=torch.float32), []
+        for each in bank.conditionals:
+            inputs = torch.cat(input_parts(features, each.inputs) or [blank], 2)
+            complete = torch.stack([values[name] for name in (each.column, *each.inputs)]).isfinite().all(0)
+            parts.append((pad(inputs, (0, 0, 0, bank.width - inputs.shape[2])), codes[each.column], chosen & complete))
+        return Batch(*(torch.cat(each).float() for each in zip(*parts, strict=True)))
 
 
 @torch.enable_grad()

@@ -61,22 +61,24 @@ class Plan:
         return self.asked.model_copy(update={"federation": federation, "intervals": intervals})
 
     @property
-    def notes(self) -> list[str]:
-        """What was spent, and what that does to the answers."""
+    def statement(self) -> str:
         noise, privacy = self.noise, self.asked.privacy
         releases = [f"its summary (noise multiplier {noise.summary:.3g})"]
         if self.tables:
             releases.append(f"the counts behind {_names(self.tables)} ({noise.counts:.3g})")
         if self.by_rows:
             releases.append(f"the gradients of {_names(self.by_rows)} ({noise.gradients:.3g})")
-        spent = (
+        return (
             f"Differential privacy: each site spent epsilon {noise.epsilon:.3g} at delta {privacy.delta:g}, for one "
             f"row added or removed, on {', '.join(releases)}. Row counts are noisy, and the sites' tables weren't "
             "checked against each other. The budget doesn't cover a site's own run folder or its answers."
         )
-        if self._uncovered:
-            return [spent, f"There are no intervals, and estimates may be far off: {self._uncovered}."]
-        return [spent]
+
+    @property
+    def notes(self) -> list[str]:
+        """What was spent, and what that does to the answers."""
+        doubt = f"There are no intervals, and estimates may be far off: {self._uncovered}."
+        return [self.statement, doubt] if self._uncovered else [self.statement]
 
     @property
     def _uncovered(self) -> str | None:

@@ -41,7 +41,7 @@ class PrivateTraining(LocalTraining):
 
     def batches(self, round_: int) -> Iterator[list[Batch]]:
         for step in super().batches(round_):
-            pairs = zip(self.proxies.banks, step, strict=True)
+            pairs = zip(self.proxies.active, step, strict=True)
             yield [self._without_rows(bank, batch) if bank.kind.shared else batch for bank, batch in pairs]
 
     def _without_rows(self, bank: Bank, batch: Batch) -> Batch:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from tqdm import tqdm
 
 from fedcm_lightning.federation.study import Study
+from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.queries.answers import Effect, Range
 from fedcm_lightning.queries.excerpt import some
 from fedcm_lightning.report import figures
@@ -105,7 +106,11 @@ def _data(study: Study) -> Section:
 def _traffic(trained: Trained) -> Section:
     """All that a site sends, in the order in which it does."""
     summary = "Its row count; for each column, moments and counts of missing cells, zeros and levels"
-    rows = [("summary", summary, "once", "")]
+    rows, spent = [("summary", summary, "once", "")], []
+    if trained.settings.privacy.epsilon is not None:
+        plan = Plan.of(trained.study, trained.settings)
+        rows, spent = [("summary", "Its noisy row count, level counts and moments", "once", "")], [Text(plan.statement)]
+        rows += [("counts", "Noisy tables of counts", "once", "")] * bool(plan.tables)
     proxies = [(key.column, _names(key.inputs)) for key in trained.proxies if key.column in trained.study.shared]
     for stage in dict.fromkeys(record["stage"] for record in trained.history):
         sent = [record.get("bytes_sent", 0) for record in trained.history if record["stage"] == stage]
@@ -117,6 +122,7 @@ def _traffic(trained: Trained) -> Section:
         else:
             rows.append((stage, "Nothing: this stage runs at the site", "", ""))
     blocks: list[Block] = [
+        *spent,
         Text(
             "Training moves no row. The warnings and this page add sums over each site's rows: shares of bins, "
             "distances, regression moments and each site's effects."

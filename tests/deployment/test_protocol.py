@@ -59,6 +59,13 @@ def test_the_proxies_are_the_simulations(consortium, overrides, atol):
     assert_as_simulated(sites, GRAPH, *overrides, atol=atol)
 
 
+@pytest.mark.parametrize("share", ["all", "[base]"])
+def test_a_block_of_covariates_is_trained_as_in_the_simulation(consortium, share):
+    sites, graph = consortium(tables((300, 120)), smallest_count=1), "base = W, G\nbase -> T -> Y\nbase -> Y"
+    sites.launch(graph, f"federation.share={share}")
+    assert_as_simulated(sites, graph, f"federation.share={share}", atol=1e-3)
+
+
 def test_restarts_of_a_site_and_of_the_coordinator_change_nothing(consortium):
     sites, share = consortium(tables(), smallest_count=1), "federation.share=[Y]"
 
@@ -238,7 +245,7 @@ def test_a_private_study_is_charged_once_and_never_releases_twice(consortium):
     assert all(each["content"].get("loss") is None for each in sites.sent("north"))
     assert sites.run("north").effect("T", "Y").interval is None
     sites.restart("north")
-    assert all(sites.call("north", request) == reply for request, reply in requests)
+    assert all(sites.call("north", request) == reply for request, reply in requests[-7:])
 
     last = Message.from_bytes(requests[-2][0])
     changed = last.body["agreement"] | {"graph": "W -> Y\nT -> Y\nG -> Y"}

@@ -1,5 +1,6 @@
 import math
 import random
+import re
 import secrets
 
 import numpy as np
@@ -190,6 +191,25 @@ def test_a_run_says_what_it_spent_and_gives_intervals_only_where_they_cover_the_
     assert (effect.estimate, effect.interval) == (pytest.approx(0.5, abs=0.15), None)
     assert "no intervals" in by_rows.warnings[1]
     assert "drowns the counts" in plan_for(table(), "federation.share=[B]", "privacy.epsilon=0.1").notes[1]
+
+
+def test_a_block_of_covariates_a_lacking_column_and_missing_cells(fix_noise):
+    sites = {
+        "north": table(900).drop(columns="B"),
+        "south": table(900, 1).assign(W=lambda t: t["W"].mask(t.index < 90)),
+    }
+    run = fedcm.fit(sites, "base = A, B\nbase -> W -> Y\nbase -> Y", overrides=[*PRIVATE, "federation.rounds=20"])
+    assert run.sample(4000, site="north", seed=0)["A"].mean() == pytest.approx(0.5, abs=0.1)
+    assert run.effect("W", "Y", values=(0, 1)).estimate == pytest.approx(0.5, abs=0.2)
+    assert any("only from rows that have all their columns" in each for each in run.warnings)
+
+
+def test_the_report_says_what_was_spent(tmp_path):
+    quick = ["federation.rounds=2", "intervals.replicas=0", f"output_dir={tmp_path}"]
+    fedcm.fit(table(), GRAPH, share=["A", "B"], overrides=[*PRIVATE, *quick])
+    traffic = (tmp_path / "report.html").read_text().partition("What left each site")[2]
+    assert re.search(r"spent epsilon (3|2\.99) at delta 1e-05", traffic)
+    assert "Noisy tables of counts" in traffic
 
 
 @pytest.mark.parametrize(
