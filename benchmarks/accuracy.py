@@ -69,7 +69,7 @@ def joint(bench: Bench) -> None:
 
 
 def strongly_confounded(graph: ADMG, first_seed: int) -> Iterator[DiscreteSCM]:
-    """Random models whose association is off by 0.15 or more, and where no cell around the treatment is nearly empty."""
+    """Random models whose association is off by 0.15 or more, with no nearly empty cell around the treatment."""
     for seed in count(10_000 * first_seed):
         model = DiscreteSCM.random(graph, {}, seed)
         biased = abs(model.effect("X", "Y") - model.association("X", "Y")) >= 0.15

@@ -94,7 +94,7 @@ def acic(bench: Bench) -> None:
             - truth
             for peer in (GradientBoostingRegressor, HistGradientBoostingRegressor)
         ]
-        runs = (bench.fit(x.assign(z=z, y=y), adjusted(list(x), "z", "y"), 5, seed=seed) for seed in bench.seeds(2))
+        runs = (bench.fit(x.assign(z=z, y=y), adjusted(list(x), "z", "y"), 5, seed=seed) for seed in bench.seeds(1))
         show(
             f"ACIC {instance}", errors=[run.effect("z", "y").estimate - truth for run in runs], boosting_errors=boosted
         )

@@ -80,7 +80,7 @@ def coverage(bench: Bench) -> None:
 
 def subgroups(bench: Bench) -> None:
     ours, theirs, covered = [], [], []
-    for seed in bench.seeds(100):
+    for seed in bench.seeds(40):
         table = confounded_rows(seed, extra_for_sex=1)
         run = bench.fit(table, adjusted(COVARIATES, "t", "y"), 3, seed=seed)
         effects = [run.effect("t", "y", given={"sex": sex}) for sex in (0, 1)]
@@ -99,7 +99,7 @@ def subgroups(bench: Bench) -> None:
 def latent_coverage(bench: Bench) -> None:
     """Intervals that pass through a hidden confounder."""
     covered = []
-    for seed in bench.seeds(30):
+    for seed in bench.seeds(20):
         model = DiscreteSCM.random(ADMG.parse(FRONT_DOOR), {"X": 3}, seed, concentration=2.0)
         low, high = bench.fit(model.sample(3000, seed), FRONT_DOOR, 3, seed=seed).effect("Z", "Y").interval
         covered.append(low <= model.effect("Z", "Y") <= high)

@@ -23,7 +23,7 @@ class Completion:
     """One step of iterated sampling-importance-resampling per row, which leaves the posterior unchanged."""
 
     def __init__(self, seen: Tensor, hidden: Sequence[str], noise: Mapping[str, float], variables: Variables) -> None:
-        """`seen` is `(sites, 1, columns, rows)`, NaN where missing. `noise` has the encoded variance of blurred columns."""
+        """`seen` is `(sites, 1, columns, rows)`, NaN where missing. `noise` has the encoded variances."""
         self.seen, self.hidden, self.noise, self.variables = seen, frozenset(hidden), noise, variables
 
     @torch.no_grad()

@@ -41,7 +41,7 @@ def study_conditionals(study: Study, variables: Variables) -> tuple[Conditional,
 
 
 def encode(study: Study, site: str, table: pd.DataFrame, settings: Settings) -> Rows:
-    """A site's rows, shuffled once and NaN where missing. Each replica but the first draws its own Poisson bootstrap."""
+    """A site's rows, shuffled once and NaN where missing. Each replica but the first is a Poisson bootstrap."""
     random = np.random.default_rng(derive(settings.seed, "rows", site))
     values = study.schema.encode(table)[random.permutation(len(table))]
     weights = random.poisson(1.0, (1 + settings.intervals.replicas, len(table))).astype(np.float32)
@@ -78,15 +78,15 @@ class LocalTraining:
         self.seen = stack([encode(study, site, table, settings) for site, table in tables.items()]).to(device)
         self.rows = replace(self.seen, values=self.seen.values.nan_to_num())
         conditionals = study_conditionals(study, self.variables)
-        # A missing cell that no proxy reads says nothing about the rest of its row, so it needs no draw while training.
+        # A missing cell that no proxy reads says nothing about its row, so it needs no draw while training.
         unread = study.incomplete - study.noise.keys() - {name for each in conditionals for name in each.inputs}
         self._counted = {name: (~self.seen[name].isnan()).float() for name in unread}
         self._hidden = sorted((study.incomplete | study.noise.keys()) - unread)
         by_likelihood = bool(settings.objective.likelihood)
         if self._hidden and not by_likelihood:
             raise ConfigError(
-                f'objective={settings.objective.name} can\'t learn from the missing or noisy cells of "{self._hidden[0]}": '
-                "that takes a likelihood. Use objective=hybrid or objective=likelihood."
+                f'Learning from the missing or noisy cells of "{self._hidden[0]}" takes a likelihood, which '
+                f"objective={settings.objective.name} lacks. Use objective=hybrid or objective=likelihood."
             )
         unreplicated = covariate_columns(study.graph) if by_likelihood and not study.partial.undirected_edges else ()
         with seeded(settings.seed, "proxies"):

@@ -1,8 +1,8 @@
 """Distribution heads: what a network's outputs mean.
 
 A head reads `params`, `(..., outputs, rows)`, beside the network's `log_scale`, and describes a *code*,
-`(..., width, rows)`. Its draws are functions of uniform `noise`, `(..., 2, rows)`, so that members and interventions can
-share their random numbers, and they pass gradients on to the critics.
+`(..., width, rows)`. Its draws are functions of uniform `noise`, `(..., 2, rows)`, so that members and interventions
+can share their random numbers, and they pass gradients on to the critics.
 """
 
 import math

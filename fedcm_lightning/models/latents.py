@@ -44,7 +44,7 @@ def class_count(scopes: Iterable[Scope], most: int, nodes: Sequence[str]) -> int
     if entangled > MOST_ENTANGLED:
         raise GraphError(
             f"The c-component of {', '.join(nodes)} entangles {entangled} hidden confounders; the limit is "
-            f"{MOST_ENTANGLED}. Merge variables that are all confounded with each other into one node: `name = a, b, c`."
+            f"{MOST_ENTANGLED}. Merge variables that are all confounded into one node: `name = a, b, c`."
         )
     return max(2, round(most / entangled))
 

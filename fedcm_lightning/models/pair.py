@@ -60,7 +60,7 @@ class Pair(LightningModule):
         return [p for p in self.parameters() if p not in critics and p.requires_grad]
 
     def configure_optimizers(self) -> list[Optimizer]:
-        """The generators' optimiser, then the critics' if there are any. Adam works cell by cell, so members stay apart."""
+        """The generators' optimiser, then any critics'. Adam works cell by cell, so members stay apart."""
         fused = next(self.parameters()).device.type in ("cpu", "cuda")
         betas = (0.9 if self.objective.likelihood else 0.5, 0.99)
         optimizers: list[Optimizer] = [Adam(self.generator_parameters(), self.schedule.lr, betas, fused=fused)]

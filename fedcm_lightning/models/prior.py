@@ -73,7 +73,7 @@ def slope_precision(network: Network, information: Tensor, roles: Tensor, has_le
 def pulls(network: Network, head: Head, roles: Tensor, variances: Tensor, rows: Tensor, strength: Tensor) -> list[Pull]:
     """The prior on `network`, per row.
 
-    `variances`, `(sites, 1, 1, inputs)`, are those of the inputs. `rows` and the perceptron's `strength` are per member.
+    `variances`, `(sites, 1, 1, inputs)`, are those of the inputs. `rows` and `strength` are per member.
     The perceptron's decay grows as the square root of the rows, like a lasso's, and is lighter on the inputs that
     it has come to rely on.
     """
@@ -94,7 +94,7 @@ def pulls(network: Network, head: Head, roles: Tensor, variances: Tensor, rows: 
         (network.linear, across, network.gated),
         (network.gated, across, network.linear),
         (network.gated, gated, network.gated),
-        (network.bias, VAGUE, network.bias),
+        (network.bias, torch.full_like(rows, VAGUE), network.bias),
         (first, decay / (relative_use + 0.05), first),
         *((weight, decay, weight) for weight in later),
     ]

@@ -177,7 +177,7 @@ def group(
 
 
 class Proxies(Pair):
-    """All the proxies of a study. Those of shared columns are averaged between rounds; the others stay at their site."""
+    """All the proxies of a study. Those of shared columns are averaged between rounds; the others stay at home."""
 
     def __init__(self, banks: Sequence[Bank], proximal: float = 0.0) -> None:
         """`proximal` is FedProx's pull toward the weights that a round began with (Li et al., 2020)."""

@@ -13,15 +13,13 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from fedcm_lightning.data import Column, Discrete, Numeric
-from fedcm_lightning.models.heads import Categorical, Mixture, constant, standard_normal
+from fedcm_lightning.models.heads import Categorical, Mixture, constant
 
 Codes = dict[str, Tensor]
 
-EDGE = 0.1  # how far from a limit, in standard deviations, values start to bend away from it
-QUANTILES = 16
+FOLD = 0.2  # a draw that passes a limit comes back inside by this share of its excess
 
 
 class Constant:
@@ -70,6 +68,8 @@ class DiscreteVariable(Constant):
     def value(self, code: Tensor) -> Tensor:
         return (code * torch.arange(self.levels, device=code.device)[:, None]).sum(-2)
 
+    possible_value = value
+
     def features(self, code: Tensor) -> Tensor:
         parts = [] if self.scores is None else [(code * constant(self.scores, code.device)).sum(-2, keepdim=True)]
         if self.levels != 2:
@@ -79,7 +79,10 @@ class DiscreteVariable(Constant):
 
 @dataclass(frozen=True)
 class NumericVariable(Constant):
-    """Its head works on an unbounded scale, which is bent into the column's range only close to the limits."""
+    """Its head knows nothing of the column's limits, which would bend its mean away from that of the data.
+
+    The few draws that pass a limit are folded back only when they are handed out as samples.
+    """
 
     column: Numeric
     components: int
@@ -96,59 +99,39 @@ class NumericVariable(Constant):
 
     def code(self, value: Tensor) -> Tensor:
         value = value.unsqueeze(-2)
-        free = value
-        for side, limit in reversed(self._limits):
-            depth = (side * (free - limit) / EDGE).clamp(min=0.01)
-            free = limit + side * EDGE * (depth + torch.log(-torch.expm1(-depth)))
         if not self.column.zero_spike:
-            return free
-        off = ((value - self._standard(0.0)).abs() > 1e-6).float()
-        return torch.cat([free * off, off], -2)
+            return value
+        off = ((value - self._zero).abs() > 1e-6).float()
+        return torch.cat([value * off, off], -2)
 
     def value(self, code: Tensor) -> Tensor:
-        value = self._bend(code[..., 0, :])
-        return (
-            torch.lerp(torch.full_like(value, self._standard(0.0)), value, code[..., 1, :])
-            if self.column.zero_spike
-            else value
-        )
+        value = code[..., 0, :]
+        return value + (1 - code[..., 1, :]) * self._zero if self.column.zero_spike else value
 
     def features(self, code: Tensor) -> Tensor:
         value = self.value(code).unsqueeze(-2)
         return torch.cat([value, 2 * code[..., 1:, :] - 1], -2) if self.column.zero_spike else value
 
-    def mean(self, params: Tensor, log_scale: Tensor) -> Tensor:
-        """The expected value, `(..., rows)`: exact without limits, by quadrature with them."""
+    def mean(self, params: Tensor) -> Tensor:
+        """The expected value, `(..., rows)`."""
         mean = params[..., 0, :]
-        if self._limits:
-            shape = self.head.shape(params)
-            normal = standard_normal((torch.arange(QUANTILES, device=params.device) + 0.5) / QUANTILES)
-            centres, sds = params[..., :1, :] + log_scale.exp() * shape.offsets, (log_scale + shape.log_sds).exp()
-            bent = torch.stack([self._bend(centres + sds * point) for point in normal]).mean(0)
-            mean = (shape.log_weights.exp() * bent).sum(-2)
         if self.column.zero_spike:
-            zero = self._standard(0.0)
-            return zero + self.head.off_spike(params)[..., 0, :] * (mean - zero)
+            return self._zero + self.head.off_spike(params)[..., 0, :] * (mean - self._zero)
         return mean
 
-    def _standard(self, number: float) -> float:
-        return (number - self.column.mean) / self.column.std
-
-    @cached_property
-    def _limits(self) -> tuple[tuple[int, float], ...]:
-        """The side on which values lie and the encoded limit, for each end of the range that is within reach."""
-        column, limits = self.column, []
+    def possible_value(self, code: Tensor) -> Tensor:
+        """The value, kept within the column's limits without piling up on them."""
+        column, value = self.column, self.value(code)
         for side, limit in ((1, column.low), (-1, column.high)):
-            if limit is not None and abs(self._standard(limit)) < 10:
-                beside_spike = column.zero_spike and limit == 0
-                rounding = (0.5 if beside_spike else -0.5) if column.integer else 0.0
-                limits.append((side, self._standard(limit + side * rounding)))
-        return tuple(limits)
+            if limit is not None:
+                beside_spike = column.zero_spike and column.integer and limit == 0  # or it would round onto the spike
+                edge = (limit + side * 0.5 * beside_spike - column.mean) / column.std
+                value = torch.where(side * (value - edge) < 0, edge + FOLD * (edge - value), value)
+        return torch.where(code[..., 1, :] > 0, value, self._zero) if column.zero_spike else value
 
-    def _bend(self, free: Tensor) -> Tensor:
-        for side, limit in self._limits:
-            free = limit + side * softplus(side * (free - limit), beta=1 / EDGE)
-        return free
+    @property
+    def _zero(self) -> float:
+        return -self.column.mean / self.column.std
 
 
 Variable = DiscreteVariable | NumericVariable

@@ -97,7 +97,7 @@ def _under(trained: Trained, graph: ADMG, asked: Asked) -> Effect:
             ends = (after - before).expand(2, -1, -1)
         else:
             _require_range(verdict, asked)
-            notes += check_outcome_range(trained, question)
+            check_outcome_range(trained, question)
             ends, masses, distances = find_ends(trained, graph, dcm, asked)
             notes += _poor_fit(trained, distances)
     query, ends = _describe(trained, asked), ends * asked.unit

@@ -162,7 +162,7 @@ class Expectation:
             elif name == question.outcome and self.closed_form:
                 if isinstance(variable, DiscreteVariable):
                     return self._worth(variable.head.log_probabilities(params).exp()), swarm.weights
-                return variable.mean(params, log_scale).clamp(*question.limits), swarm.weights
+                return variable.mean(params).clamp(*question.limits), swarm.weights
             elif isinstance(variable, DiscreteVariable):
                 levels = swarm.branch(
                     variable.head.log_probabilities(params), None if name in self.split else next(noise)
@@ -171,9 +171,9 @@ class Expectation:
             else:
                 swarm.codes[name] = variable.head.draw(params, log_scale, next(noise)[:, : len(swarm)])
         code = swarm.codes[question.outcome]
-        return self._worth(code) if question.worth else variables[question.outcome].value(code).clamp(
-            *question.limits
-        ), swarm.weights
+        if question.worth:
+            return self._worth(code), swarm.weights
+        return variables[question.outcome].value(code).clamp(*question.limits), swarm.weights
 
     def _worth(self, probabilities: Tensor) -> Tensor:
         return (probabilities * constant(self.question.worth, probabilities.device)).sum(-2)
@@ -195,7 +195,7 @@ class _Swarm:
         )
 
     def branch(self, log_probabilities: Tensor, noise: Tensor | None) -> Tensor:
-        """Each particle's level, from `(sites, replicas, levels, particles)`: one draw, or without `noise` all levels."""
+        """Each particle's level, from `(sites, replicas, levels, particles)`: one draw, or without `noise` all."""
         levels, size = log_probabilities.shape[2], len(self)
         log_probabilities = log_probabilities.expand(-1, -1, -1, size)
         if noise is not None:

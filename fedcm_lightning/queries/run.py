@@ -123,7 +123,7 @@ class Run:
 
     def _left_out(self, site: str | None) -> list[str]:
         others = len(self._trained.study.sites) - len(self.sites)
-        note = f"This folder holds {', '.join(self.sites)} alone, so the answer isn't for the people of the {others} other sites."
+        note = f"This folder holds {', '.join(self.sites)} alone: the answer leaves out the other sites' people."
         return [note] if others and site is None else []
 
 

@@ -28,7 +28,7 @@ def sample(trained: Trained, rows: int, do: Mapping[str, float], seed: int) -> n
                 chunk = positions[start : start + CHUNK]
                 codes = dcm.sample(fixed, len(chunk)).codes
                 for column, (name, variable) in enumerate(variables.items()):
-                    encoded[chunk, column] = variable.value(codes[name])[0, 0].numpy()
+                    encoded[chunk, column] = variable.possible_value(codes[name])[0, 0].numpy()
     return encoded
 
 

@@ -63,18 +63,10 @@ def condition_support(trained: Trained, question: Question) -> tuple[Tensor, lis
     return counts > 0, notes
 
 
-def check_outcome_range(trained: Trained, question: Question) -> list[str]:
-    """A stated range must hold the observed values. Where it passes the column's own limits, those count instead."""
-    column, (low, high) = trained.study.schema[question.outcome], question.limits
-    if isinstance(column, Discrete) or column.name in trained.study.noise:
-        return []
-    values = trained.seen[:, 0, trained.rows.columns.index(column.name)]
-    if outside := int((((values < low - 1e-4) | (values > high + 1e-4)) * trained.rows.weights[:, 0]).sum()):
-        raise QueryError(f'{outside} observed values of "{column.name}" lie outside outcome_range. Widen it.')
-    stated = (low + 1e-4) * column.std + column.mean, (high - 1e-4) * column.std + column.mean
-    if (column.low is not None and stated[0] < column.low) or (column.high is not None and stated[1] > column.high):
-        return [
-            f'"{column.name}" was trained as {column.describe()}, which is narrower than outcome_range, and the bounds '
-            f"keep to that. If it can pass those limits, train with dataset.types={{{column.name}: continuous}}."
-        ]
-    return []
+def check_outcome_range(trained: Trained, question: Question) -> None:
+    """A stated range must hold the observed values, unless noise may have carried them out of it."""
+    name, (low, high) = question.outcome, question.limits
+    values = trained.seen[:, 0, trained.rows.columns.index(name)]
+    outside = int((((values < low - 1e-4) | (values > high + 1e-4)) * trained.rows.weights[:, 0]).sum())
+    if outside and name not in trained.study.noise:
+        raise QueryError(f'{outside} observed values of "{name}" lie outside outcome_range. Widen it.')

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -15,7 +15,7 @@ from fedcm_lightning.graph.formats import names_a_file
 from fedcm_lightning.settings import Config
 
 GraphSource = str | Path | ADMG | PartialGraph
-Frames = Mapping[str, pd.DataFrame] | Sequence[pd.DataFrame] | pd.DataFrame
+Frames: TypeAlias = Mapping[str, pd.DataFrame] | Sequence[pd.DataFrame] | pd.DataFrame
 Truth = Callable[[str, str, tuple[Any, Any]], float | None]
 
 

@@ -24,7 +24,7 @@ from fedcm_lightning.models.pair import Pair
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Hardware
 
-LARGEST_LOSS = 1e5
+LARGEST_LOSS, LARGEST_WEIGHT = 1e6, 50.0
 
 Record = dict[str, Any]
 Batches = Callable[[int], Iterator[Any]]
@@ -132,21 +132,23 @@ class _Stage(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         measured = {name if name == "bytes_sent" else f"{name}_loss": float(value) for name, value in outputs.items()}
-        if not all(
-            math.isfinite(value) and (name == "bytes_sent" or abs(value) < LARGEST_LOSS)
-            for name, value in measured.items()
-        ):
-            raise TrainingError(
-                f'The loss diverged in round {len(self.records) + 1} of the stage "{self.name}" '
-                f"(it is {measured['generator_loss']:.3g}). Lower that stage's learning rate: federation.lr, latents.lr, "
-                "critics.lr or critics.generator_lr."
-            )
+        self._check(pl_module, [value for name, value in measured.items() if name != "bytes_sent"])
         self.records.append({"stage": self.name, "round": len(self.records), **measured})
         self.stages.log(self.records[-1])
         self._bar.set_postfix(loss=f"{measured['generator_loss']:.4f}", refresh=False)
         self._bar.update()
         if time.monotonic() - self._saved_at >= self.stages.hardware.checkpoint_seconds:
             self._save(trainer, pl_module)
+
+    def _check(self, module: LightningModule, losses: Sequence[float]) -> None:
+        """A run that blew up can settle again at a finite loss, so the weights are watched too."""
+        weight = float(torch.nn.utils.get_total_norm([p.detach() for p in module.parameters() if p.numel()], math.inf))
+        if not (weight < LARGEST_WEIGHT and all(abs(loss) < LARGEST_LOSS for loss in losses)):
+            raise TrainingError(
+                f'The loss diverged in round {len(self.records) + 1} of the stage "{self.name}": it is '
+                f"{losses[0]:.3g}, and a weight has reached {weight:.3g}. Lower that stage's learning rate: "
+                "federation.lr, latents.lr, critics.lr or critics.generator_lr."
+            )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer, pl_module)

@@ -46,17 +46,16 @@ def test_mixture_draws_follow_its_density_and_centre_on_the_lead(components, see
 
 @seeded
 @given(st.booleans(), st.sampled_from([None, 9.0]), st.integers(0, 999))
-def test_limited_values_are_possible_and_have_the_stated_mean(spike, high, seed):
+def test_draws_have_the_stated_mean_and_samples_are_possible(spike, high, seed):
     column = Numeric("x", "continuous", 3.0, 2.5, low=0.0, high=high, integer=False, zero_spike=spike)
     variable = NumericVariable(column, components=3)
     params = random_params(variable.head, seed)
-    values = variable.value(variable.head.draw(params, LOG_SCALE, noise(8192)))
-    units = values.numpy() * 2.5 + 3
-    assert units.min() >= -1e-5 and units.max() <= (high or np.inf) + 1e-4
-    assert float(variable.mean(params, LOG_SCALE)) == pytest.approx(float(values.mean()), abs=0.02)
-    if spike:
-        zeros = (column.decode(values.numpy()) == 0).mean()
-        assert zeros >= 1 - float(variable.head.off_spike(params)) - 0.005
+    code = variable.head.draw(params, LOG_SCALE, noise(8192))
+    assert float(variable.mean(params)) == pytest.approx(float(variable.value(code).mean()), abs=0.005)
+    drawn = column.decode(variable.possible_value(code).numpy())
+    assert drawn.between(0, high or np.inf).all()
+    zeros = 1 - float(variable.head.off_spike(params)) if spike else 0
+    assert (drawn == 0).mean() == pytest.approx(zeros, abs=0.002)
 
 
 def test_a_value_survives_its_code():
