@@ -6,3 +6,4 @@ levels: null        # {X: 20}; the other variables are binary
 latent_levels: 3
 concentration: 0.5  # of the Dirichlet tables
 types: null
+path: null  # must stay unset: your own tables need dataset=csv

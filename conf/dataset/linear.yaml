@@ -4,3 +4,4 @@ sites: 5
 rows: 1000    # per site
 binary: []    # the variables that are cut into 0 and 1
 types: null
+path: null  # must stay unset: your own tables need dataset=csv

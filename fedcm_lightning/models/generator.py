@@ -39,7 +39,7 @@ class Generator(nn.Module):
         start = 0.5 * torch.randn(classes, head.outputs)
         if isinstance(head, Mixture):
             start *= 0.1
-        if head.has_lead:
+        if head.leads:
             start[:, 0] = torch.linspace(-1.3, 1.3, classes) / len(self.scope) ** 0.5
         by_class = self.network.bias[0, 0, head.outputs :].view(*[classes] * len(self.scope), head.outputs)
         by_class += start.view(*(classes if each == latent else 1 for each in self.scope), head.outputs)

@@ -54,12 +54,12 @@ class Categorical:
         return self.levels
 
     @property
-    def has_lead(self) -> bool:
-        return self.levels == 2 or self.ordered
+    def leads(self) -> int:
+        return int(self.levels == 2 or self.ordered)
 
     @property
     def outputs(self) -> int:
-        return 1 if self.levels == 2 else self.levels + self.has_lead
+        return 1 if self.levels == 2 else self.levels + self.leads
 
     def log_probabilities(self, params: Tensor) -> Tensor:
         logits = LOGIT_GAIN * params
@@ -100,14 +100,18 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Mixture:
-    """A mean (the lead output) plus a residual that is a mixture of normals, and optionally a point mass beside them.
+    """A mean plus a residual that is a mixture of normals, and optionally a point mass beside them.
 
     The code is the value; with a point mass, it is the value (zero on the mass) and then a flag for lying off the mass.
     """
 
     components: int
     spike: bool = False
-    has_lead = True
+
+    @property
+    def leads(self) -> int:
+        """The first outputs, which decide the expected value: the mean, then the logit of lying off the point mass."""
+        return 1 + self.spike
 
     @property
     def width(self) -> int:
@@ -119,11 +123,11 @@ class Mixture:
 
     def shape(self, params: Tensor) -> Shape:
         """The residual's distribution, in units of the network's scale."""
-        logits, offsets, log_sds = params[..., 2 : 2 + 3 * self.components, :].chunk(3, -2)
+        _, spread, logits, offsets, log_sds = params.split([self.leads, 1, *[self.components] * 3], -2)
         log_weights = logits.log_softmax(-2)
         offsets = offsets + constant(tuple(0.5 * k for k in range(self.components)), params.device)  # breaks the tie
         offsets = offsets - (log_weights.exp() * offsets).sum(-2, keepdim=True)
-        return Shape(log_weights, offsets, (log_sds + params[..., 1:2, :]).clamp(math.log(NARROWEST), 3.0))
+        return Shape(log_weights, offsets, (log_sds + spread).clamp(math.log(NARROWEST), 3.0))
 
     def log_prob(self, params: Tensor, log_scale: Tensor, code: Tensor) -> Tensor:
         residual = (code[..., :1, :] - params[..., :1, :]) * torch.exp(-log_scale)
@@ -153,17 +157,17 @@ class Mixture:
         return torch.cat([value, chosen.sum(-2, keepdim=True)], -2) if self.spike else value
 
     def off_spike(self, params: Tensor) -> Tensor:
-        return torch.sigmoid(LOGIT_GAIN * params[..., -1:, :])
+        return torch.sigmoid(LOGIT_GAIN * params[..., 1:2, :])
 
     def information(self, log_scale: Tensor) -> Tensor:
         """Roughly what one row tells about each output, `(..., outputs, 1)`."""
-        rest = constant((2.0, *[0.2] * (3 * self.components), *[0.8] * self.spike), log_scale.device)
+        rest = constant((*[0.8] * self.spike, 2.0, *[0.2] * (3 * self.components)), log_scale.device)
         return torch.cat([torch.exp(-2 * log_scale), rest.expand(*log_scale.shape[:-2], -1, 1)], -2)
 
     def _beside_spike(self, log_density: Tensor, params: Tensor, code: Tensor) -> Tensor:
         if not self.spike:
             return log_density
-        off, logit = code[..., 1, :], LOGIT_GAIN * params[..., -1, :]
+        off, logit = code[..., 1, :], LOGIT_GAIN * params[..., 1, :]
         return off * (log_density + logit) + logsigmoid(-logit)
 
 

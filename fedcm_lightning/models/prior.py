@@ -11,7 +11,7 @@ from fedcm_lightning.models.layers import Network
 
 VAGUE = 0.25  # the precision of biases, and of the slope of the most treatment-like input
 FLOOR = 0.3  # the least prior variance, in sampling variances: a group at zero can still grow
-JOINT_PRECISION, JOINT_ROWS = 2.0, 100.0
+CELL_PRECISION, CELL_ROWS = 2.0, 100.0
 TAILS = 10.0  # Student's degrees of freedom. Shrinking a strong confounder's slope would leave its bias in the effect.
 
 
@@ -21,7 +21,7 @@ class Role(IntEnum):
     FIRST = 0
     DENSE = 1
     ONE_HOT = 2
-    JOINT = 3
+    CELL = 3
 
 
 class Pull(NamedTuple):
@@ -32,17 +32,17 @@ class Pull(NamedTuple):
     source: Tensor
 
 
-def group_means(products: Tensor, roles: Tensor, has_lead: bool) -> Tensor:
-    """For each weight, the mean over its group: the lead output or all the others, with the inputs of one role.
+def group_means(products: Tensor, roles: Tensor, leads: int) -> Tensor:
+    """For each weight, the mean over its group: a lead output or all the others, with the inputs of one role.
 
     `roles` is `(sites, 1, inputs, roles)`, one-hot and zero on padding.
     """
-    lead, rest = products.split([int(has_lead), products.shape[2] - has_lead], 2)
+    lead, rest = products.split([leads, products.shape[2] - leads], 2)
     products = torch.cat([lead, rest.mean(2, keepdim=True).expand_as(rest)], 2)
     return (products @ roles / roles.sum(2, keepdim=True).clamp(min=1)) @ roles.mT
 
 
-def slope_precision(network: Network, information: Tensor, roles: Tensor, has_lead: bool) -> tuple[Tensor, ...]:
+def slope_precision(network: Network, information: Tensor, roles: Tensor, leads: int) -> tuple[Tensor, ...]:
     """The 2 x 2 precision of each input's (linear, gated) pair of weights, estimated from its group (empirical Bayes).
 
     A full covariance can learn that both arms have the same slopes, that one arm has none, or that one's are a multiple
@@ -51,10 +51,8 @@ def slope_precision(network: Network, information: Tensor, roles: Tensor, has_le
     goes to zero, and a strong one is barely touched.
     """
     linear, gated = network.linear, network.gated
-    first, joint = roles[..., Role.FIRST].unsqueeze(2), roles[..., Role.JOINT].unsqueeze(2)
-    a, b, c = (
-        group_means(each, roles, has_lead) for each in (linear**2, linear * gated * (1 - first - joint), gated**2)
-    )
+    first, cell = roles[..., Role.FIRST].unsqueeze(2), roles[..., Role.CELL].unsqueeze(2)
+    a, b, c = (group_means(each, roles, leads) for each in (linear**2, linear * gated * (1 - first - cell), gated**2))
     middle, radius = (a + c) / 2, torch.hypot((a - c) / 2, b).clamp(min=1e-12)
     wide, narrow = (
         1 / (m / 2 + (m**2 / 4 + m / information).sqrt() + FLOOR / information)
@@ -64,8 +62,7 @@ def slope_precision(network: Network, information: Tensor, roles: Tensor, has_le
     aa, ab, cc = (mean + tilt * (a - middle)).clamp(min=0), tilt * b, (mean + tilt * (c - middle)).clamp(min=0)
     outlying = (aa * linear**2 + 2 * ab * linear * gated + cc * gated**2).clamp(min=0)
     aa, ab, cc = (each * TAILS / (TAILS + outlying) for each in (aa, ab, cc))
-    if has_lead:
-        aa[:, :, :1] = aa[:, :, :1] * (1 - first) + VAGUE * first
+    aa[:, :, :leads] = aa[:, :, :leads] * (1 - first) + VAGUE * first
     return aa, ab, cc
 
 
@@ -78,12 +75,12 @@ def pulls(network: Network, head: Head, roles: Tensor, variances: Tensor, rows: 
     it has come to rely on.
     """
     information = rows * head.information(network.log_scale) * variances
-    linear, across, gated = slope_precision(network, information, roles, head.has_lead)
-    # Once the rows allow it, each combination of discrete inputs speaks for itself, as in a table of counts.
-    most = (JOINT_ROWS / (rows * variances)).clamp(min=JOINT_PRECISION)
-    free = slice(1) if isinstance(head, Mixture) else slice(None)
-    is_joint = roles[..., Role.JOINT].unsqueeze(2) > 0
-    linear[:, :, free] = torch.where(is_joint, linear[:, :, free].minimum(most), linear[:, :, free])
+    linear, across, gated = slope_precision(network, information, roles, head.leads)
+    # Once the rows allow it, each level of a treatment, and each combination of discrete inputs, speaks for itself.
+    most = (CELL_ROWS / (rows * variances)).clamp(min=CELL_PRECISION)
+    free = slice(head.leads) if isinstance(head, Mixture) else slice(None)
+    spoken_for = (roles[..., Role.CELL] + roles[..., Role.FIRST]).unsqueeze(2) > 0
+    linear[:, :, free] = torch.where(spoken_for, linear[:, :, free].minimum(most), linear[:, :, free])
 
     decay = strength * rows.sqrt() * (torch.exp(-network.log_scale) if isinstance(head, Mixture) else 1.0)
     first, *later = network.mlp.weights

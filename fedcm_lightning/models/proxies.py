@@ -15,7 +15,7 @@ from fedcm_lightning.models.heads import NOISE_WIDTH, Head
 from fedcm_lightning.models.layers import Network, concatenate, pick_replicas, spread, view_members
 from fedcm_lightning.models.pair import Losses, Pair, add_losses
 from fedcm_lightning.models.prior import Pull, Role, pulls
-from fedcm_lightning.models.structure import Conditional, input_width, joint_cells
+from fedcm_lightning.models.structure import WIDEST_TREATMENT, Conditional, input_width, joint_cells
 from fedcm_lightning.models.variables import DiscreteVariable, Variables
 from fedcm_lightning.settings import Objective
 
@@ -90,11 +90,11 @@ class Bank(Pair):
         for variable in (self.variables[name] for name in conditional.inputs):
             dense, end = start + variable.dense_width, start + variable.width
             roles[start:dense, Role.DENSE if start else Role.FIRST] = 1
-            roles[dense:end, Role.ONE_HOT] = 1
+            roles[dense:end, Role.ONE_HOT if start or end > WIDEST_TREATMENT else Role.CELL] = 1
             variances[dense:end] = 1 / max(1, end - dense)
             start = end
         if cells := joint_cells(self.variables, conditional.inputs):
-            roles[start : start + cells, Role.JOINT] = 1
+            roles[start : start + cells, Role.CELL] = 1
             variances[start : start + cells] = 1 / cells
         return roles, variances
 

@@ -11,6 +11,7 @@ from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.variables import DiscreteVariable, Features, Variables
 
 MOST_JOINT_CELLS = 64
+WIDEST_TREATMENT = 12  # in features
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ def conditional(graph: ADMG, variables: Variables, column: str, nodes: Iterable[
     def like_a_treatment(name: str) -> tuple[bool, bool, int, bool]:
         node, variable = graph.node_of(name), variables[name]
         binary = isinstance(variable, DiscreteVariable) and variable.levels == 2
-        return variable.dense_width > 0, len(graph.columns(node)) == 1, len(graph.parents(node)), binary
+        return variable.width <= WIDEST_TREATMENT, len(graph.columns(node)) == 1, len(graph.parents(node)), binary
 
     return Conditional(column, tuple(sorted(inputs, key=like_a_treatment, reverse=True)))
 

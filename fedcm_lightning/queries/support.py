@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fedcm_lightning.data import Discrete, Schema
+from fedcm_lightning.data import Schema
 from fedcm_lightning.errors import QueryError
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.variables import DiscreteVariable, Variables

@@ -60,6 +60,8 @@ def read_source(config: Config, graph: PartialGraph | None, frames: Frames | Non
     if frames is None and dataset["name"] == "ihdp":
         frames, truth = _ihdp(dataset, seed)
     elif frames is None and dataset["name"] in _MODELS:
+        if dataset["path"] is not None:
+            raise ConfigError(f"dataset={dataset['name']} makes its own rows. To read dataset.path, add dataset=csv.")
         model = _MODELS[dataset["name"]](dataset, graph, seed)
         frames, truth = model.sample(_total_rows(dataset), seed), model.effect
         if isinstance(model, DiscreteSCM):  # few rows can't show that many numbered levels are categories
