@@ -13,7 +13,8 @@ from fedcm_lightning.graph import ADMG
 
 EPSILONS = (0.1, 0.3, 1, 3, 10)
 LEVELS = 20
-TYPES = f"dataset.types={{Z:binary,Y:binary,X:{{type:categorical,levels:{list(range(LEVELS))}}}}}"
+MEDIATOR = f"X:{{type:categorical,levels:{list(range(LEVELS))}}}"
+TYPES = f"dataset.types={{Z:binary,Y:binary,{MEDIATOR}}}"
 PLOT = Path(__file__).parents[1] / "docs" / "privacy.svg"
 
 
@@ -52,14 +53,17 @@ def draw(private: list[float], limits: dict[str, float]) -> None:
 def coverage(bench: Bench) -> None:
     """How often the 95% interval of P(X = x | do(Z = 1)) - P(X = x | do(Z = 0)) holds the truth, over all levels x."""
     for epsilon in (1, 3):
-        held, private = [], ["objective=likelihood", TYPES, f"privacy.epsilon={epsilon}"]
+        held, private = (
+            [],
+            ["objective=likelihood", f"dataset.types={{Z:binary,{MEDIATOR}}}", f"privacy.epsilon={epsilon}"],
+        )
         for seed in bench.seeds(20):
             model, table = front_door_model(LEVELS, seed)
             run = bench.fit(
                 table[["Z", "X"]],
                 "Z -> X",
                 5,
-                [each.replace("Y:binary,", "") for each in private],
+                private,
                 share=["X"],
                 seed=seed,
             )

@@ -13,7 +13,7 @@ from fedcm_lightning.deployment.coordinator import Coordinator
 from fedcm_lightning.deployment.flare.line import FlareLine
 from fedcm_lightning.deployment.kits import Kit
 from fedcm_lightning.deployment.policy import READING
-from fedcm_lightning.deployment.roll import Roll
+from fedcm_lightning.deployment.roll import Answers, Roll
 from fedcm_lightning.errors import ConfigError, DeploymentError, RunFolderError
 from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.training.agreement import Say
@@ -38,24 +38,15 @@ def launch(config: Config, say: Say) -> list[str]:
             raise DeploymentError(f"Nothing answers at {kit.host}:{kit.port}. Start fedcm-coordinator kit={kit.folder}")
         name = coordinator.progress.name
         say(f"Study {name}. If it is cut short, repeat the command with output_dir={folder} to resume it.")
-        study = coordinator.agree()
+        coordinator.agree()
         if config["check_only"]:
             return []
-        (folder / "config.yaml").write_text(yaml.safe_dump(config, allow_unicode=True), encoding="utf-8")
-        (folder / "graph.txt").write_text(study.partial.to_text(), encoding="utf-8")
         with open_loggers(config, folder) as loggers:
             train(coordinator, Stages(settings.trainer, settings.seed, loggers))
         say("The proxies are fitted. Each site now trains its causal model.")
         answers = coordinator.finish()
-    notes = coordinator.progress.warnings + [
-        f'Site "{site}" has not confirmed its run folder ({reason}). Repeat the command to hand it the proxies again.'
-        for site, reason in answers.missing.items()
-    ]
-    result = {"study": name, "finished": list(answers.accepted), "warnings": notes}
-    (folder / _RESULT).write_text(json.dumps(result | {"rounds": coordinator.progress.attendance}, indent=1), "utf-8")
-    say(
-        f"{', '.join(answers.accepted)} finished. Each has its run in runs/{name} in its kit; the record is in {folder}"
-    )
+    notes = _write_record(folder, config, coordinator, answers)
+    say(f"{', '.join(answers.accepted)} finished: each has runs/{name} in its kit. The record is in {folder}")
     return notes
 
 
@@ -76,6 +67,24 @@ def flare_roll(kit: Kit, settings: Settings, say: Say) -> Iterator[Roll]:
     with ExitStack() as stack:
         lines = {site: stack.enter_context(closing(FlareLine(kit.admin, name))) for site, name in kit.sites.items()}
         yield stack.enter_context(closing(Roll(lines, settings.deployment, say)))
+
+
+def _write_record(folder: Path, config: Config, coordinator: Coordinator, finished: Answers[None]) -> list[str]:
+    progress = coordinator.progress
+    notes = progress.warnings + [
+        f'Site "{site}" has not confirmed its run folder ({reason}). Repeat the command to hand it the proxies again.'
+        for site, reason in finished.missing.items()
+    ]
+    result = {
+        "study": progress.name,
+        "finished": [*finished.accepted],
+        "warnings": notes,
+        "rounds": progress.attendance,
+    }
+    (folder / _RESULT).write_text(json.dumps(result, indent=1, ensure_ascii=False), encoding="utf-8")
+    (folder / "config.yaml").write_text(yaml.safe_dump(config, allow_unicode=True), encoding="utf-8")
+    (folder / "graph.txt").write_text(coordinator.study.partial.to_text(), encoding="utf-8")
+    return notes
 
 
 def _refuse_reading_settings(config: Config) -> None:

@@ -95,12 +95,12 @@ def _services(kits: Mapping[str, Path], config: Config, scratch: str) -> Iterato
         try:
             yield services
         except (DeploymentError, PolicyError) as error:  # the consoles are about to be deleted
-            consoles = (
-                (kit.name, (kit / _CONSOLE).read_text("utf-8").splitlines()[-_LINES_SHOWN:]) for kit in services
-            )
-            raise type(error)(
-                "\n".join([str(error), *(f"{kit}: {line}" for kit, own in consoles for line in own)])
-            ) from error
+            raise type(error)("\n".join([str(error), *map(_last_words, services)])) from error
+
+
+def _last_words(kit: Path) -> str:
+    lines = (kit / _CONSOLE).read_text(encoding="utf-8").splitlines()[-_LINES_SHOWN:]
+    return "\n".join(f"{kit.name}: {line}" for line in lines)
 
 
 def _watching(services: Mapping[Path, Popen[bytes]]) -> Say:

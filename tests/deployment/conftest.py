@@ -57,7 +57,7 @@ class Consortium:
         config = self.config(graph, *overrides)
         with closing(Roll(self.lines, Settings.of(config).deployment, self.said.append)) as roll:
             coordinator = Coordinator(config, roll, self.folder / checkpoint, self.said.append)
-            self.progress = coordinator.progress
+            self.progress, self.roll = coordinator.progress, roll
             self.study = coordinator.agree()
             coordinator.train(log)
             return coordinator.finish()

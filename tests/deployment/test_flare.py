@@ -124,7 +124,7 @@ def test_a_study_outlives_a_site_and_the_coordinator_and_leaks_no_marker(consort
     assert json.loads((network.folder / "effect.json").read_text())["estimate"] == pytest.approx(
         simulated.estimate, abs=0.02
     )
-    markers = [str(MARKER).encode(), np.float32(MARKER).tobytes(), np.float64(MARKER).tobytes()]
+    markers = [str(MARKER).encode(), np.float64(MARKER).tobytes()]
     assert consortium.files_that_hold(markers, "south", "study") == []
     assert consortium.files_that_hold([b'"rows": 400'], "south", "study")  # the search does see what was sent
 

@@ -97,14 +97,13 @@ def test_a_slow_site_is_waited_for_once_and_then_rejoins(consortium):
         return sites.call("south", request)
 
     sites.lines["south"] = slow
-    seconds = []
 
     def log(record):
-        seconds.append(record["seconds"])
+        sites.roll.limits = sites.roll.limits.model_copy(update={"patience": 3 if record["round"] == 0 else 600})
         if record["round"] == 3:
             wake.set()
 
-    finished = sites.launch(GRAPH, "federation.tuning_rounds=0", "deployment.patience=3", log=log)
+    finished = sites.launch(GRAPH, "federation.tuning_rounds=0", log=log)
     assert [each["missing"] for each in sites.progress.attendance] == [{}, *[{"south": "no answer"}] * 3]
     assert sum('"south" has not answered' in each for each in sites.said) == 1
     assert list(finished.accepted) == list(sites.tables)
