@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # the test files already run side by side
 
 
 @pytest.fixture(scope="session")
