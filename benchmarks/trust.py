@@ -33,13 +33,15 @@ def bounds(bench: Bench) -> None:
 
 
 def appendix(bench: Bench) -> None:
-    held, widths = [], []
+    margins, widths = [], []
     for seed in bench.seeds(10):
         model = DiscreteSCM.random(ADMG.parse(APPENDIX_A5), {}, seed)
         effect = bench.fit(model.sample(3000, seed), APPENDIX_A5, 3, share=["I"], seed=seed).effect("Z", "Y")
-        held += [site.bounds[0] <= model.effect("Z", "Y") <= site.bounds[1] for site in effect.sites.values()]
+        truth = model.effect("Z", "Y")
+        margins += [min(truth - site.bounds[0], site.bounds[1] - truth) for site in effect.sites.values()]
         widths.append(effect.bounds[1] - effect.bounds[0])
-    show("appendix A.5", sites_whose_bounds_hold=sum(held), of=len(held), mean_width=np.mean(widths))
+    held = sum(margin >= 0 for margin in margins)
+    show("appendix A.5", held=held, of=len(margins), least_margins=sorted(margins)[:3], mean_width=np.mean(widths))
 
 
 def confounded_rows(seed: int, extra_for_sex: float) -> pd.DataFrame:
@@ -80,7 +82,7 @@ def coverage(bench: Bench) -> None:
 
 def subgroups(bench: Bench) -> None:
     ours, theirs, covered = [], [], []
-    for seed in bench.seeds(40):
+    for seed in bench.seeds(30):
         table = confounded_rows(seed, extra_for_sex=1)
         run = bench.fit(table, adjusted(COVARIATES, "t", "y"), 3, seed=seed)
         effects = [run.effect("t", "y", given={"sex": sex}) for sex in (0, 1)]

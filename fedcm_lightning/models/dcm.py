@@ -11,10 +11,17 @@ from fedcm_lightning.models.critic import Critic
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import LOGIT_GAIN, NOISE_WIDTH, choose
 from fedcm_lightning.models.latents import Factor, Scope, class_count, marginalise
-from fedcm_lightning.models.layers import concatenate, map_members, spread, zeros
+from fedcm_lightning.models.layers import Network, concatenate, map_members, spread, zeros
 from fedcm_lightning.models.pair import Losses, Pair, add_losses
 from fedcm_lightning.models.rows import Rows
-from fedcm_lightning.models.structure import Conditional, component_columns, conditional, outside_parents
+from fedcm_lightning.models.structure import (
+    Conditional,
+    component_columns,
+    conditional,
+    input_parts,
+    input_width,
+    outside_parents,
+)
 from fedcm_lightning.models.variables import Codes, Features, Variables
 from fedcm_lightning.settings import Objective
 
@@ -33,6 +40,7 @@ class Component(Pair):
         self.variables, self.classes = variables, classes
         self.latents = sorted({latent for each in generators for latent in each.scope})
         self.class_logits = zeros(len(self.latents), classes) if self.latents else None
+        self.selectors = nn.ModuleDict()
         self.critic: Critic | None = None
 
     @classmethod
@@ -58,10 +66,31 @@ class Component(Pair):
     def columns(self) -> tuple[str, ...]:
         return tuple(each.column for each in self.generators)
 
-    def class_log_probabilities(self, latent: int) -> Tensor:
-        """`(sites, replicas, classes, 1)`."""
+    def let_classes_vary(self, hidden: Sequence[int]) -> None:
+        """Make each latent's class probabilities depend on the columns that all its children read.
+
+        The model can then express the same distributions, under any intervention, but it needs far fewer classes to
+        reach the extreme ones, in which a class decides its children outright.
+        """
+        for latent in self.latents:
+            if inputs := self._common_inputs(latent):
+                self.selectors[str(latent)] = Network(
+                    input_width(self.variables, inputs), hidden, self.classes, gated=False
+                )
+
+    def _common_inputs(self, latent: int) -> list[str]:
+        first, *others = (each.inputs for each in self.generators if latent in each.scope)
+        return [name for name in first if all(name in inputs for inputs in others)]
+
+    def class_log_probabilities(self, latent: int, features: Features) -> Tensor:
+        """`(sites, replicas, classes, 1 or rows)`."""
         assert self.class_logits is not None
-        return (LOGIT_GAIN * self.class_logits[:, :, self.latents.index(latent), :, None]).log_softmax(2)
+        logits = self.class_logits[:, :, self.latents.index(latent), :, None]
+        if str(latent) in self.selectors:
+            logits = logits + self.selectors[str(latent)](
+                concatenate(input_parts(features, self._common_inputs(latent)))
+            )
+        return (LOGIT_GAIN * logits).log_softmax(2)
 
     def joint_class(self, scope: Scope, classes: Classes) -> Tensor | None:
         joint = None
@@ -69,13 +98,13 @@ class Component(Pair):
             joint = classes[latent] if joint is None else joint * self.classes + classes[latent]
         return joint
 
-    def draw_class(self, latent: int, uniform: Tensor) -> Tensor:
-        return choose(self.class_log_probabilities(latent).detach().exp(), uniform).argmax(2)
+    def draw_class(self, latent: int, features: Features, uniform: Tensor) -> Tensor:
+        return choose(self.class_log_probabilities(latent, features).detach().exp(), uniform).argmax(2)
 
     def log_prob(self, features: Features) -> Tensor:
         """log P(S | do(Pa(S))) of each row, `(sites, replicas, rows)`."""
         factors = [Factor(each.scope, each.log_prob(features, features.codes[each.column])) for each in self.generators]
-        priors = [Factor((latent,), self.class_log_probabilities(latent)) for latent in self.latents]
+        priors = [Factor((latent,), self.class_log_probabilities(latent, features)) for latent in self.latents]
         return marginalise([*priors, *factors], self.classes)
 
     def losses(self, batch: Rows) -> Losses:
@@ -95,15 +124,14 @@ def ancestral(components: Sequence[Component], order: Sequence[str], fixed: Code
     owners = {each.column: (component, each) for component in components for each in component.generators}
     device = next(components[0].parameters()).device
     features = Features(components[0].variables, dict(fixed))
-    classes = {
-        latent: component.draw_class(latent, torch.rand(rows, device=device))
-        for component in components
-        for latent in component.latents
-    }
+    uniform = {latent: torch.rand(rows, device=device) for component in components for latent in component.latents}
+    classes: Classes = {}
     for name in order:
         noise = torch.rand(NOISE_WIDTH, rows, device=device)  # drawn even if unused: interventions share their noise
         if name not in fixed:
             component, generator = owners[name]
+            for latent in set(generator.scope) - classes.keys():
+                classes[latent] = component.draw_class(latent, features, uniform[latent])
             features.codes[name] = generator.draw(features, noise, component.joint_class(generator.scope, classes))
     return features
 

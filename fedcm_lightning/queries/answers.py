@@ -11,7 +11,7 @@ class Effect:
     """E[outcome | do(after)] - E[outcome | do(before)], in the outcome's own units.
 
     An effect that is not `identifiable` has no `estimate`. Its `bounds` hold every value that the graph and the data
-    allow, its `interval` is those bounds widened by sampling error, and `bounds_fit` says how far the model at each end
+    allow, its `interval` widens them for 95% confidence, and `bounds_fit` says how far the model at each end
     is from the data, as a total variation distance. Where an undirected edge decides the answer, `orientations` has
     the effect under each choice. `warnings` has those of the question, then those of the whole run.
     """

@@ -15,7 +15,7 @@ from fedcm_lightning.models.dcm import DCM, Component, Lesson
 from fedcm_lightning.models.layers import join_members, main_replica, map_members, pick_replicas, spread
 from fedcm_lightning.models.pair import Losses, Pair
 from fedcm_lightning.models.rows import Rows
-from fedcm_lightning.models.targets import distance_to_proxies, proxy_chain
+from fedcm_lightning.models.targets import LARGEST_EXACT, distance_to_proxies, proxy_chain
 from fedcm_lightning.queries.expectation import Expectation, distinct_rows, expect, relevant_graph, upstream_columns
 from fedcm_lightning.queries.questions import Asked
 from fedcm_lightning.randomness import seeded
@@ -30,7 +30,8 @@ from fedcm_lightning.training.simulation import Trained
 
 STARTS = 3  # random starts for each end
 STEPS, REPLICA_STEPS = 800, 100
-FIRST_PULL, LAST_PULL = 0.3, 0.001
+FIRST_PULL = 0.3
+LAST_PULL, LAST_PULL_ON_SAMPLES = 0.001, 0.01  # a weaker pull would drown in the noise of sampled batches
 LR = 0.05
 BARRIER = 0.001
 ANY_LEVEL = 0.4  # a rare level of an instrument narrows the bounds as much as a common one
@@ -50,7 +51,6 @@ class Search(Pair):
         super().__init__()
         self.free, self.graph, self.asked, self.sign = free, graph, asked, sign
         self.whole = DCM([*free.components, *fixed], graph.all_columns)
-        self.pulls = (FIRST_PULL, LAST_PULL)
         self._plan: Expectation | None = None
 
     def start_round(self, round_: int) -> None:
@@ -62,10 +62,8 @@ class Search(Pair):
         assert batch.own is not None
         self._plan = self._plan or Expectation(self.graph, self.whole, self.asked.question, batch.own, PARTICLES)
         (before, after), _ = self._plan(self.whole, batch.own, self.asked.settings)
-        return {
-            "generator": self.free.losses(batch)["generator"]
-            + self.pull * self.sign * (after - before) / self.asked.span
-        }
+        pulled = self.pull * self.sign * (after - before) / self.asked.span
+        return {"generator": self.free.losses(batch)["generator"] + pulled}
 
     @torch.no_grad()
     def regularise(self) -> None:
@@ -74,8 +72,10 @@ class Search(Pair):
             if parameter.grad is not None:
                 parameter.grad.add_(parameter, alpha=self.barrier)
 
-    def run(self, start: Rows, targets: Sequence[Rows], steps: int, lr: float, size: int) -> None:
-        self.schedule = schedule(steps, lr)
+    def run(self, start: Rows, targets: Sequence[Rows], size: int, from_scratch: bool) -> None:
+        last = LAST_PULL if all(len(each) <= LARGEST_EXACT for each in targets) else LAST_PULL_ON_SAMPLES
+        self.pulls = (FIRST_PULL if from_scratch else last, last)
+        self.schedule = schedule(STEPS, LR) if from_scratch else schedule(REPLICA_STEPS, LR / 4)
         optimizers = self.configure_optimizers()
 
         def batches(first: int) -> Iterator[Lesson]:
@@ -86,55 +86,61 @@ class Search(Pair):
             self.local_update(batches(round_ * STEPS_PER_ROUND), optimizers, round_)
 
 
-@torch.enable_grad()
-def find_ends(trained: Trained, graph: ADMG, dcm: DCM, asked: Asked) -> Ends:
-    question, rows, variables = asked.question, trained.rows, dcm.variables
-    relevant = set(relevant_graph(graph, question).all_columns) - {
-        *question.treatments,
-        *upstream_columns(graph, variables, question),
-    }
-    fixed = [
-        map_members(each).requires_grad_(False)
-        for each in dcm.components
-        if not each.latents or relevant.isdisjoint(each.columns)
-    ]
-    training = CausalModelTraining(trained.study, graph, variables, trained.proxies, rows, trained.settings)
-    with seeded(trained.settings.seed, "bounds"):
-        starts = [
-            DCM(
-                [
-                    each
-                    for each in untrained_components(graph, variables, trained.settings)
-                    if not relevant.isdisjoint(each.columns)
-                ],
-                (),
-            )
-            for _ in range(2 * STARTS)
-        ]
-        free = spread(join_members(starts, axis=1), len(trained.sites), -1)
-        start = distinct_rows(rows, upstream_columns(graph, variables, question), question.given)
-        every_target = training.targets(free.components, main=False, any_level=ANY_LEVEL)
-        targets = [each.main() for each in every_target]
+class Bounding:
+    """The search for both ends of one effect. The components that bear on it are free, and the others stay fixed."""
+
+    def __init__(self, trained: Trained, graph: ADMG, dcm: DCM, asked: Asked) -> None:
+        self.trained, self.graph, self.asked, self.variables = trained, graph, asked, dcm.variables
+        upstream = upstream_columns(graph, self.variables, asked.question)
+        self.relevant = {*relevant_graph(graph, asked.question).all_columns} - {*asked.question.treatments, *upstream}
+        self.fixed = [map_members(each).requires_grad_(False) for each in dcm.components if not self._is_free(each)]
+        self.start = distinct_rows(trained.rows, upstream, asked.question.given)
+        training = CausalModelTraining(
+            trained.study, graph, self.variables, trained.proxies, trained.rows, trained.settings
+        )
+        self.targets = training.targets(list(filter(self._is_free, dcm.components)), main=False, any_level=ANY_LEVEL)
+        self.batch_size = training.batch_size
+
+    @torch.enable_grad()
+    def ends(self) -> Ends:
         sign = torch.tensor([1.0, -1.0]).repeat_interleave(STARTS)
-        search = Search(graph, free, [main_replica(each) for each in fixed], asked, sign)
-        search.run(start.main(), targets, STEPS, LR, training.batch_size)
+        with seeded(self.trained.settings.seed, "bounds"):
+            free = spread(join_members([self._untrained() for _ in sign], axis=1), len(self.trained.sites), -1)
+            search = Search(self.graph, free, [main_replica(each) for each in self.fixed], self.asked, sign)
+            search.run(self.start.main(), [each.main() for each in self.targets], self.batch_size, from_scratch=True)
+            (found, _), distances = self._effects(search, self.trained.rows.main()), self._distances(free)
+            merit = (sign * found / self.asked.span + distances).unflatten(1, (2, STARTS))
+            best = merit.argmin(-1) + torch.tensor([0, STARTS])  # (sites, 2)
+            (low, masses), (high, _) = (self._replicas(pick_replicas(free, end), sign[end]) for end in best.T)
+        effects = torch.stack([low, high])
+        effects[..., 0] = found.gather(1, best).T
+        return Ends(effects, masses, distances.gather(1, best).T)
 
-        (before, after), _ = expect(graph, search.whole, question, rows.main(), asked.settings)
-        chains = [
-            [main_replica(proxy) for proxy in proxy_chain(graph, each, trained.proxies)] for each in free.components
-        ]
-        distances = torch.stack(list(map(distance_to_proxies, free.components, chains, targets))).sum(0)
-        merit = (sign * (after - before) / asked.span + distances).unflatten(1, (2, STARTS))
-        best = merit.argmin(-1) + torch.tensor([0, STARTS])  # (sites, 2)
+    def _is_free(self, component: Component) -> bool:
+        return bool(component.latents) and not self.relevant.isdisjoint(component.columns)
 
-        effects = []
-        for end in best.T:
-            replicas = Search(
-                graph, spread(pick_replicas(free, end), -1, rows.weights.shape[1]), fixed, asked, sign[end][:, None]
-            )
-            if rows.weights.shape[1] > 1:
-                replicas.pulls = (LAST_PULL, LAST_PULL)
-                replicas.run(start, every_target, REPLICA_STEPS, LR / 4, training.batch_size // 2 + 1)
-            (low, high), masses = expect(graph, replicas.whole, question, rows, asked.settings)
-            effects.append(torch.cat([(after - before).gather(1, end[:, None]), (high - low)[:, 1:]], 1))
-    return Ends(torch.stack(effects), masses, distances.gather(1, best).T)
+    def _untrained(self) -> DCM:
+        components = untrained_components(self.graph, self.variables, self.trained.settings)
+        free = list(filter(self._is_free, components))
+        for component in free:
+            component.let_classes_vary(self.trained.settings.model.hidden)
+        return DCM(free, ())
+
+    def _effects(self, search: Search, rows: Rows) -> tuple[Tensor, Tensor]:
+        (before, after), masses = expect(self.graph, search.whole, self.asked.question, rows, self.asked.settings)
+        return after - before, masses
+
+    def _distances(self, free: DCM) -> Tensor:
+        distances = []
+        for component, target in zip(free.components, self.targets, strict=True):
+            chain = [main_replica(each) for each in proxy_chain(self.graph, component, self.trained.proxies)]
+            distances.append(distance_to_proxies(component, chain, target.main()))
+        return torch.stack(distances).sum(0)
+
+    def _replicas(self, end: DCM, sign: Tensor) -> tuple[Tensor, Tensor]:
+        """How an end moves when it is refitted to each bootstrap replica of the proxies."""
+        replicas = self.trained.rows.weights.shape[1]
+        search = Search(self.graph, spread(end, -1, replicas), self.fixed, self.asked, sign[:, None])
+        if replicas > 1:
+            search.run(self.start, self.targets, self.batch_size // 2 + 1, from_scratch=False)
+        return self._effects(search, self.trained.rows)

@@ -13,7 +13,7 @@ from fedcm_lightning.errors import QueryError
 from fedcm_lightning.graph import ADMG, Identification, Orientation, identify
 from fedcm_lightning.models.dcm import DCM
 from fedcm_lightning.queries.answers import Effect, Range
-from fedcm_lightning.queries.bounds import find_ends
+from fedcm_lightning.queries.bounds import Bounding
 from fedcm_lightning.queries.expectation import Question, expect, relevant_graph
 from fedcm_lightning.queries.overlap import overlap_warnings
 from fedcm_lightning.queries.questions import Asked
@@ -98,7 +98,7 @@ def _under(trained: Trained, graph: ADMG, asked: Asked) -> Effect:
         else:
             _require_range(verdict, asked)
             check_outcome_range(trained, question)
-            ends, masses, distances = find_ends(trained, graph, dcm, asked)
+            ends, masses, distances = Bounding(trained, graph, dcm, asked).ends()
             notes += _poor_fit(trained, distances)
     query, ends = _describe(trained, asked), ends * asked.unit
     sites = {
@@ -153,7 +153,10 @@ def _answer(query: str, ends: Tensor, distances: Tensor | None) -> Effect:
         raise QueryError(f"{query} has no finite value under the model: the question lies too far outside the data.")
     if distances is None:
         return Effect(query, low, _interval(*ends), True)
-    return Effect(query, None, _interval(*ends), False, (low, high), (float(distances[0]), float(distances[1])))
+    # Each end is set by the tightest of several noisy constraints, so it leans inward by about its standard error.
+    errors = ends[:, 1:].std(1).tolist() if ends.shape[1] > 2 else (0.0, 0.0)
+    bounds, fit = (low - errors[0], high + errors[1]), (float(distances[0]), float(distances[1]))
+    return Effect(query, None, _interval(*ends), False, bounds, fit)
 
 
 def _interval(low: Tensor, high: Tensor) -> Range | None:

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.models.dcm import DCM, Classes, Component
-from fedcm_lightning.models.generator import Generator
+from fedcm_lightning.models.dcm import DCM, Classes
 from fedcm_lightning.models.heads import NOISE_WIDTH, constant
 from fedcm_lightning.models.layers import one_site
 from fedcm_lightning.models.rows import Rows, stack, tally
@@ -151,10 +150,11 @@ class Expectation:
             component, generator = dcm.owner(name)
             for latent in (each for each in generator.scope if each not in swarm.classes):
                 levels = swarm.branch(
-                    component.class_log_probabilities(latent), None if latent in self.split else next(noise)
+                    component.class_log_probabilities(latent, swarm.features),
+                    None if latent in self.split else next(noise),
                 )
                 swarm.classes[latent] = levels
-            params = swarm.params(component, generator)
+            params = generator.params(swarm.features, component.joint_class(generator.scope, swarm.classes))
             variable, log_scale = generator.variable, generator.log_scale
             if name in question.given:
                 swarm.codes[name] = variable.code(torch.full((1, 1, 1), question.given[name]))
@@ -189,10 +189,9 @@ class _Swarm:
     def __len__(self) -> int:
         return self.weights.shape[-1]
 
-    def params(self, component: Component, generator: Generator) -> Tensor:
-        return generator.params(
-            Features(self.variables, self.codes), component.joint_class(generator.scope, self.classes)
-        )
+    @property
+    def features(self) -> Features:
+        return Features(self.variables, self.codes)
 
     def branch(self, log_probabilities: Tensor, noise: Tensor | None) -> Tensor:
         """Each particle's level, from `(sites, replicas, levels, particles)`: one draw, or without `noise` all."""

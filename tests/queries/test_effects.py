@@ -178,9 +178,11 @@ def test_instrument_bounds_are_those_of_the_linear_program():
 
 def test_a_continuous_outcome_has_manskis_bounds_within_its_stated_range():
     random = np.random.default_rng(0)
-    x = random.binomial(1, 0.3, 4000)
-    table = pd.DataFrame({"X": x, "Y": (x + random.normal(size=4000)).clip(-4, 5)})
-    run = fedcm.fit(table, "X -> Y\nX <-> Y", overrides=["intervals.replicas=0"])
+    c = random.normal(size=3000)
+    x = random.binomial(1, expit(c - 1))
+    table = pd.DataFrame({"C": c, "X": x, "Y": (x + 0.5 * c + random.normal(size=3000)).clip(-4, 5)})
+    settings = ["intervals.replicas=0", "objective=likelihood", "federation.tuning_rounds=10", "latents.steps=10"]
+    run = fedcm.fit(table, "C -> X -> Y\nC -> Y\nX <-> Y", overrides=settings)
     with pytest.raises(fedcm.FedcmError, match="outcome_range"):
         run.effect("X", "Y")
     with pytest.raises(fedcm.FedcmError, match="outside outcome_range"):
