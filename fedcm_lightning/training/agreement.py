@@ -19,7 +19,7 @@ def checked_graph(config: Config, settings: Settings) -> PartialGraph | None:
     """The stated graph, after the checks that need no table. None if it is to be discovered."""
     if (graph := configured_graph(config)) is not None:
         agree_on_share(graph.extension(), settings.federation.share, settings.federation.accept_offer)
-    require_coverable(config, settings, graph and graph.all_columns)
+    require_coverable(config, settings, graph.all_columns if graph else None)
     return graph
 
 

@@ -63,9 +63,9 @@ def read_source(config: Config, graph: PartialGraph | None, frames: Frames | Non
         if dataset["path"] is not None:
             raise ConfigError(f"dataset={dataset['name']} makes its own rows. To read dataset.path, add dataset=csv.")
         model = _MODELS[dataset["name"]](dataset, graph, seed)
-        frames, truth = model.sample(_total_rows(dataset), seed), model.effect
-        if isinstance(model, DiscreteSCM):  # few rows can't show that many numbered levels are categories
-            frames = frames.astype("category")
+        table, truth = model.sample(_total_rows(dataset), seed), model.effect
+        # Few rows can't show that many numbered levels are categories.
+        frames = table.astype("category") if isinstance(model, DiscreteSCM) else table
     elif frames is None:
         return Source(read_sites(settings, columns, seed))
     return Source(prepare_sites(frames, settings, columns, seed), truth)
