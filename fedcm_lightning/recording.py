@@ -16,6 +16,7 @@ from fedcm_lightning.queries.diagnostics import diagnose
 from fedcm_lightning.queries.run import Run
 from fedcm_lightning.report import publish
 from fedcm_lightning.settings import Config, Settings
+from fedcm_lightning.threads import one_thread
 from fedcm_lightning.training import storage
 from fedcm_lightning.training.agreement import Say
 from fedcm_lightning.training.folder import claim
@@ -26,6 +27,7 @@ from fedcm_lightning.training.stages import Stages
 Work = Callable[[Stages], tuple[Trained, list[str]]]  # trains, and gives the run's warnings too
 
 
+@one_thread()
 def record(
     config: Config, settings: Settings, fingerprint: Mapping[str, str], work: Work, say: Say
 ) -> tuple[Run, Effect | None]:

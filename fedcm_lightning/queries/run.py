@@ -14,6 +14,7 @@ from fedcm_lightning.errors import FedcmWarning, QueryError
 from fedcm_lightning.queries import effects, questions, sampling
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.settings import Config
+from fedcm_lightning.threads import one_thread
 from fedcm_lightning.training import storage
 from fedcm_lightning.training.folder import claim
 from fedcm_lightning.training.simulation import Trained
@@ -44,6 +45,7 @@ class Run:
         """What the check of the tables and the diagnostics found."""
         return list(self._notes)
 
+    @one_thread()
     def sample(
         self, n: int = 1000, do: Mapping[str, Any] | None = None, site: str | None = None, seed: int | None = None
     ) -> pd.DataFrame:
@@ -64,6 +66,7 @@ class Run:
         }
         return table.assign(**exact).astype(table.dtypes)
 
+    @one_thread()
     def effect(
         self,
         treatment: str | Sequence[str],
@@ -87,6 +90,7 @@ class Run:
         _warn(notes)
         return replace(effect, warnings=(*notes, *self._notes))
 
+    @one_thread()
     def dose_response(
         self,
         treatment: str,
@@ -134,4 +138,4 @@ def load(path: str | Path) -> Run:
 
 def _warn(notes: Iterable[str]) -> None:
     for note in notes:
-        warnings.warn(note, FedcmWarning, stacklevel=3)
+        warnings.warn(note, FedcmWarning, stacklevel=4)

@@ -7,8 +7,10 @@ from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.queries.run import Run
 from fedcm_lightning.report import publish
+from fedcm_lightning.threads import one_thread
 
 
+@one_thread()
 def write_report(run: Run, path: str | Path, effects: Sequence[Effect] = (), overwrite: bool = False) -> None:
     """Write the run's report, with `effects` in it, as one self-contained HTML page."""
     if Path(path).exists() and not overwrite:
