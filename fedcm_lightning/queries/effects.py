@@ -78,15 +78,8 @@ def _under(trained: Trained, graph: ADMG, asked: Asked) -> Effect:
     verdict = identify(graph, question.treatments, question.outcome, question.given)
     supported, notes = condition_support(trained, question)
     distances = None
-    if {*question.treatments}.isdisjoint(relevant_graph(graph, question).all_columns) or asked.settings[
-        0
-    ] == asked.settings[1]:
+    if reason := _why_zero(graph, asked):
         ends, masses = torch.zeros(2, *trained.rows.weights.shape[:2]), torch.ones(len(trained.sites), 1)
-        reason = (
-            "The two settings are the same"
-            if asked.settings[0] == asked.settings[1]
-            else f"No path in the graph leads from {', '.join(question.treatments)} to {question.outcome}"
-        )
         explanation = f"{reason}, so the effect is exactly zero."
     else:
         explanation, dcm = str(verdict), _model(trained, graph)
@@ -110,6 +103,15 @@ def _under(trained: Trained, graph: ADMG, asked: Asked) -> Effect:
     mixed = _mix(ends, masses * supported[:, None], trained.rows.counts)
     overall = _answer(query, mixed, None if distances is None else distances.amax(1))
     return replace(overall, sites=sites, identification=explanation, warnings=tuple(dict.fromkeys(notes)))
+
+
+def _why_zero(graph: ADMG, asked: Asked) -> str | None:
+    question, (before, after) = asked.question, asked.settings
+    if before == after:
+        return "The two settings are the same"
+    if {*question.treatments}.isdisjoint(relevant_graph(graph, question).all_columns):
+        return f"No path in the graph leads from {', '.join(question.treatments)} to {question.outcome}"
+    return None
 
 
 def _model(trained: Trained, graph: ADMG) -> DCM:
