@@ -44,7 +44,7 @@ def _start_wandb(config: Config, folder: Path | None) -> WandbLogger:
             group=options["group"],
             name=options["run_name"],
             mode="offline" if options["offline"] else None,
-            dir=folder,
+            dir=folder and folder.resolve(),  # W&B's service can be a parent process's, in another directory
             config=config,
             reinit="create_new",
             settings={"console": "off", **(options["settings"] or {})},  # an error on the console can quote a cell
