@@ -1,4 +1,4 @@
-# Train a federated deep causal model. docs/settings.md explains the groups.
+# Train a federated deep causal model. docs/runs.md explains the groups.
 defaults:
   - _self_
   - graph: frontdoor
@@ -7,13 +7,18 @@ defaults:
   - objective: hybrid
   - trainer: cpu
   - logger: csv
+  - images: conv
   - quiet_hydra
+  - experiment: null
+  - search: null
+  - launcher: null
 
 seed: 0
 output_dir: null    # the run folder; by default a new one under runs/, and none from Python
 overwrite: false    # replace the run that output_dir holds
 check_only: false   # stop after the check of the tables
 report: true        # write report.html into the run folder
+holdout: 0.0        # the share of each site's rows that is kept from training, to score the run on
 
 dataset:
   noise_variance: null  # of Gaussian noise in the readings: one value or {column: value}

@@ -5,4 +5,6 @@ entity: null
 group: null     # by default, the sweep
 run_name: null
 offline: false
+artifact: false     # upload the trained model, without the sites' rows
+real_images: false  # upload the real pictures of each site's report too
 settings: null  # more of wandb.Settings, such as {x_disable_stats: true}
