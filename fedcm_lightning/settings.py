@@ -85,6 +85,28 @@ class Intervals(Section):
         return self
 
 
+class ImageNetwork(Section):
+    rounds: PositiveInt
+    lr: PositiveFloat
+    network: Config
+
+
+class ImageCritic(Section):
+    weight: NonNegativeFloat
+    lr: PositiveFloat
+    network: Config
+
+
+class Images(Section):
+    size: Annotated[int, Field(ge=8, le=512)]
+    kinds: Annotated[int, Field(ge=3, le=256)]
+    batch_size: PositiveInt
+    local_steps: PositiveInt
+    encoder: ImageNetwork
+    generator: ImageNetwork
+    critic: ImageCritic
+
+
 class Hardware(Section):
     accelerator: Literal["cpu", "gpu"]
     device: NonNegativeInt
@@ -119,11 +141,12 @@ class Settings(Section):
     privacy: Privacy
     deployment: Deployment
     trainer: Hardware
+    images: Images | None = None
 
     @classmethod
     def of(cls, config: Config) -> "Settings":
         try:
-            return cls.model_validate({name: config[name] for name in cls.model_fields})
+            return cls.model_validate({name: config[name] for name in cls.model_fields if name in config})
         except ValidationError as error:
             fault = error.errors()[0]
             key, reason = ".".join(map(str, fault["loc"][:2])), fault["msg"].removeprefix("Value error, ")
