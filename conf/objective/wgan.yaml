@@ -7,12 +7,12 @@ objective:
   interventional: 5.0
 
 federation:
-  rounds: 200
-  lr: 0.005
+  rounds: 100
+  lr: 0.004
 
 critics:
-  steps: 1000
-  generator_lr: 0.003
+  steps: 500
+  generator_lr: 0.0025
 
 intervals:
   replicas: 4

@@ -88,13 +88,11 @@ class LocalTraining:
                 f'Learning from the missing or noisy cells of "{self._hidden[0]}" takes a likelihood, which '
                 f"objective={settings.objective.name} lacks. Use objective=hybrid or objective=likelihood."
             )
-        unreplicated = covariate_columns(study.graph) if by_likelihood and not study.partial.undirected_edges else ()
+        unreplicated = () if study.partial.undirected_edges else covariate_columns(study.graph)
         with seeded(settings.seed, "proxies"):
             banks = [
                 Bank(kind, members, self.variables, settings.model.hidden, self._rows_behind(members))
-                for kind, members in group(
-                    conditionals, self.variables, study.shared, unreplicated, by_likelihood
-                ).items()
+                for kind, members in group(conditionals, self.variables, study.shared, unreplicated).items()
             ]
             for bank in banks:
                 bank.set_strength(torch.tensor(UNTUNED))

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.models.critic import Critic
+from fedcm_lightning.models.cells import Cells, enumerable
+from fedcm_lightning.models.critic import Critic, TableCritic
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import LOGIT_GAIN, NOISE_WIDTH, choose
 from fedcm_lightning.models.latents import Factor, Scope, class_count, marginalise
@@ -42,6 +43,7 @@ class Component(Pair):
         self.class_logits = zeros(len(self.latents), classes) if self.latents else None
         self.selectors = nn.ModuleDict()
         self.critic: Critic | None = None
+        self.cells: Cells | None = None  # those of a critic that is a table
 
     @classmethod
     def confounded(
@@ -103,12 +105,23 @@ class Component(Pair):
 
     def log_prob(self, features: Features) -> Tensor:
         """log P(S | do(Pa(S))) of each row, `(sites, replicas, rows)`."""
-        factors = [Factor(each.scope, each.log_prob(features, features.codes[each.column])) for each in self.generators]
+        return self._sum_out(
+            [each.log_prob(features, features.codes[each.column]) for each in self.generators], features
+        )
+
+    def cell_log_prob(self, cells: Cells) -> Tensor:
+        """The same of each cell."""
+        return self._sum_out([cells.log_prob(each) for each in self.generators], Features(self.variables, {}))
+
+    def _sum_out(self, by_class: Sequence[Tensor], features: Features) -> Tensor:
+        factors = [Factor(each.scope, table) for each, table in zip(self.generators, by_class, strict=True)]
         priors = [Factor((latent,), self.class_log_probabilities(latent, features)) for latent in self.latents]
         return marginalise([*priors, *factors], self.classes)
 
     def losses(self, batch: Rows) -> Losses:
         """`batch` holds the proxies' samples of the c-factor."""
+        if self.cells is not None:
+            return exact_contest(self, [self], batch, self.objective.interventional)
         real = Features(self.variables, batch.codes(self.variables))
         parts = []
         if self.objective.likelihood:
@@ -144,6 +157,14 @@ def contest(critic: Critic, real: Features, fake: Features, batch: Rows, weight:
     }
 
 
+def exact_contest(judge: "Component | DCM", components: Sequence[Component], counted: Rows, weight: float) -> Losses:
+    critic, cells = judge.critic, judge.cells
+    assert isinstance(critic, TableCritic) and cells is not None
+    first, *rest = (each.cell_log_prob(cells) for each in components)
+    real, generated = (each.unflatten(-1, (-1, cells.conditions)) for each in (counted.shares, sum(rest, first).exp()))
+    return critic.contest(real, generated, weight)
+
+
 class Lesson(NamedTuple):
     """One step's rows: the site's own, and the proxies' samples for each component that learns."""
 
@@ -159,6 +180,7 @@ class DCM(Pair):
         self.components, self.order = list(components), tuple(order)
         self.pairs = nn.ModuleList(components)
         self.critic: Critic | None = None
+        self.cells: Cells | None = None
         self.given: frozenset[str] = frozenset()
 
     @classmethod
@@ -186,10 +208,13 @@ class DCM(Pair):
         return self.components[0].variables
 
     @property
+    def generated(self) -> list[Component]:
+        return [each for each in self.components if self.given.isdisjoint(each.columns)]
+
+    @property
     def learners(self) -> list[Component]:
         """The components that have a loss of their own."""
-        learning = (each for each in self.components if self.objective.likelihood or each.critic is not None)
-        return [each for each in learning if self.given.isdisjoint(each.columns)]
+        return [each for each in self.generated if self.objective.likelihood or each.critic is not None]
 
     def owner(self, name: str) -> tuple[Component, Generator]:
         return next((pair, each) for pair in self.components for each in pair.generators if each.column == name)
@@ -200,32 +225,41 @@ class DCM(Pair):
         """Equation 7: the observational critic judges all generators, an interventional one each shared component.
 
         The generators of the `given` columns stay as they are, and the site's rows stand in for their samples.
+        Where no likelihood helps the critics, those of small discrete tables judge every cell instead of samples.
         """
         members = torch.broadcast_shapes(*(p.shape[:2] for p in self.parameters()))
         device = next(self.parameters()).device
 
-        def critic(names: Sequence[str]) -> Critic:
-            return spread(Critic(sum(self.variables[name].width for name in names), hidden), *members).to(device)
+        def critic(judged: Sequence[Component], conditions: Sequence[str]) -> tuple[Critic, Cells | None]:
+            generators = [each for component in judged for each in component.generators]
+            names = [*conditions, *(each.column for each in generators)]
+            exact = not objective.likelihood and enumerable(self.variables, names)
+            cells = Cells(generators, conditions, self.variables) if exact else None
+            width = sum(self.variables[name].width for name in names)
+            return spread(TableCritic(len(cells)) if cells else Critic(width, hidden), *members).to(device), cells
 
-        self.objective, self.given, self.critic = objective, given, critic(self.order)
+        self.objective, self.given = objective, given
+        self.critic, self.cells = critic(self.generated, sorted(given))
         for component in self.components:
             component.objective = objective
             if not given.isdisjoint(component.columns):
                 component.requires_grad_(False)
             elif component.columns[0] in shared:
-                component.critic = critic([*component.parents, *component.columns])
+                component.critic, component.cells = critic([component], component.parents)
 
     def remove_critics(self) -> None:
-        self.critic = None
+        self.critic = self.cells = None
         for component in self.components:
-            component.critic = None
+            component.critic = component.cells = None
 
     def sample(self, fixed: Codes, rows: int) -> Features:
         return ancestral(self.components, self.order, fixed, rows)
 
     def losses(self, batch: Lesson) -> Losses:
         parts = [each.losses(target) for each, target in zip(self.learners, batch.targets, strict=True)]
-        if self.critic is not None and batch.own is not None:
+        if self.cells is not None and batch.own is not None:
+            parts.append(exact_contest(self, self.generated, batch.own, self.objective.observational))
+        elif self.critic is not None and batch.own is not None:
             real = Features(self.variables, batch.own.codes(self.variables))
             fake = self.sample({name: real.codes[name] for name in self.given}, len(batch.own))
             parts.append(contest(self.critic, real, fake, batch.own, self.objective.observational))

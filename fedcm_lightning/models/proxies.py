@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedcm_lightning.models.critic import Critic
+from fedcm_lightning.models.critic import Critic, TableCritic
 from fedcm_lightning.models.generator import Generator
-from fedcm_lightning.models.heads import NOISE_WIDTH, Head
+from fedcm_lightning.models.heads import NOISE_WIDTH, Categorical, Head
 from fedcm_lightning.models.layers import Network, concatenate, pick_replicas, spread, view_members
 from fedcm_lightning.models.pair import Losses, Pair, add_losses
 from fedcm_lightning.models.prior import Pull, Role, pulls
@@ -100,7 +100,9 @@ class Bank(Pair):
 
     def add_critic(self, objective: Objective, hidden: Sequence[int]) -> None:
         self.objective = objective
-        self.critic = spread(Critic(self.width + self.kind.head.width, hidden), *self.network.bias.shape[:2])
+        outputs, cells = self.kind.head.width, max(table_cells(each, self.variables) for each in self.conditionals)
+        critic = TableCritic(outputs * cells) if self.kind.cells else Critic(self.width + outputs, hidden)
+        self.critic = spread(critic, *self.network.bias.shape[:2])
 
     def replicate(self, replicas: int) -> None:
         """Repeat the single replica."""
@@ -129,6 +131,9 @@ class Bank(Pair):
     def losses(self, batch: Batch) -> Losses:
         if self.critic is None:
             return {"generator": self.likelihood_loss(batch)}
+        if isinstance(self.critic, TableCritic):
+            assert isinstance(self.kind.head, Categorical)
+            return self.critic.contest(batch.codes, self.kind.head.log_probabilities(self.network(batch.inputs)).exp())
         noise = torch.rand(NOISE_WIDTH, batch.inputs.shape[-1], device=batch.inputs.device)
         drawn = self.kind.head.draw(self.network(batch.inputs), self.network.log_scale, noise)
         real, fake = concatenate([batch.inputs, batch.codes]), concatenate([batch.inputs, drawn])
@@ -160,17 +165,13 @@ class Bank(Pair):
 
 
 def group(
-    conditionals: Sequence[Conditional],
-    variables: Variables,
-    shared: Collection[str],
-    unreplicated: Collection[str],
-    tables: bool,
+    conditionals: Sequence[Conditional], variables: Variables, shared: Collection[str], unreplicated: Collection[str]
 ) -> dict[Kind, list[Conditional]]:
     """Sort conditionals into banks. This reads the agreed schema and graph alone, so all sites sort alike."""
     kinds = defaultdict(list)
     for each in conditionals:
         replicated = each.column not in unreplicated
-        cells = padded(table_cells(each, variables), 8) if tables and replicated else 0
+        cells = padded(table_cells(each, variables), 8) if replicated else 0
         width = padded(input_width(variables, each.inputs), 4)
         kinds[Kind(variables[each.column].head, width, cells, each.column in shared, replicated)].append(each)
     return kinds

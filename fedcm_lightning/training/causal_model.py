@@ -74,19 +74,19 @@ class CausalModelTraining:
 
     def train(self, stages: Stages) -> DCM:
         objective = self.settings.objective
+        judged = objective.adversarial and len(covariate_columns(self.graph)) < len(self.variables)
         if not objective.likelihood:
             dcm = DCM.from_proxies(
                 self.graph, self.variables, self.proxies, self._untrained(self.rows.weights.shape[1])
             )
-            return self._against_critics(dcm, stages, main=False)
+            return self._against_critics(dcm, stages, main=False) if judged else dcm
         dcm = self.by_likelihood(stages)
-        if objective.adversarial and len(covariate_columns(self.graph)) < len(self.variables):
+        if judged:
             set_main_replica(dcm, self._against_critics(main_replica(dcm), stages, main=True))
         return dcm
 
     def _against_critics(self, dcm: DCM, stages: Stages, main: bool) -> DCM:
-        critics = self.settings.critics
-        given = covariate_columns(self.graph) if main else frozenset()
+        critics, given = self.settings.critics, covariate_columns(self.graph)
         with seeded(self.settings.seed, "critics"):
             dcm.add_critics(self.settings.objective, critics.hidden, self.study.shared, given)
         dcm.schedule = schedule(critics.steps, critics.generator_lr, critics.lr)
@@ -110,8 +110,10 @@ class CausalModelTraining:
             return [c_factor(self.graph, each, proxies, self.rows, size, any_level) for each in components]
 
     def _lessons(self, dcm: DCM, main: bool, size: int) -> Batches:
-        targets = self.targets(dcm.learners, main)
+        learners = zip(dcm.learners, self.targets(dcm.learners, main), strict=True)
+        targets = [each.cells.counted(target) if each.cells else target for each, target in learners]
         own = None if dcm.critic is None else self.rows.main() if main else self.rows
+        own = dcm.cells.counted(self.rows) if dcm.cells else own
 
         def batches(round_: int) -> Iterator[Lesson]:
             first = round_ * STEPS_PER_ROUND
