@@ -97,6 +97,11 @@ class ImageCritic(Section):
     network: Config
 
 
+class ImageStyles(ImageNetwork):
+    width: Annotated[int, Field(gt=0, le=4096)]
+    hidden: Widths
+
+
 class Images(Section):
     size: Annotated[int, Field(ge=8, le=512)]
     kinds: Annotated[int, Field(ge=3, le=256)]
@@ -105,6 +110,7 @@ class Images(Section):
     encoder: ImageNetwork
     generator: ImageNetwork
     critic: ImageCritic
+    styles: ImageStyles
 
 
 class Hardware(Section):

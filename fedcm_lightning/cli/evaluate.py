@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedcm_lightning.cli.command import command, new_file, warn
@@ -32,9 +33,14 @@ def main(config: Config) -> None:
     from fedcm_lightning.report.standalone import write_report
 
     run = load(str(config["run"]))
+    images = [name for name, kind in run.types.items() if samples and kind.startswith("image")]
+    folder = out.with_name(f"{out.stem}_pictures") if out and images else None
+    if folder and folder.exists() and not config["overwrite"]:
+        raise ConfigError(f"{folder} already exists. Choose another name, or replace its files with overwrite=true.")
     with warnings.catch_warnings(record=True, action="always", category=FedcmWarning) as caught:
         if samples or config["curve"]:
             table = _samples(run, config) if samples else _curve(run, config)
+            table = table.assign(**_picture_cells(table, images, folder))
             print(
                 f"{len(table):,} rows are in {out}"
                 if out
@@ -49,13 +55,24 @@ def main(config: Config) -> None:
             if out:
                 out.write_text(json.dumps(effect.to_dict(), indent=2, ensure_ascii=False), encoding="utf-8")
     if page:
-        write_report(run, page, effects, overwrite=True)
+        write_report(run, page, effects, overwrite=True, site=config["site"])
     warn(dict.fromkeys([*run.warnings, *(str(each.message) for each in caught)]))
 
 
 def _samples(run: "Run", config: Config) -> "pd.DataFrame":
     rows = {} if config["samples"] is None else {"n": config["samples"]}
     return run.sample(do=config["do"], site=config["site"], seed=config["seed"], **rows)
+
+
+def _picture_cells(table: "pd.DataFrame", images: list[str], folder: Path | None) -> dict[str, list[str] | str]:
+    """The path of each picture, once it is written into `folder`."""
+    from fedcm_lightning.data.pictures import write_pictures
+    from fedcm_lightning.training.folder import subfolders
+
+    return {
+        name: write_pictures(table[name], folder / safe, folder.parent) if folder else "(a picture)"
+        for name, safe in subfolders(images).items()
+    }
 
 
 def _curve(run: "Run", config: Config) -> "pd.DataFrame":

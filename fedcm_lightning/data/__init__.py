@@ -2,7 +2,7 @@
 
 from fedcm_lightning.data.agreement import agree
 from fedcm_lightning.data.checks import Check, check
-from fedcm_lightning.data.columns import Column, Discrete, Numeric
+from fedcm_lightning.data.columns import Column, Discrete, Image, Numeric
 from fedcm_lightning.data.files import write_table
 from fedcm_lightning.data.schema import Schema
 from fedcm_lightning.data.settings import TableSettings
@@ -13,6 +13,7 @@ __all__ = [
     "Check",
     "Column",
     "Discrete",
+    "Image",
     "Numeric",
     "Schema",
     "SiteSummary",

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcm_lightning.data.columns import Column, Discrete, Numeric
+from fedcm_lightning.data.columns import Column, Discrete, Image, Numeric
 from fedcm_lightning.data.declared import Declared, Types, declared_type
 from fedcm_lightning.data.histograms import are_codes, has_few_levels, has_shape, may_be_codes
 from fedcm_lightning.data.labels import Level, as_level, in_order, level_key, listing
@@ -23,8 +23,8 @@ Parts = Mapping[str, ColumnSummary]  # one column, at each site that has values 
 _SPIKE_SHARE = 0.01
 
 
-def agree(summaries: Mapping[str, SiteSummary], columns: Sequence[str], types: Types = None) -> Schema:
-    """The type, levels and scaling of each of `columns`, from the sites' summaries alone."""
+def agree(summaries: Mapping[str, SiteSummary], columns: Sequence[str], types: Types = None, kinds: int = 0) -> Schema:
+    """The type, levels and scaling of each of `columns`, from the sites' summaries alone. An image has `kinds`."""
     known = {name for summary in summaries.values() for name in summary.columns}
     agreed = []
     for name in columns:
@@ -33,13 +33,17 @@ def agree(summaries: Mapping[str, SiteSummary], columns: Sequence[str], types: T
             raise DataError(f'No site has a column "{name}"{closest(name, known)}.')
         if not (parts := observed_parts(summaries, name)):
             raise DataError(f'Column "{name}" is empty at every site. Leave it out, or check dataset.missing.')
-        agreed.append(_column(name, parts, declared))
+        agreed.append(_image(name, parts.values(), kinds) if declared.image else _column(name, parts, declared))
     return Schema(agreed)
 
 
 def observed_parts(summaries: Mapping[str, SiteSummary], name: str) -> Parts:
     """Column `name` at the sites that have values for it."""
     return {site: summary.columns[name] for site, summary in summaries.items() if summary.observed(name)}
+
+
+def _image(name: str, parts: Collection[ColumnSummary], kinds: int) -> Image:
+    return Image.of(name, kinds, any(part.colour for part in parts), max(part.side for part in parts))
 
 
 def _column(name: str, parts: Parts, declared: Declared) -> Column:

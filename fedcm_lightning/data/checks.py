@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import special
 
 from fedcm_lightning.data.agreement import Parts, counted_as_codes, observed_parts
-from fedcm_lightning.data.columns import Column, Discrete
+from fedcm_lightning.data.columns import Column, Discrete, Image
 from fedcm_lightning.data.labels import is_placeholder, listing
 from fedcm_lightning.data.schema import Schema
 from fedcm_lightning.data.summary import ColumnSummary, SiteSummary
@@ -69,6 +69,10 @@ def _flags(column: Column, summaries: Mapping[str, SiteSummary], alpha: float) -
     parts = observed_parts(summaries, column.name)
     if absent := [site for site in summaries if site not in parts]:
         yield f"is absent or empty at {listing(absent)}. If it has another name there, use dataset.rename."
+    if isinstance(column, Image):
+        if column.channels > 1 and (grey := [site for site, part in parts.items() if not part.colour]):
+            yield f"is grey at {listing(grey)} and in colour elsewhere. Save the pictures alike at every site."
+        return
     if isinstance(column, Discrete):
         counts = _level_counts(column, parts)
         yield from _codings(column, parts, counts, alpha)

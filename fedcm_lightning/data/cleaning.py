@@ -15,6 +15,7 @@ from fedcm_lightning.data.declared import declared_type, entry_for
 from fedcm_lightning.data.labels import BLANKS, BOOLEANS, as_level, is_placeholder, level_key, listing, name_key, tidy
 from fedcm_lightning.data.layout import RawTable
 from fedcm_lightning.data.numerals import read_numbers
+from fedcm_lightning.data.pictures import clean_pictures
 from fedcm_lightning.data.settings import TableSettings, as_list
 from fedcm_lightning.data.summary import refuse_identifier
 from fedcm_lightning.errors import DataError, FedcmWarning
@@ -23,18 +24,24 @@ _PADDED_CODE = re.compile(r"0\d+")
 _YAML_BOOLEANS = {True: ("yes", "on"), False: ("no", "off")}
 _DATE = re.compile(r"(\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4})([ T]\d.*)?")
 _IS_DATE = "is a date or time. Turn the column into numbers, such as days, or declare it categorical"
+_PICTURE = re.compile(r".+\.(png|jpe?g)", re.IGNORECASE)
+_IS_PICTURE = "names a picture. Declare the column in dataset.types as image, or as categorical"
 _PERCENTAGE = re.compile(r"[+-]?[\d.,]+ ?%")
 _IS_PERCENTAGE = "is a percentage. Save it as a plain number, or declare the column categorical"
 
 
 def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
-    """The table's columns as numbers, booleans or labels, with NaN where a cell is missing."""
-    columns = [_Cells(str(name), cells, table.origin, settings) for name, cells in table.cells.items()]
+    """The table's columns as numbers, booleans, labels or pictures, with NaN where a cell is missing."""
+    images = [name for name in table.cells if declared_type(name, settings.types).image]
+    columns = [_Cells(name, table.cells[name], table.origin, settings) for name in table.cells if name not in images]
     marks = {column.decimal_mark for column in columns} - {None}
     # Between commas, one column's quoted "2,5" doesn't make another's 1.234 a thousand.
     common = marks.pop() if len(marks) == 1 and table.separator not in marks else None
     cleaned = {column.name: column.cleaned(common, table.separator) for column in columns}
-    return pd.DataFrame(cleaned, index=pd.RangeIndex(len(table.cells)))
+    for name in images:
+        markers = [*as_list(settings.missing), *as_list(entry_for(name, settings.missing_in))]
+        cleaned[name] = clean_pictures(table.cells[name], markers, table.folder, f'{table.origin}, column "{name}"')
+    return pd.DataFrame({name: cleaned[name] for name in table.cells}, index=pd.RangeIndex(len(table.cells)))
 
 
 class _Cells:
@@ -48,7 +55,10 @@ class _Cells:
         try:
             codes, values = (cells.cat.codes.to_numpy(), cells.cat.categories) if self.categories else cells.factorize()
         except (TypeError, NotImplementedError) as error:
-            raise DataError(f"{self.where} holds lists or arrays. Give each value a column of its own.") from error
+            raise DataError(
+                f"{self.where} holds lists or arrays. Give each value a column of its own, or if they are pictures, "
+                f"set dataset.types={{{name}: image}}."
+            ) from error
         self.codes = np.where(codes < 0, len(values), codes)
         self.counts = np.bincount(self.codes, minlength=len(values) + 1)
         plain = (
@@ -180,7 +190,7 @@ class _Cells:
     def _labels(self) -> pd.Series:
         labels = [None if each is None else str(as_level(each)) for each in self.values]
         if not (self.declared.discrete or self.categories):
-            for pattern, problem in ((_DATE, _IS_DATE), (_PERCENTAGE, _IS_PERCENTAGE)):
+            for pattern, problem in ((_DATE, _IS_DATE), (_PERCENTAGE, _IS_PERCENTAGE), (_PICTURE, _IS_PICTURE)):
                 self._require(np.array([bool(pattern.fullmatch(each or "")) for each in labels]), problem)
         return self._levels(labels if self._keeps_case or self.categories else self._one_spelling(labels))
 

@@ -1,4 +1,4 @@
-"""The two kinds of column, each with its encoding for the networks and its way back."""
+"""The kinds of column, each with its encoding for the networks and its way back."""
 
 import math
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Discrete:
     """
 
     name: str
-    kind: Literal["binary", "categorical", "ordinal", "count"]
+    kind: Literal["binary", "categorical", "ordinal", "count", "image"]
     levels: tuple[Level, ...]
     scores: tuple[float, ...] | None
 
@@ -76,6 +76,22 @@ class Discrete:
     def _unknown(self, value: Any) -> str:
         hint = closest(value, self.levels) if isinstance(value, str) else ""
         return f'"{self.name}" has no level {listing([value])}{hint}. Its levels are {listing(self.levels, most=30)}.'
+
+
+@dataclass(frozen=True)
+class Image(Discrete):
+    """A column of pictures. Its levels are the kinds that the encoder sorts them into, in order."""
+
+    channels: int
+    side: int  # the longest of any picture, in pixels
+
+    @classmethod
+    def of(cls, name: str, kinds: int, colour: bool, side: int) -> "Image":
+        levels = tuple(f"kind {number}" for number in range(1, kinds + 1))
+        return cls(name, "image", levels, tuple(map(float, range(kinds))), 3 if colour else 1, side)
+
+    def describe(self) -> str:
+        return f"image ({'colour' if self.channels == 3 else 'grey'})"
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,10 @@ class Declared:
     def numeric(self) -> bool:
         return self.type in _NUMERIC
 
+    @property
+    def image(self) -> bool:
+        return self.type == "image"
+
 
 def entry_for(name: str, entries: Mapping[str, Any] | None) -> Any:
     """The entry of a per-column setting for column `name`, however its key is spelt; None if there is none."""
@@ -62,12 +66,17 @@ def declared_type(name: str, types: Types) -> Declared:
     if _is_list(entry):
         options = {"type": "ordinal", "levels": entry}
     kind = _type_name(options.pop("type", None), where)
-    allowed = ["levels"] if kind in _DISCRETE else [] if kind == "continuous" else ["low", "high"]
+    allowed = ["levels"] if kind in _DISCRETE else [] if kind in ("continuous", "image") else ["low", "high"]
     if unknown := [key for key in options if key not in allowed]:
         raise ConfigError(f"{where}: type {kind} takes no {listing(unknown)}{closest(unknown[0], allowed)}.")
     if kind in _DISCRETE:
         return Declared(kind, levels=_levels(options.get("levels"), where))
     return Declared(kind, None, *_bounds(kind, options, where))
+
+
+def image_columns(types: Types) -> list[str]:
+    """The columns that are declared as images, as `types` spells them."""
+    return [name for name in types if declared_type(name, types).image] if isinstance(types, Mapping) else []
 
 
 def _is_list(value: Any) -> bool:
@@ -76,9 +85,7 @@ def _is_list(value: Any) -> bool:
 
 def _type_name(given: Any, where: str) -> str:
     kind = str(given).strip().casefold().replace("-", "_")
-    if kind == "image":
-        raise ConfigError(f"{where}: image columns are not supported. Use numeric features of the images instead.")
-    if kind not in (known := _DISCRETE + _NUMERIC):
+    if kind not in (known := (*_DISCRETE, *_NUMERIC, "image")):
         raise ConfigError(
             f'{where}: "{given}" is no type{closest(kind, known)}. Use {", ".join(known)}, or the labels in order.'
         )

@@ -28,13 +28,15 @@ class RawTable:
     origin: str
     cells: pd.DataFrame
     separator: str | None = None
+    folder: Path = Path()  # that the paths of pictures start from
 
 
 def read_table(path: Path, settings: TableSettings, wanted: Sequence[str] | None) -> RawTable:
     """The table in a file, without what lies above its header and without empty rows."""
     if path.suffix.lower() in files.PARQUET:
         frame = files.read_parquet(path)
-        return from_frame(frame.set_axis(frame.index + 1) if _numbered(frame.index) else frame, path.name)
+        numbered = frame.set_axis(frame.index + 1) if _numbered(frame.index) else frame
+        return replace(from_frame(numbered, path.name), folder=path.parent)
     widths, separator = None, None
     if path.suffix.lower() in files.WORKBOOKS:
         grid = _find_sheet(files.read_workbook(path, settings.sheet), settings, wanted, path.name)
@@ -48,7 +50,7 @@ def read_table(path: Path, settings: TableSettings, wanted: Sequence[str] | None
     _require_no_footer(body, path.name)
     if widths is not None:
         _require_aligned(header, body, widths, path.name)
-    return RawTable(path.name, body.set_axis(header, axis="columns"), separator)
+    return RawTable(path.name, body.set_axis(header, axis="columns"), separator, path.parent)
 
 
 def from_frame(frame: pd.DataFrame, origin: str) -> RawTable:

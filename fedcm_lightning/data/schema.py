@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.data.columns import Column, Discrete, Numeric
+from fedcm_lightning.data.columns import Column, Discrete, Image, Numeric
 
 
 class Schema(Mapping[str, Column]):
@@ -29,6 +29,10 @@ class Schema(Mapping[str, Column]):
     def __repr__(self) -> str:
         return "\n".join(f"{name}: {column.describe()}" for name, column in self.items())
 
+    @property
+    def images(self) -> dict[str, Image]:
+        return {name: column for name, column in self.items() if isinstance(column, Image)}
+
     def encode(self, table: pd.DataFrame) -> np.ndarray:
         """`table` as float32 (rows, columns); missing cells and absent columns are NaN."""
         encoded = np.full((len(table), len(self)), np.nan, dtype=np.float32)
@@ -49,9 +53,11 @@ class Schema(Mapping[str, Column]):
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Schema":
         """The inverse of `to_dict`."""
-        return cls(
-            (Discrete if "levels" in each else Numeric)(**_recast(each, list, tuple)) for each in saved["columns"]
-        )
+        return cls(_class_of(each)(**_recast(each, list, tuple)) for each in saved["columns"])
+
+
+def _class_of(fields: Mapping[str, Any]) -> type[Column]:
+    return Image if fields["kind"] == "image" else Discrete if "levels" in fields else Numeric
 
 
 def _recast(fields: Mapping[str, Any], old: type, new: type) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from fedcm_lightning.data.declared import Declared, Types, declared_type
 from fedcm_lightning.data.histograms import has_few_levels, may_be_codes
 from fedcm_lightning.data.labels import EXACT_INTEGERS, Level, as_level, in_order
 from fedcm_lightning.data.limits import MAX_LEVELS
+from fedcm_lightning.data.pictures import outline
 from fedcm_lightning.errors import DataError
 
 _IDENTIFIER_LEVELS = 20  # fewer distinct labels than this say nothing about whether they name rows
@@ -36,6 +37,8 @@ class ColumnSummary:
     counts: list[int] = field(default_factory=list)
     categorical: bool = False  # a pandas categorical
     ordered: bool = False  # `levels` are in the user's order
+    colour: bool = False  # any of an image column's pictures
+    side: int = 0  # and the longest side of any
 
     @property
     def nonzero(self) -> int:
@@ -89,6 +92,9 @@ def refuse_identifier(cells: pd.Series, where: str) -> None:
 def _summarise(cells: pd.Series, declared: Declared) -> ColumnSummary:
     if cells.empty:
         return ColumnSummary(observed=0)
+    if declared.image:
+        colours, sides = zip(*map(outline, cells), strict=True)
+        return ColumnSummary(len(cells), colour=any(colours), side=max(sides))
     categorical = isinstance(cells.dtype, pd.CategoricalDtype) and not declared.numeric
     ordered = categorical and bool(cells.cat.ordered)
     values = pd.Series(np.asarray(cells)).infer_objects()

@@ -82,11 +82,12 @@ def agree_on_study(
     federation: Federation,
     types: Mapping[str, Any] | None = None,
     noise: Noise = None,
+    kinds: int = 0,
 ) -> Study:
     graph = partial.extension()
     nodes = agree_on_share(graph, federation.share, federation.accept_offer)
     shared = frozenset(name for node in nodes for name in graph.columns(node))
-    schema = agree(summaries, graph.all_columns, types)
+    schema = agree(summaries, graph.all_columns, types, kinds)
     sites = {site: Site(each.rows, {name: each.observed(name) for name in schema}) for site, each in summaries.items()}
     for name, site in sites.items():
         if unshared := sorted(site.absent - shared):

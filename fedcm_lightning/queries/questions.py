@@ -104,6 +104,8 @@ def ask(
     outcome_range: Sequence[float] | None = None,
 ) -> Asked:
     column = column_of(study, outcome)
+    if column.kind == "image":
+        raise QueryError(f'"{outcome}" is an image, which has no mean. Draw samples under each intervention instead.')
     treatments, condition = tuple(settings[0]), encode_setting(study, given, "given")
     encoded = tuple(encode_setting(study, each, "values") for each in settings)
     if isinstance(column, Discrete):

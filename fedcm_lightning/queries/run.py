@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from fedcm_lightning.errors import FedcmWarning, QueryError
-from fedcm_lightning.queries import effects, questions, sampling
+from fedcm_lightning.queries import effects, pictures, questions, sampling
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.settings import Config
 from fedcm_lightning.threads import one_thread
@@ -49,18 +49,23 @@ class Run:
     def sample(
         self, n: int = 1000, do: Mapping[str, Any] | None = None, site: str | None = None, seed: int | None = None
     ) -> pd.DataFrame:
-        """`n` generated rows under the interventions `do`, in the user's own labels and units."""
+        """`n` generated rows under the interventions `do`, in the user's own labels and units.
+
+        A picture is an array of bytes: (size, size) if grey, and otherwise (size, size, 3).
+        """
         trained = self._part(site)
         schema, most = trained.study.schema, MOST_CELLS // len(trained.study.schema)
         if not isinstance(n, Integral) or not 0 <= n <= most:
             raise QueryError(f"The number of samples must be a whole number from 0 to {most:,}, not {n!r}.")
         if seed is not None and (not isinstance(seed, Integral) or seed < 0):
             raise QueryError(f"seed must be a whole number from 0 up, not {seed!r}.")
-        encoded = questions.encode_setting(trained.study, do, "do")
+        encoded = questions.encode_setting(trained.study, pictures.as_kinds(trained, do), "do")
         _warn(sampling.sampling_warnings(trained, encoded))
-        table = schema.decode(
-            sampling.sample(trained, int(n), encoded, secrets.randbits(63) if seed is None else int(seed))
-        )
+        seed = secrets.randbits(63) if seed is None else int(seed)
+        if schema.images:
+            table = pictures.sample(trained, int(n), do or {}, encoded, seed)
+        else:
+            table = schema.decode(sampling.sample(trained, int(n), encoded, seed))
         exact = {
             str(name): float(value) for name, value in (do or {}).items() if schema[str(name)].kind == "continuous"
         }
@@ -85,8 +90,9 @@ class Run:
         trained = self._part(site)
         study = trained.study
         settings = questions.contrast(study.schema, questions.treatment_names(study, treatment), values)
-        effect = effects.effect(trained, questions.ask(study, settings, str(outcome), given, level, outcome_range))
-        notes = [*self._left_out(site), *effect.warnings]
+        asked = _ask(trained, settings, outcome, given, level, outcome_range)
+        effect = effects.effect(trained, asked)
+        notes = [*self._left_out(site), *pictures.question_warnings(trained, asked.question), *effect.warnings]
         _warn(notes)
         return replace(effect, warnings=(*notes, *self._notes))
 
@@ -111,9 +117,9 @@ class Run:
         )
         if not doses:
             raise QueryError(f'values must list at least one value of "{column.name}".')
-        asked = questions.ask(trained.study, [{column.name: dose} for dose in doses], str(outcome), given, level)
+        asked = _ask(trained, [{column.name: dose} for dose in doses], outcome, given, level)
         table, notes = effects.curve(trained, asked)
-        _warn([*self._left_out(site), *notes])
+        _warn([*self._left_out(site), *pictures.question_warnings(trained, asked.question), *notes])
         table.insert(0, "value", pd.Series(doses))
         return table
 
@@ -134,6 +140,13 @@ class Run:
 def load(path: str | Path) -> Run:
     """Open a run folder, on the CPU."""
     return Run(*storage.read(Path(path)))
+
+
+def _ask(
+    trained: Trained, settings: Sequence[questions.Setting], outcome: str, given: Any, *how: Any
+) -> questions.Asked:
+    settings = [pictures.as_kinds(trained, each) for each in settings]
+    return questions.ask(trained.study, settings, str(outcome), pictures.as_kinds(trained, given), *how)
 
 
 def _warn(notes: Iterable[str]) -> None:

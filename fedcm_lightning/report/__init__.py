@@ -1,6 +1,6 @@
 """A run's report: metrics for the loggers, and figures and tables for one HTML page and for W&B."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lightning.pytorch.loggers import Logger, WandbLogger
@@ -13,10 +13,19 @@ __all__ = ["publish"]
 
 
 def publish(
-    trained: Trained, notes: Sequence[str], effects: Sequence[Effect], path: Path | None, loggers: Sequence[Logger] = ()
+    trained: Trained,
+    notes: Sequence[str],
+    effects: Sequence[Effect],
+    path: Path | None,
+    loggers: Sequence[Logger] = (),
+    site_pages: Mapping[str, Path] | None = None,
+    upload_real: bool = False,
 ) -> None:
-    """Log the fit and the effects, and write the page to `path`. No row goes to either."""
-    if path is None and not loggers:
+    """Log the fit and the effects, and write the page to `path`. No row goes to either.
+
+    Each of `site_pages` also shows that site's real pictures, and W&B gets all sites' if `upload_real` is set.
+    """
+    if path is None and not loggers and not site_pages:
         return
     fit = Fit.of(trained)
     keyed = {f"effect_{index + 1}" if index else "effect": effect for index, effect in enumerate(effects)}
@@ -26,16 +35,23 @@ def publish(
     for logger in loggers:
         logger.log_metrics(metrics, step=len(trained.history))
     trackers = [logger for logger in loggers if isinstance(logger, WandbLogger)]
-    if path is None and not trackers:
+    if path is None and not trackers and not site_pages:
         return
-    from fedcm_lightning.report import outlets, sections, style  # only these need matplotlib
+    from fedcm_lightning.report import outlets, pictures, sections, style  # only these need matplotlib
 
     with style.styled():
-        content = sections.sections(trained, notes, keyed, fit)
+        content, write = sections.sections(trained, notes, keyed, fit), outlets.page_writer(sections.overview(trained))
+        generated = pictures.generated_pictures(trained)
         if path is not None:
-            outlets.write_page(sections.overview(trained), content, path)
+            write([*content, *generated], path)
+        for site, page in (site_pages or {}).items():
+            own = trained.site(site)
+            write([*content, *pictures.real_pictures(own), *pictures.generated_pictures(own)], page)
         for tracker in trackers:
-            outlets.send_to_wandb(content, tracker)
+            real = (
+                each for site in trained.sites if upload_real for each in pictures.real_pictures(trained.site(site))
+            )
+            outlets.send_to_wandb([*content, *generated, *real], tracker)
 
 
 def _numbers(effect: Effect, prefix: str) -> dict[str, float]:

@@ -2,7 +2,8 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,16 @@ from matplotlib.figure import Figure
 
 from fedcm_lightning.report.content import Picture, Section, Table, Text
 
+MOST_FIGURES = 64
 
-def write_page(overview: Mapping[str, str], sections: Sequence[Section], path: Path) -> None:
+
+def page_writer(overview: Mapping[str, str]) -> Callable[[Sequence[Section], Path], object]:
+    """Writes sections to a path. A figure that several pages share is drawn once."""
     loader = FileSystemLoader(Path(__file__).parent)
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters["data_uri"] = _data_uri
-    path.write_text(environment.get_template("page.html").render(overview=overview, sections=sections), "utf-8")
+    environment.filters["data_uri"] = lru_cache(MOST_FIGURES)(_data_uri)
+    page = environment.get_template("page.html")
+    return lambda sections, path: path.write_text(page.render(overview=overview, sections=sections), "utf-8")
 
 
 def _data_uri(figure: Figure) -> str:

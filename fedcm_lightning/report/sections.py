@@ -116,7 +116,9 @@ def _traffic(trained: Trained) -> Section:
         sent = [record.get("bytes_sent", 0) for record in trained.history if record["stage"] == stage]
         if any(sent):
             size = tqdm.format_sizeof(sum(sent), "B")
-            rows.append((stage, "The shared proxies' weights and optimiser moments", f"{len(sent)} rounds", size))
+            rows.append((stage, "The shared networks' weights and optimiser moments", f"{len(sent)} rounds", size))
+            if stage.endswith("encoder"):
+                rows.append((stage, "Its loss on held-out pictures; each kind's count and moments of scores", "", ""))
             if stage == "tuning":
                 rows.append((stage, "Each shared proxy's mean loss on held-out rows, for each flexibility", "once", ""))
         else:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 
 import anchored
 from fedcm_lightning.data import Numeric, SiteSummary, check
+from fedcm_lightning.data.declared import image_columns
 from fedcm_lightning.data.synthetic import front_door_example
+from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.federation.study import Study, agree_on_study
 from fedcm_lightning.graph import PartialGraph, agree_on_share
 from fedcm_lightning.privacy.plan import Plan
@@ -19,8 +21,22 @@ def checked_graph(config: Config, settings: Settings) -> PartialGraph | None:
     """The stated graph, after the checks that need no table. None if it is to be discovered."""
     if (graph := configured_graph(config)) is not None:
         agree_on_share(graph.extension(), settings.federation.share, settings.federation.accept_offer)
+    _require_images_can_train(config, settings, graph)
     require_coverable(config, settings, graph.all_columns if graph else None)
     return graph
+
+
+def _require_images_can_train(config: Config, settings: Settings, graph: PartialGraph | None) -> None:
+    if not (images := image_columns(config["dataset"].get("types"))):
+        return
+    obstacles = {
+        "a graph that is discovered or has undirected edges": graph is None or graph.undirected_edges,
+        "privacy.epsilon": settings.privacy.epsilon is not None,
+        "sites on their own machines": settings.federation.engine == "flare" or settings.deployment.kit is not None,
+    }
+    for obstacle, present in obstacles.items():
+        if present:
+            raise ConfigError(f'"{images[0]}" is an image, and images can\'t be trained with {obstacle}.')
 
 
 def known_types(config: Config) -> Config | None:
@@ -49,7 +65,8 @@ def settle(
     """The study on a stated or a discovered `graph`, and its warnings."""
     types, noise = config["dataset"].get("types"), config["dataset"]["noise_variance"]
     if isinstance(graph, PartialGraph):
-        study, notes = agree_on_study(graph, summaries, settings.federation, types, noise), []
+        kinds = settings.images.kinds if settings.images else 0
+        study, notes = agree_on_study(graph, summaries, settings.federation, types, noise, kinds), []
     else:
         partial, notes = PartialGraph.parse(graph.to_text()), [f"Discovery: {each}" for each in graph.warnings]
         say(f"Discovered, with an error variance of {graph.error_variance:.3g}:\n{partial.to_text()}")

@@ -1,7 +1,7 @@
 """Training all sites in one process."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 from torch import Tensor
@@ -16,6 +16,7 @@ from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.training.causal_model import CausalModelTraining
+from fedcm_lightning.training.images import TrainedImages, train_images
 from fedcm_lightning.training.proxies import train_proxies
 from fedcm_lightning.training.stages import Record, Stages
 
@@ -32,6 +33,7 @@ class Trained:
     rows: Rows  # with one draw of each value that is missing or blurred, and the replicas' bootstrap weights
     seen: Tensor  # the same rows' values as they were given, NaN where missing
     history: list[Record]
+    images: TrainedImages = field(default_factory=TrainedImages)
 
     def site(self, name: str) -> "Trained":
         """One site's part."""
@@ -42,11 +44,13 @@ class Trained:
         index = self.sites.index(name)
         rows, proxies = self.rows.site(index), {key: one_site(each, index) for key, each in self.proxies.items()}
         seen = self.seen[index : index + 1, ..., : len(rows)]
-        return replace(self, sites=(name,), dcm=one_site(self.dcm, index), proxies=proxies, rows=rows, seen=seen)
+        dcm, images = one_site(self.dcm, index), self.images.site(index)
+        return replace(self, sites=(name,), dcm=dcm, proxies=proxies, rows=rows, seen=seen, images=images)
 
 
 def simulate(study: Study, tables: Mapping[str, pd.DataFrame], settings: Settings, stages: Stages) -> Trained:
-    return train_causal_models(train_proxies(study, tables, settings, stages), stages)
+    images, tables = train_images(study, tables, settings, stages)
+    return replace(train_causal_models(train_proxies(study, tables, settings, stages), stages), images=images)
 
 
 def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from fedcm_lightning.data import TableSettings, prepare_sites, read_sites
+from fedcm_lightning.data.drawn import scan_example, with_scans
 from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM, front_door_example
 from fedcm_lightning.errors import ConfigError, DataError
 from fedcm_lightning.graph import ADMG, PartialGraph, read_partial_graph
@@ -66,6 +67,8 @@ def read_source(config: Config, graph: PartialGraph | None, frames: Frames | Non
         table, truth = model.sample(_total_rows(dataset), seed), model.effect
         # Few rows can't show that many numbered levels are categories.
         frames = table.astype("category") if isinstance(model, DiscreteSCM) else table
+        if dataset["name"] == "scans":
+            frames = with_scans(frames, seed)
     elif frames is None:
         return Source(read_sites(settings, columns, seed))
     return Source(prepare_sites(frames, settings, columns, seed), truth)
@@ -85,6 +88,7 @@ def _stated(graph: PartialGraph | None) -> ADMG:
 
 _MODELS: dict[str, Callable[[Config, PartialGraph | None, int], DiscreteSCM | LinearSCM]] = {
     "example": lambda dataset, graph, seed: front_door_example(),
+    "scans": lambda dataset, graph, seed: scan_example(),
     "discrete": lambda dataset, graph, seed: DiscreteSCM.random(
         _stated(graph), dataset["levels"] or {}, seed, dataset["latent_levels"], dataset["concentration"]
     ),

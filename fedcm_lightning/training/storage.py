@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,17 @@ from fedcm_lightning.errors import RunFolderError
 from fedcm_lightning.federation.local import study_variables
 from fedcm_lightning.federation.study import Study
 from fedcm_lightning.graph import read_partial_graph
+from fedcm_lightning.images.model import ImageModel
+from fedcm_lightning.images.wiring import Wiring
 from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.rows import Rows, side_by_side
 from fedcm_lightning.models.structure import Conditional
+from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.training.folder import MANIFEST, UNFINISHED, subfolders
+from fedcm_lightning.training.images import TrainedImages
 from fedcm_lightning.training.simulation import Trained
 
 FORMAT = 1
@@ -35,7 +40,7 @@ def write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) 
     _write_json(folder / "schema.json", trained.study.to_dict())
     _write_json(folder / "model.json", _structure(trained))
     _write_json(folder / "history.json", trained.history)
-    weights = _modules(trained.dcm, trained.proxies.values()).state_dict()
+    weights = _modules(trained.dcm, trained.proxies.values(), trained.images.models.values()).state_dict()
     names = subfolders(trained.sites)
     for index, site in enumerate(trained.sites):
         home, rows = folder / "sites" / names[site], trained.rows.site(index)
@@ -43,6 +48,8 @@ def write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) 
         _write_tensors(home / "model.safetensors", {key: each[index : index + 1] for key, each in weights.items()})
         seen = trained.seen[index : index + 1, ..., : len(rows)]
         _write_tensors(home / "rows.safetensors", {"seen": seen, "values": rows.values, "weights": rows.weights.byte()})
+        if real := trained.images.real:
+            _write_tensors(home / "pictures.safetensors", {key: each[index : index + 1] for key, each in real.items()})
     draft = folder / UNFINISHED / MANIFEST
     _write_json(draft, {"format": FORMAT, "written_by": installed_version(), "sites": names, "warnings": list(notes)})
     draft.replace(folder / MANIFEST)
@@ -88,10 +95,12 @@ def gather(folders: Sequence[Path]) -> tuple[Trained, list[str]]:
 def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Trained:
     settings = Settings.of(config)
     study = Study.from_dict(read_partial_graph(folder / "graph.txt"), _read_json(folder / "schema.json"))
+    structure = _read_json(folder / "model.json")
     with seeded(0):
-        dcm, proxies = _untrained(_read_json(folder / "model.json"), study, settings)
+        dcm, proxies = _untrained(structure, study, settings)
+        images = _read_images(structure.get("images", ()), dcm.variables, settings, homes.values())
     weights = [load_file(home / "model.safetensors") for home in homes.values()]
-    for key, parameter in _modules(dcm, proxies).named_parameters():
+    for key, parameter in _modules(dcm, proxies, images.models.values()).named_parameters():
         stored = torch.cat([site[key] for site in weights])
         if stored.shape[2:] != parameter.shape[2:]:
             raise ValueError(f"the shape of {key} doesn't match config.yaml and schema.json")
@@ -104,7 +113,21 @@ def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Tr
     )
     rows = Rows(tuple(study.schema), values, bootstrap, torch.tensor([site["values"].shape[-1] for site in sites]))
     by_conditional = {Conditional(each.column, each.inputs): each for each in proxies}
-    return Trained(study, settings, tuple(homes), dcm, by_conditional, rows, seen, _read_json(folder / "history.json"))
+    history = _read_json(folder / "history.json")
+    return Trained(study, settings, tuple(homes), dcm, by_conditional, rows, seen, history, images)
+
+
+def _read_images(
+    wirings: Sequence[Mapping[str, Any]], variables: Variables, settings: Settings, homes: Iterable[Path]
+) -> TrainedImages:
+    """With their real pictures, and with networks that await their weights."""
+    if not wirings or settings.images is None:
+        return TrainedImages()
+    real = [load_file(home / "pictures.safetensors") for home in homes]
+    return TrainedImages(
+        {each["column"]: ImageModel(Wiring(**each), variables, settings.images, 1).eval() for each in wirings},
+        {name: torch.cat([site[name] for site in real]) for name in real[0]},
+    )
 
 
 def _structure(trained: Trained) -> dict[str, Any]:
@@ -117,7 +140,12 @@ def _structure(trained: Trained) -> dict[str, Any]:
         {"parents": each.parents, "classes": each.classes, "generators": wiring(each.generators)}
         for each in trained.dcm.components
     ]
-    return {"order": trained.dcm.order, "components": components, "proxies": wiring(trained.proxies.values())}
+    return {
+        "order": trained.dcm.order,
+        "components": components,
+        "proxies": wiring(trained.proxies.values()),
+        "images": [asdict(each.wiring) for each in trained.images.models.values()],
+    }
 
 
 def _untrained(structure: Mapping[str, Any], study: Study, settings: Settings) -> tuple[DCM, list[Generator]]:
@@ -142,8 +170,8 @@ def _untrained(structure: Mapping[str, Any], study: Study, settings: Settings) -
     return DCM(components, structure["order"]), generators(structure["proxies"], 1)
 
 
-def _modules(dcm: DCM, proxies: Iterable[Generator]) -> nn.Module:
-    return nn.ModuleDict({"dcm": dcm, "proxies": nn.ModuleList(proxies)})
+def _modules(dcm: DCM, proxies: Iterable[Generator], images: Iterable[ImageModel]) -> nn.Module:
+    return nn.ModuleDict({"dcm": dcm, "proxies": nn.ModuleList(proxies), "images": nn.ModuleList(images)})
 
 
 def installed_version() -> str | None:

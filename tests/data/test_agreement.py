@@ -115,7 +115,7 @@ def test_declared_types_win(declared, expected):
 @pytest.mark.parametrize(
     ("sites", "declared", "error", "message"),
     [
-        ([[1]], "image", ConfigError, "not supported"),
+        ([[1]], "picture", ConfigError, "is no type"),
         ([[1]], "continous", ConfigError, 'closest: "continuous"'),
         ([[1]], {"type": "bounded", "low": 5, "high": 1}, ConfigError, "low below high"),
         ([[1]], {"type": "bounded", "lo": 5}, ConfigError, 'closest: "low"'),

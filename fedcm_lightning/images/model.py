@@ -1,0 +1,78 @@
+"""What each site keeps of an image's networks: the way from a picture to its kind, and from a kind to a picture."""
+
+import torch
+from torch import Tensor, nn
+
+from fedcm_lightning.data import Image
+from fedcm_lightning.images.kinds import nearest
+from fedcm_lightning.images.sitewise import build
+from fedcm_lightning.images.wiring import Wiring
+from fedcm_lightning.models.heads import Head, Mixture, constant
+from fedcm_lightning.models.layers import MLP, concatenate, spread
+from fedcm_lightning.models.variables import Features, Variables
+from fedcm_lightning.settings import Images
+
+SMALLEST = 8  # pixels a side
+FLOW_STEPS = 24
+
+
+def scored(head: Head) -> int:
+    """How many of a taught column's first outputs the encoder adds to."""
+    return head.leads if isinstance(head, Mixture) else head.outputs
+
+
+class ImageModel(nn.Module):
+    """A picture is the decoding of its condition, which is its kind and parents, and of a style, which is the rest."""
+
+    def __init__(self, wiring: Wiring, variables: Variables, settings: Images, sites: int) -> None:
+        super().__init__()
+        variable, self.wiring, self.style = variables[wiring.column], wiring, settings.styles.width
+        assert isinstance(variable.column, Image)
+        channels, size = variable.column.channels, max(SMALLEST, min(settings.size, variable.column.side))
+        heads = [variables[name].head for name in wiring.taught]
+        # In these units, a step in any score tells about as much of its column.
+        units = (head.information(torch.zeros(1, 1))[: scored(head), 0].sqrt().tolist() for head in heads)
+        self.units = tuple(unit for each in units for unit in each) or (1.0, 1.0)
+        self.shape, scores = (channels, size, size), len(self.units)
+        self.condition_width = variable.head.width + scores + sum(variables[name].width for name in wiring.parents)
+        inputs = self.style + self.condition_width
+        sizes = {"channels": channels, "size": size}
+        self.encoder = build(
+            "images.encoder.network", settings.encoder.network, sites, self.shape, (scores,), **sizes, outputs=scores
+        )
+        self.decoder = build(
+            "images.generator.network", settings.generator.network, sites, (inputs,), self.shape, **sizes, inputs=inputs
+        )
+        self.flow = spread(MLP(inputs + 1, settings.styles.hidden, self.style, output_gain=1.0), sites, 1)
+        self.centres = nn.Parameter(torch.zeros(sites, variable.head.width, scores), requires_grad=False)
+        self.evidence = nn.Parameter(torch.zeros(sites), requires_grad=False)  # see `Reading.evidence`
+
+    def scores(self, pictures: Tensor) -> Tensor:
+        """`(sites, n, channels, size, size)` to `(sites, n, scores)`."""
+        return self.encoder(pictures) * constant(self.units, pictures.device).T
+
+    def kinds(self, pictures: Tensor) -> Tensor:
+        return nearest(self.scores(pictures), self.centres)
+
+    def condition(self, features: Features) -> Tensor:
+        """`(sites, 1, condition_width, n)`. With its centre, a rare kind borrows from its neighbours."""
+        kind = features.codes[self.wiring.column]
+        return concatenate(
+            [kind, 3 * self.centres.mT[:, None] @ kind, *(features[name] for name in self.wiring.parents)]
+        )
+
+    def decode(self, style: Tensor, condition: Tensor) -> Tensor:
+        return self.decoder(concatenate([style, condition])[:, 0].mT)
+
+    def velocity(self, style: Tensor, time: Tensor, condition: Tensor) -> Tensor:
+        """Of a style on its way from noise, at time 0, to that of a real picture, at time 1."""
+        return self.flow(concatenate([style, 4 * time - 2, condition]))
+
+    def paint(self, features: Features) -> Tensor:
+        """A new picture for each row, `(sites, n, channels, size, size)`, from the global random state."""
+        condition = self.condition(features)
+        style = torch.randn(1, 1, self.style, condition.shape[-1], device=condition.device)
+        for step in range(FLOW_STEPS):
+            time = condition.new_full((1, 1, 1, 1), (step + 0.5) / FLOW_STEPS)
+            style = style + self.velocity(style, time, condition) / FLOW_STEPS
+        return self.decode(style, condition)
