@@ -15,7 +15,7 @@ generator:          # from a kind, the parents and a style to a picture
   network: {_target_: fedcm_lightning.images.networks.ConvDecoder, width: 16}
 
 critic:
-  weight: 0.1       # of its verdict in the generator's loss
+  weight: 0.03      # of its verdict in the generator's loss
   lr: 0.002
   network: {_target_: fedcm_lightning.images.networks.ConvEncoder, width: 16, pooled: true, normalised: false}
 

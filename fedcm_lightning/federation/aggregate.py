@@ -9,21 +9,22 @@ from torch.optim import Optimizer
 
 from fedcm_lightning.federation.local import contributions
 from fedcm_lightning.federation.study import Study
+from fedcm_lightning.models.pair import Pair
 from fedcm_lightning.models.proxies import Bank
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def update_of(bank: Bank, optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
-    """What sites send for a shared bank, as `(conditionals, sites, ...)` views that can be written back to.
+def update_of(pair: Pair, optimizers: Sequence[Optimizer]) -> Iterator[Tensor]:
+    """What sites send for a shared pair, as `(conditionals, sites, ...)` views that can be written back to.
 
     Adam's moments travel with the weights. Left at home, they make each site rescale its steps in its own way, and
     the average then settles away from the pooled fit.
     """
-    for parameter in (each for each in bank.parameters() if each.requires_grad):
+    for parameter in (each for each in pair.parameters() if each.requires_grad):
         states = (optimizer.state[parameter] for optimizer in optimizers if parameter in optimizer.state)
         for tensor in (parameter.detach(), *(state[moment] for state in states for moment in MOMENTS)):
-            yield tensor.unflatten(0, (-1, bank.sites))
+            yield tensor.unflatten(0, (-1, pair.sites))
 
 
 def site_rows(study: Study, bank: Bank) -> Tensor:

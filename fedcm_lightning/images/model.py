@@ -1,5 +1,7 @@
 """What each site keeps of an image's networks: the way from a picture to its kind, and from a kind to a picture."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +15,7 @@ from fedcm_lightning.models.variables import Features, Variables
 from fedcm_lightning.settings import Images
 
 SMALLEST = 8  # pixels a side
-FLOW_STEPS = 24
+FLOW_STEPS, TRIES = 24, 8
 
 
 def scored(head: Head) -> int:
@@ -44,6 +46,7 @@ class ImageModel(nn.Module):
             "images.generator.network", settings.generator.network, sites, (inputs,), self.shape, **sizes, inputs=inputs
         )
         self.flow = spread(MLP(inputs + 1, settings.styles.hidden, self.style, output_gain=1.0), sites, 1)
+        self.grain = nn.Parameter(torch.zeros(sites, 1))  # the spread of the pixels' own noise
         self.centres = nn.Parameter(torch.zeros(sites, variable.head.width, scores), requires_grad=False)
         self.evidence = nn.Parameter(torch.zeros(sites), requires_grad=False)  # see `Reading.evidence`
 
@@ -64,15 +67,35 @@ class ImageModel(nn.Module):
     def decode(self, style: Tensor, condition: Tensor) -> Tensor:
         return self.decoder(concatenate([style, condition])[:, 0].mT)
 
+    def grainy(self, pictures: Tensor) -> Tensor:
+        """A decoder draws smooth pictures, and real ones have noise."""
+        return pictures + self.grain.detach().view(-1, 1, 1, 1, 1) * torch.randn_like(pictures)
+
     def velocity(self, style: Tensor, time: Tensor, condition: Tensor) -> Tensor:
         """Of a style on its way from noise, at time 0, to that of a real picture, at time 1."""
         return self.flow(concatenate([style, 4 * time - 2, condition]))
 
     def paint(self, features: Features) -> Tensor:
-        """A new picture for each row, `(sites, n, channels, size, size)`, from the global random state."""
+        """A new picture for each row of a single site, `(1, n, channels, size, size)`, from the global random state.
+
+        One that the encoder doesn't read as its kind is drawn again. If no try succeeds, the nearest counts.
+        """
         condition = self.condition(features)
+        wanted = features.codes[self.wiring.column][0, 0].argmax(0).expand(condition.shape[-1])
+        pictures, misses = condition.new_zeros(1, len(wanted), *self.shape), condition.new_full(wanted.shape, math.inf)
+        for _ in range(TRIES):
+            if not len(rows := misses.nonzero()[:, 0]):
+                break
+            drawn = self._draw(condition[..., rows])
+            distances = torch.cdist(self.scores(drawn), self.centres)[0]
+            miss = distances.gather(1, wanted[rows, None])[:, 0] - distances.amin(1)
+            better = miss < misses[rows]
+            pictures[:, rows[better]], misses[rows[better]] = drawn[:, better], miss[better]
+        return pictures
+
+    def _draw(self, condition: Tensor) -> Tensor:
         style = torch.randn(1, 1, self.style, condition.shape[-1], device=condition.device)
         for step in range(FLOW_STEPS):
             time = condition.new_full((1, 1, 1, 1), (step + 0.5) / FLOW_STEPS)
             style = style + self.velocity(style, time, condition) / FLOW_STEPS
-        return self.decode(style, condition)
+        return self.grainy(self.decode(style, condition))

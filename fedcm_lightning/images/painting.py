@@ -28,6 +28,12 @@ class Exercise(NamedTuple):
     condition: Tensor  # (sites, 1, width, n)
 
 
+def noise_level(residuals: Tensor) -> Tensor:
+    """Each site's spread of white noise, from the finest diagonal detail (Donoho and Johnstone, 1994)."""
+    detail = residuals.diff(dim=-1).diff(dim=-2)[..., ::2, ::2] / 2
+    return detail.abs().flatten(2).median(2).values.mean(1, keepdim=True) / 0.6745
+
+
 class Painting(Pair):
     """The convolutional generator and its critic. The `inverse` finds a real picture's style."""
 
@@ -37,7 +43,8 @@ class Painting(Pair):
         # Methods, so that the model's other networks don't become part of this stage.
         self.decode: Callable[[Tensor, Tensor], Tensor] = model.decode
         self.scores: Callable[[Tensor], Tensor] = model.scores
-        self.judging = False
+        self.grainy: Callable[[Tensor], Tensor] = model.grainy
+        self.grain, self.judging = model.grain, False
 
         def reader(key: str, network: dict, outputs: int) -> nn.Module:
             channels, size, _ = model.shape
@@ -72,12 +79,11 @@ class Painting(Pair):
         error = (redrawn - real).square().flatten(1).mean(1, keepdim=True) + 1e-4
         divergence = ((mean.square() + (2 * log_sd).exp() - 1) / 2 - log_sd).sum(2).mean(-1)
         loss = error.log() / 2 + SMOOTHING * divergence  # a normal likelihood, at its best spread
+        loss = loss + (self.grain - noise_level(real - redrawn.detach())).square()
         if not self.judging:
             return {"generator": loss}
         judged = max(1, round(JUDGED * real.shape[1]))
-        real, fake, condition = real[:, :judged], redrawn[:, :judged], condition[..., :judged]
-        # With the grain that the decoder leaves out, or the judges would see nothing but its absence.
-        fake = fake + error.detach().sqrt()[..., None, None, None] * torch.randn_like(fake)
+        real, fake, condition = real[:, :judged], self.grainy(redrawn[:, :judged]), condition[..., :judged]
         loss = loss + LIKENESS * (2 * (self.scores(fake) - self.scores(real))).square().sum(2).mean(1, keepdim=True)
         if self.critic is None:
             return {"generator": loss}

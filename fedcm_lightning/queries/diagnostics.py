@@ -6,6 +6,7 @@ from fedcm_lightning.queries.excerpt import Excerpt
 from fedcm_lightning.queries.homogeneity import differing, homogeneity_warnings
 from fedcm_lightning.queries.independence import independence_warnings
 from fedcm_lightning.queries.misfit import misfit_warnings
+from fedcm_lightning.queries.pictures import encoder_warnings
 from fedcm_lightning.queries.residuals import residuals
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.training.simulation import Trained
@@ -22,4 +23,5 @@ def diagnose(trained: Trained) -> list[str]:
             *homogeneity_warnings(excerpt, differences),
             *independence_warnings(excerpt, found),
             *misfit_warnings(excerpt, differences),
+            *encoder_warnings(trained),
         ]
