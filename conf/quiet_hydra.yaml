@@ -9,4 +9,4 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: multirun/${now:%Y-%m-%d_%H-%M-%S}
+    dir: multirun/${now:%Y-%m-%d_%H-%M-%S_%f}

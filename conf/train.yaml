@@ -58,6 +58,10 @@ critics:              # training the whole model against its critics
   lr: 0.01
   generator_lr: 0.0005
 
+stopping:             # end the proxies' and the latents' stages before their rounds are used up
+  patience: 20        # when this many rounds have gained less than the tolerance; 0 never does
+  tolerance: 1.0e-4   # nats a row
+
 intervals:
   replicas: 15        # bootstrap replicas; 0 gives no intervals
 

@@ -1,8 +1,8 @@
 """From a config to a trained run. The command line and `fedcm.fit` both come through here."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -17,8 +17,9 @@ from fedcm_lightning.privacy.summary import private_summary
 from fedcm_lightning.privacy.training import gaps_note
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.queries.run import Run
-from fedcm_lightning.recording import check_query, digest, record
+from fedcm_lightning.recording import check_query, digest, query_of, record
 from fedcm_lightning.settings import Config, Settings
+from fedcm_lightning.sweeps import holdout, truth
 from fedcm_lightning.training.agreement import Say, checked_graph, known_types, settle
 from fedcm_lightning.training.discovery import discover, without_dropped_cells
 from fedcm_lightning.training.simulation import Trained, simulate
@@ -37,6 +38,7 @@ class Prepared:
     notes: list[str]
     discovery: anchored.Result | None
     as_read: dict[str, pd.DataFrame]  # the tables before the zeros of dropout were blanked
+    held_out: dict[str, pd.DataFrame]
 
 
 def fit(
@@ -85,20 +87,25 @@ def prepare(config: Config, frames: Frames | None = None, say: Say = lambda text
     graph = checked_graph(config, settings)
     find_device(settings.trainer)
     source, types = read_source(config, graph, frames), config["dataset"].get("types")
-    found = graph or discover(config, source.tables)
-    tables = source.tables if graph else without_dropped_cells(config, source.tables)
+    as_read, held_out = holdout.split(source.tables, config["holdout"], settings)
+    found = graph or discover(config, as_read)
+    tables, held_out = (each if graph else without_dropped_cells(config, each) for each in (as_read, held_out))
     summaries = {
         site: private_summary(table, types, settings.privacy) if private else summarise(table, types)
         for site, table in tables.items()
     }
     study, notes = settle(config, settings, found, summaries, say)
     check_query(config, study)
+    if held_out:
+        holdout.require_likelihood(study)
     notes += gaps_note(study, tables) if private else []
     discovery = found if isinstance(found, anchored.Result) else None
-    return Prepared(config, settings, Source(tables, source.truth), study, notes, discovery, source.tables)
+    return Prepared(config, settings, replace(source, tables=tables), study, notes, discovery, as_read, held_out)
 
 
-def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect | None]:
+def train(
+    prepared: Prepared, say: Say = lambda text: None, take_scores: Callable[[truth.Scores], None] = lambda scores: None
+) -> tuple[Run, Effect | None]:
     """Train, write the run folder if the config names one, and answer the config's query if it has one."""
 
     def work(stages: Stages) -> tuple[Trained, list[str]]:
@@ -108,7 +115,22 @@ def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect
 
         return rehearse(prepared.config, prepared.as_read, stages, say)
 
-    return record(prepared.config, prepared.settings, _fingerprint(prepared), work, say)
+    def score(trained: Trained, effect: Effect | None) -> truth.Scores:
+        take_scores(scores := _scores(prepared, trained, effect))
+        return scores
+
+    return record(prepared.config, prepared.settings, _fingerprint(prepared), work, say, score)
+
+
+def _scores(prepared: Prepared, trained: Trained, effect: Effect | None) -> truth.Scores:
+    """On the held-out rows if there are any, and against the truth if it is known."""
+    source = prepared.source
+    scores = {holdout.LOSS: holdout.held_out_loss(trained, prepared.held_out)} if prepared.held_out else {}
+    if effect and (value := truth.true_effect(source.truth, query_of(prepared.config))) is not None:
+        scores |= truth.effect_scores(effect, value)
+    if source.truth and (model := truth.discrete_model(prepared.config, prepared.study)):
+        scores |= truth.table_scores(trained, model, source.tables)
+    return scores
 
 
 def _fingerprint(prepared: Prepared) -> Mapping[str, str]:

@@ -19,20 +19,23 @@ from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.threads import one_thread
 from fedcm_lightning.training import storage
 from fedcm_lightning.training.agreement import Say
-from fedcm_lightning.training.folder import claim
-from fedcm_lightning.training.loggers import open_loggers
+from fedcm_lightning.training.folder import claim, subfolders
+from fedcm_lightning.training.loggers import open_loggers, upload_model, wants_artifact
 from fedcm_lightning.training.simulation import Trained
 from fedcm_lightning.training.stages import Stages
 
 Work = Callable[[Stages], tuple[Trained, list[str]]]  # trains, and gives the run's warnings too
+Score = Callable[[Trained, Effect | None], Mapping[str, float]]
 
 
 @one_thread()
 def record(
-    config: Config, settings: Settings, fingerprint: Mapping[str, str], work: Work, say: Say
+    config: Config, settings: Settings, fingerprint: Mapping[str, str], work: Work, say: Say, score: Score | None = None
 ) -> tuple[Run, Effect | None]:
     """Do the `work`, write the run folder if the config names one, and answer the config's query if it has one."""
     folder = None if config["output_dir"] is None else Path(str(config["output_dir"]))
+    if wants_artifact(config) and folder is None:
+        raise ConfigError("logger.artifact=true uploads files of the run folder. Set output_dir too.")
     with ExitStack() as logging:
         with ExitStack() as writing:
             checkpoints = folder and writing.enter_context(claim(folder, config["overwrite"], fingerprint))
@@ -49,9 +52,22 @@ def record(
         query = query_of(config)
         with warnings.catch_warnings(action="ignore", category=FedcmWarning):
             effect = run.effect(**query) if query else None
+        if score and (scores := score(trained, effect)):
+            for logger in loggers:
+                logger.log_metrics(dict(scores), step=len(trained.history))
+        if folder and wants_artifact(config):
+            upload_model(folder, loggers)
         page = folder / "report.html" if folder and config["report"] else None
-        publish(trained, run.warnings, [effect] if effect else [], page, loggers)
+        pages = site_pages(trained, folder) if folder and page else None
+        upload_real = config["logger"].get("real_images") is True
+        publish(trained, run.warnings, [effect] if effect else [], page, loggers, pages, upload_real)
     return run, effect
+
+
+def site_pages(trained: Trained, folder: Path) -> dict[str, Path]:
+    """A page with real pictures lies with its site's rows."""
+    homes = subfolders(trained.sites) if trained.images.models else {}
+    return {site: folder / "sites" / home / "report.html" for site, home in homes.items()}
 
 
 def query_of(config: Config) -> Config | None:

@@ -75,6 +75,11 @@ class Critics(Section):
     generator_lr: PositiveFloat
 
 
+class Stopping(Section):
+    patience: NonNegativeInt
+    tolerance: NonNegativeFloat
+
+
 class Intervals(Section):
     replicas: Annotated[int, Field(ge=0, le=1000)]
 
@@ -148,6 +153,7 @@ class Settings(Section):
     deployment: Deployment
     trainer: Hardware
     images: Images | None = None
+    stopping: Stopping | None = None
 
     @classmethod
     def of(cls, config: Config) -> "Settings":

@@ -1,34 +1,67 @@
 """What the commands have in common: Hydra, and errors without a traceback."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
+from typing import NoReturn
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException, MissingConfigException
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from fedcm_lightning.config import CONF, plain
 from fedcm_lightning.errors import ConfigError, FedcmError
 from fedcm_lightning.settings import Config
 
+PLUGINS = ("hydra/launcher/joblib", "hydra/launcher/submitit_", "hydra/sweeper/optuna")
 
-def command(config_name: str) -> Callable[[Callable[[Config], None]], Callable[[], None]]:
-    """Make a function of a plain config into a Hydra application."""
+Task = Callable[[Config], float | None]
 
-    def decorate(task: Callable[[Config], None]) -> Callable[[], None]:
+
+def command(config_name: str) -> Callable[[Task], Callable[[], None]]:
+    """Make a function of a plain config into a Hydra application. What it returns goes to the sweeper."""
+
+    def decorate(task: Task) -> Callable[[], None]:
         @wraps(task)
-        def guarded(config: DictConfig) -> None:
+        def guarded(config: DictConfig) -> float | None:
             try:
-                task(plain(config))
+                return task(plain(config))
             except FedcmError as error:
-                sys.exit(f"Error: {error}")
+                _fail(f"Error: {error}")
             except OSError as error:
-                sys.exit(f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}")
+                _fail(f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}")
 
-        return hydra.main(str(CONF), config_name, version_base="1.3")(guarded)
+        return _plugins_explained()(hydra.main(str(CONF), config_name, version_base="1.3")(guarded))
 
     return decorate
+
+
+def in_sweep() -> bool:
+    return HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def _fail(message: str) -> NoReturn:
+    """Exiting would end a sweep's other jobs too. Hydra lets them run, and then repeats the first failure."""
+    if not in_sweep():
+        sys.exit(message)
+    print(message, file=sys.stderr, flush=True)
+    raise CompactHydraException(message) from None
+
+
+@contextmanager
+def _plugins_explained() -> Iterator[None]:
+    """Hydra knows a missing plugin only as a config that it can't find."""
+    try:
+        yield
+    except SystemExit as stop:
+        cause = stop.__context__
+        if isinstance(cause, MissingConfigException) and (cause.missing_cfg_file or "").startswith(PLUGINS):
+            sys.exit(f"Error: {cause.missing_cfg_file} is a plugin. Install it: pip install 'fedcm-lightning[sweeps]'")
+        raise
 
 
 def warn(notes: Iterable[str]) -> None:

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 
-from fedcm_lightning.cli.command import command, warn
-from fedcm_lightning.errors import FedcmError
+from fedcm_lightning.cli.command import command, in_sweep, warn
+from fedcm_lightning.cli.job import sweep_job
 from fedcm_lightning.settings import Config
 
 if TYPE_CHECKING:
@@ -17,28 +16,42 @@ if TYPE_CHECKING:
 
 
 @command("train")
-def main(config: Config) -> None:
+def main(config: Config) -> float | None:
+    """Returns the held-out loss, for a search to minimise."""
+    if config["check_only"] or not in_sweep():
+        return _train(config)
+    config["output_dir"] = run_folder(config)
+    with sweep_job(config):
+        return _train(config)
+
+
+def _train(config: Config) -> float | None:
     from fedcm_lightning import pipeline
     from fedcm_lightning.recording import query_of
+    from fedcm_lightning.sweeps.holdout import LOSS
 
     prepared = pipeline.prepare(config, say=print)
     if config["check_only"]:
-        return
-    prepared.config["output_dir"] = folder = run_folder(config)
-    if (hydra := HydraConfig.get()).mode == RunMode.MULTIRUN and config["logger"]["name"] == "wandb":
-        config["logger"]["group"] = config["logger"]["group"] or Path(hydra.sweep.dir).name
-    run, effect = pipeline.train(prepared, say=print)
+        return None
+    prepared.config["output_dir"] = folder = config["output_dir"] if in_sweep() else run_folder(config)
+    scores: dict[str, float] = {}
+    run, effect = pipeline.train(prepared, print, scores.update)
     warn(dict.fromkeys([*run.warnings, *(effect.warnings if effect else ())]))
     if effect:
         print(f"\n{effect}")
-        _compare(prepared, query_of(config) or {})
+    if "truth/effect" in scores:
+        print(f"True effect: {scores['truth/effect']:.4g}")
+        _print_association(prepared, query_of(config) or {})
+    if LOSS in scores:
+        print(f"\nHeld-out loss: {scores[LOSS]:.5g} nats a row")
     print(f"\nThe run is in {folder}")
+    return scores.get(LOSS)
 
 
 def run_folder(config: Config) -> str:
     """Each job of a sweep gets its own subfolder, unless `output_dir` already tells the jobs apart."""
     hydra, stated = HydraConfig.get(), config["output_dir"]
-    if hydra.mode == RunMode.MULTIRUN:
+    if in_sweep():
         if stated is None:
             return str(Path(hydra.sweep.dir) / hydra.sweep.subdir)
         varies = any(each.startswith("output_dir=") and "${" in each for each in hydra.overrides.task)
@@ -49,20 +62,12 @@ def run_folder(config: Config) -> str:
     return str(Path("runs") / Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir="runs")).name)
 
 
-def _compare(prepared: "Prepared", query: Config) -> None:
-    """On simulated data, print the true effect and what a plain comparison of the rows would have said."""
+def _print_association(prepared: "Prepared", query: Config) -> None:
+    """What a plain comparison of the rows would have said."""
     import pandas as pd
 
-    treatment, outcome, truth = query["treatment"], query["outcome"], prepared.source.truth
-    if truth is None or not isinstance(treatment, str) or query.get("level") is not None:
-        return
+    treatment, outcome = query["treatment"], query["outcome"]
     before, after = query.get("values") or (0, 1)
-    try:
-        value = truth(treatment, outcome, (before, after))
-    except FedcmError:  # the model has no closed form for this effect
-        return
-    if value is not None:
-        print(f"True effect: {value:.4g}")
     means = (
         pd.concat(prepared.source.tables.values())[[treatment, outcome]]
         .astype(float)

@@ -109,6 +109,11 @@ class LocalTraining:
         return bool(self.settings.objective.likelihood and self.settings.federation.tuning_rounds and self.replicated)
 
     @property
+    def loss_measures_fit(self) -> bool:
+        """Not against critics, nor while hidden cells are redrawn. Under privacy, no loss may decide anything."""
+        return bool(self.settings.objective.likelihood) and not self._hidden and self.settings.privacy.epsilon is None
+
+    @property
     def replicated(self) -> list[Bank]:
         return [bank for bank in self.proxies.banks if bank.kind.replicated]
 

@@ -15,7 +15,7 @@ from fedcm_lightning.settings import Objective
 
 Losses = dict[str, Tensor]
 
-
+COOLING = 20  # rounds after a plateau: weights that stopped at a high learning rate would keep its noise
 LIKELIHOOD = Objective(name="likelihood", likelihood=1.0, observational=0.0, interventional=0.0)
 
 
@@ -27,9 +27,18 @@ class Schedule:
     steps: int
     lr: float
     critic_lr: float = 0.0
+    plateau: int | None = None  # the round from which the fall is hurried, since the fit no longer improves
+
+    @property
+    def end(self) -> int:
+        return self.rounds if self.plateau is None else min(self.rounds, self.plateau + COOLING)
 
     def decay(self, round_: int) -> float:
-        return 0.5 * (1 + math.cos(math.pi * round_ / self.rounds))
+        progress = round_ / self.rounds
+        if self.plateau is not None and round_ > self.plateau:
+            reached = self.plateau / self.rounds
+            progress = reached + (1 - reached) * (round_ - self.plateau) / (self.end - self.plateau)
+        return 0.5 * (1 + math.cos(math.pi * progress))
 
 
 class Pair(LightningModule):
@@ -37,6 +46,7 @@ class Pair(LightningModule):
 
     objective = LIKELIHOOD
     schedule: Schedule
+    sites: int  # of a pair that is averaged
 
     def __init__(self) -> None:
         super().__init__()

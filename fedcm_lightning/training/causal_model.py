@@ -59,15 +59,16 @@ class CausalModelTraining:
     def by_likelihood(self, stages: Stages) -> DCM:
         """The latents are fitted for the main replica first. The others start from it and have little left to learn."""
         latents, components = self.settings.latents, self._untrained(replicas=1)
-        replicas = self.rows.weights.shape[1]
+        replicas, stopping = self.rows.weights.shape[1], self.settings.stopping
         if components:
             dcm = DCM(components, ())
             dcm.schedule = schedule(latents.steps, latents.lr)
-            stages.run("latents", dcm, self._lessons(dcm, main=True, size=2 * self.batch_size))
+            stages.run("latents", dcm, self._lessons(dcm, main=True, size=2 * self.batch_size), stopping=stopping)
             if replicas > 1:
                 main, dcm = dcm, spread(dcm, -1, replicas)
                 dcm.schedule = schedule(latents.steps // 4 + 1, latents.lr / 4)
-                stages.run("replicas", dcm, self._lessons(dcm, main=False, size=self.batch_size // 2 + 1))
+                lessons = self._lessons(dcm, main=False, size=self.batch_size // 2 + 1)
+                stages.run("replicas", dcm, lessons, stopping=stopping)
                 set_main_replica(dcm, main)
             components = dcm.components
         return DCM.from_proxies(self.graph, self.variables, self.proxies, components)

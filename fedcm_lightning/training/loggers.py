@@ -1,7 +1,7 @@
 """Where a run's metrics go."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,6 +9,18 @@ from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.settings import Config
+from fedcm_lightning.training.folder import MANIFEST
+
+# An allow-list: a file that a later format adds stays at home until it is named here.
+MODEL_FILES = (
+    MANIFEST,
+    "config.yaml",
+    "graph.txt",
+    "schema.json",
+    "model.json",
+    "history.json",
+    "sites/*/model.safetensors",
+)
 
 
 @contextmanager
@@ -31,6 +43,21 @@ def open_loggers(config: Config, folder: Path | None) -> Iterator[list[Logger]]:
             logger.save()
         if tracker:
             tracker.experiment.finish(exit_code=exit_code)  # or a sweep's next job would write into this run
+
+
+def wants_artifact(config: Config) -> bool:
+    return config["logger"].get("artifact") is True
+
+
+def upload_model(folder: Path, loggers: Sequence[Logger]) -> None:
+    """The run folder without any site's rows, pictures or report, as a W&B artifact."""
+    import wandb  # slow to import
+
+    for run in (logger.experiment for logger in loggers if isinstance(logger, WandbLogger)):
+        artifact = wandb.Artifact(f"model-{run.id}", type="model")
+        for path in (path for pattern in MODEL_FILES for path in sorted(folder.glob(pattern))):
+            artifact.add_file(str(path), path.relative_to(folder).as_posix())
+        run.log_artifact(artifact)
 
 
 def _start_wandb(config: Config, folder: Path | None) -> WandbLogger:

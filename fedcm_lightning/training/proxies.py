@@ -38,5 +38,6 @@ def train_proxies(
             pooled = average(losses, weights[bank]) if bank in weights else losses
             chosen[bank] = choose_strength(pooled, bank.rows.view(-1, bank.sites))
     local.start_fitting(chosen)
-    stages.run("proxies", local.proxies, local.batches, [fedavg], local.settle_draws)
+    stopping = settings.stopping if local.loss_measures_fit else None
+    stages.run("proxies", local.proxies, local.batches, [fedavg], local.settle_draws, stopping)
     return local

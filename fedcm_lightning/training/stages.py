@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,8 @@ from tqdm.auto import tqdm
 from fedcm_lightning.errors import ConfigError, TrainingError
 from fedcm_lightning.models.pair import Pair
 from fedcm_lightning.randomness import seeded
-from fedcm_lightning.settings import Hardware
+from fedcm_lightning.settings import Hardware, Stopping
+from fedcm_lightning.training.stopping import plateau
 
 LARGEST_LOSS, LARGEST_WEIGHT = 1e6, 50.0
 
@@ -58,13 +59,14 @@ class Stages:
         batches: Batches,
         callbacks: Sequence[Callback] = (),
         after_restoring: Callable[[], None] = lambda: None,
+        stopping: Stopping | None = None,
     ) -> None:
-        """Train `module` on its schedule. `batches` gives the batches of a round."""
-        stage = _Stage(self, name)
+        """Train `module` on its schedule, or until `stopping` ends it. `batches` gives the batches of a round."""
+        stage = _Stage(self, name, stopping)
         if stage.restore(module):
             with seeded(self.seed, name, "restored"):
                 after_restoring()
-        if (remaining := module.schedule.rounds - len(stage.records)) <= 0:
+        if (remaining := module.schedule.end - len(stage.records)) <= 0:
             return
         with _quiet_lightning(), stage.bar(module.schedule.rounds):
             trainer = Trainer(
@@ -100,8 +102,8 @@ class _Resident(SingleDeviceStrategy):
 
 
 class _Stage(Callback):
-    def __init__(self, stages: Stages, name: str) -> None:
-        self.stages, self.name = stages, name
+    def __init__(self, stages: Stages, name: str, stopping: Stopping | None) -> None:
+        self.stages, self.name, self.stopping = stages, name, stopping
         self.path = None if stages.checkpoints is None else stages.checkpoints / f"{name}.pt"
         self.records: list[Record] = []
         self._optimizers: list[dict[str, Any]] = []
@@ -115,7 +117,13 @@ class _Stage(Callback):
         self.records, self._optimizers = saved["records"], saved["optimizers"]
         for record in self.records:
             self.stages.log(record)
+        self._review(module)
         return True
+
+    def _review(self, module: Pair) -> None:
+        if self.stopping and module.schedule.plateau is None:
+            found = plateau([record["generator_loss"] for record in self.records], self.stopping)
+            module.schedule = replace(module.schedule, plateau=found)
 
     def bar(self, rounds: int) -> tqdm:
         hidden = None if self.stages.hardware.progress_bar else True  # None hides it where nobody watches
@@ -137,6 +145,9 @@ class _Stage(Callback):
         self.stages.log(self.records[-1])
         self._bar.set_postfix(loss=f"{measured['generator_loss']:.4f}", refresh=False)
         self._bar.update()
+        assert isinstance(pl_module, Pair)
+        self._review(pl_module)
+        trainer.should_stop = len(self.records) >= pl_module.schedule.end
         if time.monotonic() - self._saved_at >= self.stages.hardware.checkpoint_seconds:
             self._save(trainer, pl_module)
 

@@ -1,6 +1,7 @@
 """The commands, each in a process of its own, as a user runs them."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 from fedcm_lightning.data.synthetic import LinearSCM, front_door_example
 from fedcm_lightning.graph import ADMG
+from fedcm_lightning.sweeps.summary import Summary
 
 ROOT = Path(__file__).parents[2]
 DISCOVER = [
@@ -57,10 +59,21 @@ def test_a_sweep_of_two_jobs_gives_two_offline_wandb_runs(tmp_path, quick):
     small = [*quick, "dataset.rows=100", "dataset.sites=2", "logger=wandb", "logger.offline=true", silent]
     swept = python(ROOT / "train.py", "-m", "seed=0,1", "output_dir=sweep", *small, cwd=tmp_path)
     assert swept.stdout.count("True effect: 0.2752") == swept.stdout.count("Naive association") == 2
+    groups = set()
     for job in ("0", "1"):
         (stored,) = (tmp_path / "sweep" / job / "wandb").glob("offline-run-*/*.wandb")
         losses = pd.read_csv(tmp_path / "sweep" / job / "metrics.csv")["proxies/generator_loss"].dropna()
         assert all(f"{loss:.12f}"[:10].encode() in stored.read_bytes() for loss in losses) and len(losses) == 4
+        groups.add(re.search(rb'"group":"([^"]+)"', stored.read_bytes())[1])
+    assert len(groups) == 1
+
+
+def test_a_search_in_parallel_jobs_finds_the_setting_that_learns(tmp_path, quick):
+    small = [*quick, "graph=backdoor", "dataset=linear", "dataset.rows=200", "dataset.sites=2", "model.components=1"]
+    search = ["search=optuna", "launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweeper.n_trials=4"]
+    python(ROOT / "train.py", *search, *small, "federation.lr=choice(1e-5,0.04)", "output_dir=sweep", cwd=tmp_path)
+    table = Summary.of(tmp_path / "sweep").table()
+    assert table["federation.lr"].tolist() == ["0.04", "1e-05"] and table["jobs"].sum() == 4
 
 
 def test_discover_then_train_on_the_discovered_graph(tmp_path, quick):

@@ -1,0 +1,42 @@
+"""What it takes to be one job of a sweep."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+
+from fedcm_lightning.settings import Config
+from fedcm_lightning.sweeps.jobs import Figure, Job, tracked
+from fedcm_lightning.training.folder import MANIFEST
+
+SEARCH_HOLDOUT = 0.2  # a search needs a score, so it never goes without held-out rows
+
+
+@contextmanager
+def sweep_job(config: Config) -> Iterator[None]:
+    """Complete `config` for the job, keep its record in its `output_dir`, and hold a GPU for it if it wants one."""
+    hydra, folder = HydraConfig.get(), Path(config["output_dir"])
+    print(f"\nJob {hydra.job.num}: {' '.join(hydra.overrides.task)}", flush=True)
+    stated = {key.lstrip("+"): value for key, _, value in (each.partition("=") for each in hydra.overrides.task)}
+    if "optuna" in hydra.sweeper["_target_"]:
+        config["holdout"] = config["holdout"] or SEARCH_HOLDOUT
+    if config["logger"]["name"] == "wandb":
+        config["logger"]["group"] = config["logger"]["group"] or _sweep_name(Path(hydra.sweep.dir))
+    with ExitStack() as stack:
+        if config["overwrite"] or not (folder / MANIFEST).exists():  # a finished run keeps its record
+            figure, federated = Figure.of(config.get("figure")), bool(config["federation"]["share"])
+            stack.enter_context(tracked(Job(settings=stated, figure=figure, federated=federated), folder))
+        if (hardware := config["trainer"])["accelerator"] == "gpu":
+            from fedcm_lightning.sweeps.devices import free_gpu
+
+            wanted = hardware["device"] if hardware["device"] or "trainer.device" in stated else None
+            hardware["device"] = stack.enter_context(free_gpu(wanted, print))
+        yield
+
+
+def _sweep_name(folder: Path) -> str:
+    """Folders of one name in different places hold different sweeps."""
+    place = folder.resolve()
+    return f"{place.name}-{hashlib.sha256(bytes(place)).hexdigest()[:6]}"

@@ -1,0 +1,34 @@
+"""`fedcm-summarise`."""
+
+from pathlib import Path
+
+from fedcm_lightning.cli.command import command, new_file, warn
+from fedcm_lightning.settings import Config
+
+
+@command("summarise")
+def main(config: Config) -> None:
+    from fedcm_lightning.data import write_table
+    from fedcm_lightning.sweeps.summary import Summary
+
+    sweep = Path(str(config["sweep"]))
+    summary = Summary.of(sweep, config["metric"])
+    tables = {"table.csv": summary.table(), "jobs.csv": summary.jobs, "bounds.csv": summary.bounds()}
+    print(summary.figure.title, tables["table.csv"].to_string(index=False, float_format="{:.4g}".format), sep="\n")
+    left_out = summary.jobs.drop(summary.finished.index)
+    warn(f"Job {job.job} is left out: {job.error or 'it has not finished.'}" for job in left_out.itertuples())
+
+    folder = sweep / "summary" if config["out"] is None else Path(str(config["out"]))
+    for name in (*tables, "plot.png"):
+        new_file(config | {"out": folder / name})
+    from fedcm_lightning.sweeps.plots import save_plot
+
+    for name, table in tables.items():
+        if len(table):
+            write_table(table, folder / name)
+    save_plot(summary, folder / "plot.png")
+    print(f"\nThe tables and the plot are in {folder}")
+
+
+if __name__ == "__main__":
+    main()

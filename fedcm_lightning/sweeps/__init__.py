@@ -1,0 +1,1 @@
+"""Many runs: scoring each, keeping track of the jobs, and summarising them."""
