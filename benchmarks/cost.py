@@ -6,10 +6,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from benchmarks.accuracy import FRONT_DOOR
-from benchmarks.harness import Bench, adjusted, main, show
-from benchmarks.trust import COVARIATES, confounded_rows
-from fedcm_lightning.data.synthetic import front_door_example
+from benchmarks.harness import WARM_UP, Bench, main, show
+from benchmarks.speed import studies
 
 
 def measure(bench: Bench, table: pd.DataFrame, graph: str, sites: int, overrides: Sequence[str]) -> tuple[float, float]:
@@ -22,12 +20,8 @@ def measure(bench: Bench, table: pd.DataFrame, graph: str, sites: int, overrides
 
 
 def cost(bench: Bench) -> None:
-    cases = {
-        "embedded example": (front_door_example().sample(5000), FRONT_DOOR, 5),
-        "back door, 4 covariates": (confounded_rows(0, extra_for_sex=0), adjusted(COVARIATES, "t", "y"), 3),
-    }
-    for name, case in cases.items():
-        measure(bench, *case, ["federation.rounds=1", "federation.tuning_rounds=1", "latents.steps=1"])  # warms up
+    for name, case in studies().items():
+        measure(bench, *case, WARM_UP)
         default, no_intervals, no_critics = (
             measure(bench, *case, each) for each in ([], ["intervals.replicas=0"], ["objective=likelihood"])
         )

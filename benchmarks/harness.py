@@ -1,4 +1,4 @@
-"""What the accuracy benchmarks share: choosing cases on the command line, fitting, and printing a result."""
+"""What the benchmarks share: choosing cases on the command line, fitting, and printing a result."""
 
 import argparse
 import time
@@ -6,12 +6,17 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
 import fedcm_lightning as fedcm
+from fedcm_lightning.graph import ADMG
+
+T = TypeVar("T")
+
+WARM_UP = ("federation.rounds=1", "federation.tuning_rounds=1", "latents.steps=1", "critics.steps=1")
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,15 @@ def adjusted(covariates: Sequence[str], treatment: str, outcome: str) -> str:
     return f"covariates = {', '.join(covariates)}\ncovariates -> {treatment} -> {outcome}\ncovariates -> {outcome}"
 
 
+def random_graph(variables: int, seed: int) -> ADMG:
+    """Each variable but the first has one to three parents among the six before it."""
+    random, edges = np.random.default_rng(seed), []
+    for child in range(1, variables):
+        near = np.arange(max(0, child - 6), child)
+        edges += [f"v{parent} -> v{child}" for parent in random.permutation(near)[: random.integers(1, 4)]]
+    return ADMG.parse("\n".join(edges))
+
+
 def tvd(p: np.ndarray, q: np.ndarray, axis: int | None = None) -> float:
     """The total variation distance; along `axis`, its mean over the other axes."""
     return float(np.abs(p - q).sum(axis).mean() / 2)
@@ -52,6 +66,23 @@ def counted(table: pd.DataFrame, shape: Sequence[int]) -> np.ndarray:
 def conditional(joint: np.ndarray) -> np.ndarray:
     """Of the last axis given the others."""
     return joint / joint.sum(-1, keepdims=True)
+
+
+def timed(work: Callable[[], T]) -> tuple[T, float]:
+    """The result, and the CPU seconds that it took."""
+    started = time.process_time()
+    return work(), time.process_time() - started
+
+
+def peak_memory(work: Callable[[], T]) -> tuple[T, float]:
+    """The result, and the most megabytes that the process held meanwhile above its start. It needs Linux."""
+
+    def megabytes(field: str) -> float:
+        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1000
+
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the earlier peak
+    before = megabytes("VmRSS")
+    return work(), megabytes("VmHWM") - before
 
 
 def show(case: str, **figures: Any) -> None:

@@ -1,0 +1,137 @@
+"""What the framework adds to the steps, how time and memory grow, and what compiling would gain."""
+
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from lightning import Callback
+
+from benchmarks.accuracy import FRONT_DOOR
+from benchmarks.harness import WARM_UP, Bench, adjusted, main, peak_memory, random_graph, show, timed
+from benchmarks.trust import COVARIATES, confounded_rows
+from fedcm_lightning import pipeline
+from fedcm_lightning.config import compose_config
+from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM, front_door_example
+from fedcm_lightning.models.pair import Pair
+from fedcm_lightning.randomness import seeded
+from fedcm_lightning.training.loggers import open_loggers
+from fedcm_lightning.training.simulation import Trained, simulate
+from fedcm_lightning.training.stages import Batches, Stages
+
+BASE = {"rows": 1000, "sites": 3, "variables": 4}
+WANDB = ["logger=wandb", "logger.offline=true"]
+WANDB += ["logger.settings={x_disable_stats:true,x_disable_meta:true,x_disable_machine_info:true}"]
+
+
+class BareLoop(Stages):
+    """The same steps and averages, with no trainer, log, check or checkpoint."""
+
+    def run(
+        self, name: str, module: Pair, batches: Batches, callbacks: Sequence[Callback] = (), *_: Any, **__: Any
+    ) -> None:
+        optimizers = module.configure_optimizers()
+        for round_ in range(module.schedule.rounds):
+            with seeded(self.seed, name, round_):
+                losses = module.local_update(batches(round_), optimizers, round_)
+            for fedavg in callbacks:
+                fedavg.on_train_batch_end(SimpleNamespace(optimizers=optimizers), module, losses, (round_,), 0)
+
+
+def studies() -> dict[str, tuple[pd.DataFrame, str, int]]:
+    return {
+        "embedded example": (front_door_example().sample(5000), FRONT_DOOR, 5),
+        "back door, 4 covariates": (confounded_rows(0, extra_for_sex=0), adjusted(COVARIATES, "t", "y"), 3),
+    }
+
+
+def prepare(table: pd.DataFrame, graph: str, sites: int, overrides: Sequence[str] = ()) -> pipeline.Prepared:
+    config = compose_config(["dataset=csv", f"dataset.sites={sites}", "trainer.progress_bar=false", *overrides])
+    return pipeline.prepare(config | {"graph": {"edges": graph, "path": None}}, table)
+
+
+def train(prepared: pipeline.Prepared, stages: Callable[..., Stages], *arguments: Any) -> Trained:
+    settings = prepared.settings
+    return simulate(
+        prepared.study, prepared.source.tables, settings, stages(settings.trainer, settings.seed, *arguments)
+    )
+
+
+def framed(prepared: pipeline.Prepared, overrides: Sequence[str]) -> Trained:
+    with tempfile.TemporaryDirectory() as folder, open_loggers(compose_config(overrides), Path(folder)) as loggers:
+        return train(prepared, Stages, loggers, Path(folder))
+
+
+def overhead(bench: Bench) -> None:
+    """The ways take turns, and the least time of each counts."""
+    for name, study in studies().items():
+        prepared = prepare(*study, bench.overrides)
+        ways = {
+            "bare": partial(train, prepared, BareLoop),
+            "csv": partial(framed, prepared, []),
+            "wandb": partial(framed, prepared, WANDB),
+        }
+        runs = [{way: timed(work) for way, work in ways.items()} for _ in bench.seeds(4)]
+        seconds = {way: min(each[way][1] for each in runs) for way in ways}
+        weights = [torch.nn.utils.parameters_to_vector(trained.dcm.parameters()) for trained, _ in runs[0].values()]
+        added = {f"added_with_{way}": seconds[way] / seconds["bare"] - 1 for way in ("csv", "wandb")}
+        show(name, bare_seconds=seconds["bare"], **added, same_weights=all(map(weights[0].equal, weights)))
+
+
+def measure_fit(bench: Bench, kind: str, rows: int, sites: int, variables: int) -> tuple[float, float]:
+    """CPU seconds, and the megabytes that the fit adds to its process at the peak."""
+    graph = random_graph(variables, seed=0)
+    levels = dict.fromkeys(graph.nodes, 3)
+    model = (
+        DiscreteSCM.random(graph, levels) if kind == "discrete" else LinearSCM.random(graph, binary=graph.nodes[::3])
+    )
+    table = model.sample(rows * sites)
+    bench.fit(table[:100], graph.to_text(), 2, WARM_UP)
+    (_, seconds), megabytes = peak_memory(partial(timed, partial(bench.fit, table, graph.to_text(), sites)))
+    return seconds, megabytes
+
+
+def scaling(bench: Bench) -> None:
+    def in_new_process(kind: str, size: dict[str, int]) -> np.ndarray:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return np.array(pool.submit(measure_fit, bench, kind, **size).result())
+
+    for kind in ("discrete", "mixed"):
+        base = in_new_process(kind, BASE)
+        show(f"{kind}, {BASE}", seconds=base[0], megabytes=base[1])
+        for axis, size in BASE.items():
+            seconds, memory = in_new_process(kind, BASE | {axis: 10 * size}) / base
+            show(f"{kind}, ten times the {axis}", time=seconds, memory=memory)
+
+
+class CompiledLoop(BareLoop):
+    def run(self, name: str, module: Pair, *arguments: Any, **options: Any) -> None:
+        if name == "critics":  # a compiled graph has no second derivative, which the gradient penalty needs
+            return super().run(name, module, *arguments, **options)
+        module.losses = torch.compile(module.losses)
+        super().run(name, module, *arguments, **options)
+        del module.losses
+
+
+def compiled(bench: Bench) -> None:
+    """Wall-clock time, since the compiler has processes of its own. The second fit finds its kernels ready."""
+    for name, study in studies().items():
+        prepared, seconds = prepare(*study, bench.overrides), []
+        for loop in (BareLoop, BareLoop, CompiledLoop, CompiledLoop):
+            started = time.perf_counter()
+            train(prepared, loop)
+            seconds.append(time.perf_counter() - started)
+        show(f"{name}, compiled over eager", first_fit=seconds[2] / seconds[1], second_fit=seconds[3] / seconds[1])
+        torch.compiler.reset()
+
+
+if __name__ == "__main__":
+    main(__doc__, {each.__name__: each for each in (overhead, scaling, compiled)})
