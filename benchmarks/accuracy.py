@@ -1,14 +1,12 @@
-"""Federated estimates beside exact truth, and beside estimators that are given the pooled rows."""
+"""Effects through hidden confounders beside the exact truth, and one on real data."""
 
 from collections.abc import Iterator
 from itertools import count, islice
 
 import numpy as np
 import pandas as pd
-from sklearn.linear_model import Ridge, RidgeCV
 
-import fedcm_lightning as fedcm
-from benchmarks.harness import Bench, adjusted, conditional, counted, main, show, tvd
+from benchmarks.harness import Bench, adjusted, main, show
 from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM
 from fedcm_lightning.graph import ADMG
 
@@ -21,51 +19,6 @@ CONFOUNDED = {
 }
 NHEFS_COVARIATES = ["sex", "race", "age", "education", "smokeintensity", "smokeyrs", "exercise", "active", "wt71"]
 NHEFS = adjusted(NHEFS_COVARIATES, "qsmk", "wt82_71")
-DRAWS = 100_000
-
-
-def front_door_model(levels: int, seed: int) -> tuple[DiscreteSCM, pd.DataFrame]:
-    model = DiscreteSCM.random(ADMG.parse(FRONT_DOOR), {"X": levels}, seed)
-    return model, model.sample(5000, seed)
-
-
-def generated_conditional(run: fedcm.Run, site: str, levels: int) -> np.ndarray:
-    """P(X | Z), which is P(X | do(Z)), from samples."""
-    return np.stack([counted(run.sample(DRAWS, {"Z": z}, site, seed=z)[["X"]], [levels]) for z in (0, 1)])
-
-
-def mediator(bench: Bench) -> None:
-    """The TVD of P(X | Z) at the worst site with X shared, and at the best site without federation."""
-    for levels in (20, 128, 256):
-        shared, alone, pooled = [], [], []
-        for seed in bench.seeds(5):
-            model, table = front_door_model(levels, seed)
-            truth = conditional(model.marginal(["Z", "X"]))
-            pooled.append(tvd(conditional(counted(table[["Z", "X"]], truth.shape)), truth, axis=1))
-            for distances, share in ((shared, ["X"]), (alone, [])):
-                run = bench.fit(table, FRONT_DOOR, 5, share=share, seed=seed)
-                distances.append([tvd(generated_conditional(run, site, levels), truth, axis=1) for site in run.sites])
-        worst = np.mean(shared, 0).max()
-        show(
-            f"{levels} levels",
-            tvd=worst,
-            pooled=np.mean(pooled),
-            ratio=worst / np.mean(pooled),
-            nofl=np.mean(alone, 0).min(),
-        )
-
-
-def joint(bench: Bench) -> None:
-    ours, pooled = [], []
-    for seed in bench.seeds(5):
-        model, table = front_door_model(20, seed)
-        truth, run = model.marginal(list(table)), bench.fit(table, FRONT_DOOR, 5, seed=seed)
-        ours.append(
-            [tvd(counted(run.sample(DRAWS, site=site, seed=0)[list(table)], truth.shape), truth) for site in run.sites]
-        )
-        pooled.append(tvd(counted(table, truth.shape), truth))
-    worst = np.mean(ours, 0).max()
-    show("joint, all shared", tvd=worst, pooled=np.mean(pooled), ratio=worst / np.mean(pooled))
 
 
 def strongly_confounded(graph: ADMG, first_seed: int) -> Iterator[DiscreteSCM]:
@@ -100,34 +53,6 @@ def continuous(bench: Bench) -> None:
     show("continuous front door", share_of_bias_left=left)
 
 
-def ihdp(bench: Bench) -> None:
-    """The truth is the mean of mu1 - mu0 over the rows that were drawn."""
-    covariates = [f"x{number}" for number in range(1, 26)]
-    for sites, rows in ((3, 50), (12, 50), (3, 200)):
-        errors = []
-        for seed in bench.seeds(10):
-            table = pd.read_csv(bench.data / f"ihdp/ihdp_npci_{seed % 10 + 1}.csv").sample(
-                sites * rows, random_state=seed + sites
-            )
-            run = bench.fit(table, adjusted(covariates, "treatment", "y_factual"), sites, seed=seed)
-            estimates = [run.effect("treatment", "y_factual").estimate]
-            for ridge in (Ridge(), RidgeCV(np.logspace(-2, 3, 11))):
-                arms = (
-                    ridge.fit(arm[covariates], arm["y_factual"]).predict(table[covariates]).mean()
-                    for _, arm in table.groupby("treatment")
-                )
-                estimates.append(np.diff(list(arms))[0])
-            errors.append(np.abs(np.array(estimates) - (table["mu1"] - table["mu0"]).mean()))
-        ours, ridge, tuned = np.mean(errors, 0)
-        show(
-            f"IHDP, {sites} sites of {rows}",
-            error=ours,
-            ridge=ridge,
-            cross_validated_ridge=tuned,
-            ratio_to_better=ours / min(ridge, tuned),
-        )
-
-
 def nhefs(bench: Bench) -> None:
     table = pd.read_csv(bench.data / "nhefs/NHEFS.csv")
     for seed in bench.seeds(3):
@@ -136,4 +61,4 @@ def nhefs(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {each.__name__: each for each in (mediator, joint, confounded, continuous, ihdp, nhefs)})
+    main(__doc__, {each.__name__: each for each in (confounded, continuous, nhefs)})

@@ -1,6 +1,7 @@
 """What the benchmarks share: choosing cases on the command line, fitting, and printing a result."""
 
 import argparse
+import ctypes
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -75,11 +76,12 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
 
 
 def peak_memory(work: Callable[[], T]) -> tuple[T, float]:
-    """The result, and the most megabytes that the process held meanwhile above its start. It needs Linux."""
+    """The result, and the most megabytes that the process held meanwhile above its start. It needs Linux's glibc."""
 
     def megabytes(field: str) -> float:
         return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1000
 
+    ctypes.CDLL(None).malloc_trim(0)  # or the work would reuse freed memory unseen
     Path("/proc/self/clear_refs").write_text("5")  # forgets the earlier peak
     before = megabytes("VmRSS")
     return work(), megabytes("VmHWM") - before

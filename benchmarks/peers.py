@@ -14,7 +14,9 @@ from econml.dr import LinearDRLearner
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from pgmpy.parameter_estimator import DiscreteBayesianEstimator, DiscreteMLE
-from sklearn.linear_model import LogisticRegressionCV, Ridge, RidgeCV
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from benchmarks import networks
 from benchmarks.harness import Bench, adjusted, main, show, timed
@@ -63,9 +65,10 @@ def t_learner(ridge: Ridge | RidgeCV, table: pd.DataFrame) -> float:
 
 def doubly_robust(table: pd.DataFrame, seed: int) -> float:
     """Five-fold cross-fitting of penalised nuisance models. Propensities are clipped, as overlap is poor."""
+    slopes_by_arm = FunctionTransformer(lambda x: np.hstack([x, x[:, :-1] * x[:, -1:]]))  # the treatment comes last
     learner = LinearDRLearner(
-        model_regression=RidgeCV(PENALTIES),
-        model_propensity=LogisticRegressionCV(max_iter=1000, scoring="neg_log_loss"),
+        model_regression=make_pipeline(slopes_by_arm, RidgeCV(PENALTIES)),
+        model_propensity=LogisticRegression(C=0.1, max_iter=1000),
         min_propensity=0.05,
         cv=5,
         random_state=seed,

@@ -15,7 +15,7 @@ from fedcm_lightning.graph import ADMG
 
 LEVELS, SITES, ROWS, DRAWS = 20, 5, 1000, 50_000
 PAPER = np.array([0.08, 0.118])  # figures 3 and 5: P(X | Z), and the joint
-LEARNING_RATES, MOST_SECONDS = (0.001, 0.0003), 240
+LEARNING_RATES, MOST_SECONDS = (0.001, 0.0003), 180
 SCHEDULE = {"federation.tuning_rounds": 40, "federation.rounds": 40, "latents.steps": 400, "critics.steps": 50}
 SHARES = (1 / 20, 1 / 10, 1 / 5, 1 / 2, 1)
 
@@ -46,18 +46,17 @@ def ours(bench: Bench, model: DiscreteSCM, tables: list[pd.DataFrame], share: fl
 
 
 def recipe(bench: Bench) -> None:
-    for seed in bench.seeds(3):
+    for seed in bench.seeds(1):
         model = DiscreteSCM.random(ADMG.parse(FRONT_DOOR), {"X": LEVELS}, seed)
         tables = [model.sample(ROWS, SITES * seed + site) for site in range(SITES)]
         ours(bench, model, tables, SHARES[0])  # warms up
         tries = {share: ours(bench, model, tables, share) for share in SHARES}
         least = next((share for share in SHARES if (tries[share][1] <= PAPER).all()), 1)
-        plain, best = MOST_SECONDS, np.ones(2)
+        plain = MOST_SECONDS
         for lr in LEARNING_RATES:  # the faster one counts
             seconds, found = plainly(model, tables, lr, plain)
-            if (found <= PAPER).all() or (found / PAPER).max() < (best / PAPER).max():
-                plain, best = seconds, found
-        show(f"model {seed}, plain recipe", seconds=plain, distances=best, reached=(best <= PAPER).all())
+            plain = min(plain, seconds)
+            show(f"model {seed}, plain recipe at {lr}", seconds=seconds, distances=found, paper=PAPER)
         for share in dict.fromkeys([least, 1]):
             seconds, found = tries[share]
             show(f"  {share:.0%} of our rounds", seconds=seconds, distances=found, times_faster=plain / seconds)

@@ -53,8 +53,10 @@ def continuous(bench: Bench) -> None:
     table = LinearSCM.random(graph).sample(5000)
     network = LinearGaussianBayesianNetwork(graph.directed_edges).fit(table)
     dowhy = dowhy_sampler(graph, table, 1.0, lambda: gcm.AdditiveNoiseModel(gcm.ml.create_linear_regressor()))
+    boosted = gcm.ml.create_hist_gradient_boost_regressor
+    trees = dowhy_sampler(graph, table, 1.0, lambda: gcm.AdditiveNoiseModel(boosted()))
     pgmpy = partial(network.simulate, do={TREATMENT: 1.0})
-    race(bench, "20 linear variables", graph, table, 1.0, dowhy=dowhy, pgmpy=pgmpy)
+    race(bench, "20 linear variables", graph, table, 1.0, dowhy_linear=dowhy, dowhy_trees=trees, pgmpy_gaussian=pgmpy)
 
 
 if __name__ == "__main__":

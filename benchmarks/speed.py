@@ -29,7 +29,7 @@ from fedcm_lightning.training.stages import Batches, Stages
 
 BASE = {"rows": 1000, "sites": 3, "variables": 4}
 WANDB = ["logger=wandb", "logger.offline=true"]
-WANDB += ["logger.settings={x_disable_stats:true,x_disable_meta:true,x_disable_machine_info:true}"]
+WANDB += ["logger.settings={silent:true,x_disable_stats:true,x_disable_meta:true,x_disable_machine_info:true}"]
 
 
 class BareLoop(Stages):
@@ -81,9 +81,11 @@ def overhead(bench: Bench) -> None:
         }
         runs = [{way: timed(work) for way, work in ways.items()} for _ in bench.seeds(4)]
         seconds = {way: min(each[way][1] for each in runs) for way in ways}
-        weights = [torch.nn.utils.parameters_to_vector(trained.dcm.parameters()) for trained, _ in runs[0].values()]
+        weights = [
+            torch.nn.utils.parameters_to_vector(trained.dcm.parameters()).detach() for trained, _ in runs[0].values()
+        ]
         added = {f"added_with_{way}": seconds[way] / seconds["bare"] - 1 for way in ("csv", "wandb")}
-        show(name, bare_seconds=seconds["bare"], **added, same_weights=all(map(weights[0].equal, weights)))
+        show(name, bare_seconds=seconds["bare"], **added, weights_apart=np.ptp(weights, axis=0).max())
 
 
 def measure_fit(bench: Bench, kind: str, rows: int, sites: int, variables: int) -> tuple[float, float]:

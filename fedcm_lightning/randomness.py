@@ -14,6 +14,9 @@ def derive(seed: int, *names: object) -> int:
 @contextmanager
 def seeded(seed: int, *names: object) -> Iterator[None]:
     """Seed torch for the block, and leave the caller's random state as it was."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-        torch.manual_seed(derive(seed, *names))
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(devices=gpus):
+        # `torch.manual_seed` would also queue a seed, with a costly stack trace, for devices that aren't in use.
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+            generator.manual_seed(derive(seed, *names))
         yield

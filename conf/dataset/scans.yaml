@@ -1,4 +1,7 @@
-# The embedded example with an image, for graph=fig1c: symptoms X, a scan I drawn in code, and a diagnosis Y.
+# The embedded example with an image: symptoms X, a scan I drawn in code, and a diagnosis Y.
+defaults:
+  - override /graph: fig1c
+
 name: scans
 sites: 3
 rows: 1500        # per site

@@ -129,9 +129,9 @@ class Numeric:
         if self.zero_spike:
             zero = self._standardise(np.zeros(1))
             values[np.abs(encoded - zero) <= 2 * np.abs(np.spacing(zero))] = 0.0
-        values = np.clip(values, *self._range)
+        values.clip(*self._range, out=values)
         if not self.integer:
-            return pd.Series(values, name=self.name)
+            return pd.Series(values, name=self.name, copy=False)
         return pd.Series(np.rint(values), name=self.name).astype("Int64" if np.isnan(values).any() else "int64")
 
     def encode_value(self, value: Any) -> float:

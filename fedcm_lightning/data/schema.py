@@ -44,7 +44,7 @@ class Schema(Mapping[str, Column]):
     def decode(self, encoded: np.ndarray) -> pd.DataFrame:
         """A (rows, columns) array in the user's own labels and units."""
         pairs = zip(self.values(), np.asarray(encoded).T, strict=True)
-        return pd.DataFrame({column.name: column.decode(values) for column, values in pairs})
+        return pd.DataFrame({column.name: column.decode(values) for column, values in pairs}, copy=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The schema as plain containers, for JSON."""

@@ -1,11 +1,13 @@
 """The Wasserstein critics."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from fedcm_lightning.models.layers import MLP
+from fedcm_lightning.models.layers import MLP, perceptron
 
 PENALTY = 1.0
 TABLE_GAIN = 30.0  # a cell has one weight to move its score with, where a perceptron has many
@@ -19,22 +21,45 @@ class Critic(nn.Module):
         super().__init__()
         self.mlp = MLP(width, hidden, 1)
 
-    def forward(self, rows: Tensor) -> Tensor:
-        return self.mlp(rows)[:, :, 0]
 
-    def loss(self, real: Tensor, fake: Tensor, weights: Tensor) -> Tensor:
-        """Per member. `weights`, `(sites, replicas, rows)`, sum to one; a fake row counts as much as its real twin.
+class Duel(NamedTuple):
+    """Real and generated rows before their critic. `weights`, `(sites, replicas, rows)`, sum to one over the rows."""
 
-        The gradient penalty is centred on zero, so that the critic goes flat once the two distributions agree.
-        """
-        real, fake = torch.broadcast_tensors(real, fake.detach())
-        between = torch.lerp(real, fake, torch.rand(real.shape[-1], device=real.device)).requires_grad_()
-        (slope,) = torch.autograd.grad(self(between).sum(), between, create_graph=True)
-        return (weights * (self(fake) - self(real) + PENALTY * slope.square().sum(2))).sum(-1)
+    critic: Critic
+    real: Tensor
+    fake: Tensor
+    weights: Tensor
 
-    def fooling_loss(self, fake: Tensor, weights: Tensor) -> Tensor:
-        """The generator's loss, per member."""
-        return -(weights * self(fake)).sum(-1)
+
+def contest(duels: Sequence[Duel], weight: float = 1.0) -> dict[str, Tensor]:
+    """Both sides' losses per member, summed over duels of equally many rows. Their critics run as one perceptron.
+
+    The gradient penalty is centred on zero, so that a critic goes flat once the two distributions agree.
+    """
+    members, width = duels[0].critic.mlp.weights[0].shape[:2], max(each.real.shape[2] for each in duels)
+
+    def joined(tensors: Iterable[Tensor]) -> Tensor:
+        return torch.cat([each.expand(*members, *each.shape[2:]) for each in tensors])
+
+    def widened(rows: Tensor) -> Tensor:
+        return pad(rows, (0, 0, 0, width - rows.shape[2]))
+
+    first, *later = zip(*(each.critic.mlp.weights for each in duels), strict=True)
+    layers = [joined(pad(each, (0, width - each.shape[3])) for each in first), *map(joined, later)]
+    biases = [*map(joined, zip(*(each.critic.mlp.biases for each in duels), strict=True))]
+
+    def score(rows: Tensor) -> Tensor:
+        return perceptron(layers, biases, rows)[:, :, 0]
+
+    real, fake = joined(widened(each.real) for each in duels), joined(widened(each.fake) for each in duels)
+    between = torch.lerp(real, fake.detach(), torch.rand(real.shape[-1], device=real.device)).requires_grad_()
+    (slope,) = torch.autograd.grad(score(between).sum(), between, create_graph=True)
+    by_row = {
+        "generator": -weight * score(fake),
+        "critic": score(fake.detach()) - score(real) + PENALTY * slope.square().sum(2),
+    }
+    weights = joined(each.weights for each in duels)
+    return {side: (weights * loss).sum(-1).view(-1, *members).sum(0) for side, loss in by_row.items()}
 
 
 class TableCritic(Critic):

@@ -1,5 +1,6 @@
 """The deep causal model (FeDCM, definition 3.4), as one generator/critic pair per c-component."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.cells import Cells, enumerable
-from fedcm_lightning.models.critic import Critic, TableCritic
+from fedcm_lightning.models.critic import Critic, Duel, TableCritic, contest
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import LOGIT_GAIN, NOISE_WIDTH, choose
 from fedcm_lightning.models.latents import Factor, Scope, class_count, marginalise
@@ -27,6 +28,8 @@ from fedcm_lightning.models.variables import Codes, Features, Variables
 from fedcm_lightning.settings import Objective
 
 Classes = dict[int, Tensor]
+
+SIMILAR_WIDTHS = 32
 
 
 class Component(Pair):
@@ -120,16 +123,24 @@ class Component(Pair):
 
     def losses(self, batch: Rows) -> Losses:
         """`batch` holds the proxies' samples of the c-factor."""
-        if self.cells is not None:
-            return exact_contest(self, [self], batch, self.objective.interventional)
-        real = Features(self.variables, batch.codes(self.variables))
-        parts = []
-        if self.objective.likelihood:
-            parts.append({"generator": -self.objective.likelihood * (batch.shares * self.log_prob(real)).sum(-1)})
-        if self.critic is not None:
-            fake = ancestral([self], self.columns, {name: real.codes[name] for name in self.parents}, len(batch))
-            parts.append(contest(self.critic, real, fake, batch, self.objective.interventional))
-        return add_losses(parts)
+        return component_losses([self], [batch], self.objective)
+
+
+def component_losses(components: Sequence[Component], targets: Sequence[Rows], objective: Objective) -> Losses:
+    """Summed over the components. Critics that read rows of a similar shape are batched together."""
+    parts, duels = [], defaultdict(list)
+    for each, target in zip(components, targets, strict=True):
+        if each.cells is not None:
+            parts.append(exact_contest(each, [each], target, objective.interventional))
+            continue
+        real = Features(each.variables, target.codes(each.variables))
+        if objective.likelihood:
+            parts.append({"generator": -objective.likelihood * (target.shares * each.log_prob(real)).sum(-1)})
+        if each.critic is not None:
+            fake = ancestral([each], each.columns, {name: real.codes[name] for name in each.parents}, len(target))
+            found = duel(each.critic, real, fake, target)
+            duels[len(target), found.real.shape[2] // SIMILAR_WIDTHS].append(found)
+    return add_losses([*parts, *(contest(alike, objective.interventional) for alike in duels.values())])
 
 
 def ancestral(components: Sequence[Component], order: Sequence[str], fixed: Codes, rows: int) -> Features:
@@ -149,12 +160,9 @@ def ancestral(components: Sequence[Component], order: Sequence[str], fixed: Code
     return features
 
 
-def contest(critic: Critic, real: Features, fake: Features, batch: Rows, weight: float) -> Losses:
+def duel(critic: Critic, real: Features, fake: Features, batch: Rows) -> Duel:
     real_rows, fake_rows = (concatenate(each[name] for name in batch.columns) for each in (real, fake))
-    return {
-        "generator": weight * critic.fooling_loss(fake_rows, batch.shares),
-        "critic": critic.loss(real_rows, fake_rows, batch.shares),
-    }
+    return Duel(critic, real_rows, fake_rows, batch.shares)
 
 
 def exact_contest(judge: "Component | DCM", components: Sequence[Component], counted: Rows, weight: float) -> Losses:
@@ -256,11 +264,11 @@ class DCM(Pair):
         return ancestral(self.components, self.order, fixed, rows)
 
     def losses(self, batch: Lesson) -> Losses:
-        parts = [each.losses(target) for each, target in zip(self.learners, batch.targets, strict=True)]
+        parts = [component_losses(self.learners, batch.targets, self.objective)]
         if self.cells is not None and batch.own is not None:
             parts.append(exact_contest(self, self.generated, batch.own, self.objective.observational))
         elif self.critic is not None and batch.own is not None:
             real = Features(self.variables, batch.own.codes(self.variables))
             fake = self.sample({name: real.codes[name] for name in self.given}, len(batch.own))
-            parts.append(contest(self.critic, real, fake, batch.own, self.objective.observational))
+            parts.append(contest([duel(self.critic, real, fake, batch.own)], self.objective.observational))
         return add_losses(parts)

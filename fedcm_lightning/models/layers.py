@@ -19,6 +19,12 @@ def apply_weight(weight: Tensor, x: Tensor) -> Tensor:
     return weight @ x
 
 
+def perceptron(weights: Sequence[Tensor], biases: Sequence[Tensor], x: Tensor) -> Tensor:
+    for weight, bias in zip(weights, biases, strict=False):
+        x = silu(apply_weight(weight, x) + bias)
+    return apply_weight(weights[-1], x)
+
+
 def zeros(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(1, 1, *shape))
 
@@ -35,9 +41,7 @@ class MLP(nn.Module):
         self.biases = nn.ParameterList(0.5 * torch.randn(1, 1, width, 1) for width in hidden)
 
     def forward(self, x: Tensor) -> Tensor:
-        for weight, bias in zip(self.weights, self.biases, strict=False):
-            x = silu(apply_weight(weight, x) + bias)
-        return apply_weight(self.weights[-1], x)
+        return perceptron(list(self.weights), list(self.biases), x)
 
 
 class Network(nn.Module):

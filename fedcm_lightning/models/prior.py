@@ -11,7 +11,7 @@ from fedcm_lightning.models.layers import Network
 
 VAGUE = 0.25  # the precision of biases, and of the slope of the most treatment-like input
 FLOOR = 0.3  # the least prior variance, in sampling variances: a group at zero can still grow
-CELL_PRECISION, CELL_ROWS = 2.0, 100.0
+CELL_PRECISION, CELL_ROWS = 0.3, 10.0  # weak: shrinkage toward uniform adds up along a chain of tables
 TAILS = 10.0  # Student's degrees of freedom. Shrinking a strong confounder's slope would leave its bias in the effect.
 
 

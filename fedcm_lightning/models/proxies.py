@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedcm_lightning.models.critic import Critic, TableCritic
+from fedcm_lightning.models.critic import Critic, Duel, TableCritic, contest
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH, Categorical, Head
 from fedcm_lightning.models.layers import Network, concatenate, pick_replicas, spread, view_members
 from fedcm_lightning.models.pair import Losses, Pair, add_losses
+from fedcm_lightning.models.pieces import in_pieces
 from fedcm_lightning.models.prior import Pull, Role, pulls
 from fedcm_lightning.models.structure import WIDEST_TREATMENT, Conditional, input_width, joint_cells
 from fedcm_lightning.models.variables import DiscreteVariable, Variables
@@ -124,9 +125,11 @@ class Bank(Pair):
         self.strength = self.strength.gather(1, replica.view(-1, 1, 1, 1))
 
     def likelihood_loss(self, batch: Batch) -> Tensor:
-        return (
-            batch.weights * self.kind.head.loss(self.network(batch.inputs), self.network.log_scale, batch.codes)
-        ).sum(-1)
+        def loss_of(network: Network, members: slice) -> Tensor:
+            inputs, codes, weights = (each[members] for each in batch)
+            return (weights * self.kind.head.loss(network(inputs), network.log_scale, codes)).sum(-1)
+
+        return in_pieces(loss_of, self.network, batch.inputs.shape[-1])
 
     def losses(self, batch: Batch) -> Losses:
         if self.critic is None:
@@ -137,10 +140,7 @@ class Bank(Pair):
         noise = torch.rand(NOISE_WIDTH, batch.inputs.shape[-1], device=batch.inputs.device)
         drawn = self.kind.head.draw(self.network(batch.inputs), self.network.log_scale, noise)
         real, fake = concatenate([batch.inputs, batch.codes]), concatenate([batch.inputs, drawn])
-        return {
-            "generator": self.critic.fooling_loss(fake, batch.weights),
-            "critic": self.critic.loss(real, fake, batch.weights),
-        }
+        return contest([Duel(self.critic, real, fake, batch.weights)])
 
     def start_round(self, round_: int) -> None:
         if self.critic is None:

@@ -66,10 +66,10 @@ class Run:
             table = pictures.sample(trained, int(n), do or {}, encoded, seed)
         else:
             table = schema.decode(sampling.sample(trained, int(n), encoded, seed))
-        exact = {
-            str(name): float(value) for name, value in (do or {}).items() if schema[str(name)].kind == "continuous"
-        }
-        return table.assign(**exact).astype(table.dtypes)
+        for name, value in (do or {}).items():
+            if schema[str(name)].kind == "continuous":  # as it was given, not rounded by its encoding
+                table[str(name)] = pd.Series(float(value), table.index, table[str(name)].dtype)
+        return table
 
     @one_thread()
     def effect(

@@ -20,7 +20,7 @@ def sample(trained: Trained, rows: int, do: Mapping[str, float], seed: int) -> n
     variables, counts = trained.dcm.variables, trained.rows.counts.numpy()
     fixed = {name: variables[name].code(torch.full((1, 1, 1), value)) for name, value in do.items()}
     origin = np.random.default_rng(seed).choice(len(counts), rows, p=counts / counts.sum())
-    encoded, main = np.empty((rows, len(variables)), dtype=np.float32), main_replica(trained.dcm)
+    encoded, main = np.empty((len(variables), rows), dtype=np.float32), main_replica(trained.dcm)
     for index, site in enumerate(trained.sites):
         dcm, positions = one_site(main, index), np.flatnonzero(origin == index)
         with seeded(seed, "sample", site):
@@ -28,8 +28,8 @@ def sample(trained: Trained, rows: int, do: Mapping[str, float], seed: int) -> n
                 chunk = positions[start : start + CHUNK]
                 codes = dcm.sample(fixed, len(chunk)).codes
                 for column, (name, variable) in enumerate(variables.items()):
-                    encoded[chunk, column] = variable.possible_value(codes[name])[0, 0].numpy()
-    return encoded
+                    encoded[column, chunk] = variable.possible_value(codes[name])[0, 0].numpy()
+    return encoded.T
 
 
 def sampling_warnings(trained: Trained, do: Mapping[str, float]) -> list[str]:

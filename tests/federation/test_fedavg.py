@@ -129,7 +129,7 @@ def test_fedprox_keeps_a_round_closer_to_its_start():
 class OneRound(Stages):
     """Steps each stage once outside Lightning, and reads no number back."""
 
-    def run(self, name, module, batches, callbacks=(), after_restoring=None):
+    def run(self, name, module, batches, callbacks=(), after_restoring=None, stopping=None):
         losses = module.local_update([next(iter(batches(0)))], module.configure_optimizers(), 0)
         self.history.append({"stage": name, "devices": {loss.device.type for loss in losses.values()}})
 
