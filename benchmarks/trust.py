@@ -13,7 +13,6 @@ from fedcm_lightning.data.synthetic import DiscreteSCM
 from fedcm_lightning.graph import ADMG
 
 BOW, INSTRUMENT = "X -> Y\nX <-> Y", "Z -> X -> Y\nX <-> Y"
-APPENDIX_A5 = "Z -> W -> Y\nZ -> I -> Y\nZ <-> Y\nZ <-> W"
 COVARIATES = ["sex", "a", "b", "c"]
 
 

@@ -1,6 +1,7 @@
 """From a config to a trained run. The command line and `fedcm.fit` both come through here."""
 
 import warnings
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -136,8 +137,11 @@ def _scores(prepared: Prepared, trained: Trained, effect: Effect | None) -> trut
 def _fingerprint(prepared: Prepared) -> Mapping[str, str]:
     """What a resumed run must have in common with its first part. A private study differs each time, by its noise."""
     study = prepared.study.to_dict() if prepared.settings.privacy.epsilon is None else None
+    tables, images = prepared.as_read.values(), prepared.study.schema.images
+    cells = (cell for table in tables for name in images if name in table for cell in table[name])
+    files = [zlib.crc32(Path(cell).read_bytes()) for cell in cells if isinstance(cell, str)]
     return {
         "settings": digest(prepared.settings.model_dump(exclude={"trainer", "deployment"})),
         "graph": digest(prepared.study.partial.to_text()),
-        "data": digest([study, [int(pd.util.hash_pandas_object(each).sum()) for each in prepared.as_read.values()]]),
+        "data": digest([study, [int(pd.util.hash_pandas_object(each).sum()) for each in tables], files]),
     }

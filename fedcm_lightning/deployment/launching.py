@@ -17,7 +17,7 @@ from fedcm_lightning.deployment.roll import Answers, Roll
 from fedcm_lightning.errors import ConfigError, DeploymentError, RunFolderError
 from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.training.agreement import Say
-from fedcm_lightning.training.loggers import open_loggers
+from fedcm_lightning.training.loggers import open_loggers, wants_artifact
 from fedcm_lightning.training.stages import Record, Stages
 
 CHECKPOINT = "coordinator.pt"
@@ -28,6 +28,8 @@ def launch(config: Config, say: Say) -> list[str]:
     """Run the study, or resume the one in `output_dir`, and give its warnings."""
     settings, folder = Settings.of(config), Path(config["output_dir"])
     _refuse_reading_settings(config)
+    if config["holdout"] or wants_artifact(config):
+        raise ConfigError("holdout and logger.artifact are for fedcm-train. Here, each site keeps its own model.")
     if settings.deployment.kit is None:
         raise ConfigError("Set deployment.kit to the coordinator's kit, the folder that fedcm-coordinator runs on.")
     kit = Kit.open(settings.deployment.kit, coordinates=True)

@@ -21,6 +21,7 @@ from fedcm_lightning.images.model import ImageModel
 from fedcm_lightning.images.wiring import Wiring
 from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.generator import Generator
+from fedcm_lightning.models.layers import one_site
 from fedcm_lightning.models.rows import Rows, side_by_side
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.models.variables import Variables
@@ -29,8 +30,10 @@ from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.training.folder import MANIFEST, UNFINISHED, subfolders
 from fedcm_lightning.training.images import TrainedImages
 from fedcm_lightning.training.simulation import Trained
+from fedcm_lightning.training.stand_ins import stand_in_note, stand_in_rows
 
 FORMAT = 1
+ROWS, PICTURES = "rows.safetensors", "pictures.safetensors"  # a W&B artifact has neither
 
 
 def write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) -> None:
@@ -47,9 +50,9 @@ def write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) 
         home.mkdir(parents=True, exist_ok=True)
         _write_tensors(home / "model.safetensors", {key: each[index : index + 1] for key, each in weights.items()})
         seen = trained.seen[index : index + 1, ..., : len(rows)]
-        _write_tensors(home / "rows.safetensors", {"seen": seen, "values": rows.values, "weights": rows.weights.byte()})
+        _write_tensors(home / ROWS, {"seen": seen, "values": rows.values, "weights": rows.weights.byte()})
         if real := trained.images.real:
-            _write_tensors(home / "pictures.safetensors", {key: each[index : index + 1] for key, each in real.items()})
+            _write_tensors(home / PICTURES, {key: each[index : index + 1] for key, each in real.items()})
     draft = folder / UNFINISHED / MANIFEST
     _write_json(draft, {"format": FORMAT, "written_by": installed_version(), "sites": names, "warnings": list(notes)})
     draft.replace(folder / MANIFEST)
@@ -75,7 +78,9 @@ def read(folder: Path) -> tuple[Trained, Config, list[str]]:
         homes = {site: folder / "sites" / Path(name).name for site, name in manifest["sites"].items()}
         if not (homes := {site: home for site, home in homes.items() if home.is_dir()}):
             raise RunFolderError(f"{folder / 'sites'} holds no site's subfolder.")
-        return _read_trained(folder, config, homes), config, manifest["warnings"]
+        rowless = [site for site, home in homes.items() if not (home / ROWS).exists()]
+        notes = [*manifest["warnings"], *([stand_in_note(rowless)] if rowless else [])]
+        return _read_trained(folder, config, homes), config, notes
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError, yaml.YAMLError) as error:
         raise RunFolderError(f"The run folder {folder} is damaged: {type(error).__name__}: {error}") from error
 
@@ -107,7 +112,12 @@ def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Tr
         parameter.data = stored
     for generator in (*proxies, *(each for component in dcm.components for each in component.generators)):
         generator.network.rest_if_unused()
-    sites = [load_file(home / "rows.safetensors") for home in homes.values()]
+    sites = [
+        load_file(home / ROWS)
+        if (home / ROWS).exists()
+        else stand_in_rows(one_site(dcm, index), study.sites[site].rows, settings)
+        for index, (site, home) in enumerate(homes.items())
+    ]
     seen, values, bootstrap = (
         side_by_side([site[key].float() for site in sites]) for key in ("seen", "values", "weights")
     )
@@ -123,10 +133,10 @@ def _read_images(
     """With their real pictures, and with networks that await their weights."""
     if not wirings or settings.images is None:
         return TrainedImages()
-    real = [load_file(home / "pictures.safetensors") for home in homes]
+    real = [load_file(home / PICTURES) if (home / PICTURES).exists() else {} for home in homes]
     return TrainedImages(
         {each["column"]: ImageModel(Wiring(**each), variables, settings.images, 1).eval() for each in wirings},
-        {name: torch.cat([site[name] for site in real]) for name in real[0]},
+        {name: torch.cat([site[name] for site in real]) for name in real[0] if all(real)},
     )
 
 

@@ -1,5 +1,6 @@
 """Jobs, the GPUs that they hold, and their summary."""
 
+import shutil
 from types import SimpleNamespace
 
 import pandas as pd
@@ -78,13 +79,22 @@ def test_each_job_gets_a_gpu_of_its_own_and_the_next_waits(tmp_path, monkeypatch
 
 
 @pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
-def test_the_artifact_holds_the_weights_and_no_rows(tmp_path, monkeypatch, quick):
+def test_the_artifact_holds_no_rows_and_still_answers(tmp_path, monkeypatch, quick):
     sent = []
     monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "staging"))
     monkeypatch.setattr(wandb.Run, "log_artifact", lambda run, artifact, **_: sent.append(artifact))
     silent = "logger.settings={x_disable_stats:true,x_disable_meta:true,x_disable_machine_info:true}"
     logged = ["logger=wandb", silent, "logger.artifact=true", f"output_dir={tmp_path / 'run'}", "report=false"]
-    fedcm.fit({"north": front_door_example().sample(100)}, "Z -> X", overrides=[*quick, *logged])
+    table = front_door_example().sample(1000)
+    run = fedcm.fit({"north": table}, "Z -> X -> Y\nZ -> Y", overrides=[*quick, *logged, "federation.rounds=30"])
     (files,) = (set(each.manifest.entries) for each in sent if each.type == "model")
     assert {name for name in files if name.startswith("sites/")} == {"sites/north/model.safetensors"}
-    assert {"config.yaml", "schema.json", "model.json"} < files
+    (tmp_path / "download/sites/north").mkdir(parents=True)
+    for name in files:
+        shutil.copy(tmp_path / "run" / name, tmp_path / "download" / name)
+    loaded = fedcm.load(tmp_path / "download")
+    assert loaded.sample(20, seed=0).equals(run.sample(20, seed=0))
+    ours, theirs = (each.effect("X", "Y", values=(0, 1)) for each in (run, loaded))
+    assert (
+        theirs.estimate == pytest.approx(ours.estimate, abs=0.03) and "generated rows stand in" in theirs.warnings[-1]
+    )
