@@ -6,7 +6,8 @@ from itertools import count, islice
 import numpy as np
 import pandas as pd
 
-from benchmarks.harness import Bench, adjusted, main, show
+import fedcm_lightning as fedcm
+from benchmarks.harness import Bench, adjusted, counted, main, show
 from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM
 from fedcm_lightning.graph import ADMG
 
@@ -19,6 +20,17 @@ CONFOUNDED = {
 }
 NHEFS_COVARIATES = ["sex", "race", "age", "education", "smokeintensity", "smokeyrs", "exercise", "active", "wt71"]
 NHEFS = adjusted(NHEFS_COVARIATES, "qsmk", "wt82_71")
+DRAWS = 100_000
+
+
+def front_door_model(levels: int, seed: int) -> tuple[DiscreteSCM, pd.DataFrame]:
+    model = DiscreteSCM.random(ADMG.parse(FRONT_DOOR), {"X": levels}, seed)
+    return model, model.sample(5000, seed)
+
+
+def generated_conditional(run: fedcm.Run, site: str, levels: int) -> np.ndarray:
+    """P(X | Z), which is P(X | do(Z)), from samples."""
+    return np.stack([counted(run.sample(DRAWS, {"Z": z}, site, seed=z)[["X"]], [levels]) for z in (0, 1)])
 
 
 def strongly_confounded(graph: ADMG, first_seed: int) -> Iterator[DiscreteSCM]:
