@@ -12,6 +12,7 @@ from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.terms import Agreement, Brief
 from fedcm_lightning.errors import FedcmError, PolicyError
 from fedcm_lightning.settings import Config
+from fedcm_lightning.threads import one_thread
 from fedcm_lightning.training.agreement import Say
 
 _PRIVATE = (Kind.SUMMARY, Kind.COUNTS, Kind.ROUND)
@@ -23,6 +24,7 @@ class Site:
         self.name, self.kit, self.config, self.say = name, kit, config, say
         self._current: Participation | None = None
 
+    @one_thread()
     def answer(self, payload: bytes) -> bytes:
         """An error's text can quote a cell, so it stays here. The coordinator learns only its class."""
         study, keep_payload = None, False

@@ -167,31 +167,6 @@ class ADMG:
         directed, bidirected = (filter(kept.issuperset, part.edges) for part in (self._causes, self._confounded))
         return ADMG(kept, directed, bidirected, groups)
 
-    def implied_independences(self) -> tuple[tuple[str, str, tuple[str, ...]], ...]:
-        """`(node, other, given)` for each predecessor outside a node's pillow. No part of `given` can be left out."""
-        ancestors = {node: self.ancestors(node) for node in self._rank}
-        found = []
-        for node, rank in self._rank.items():
-            pillow = frozenset(self.pillow(node))
-            for other in (each for each in islice(self._rank, rank) if each not in pillow):
-                relevant = ancestors[node] | ancestors[other]
-                given = pillow & self._reached({other}, pillow, relevant)
-                found.append((node, other, self.ordered(given & self._reached({node}, given, relevant))))
-        return tuple(found)
-
-    def _reached(self, sources: Iterable[str], blockers: frozenset[str], within: frozenset[str]) -> frozenset[str]:
-        """The ends of walks inside an ancestral set that pass a blocker only as a collider."""
-        tails, heads = set(sources), set[str]()  # nodes that a walk enters at the tail of an edge, and at a head
-        new_tails, new_heads = set(tails), set[str]()
-        while new_tails or new_heads:
-            down, up = (new_tails | new_heads) - blockers, (new_tails - blockers) | new_heads
-            new_tails = set().union(*map(self._parents.__getitem__, up)) - tails
-            steps = (*map(self._children.__getitem__, down), *map(self._siblings.__getitem__, up))
-            new_heads = (set().union(*steps) & within) - heads
-            tails |= new_tails
-            heads |= new_heads
-        return frozenset(tails | heads)
-
     @cached_property
     def _parents(self) -> dict[str, tuple[str, ...]]:
         return {node: self.ordered(others) for node, others in self._causes.pred.items()}

@@ -8,6 +8,7 @@ import torch
 
 from fedcm_lightning import pipeline
 from fedcm_lightning.deployment.messages import Kind, Message
+from fedcm_lightning.deployment.participation import Participation
 from fedcm_lightning.errors import DeploymentError, PolicyError, QueryError, RunFolderError
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -257,3 +258,16 @@ def test_a_private_study_is_charged_once_and_never_releases_twice(consortium):
         assert Message.from_bytes(sites.call("north", beyond.to_bytes())).kind == Kind.REFUSED
     with pytest.raises(PolicyError, match="has epsilon 2 left, and the study asks for 3"):
         sites.launch(GRAPH, *PRIVATE, checkpoint="second.pt")
+
+
+def test_a_site_trains_on_one_thread(consortium, monkeypatch):
+    seen, train = set(), Participation.round
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(Participation, "round", lambda *given: seen.add(torch.get_num_threads()) or train(*given))
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        consortium(tables((60,))).launch(GRAPH)
+    finally:
+        torch.set_num_threads(before)
+    assert seen == {1}

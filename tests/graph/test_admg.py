@@ -3,7 +3,6 @@ import pickle
 from itertools import combinations
 from pathlib import Path
 
-import networkx as nx
 import numpy as np
 import pytest
 from omegaconf import OmegaConf
@@ -77,22 +76,6 @@ def test_the_pillows_factorise_the_exact_joint():
             chain *= family / family.sum(axis, keepdims=True)
         np.testing.assert_allclose(chain, joint, atol=1e-12)
     assert [FRONT_DOOR.pillow(node) for node in "ZXY"] == [(), ("Z",), ("Z", "X")]
-
-
-def test_implied_independences_hold_and_are_minimal():
-    checked = 0
-    for graph in random_graphs(30, 8):
-        dag = nx.DiGraph([*graph.directed_edges, *((edge, end) for edge in graph.bidirected_edges for end in edge)])
-        dag.add_nodes_from(graph.nodes)
-        found = graph.implied_independences()
-        assert {each[:2] for each in found} == {
-            (node, other) for other, node in combinations(graph.nodes, 2) if other not in graph.pillow(node)
-        }
-        for node, other, given in found:
-            assert nx.is_d_separator(dag, node, other, set(given))
-            assert not any(nx.is_d_separator(dag, node, other, set(given) - {spare}) for spare in given)
-            checked += bool(given)
-    assert checked > 100
 
 
 def test_names_of_groups_and_columns():
