@@ -1,4 +1,4 @@
-"""Effects through hidden confounders beside the exact truth, and one on real data."""
+"""Federated estimates beside exact truth, and beside counting on the pooled rows."""
 
 from collections.abc import Iterator
 from itertools import count, islice
@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 import fedcm_lightning as fedcm
-from benchmarks.harness import Bench, adjusted, counted, main, show
+from benchmarks.harness import Bench, adjusted, conditional, counted, main, show, tvd
 from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM
 from fedcm_lightning.graph import ADMG
 
@@ -31,6 +31,40 @@ def front_door_model(levels: int, seed: int) -> tuple[DiscreteSCM, pd.DataFrame]
 def generated_conditional(run: fedcm.Run, site: str, levels: int) -> np.ndarray:
     """P(X | Z), which is P(X | do(Z)), from samples."""
     return np.stack([counted(run.sample(DRAWS, {"Z": z}, site, seed=z)[["X"]], [levels]) for z in (0, 1)])
+
+
+def mediator(bench: Bench) -> None:
+    """The TVD of P(X | Z) at the worst site with X shared, and at the best site without federation."""
+    for levels in (20, 128, 256):
+        shared, alone, pooled = [], [], []
+        for seed in bench.seeds(5):
+            model, table = front_door_model(levels, seed)
+            truth = conditional(model.marginal(["Z", "X"]))
+            pooled.append(tvd(conditional(counted(table[["Z", "X"]], truth.shape)), truth, axis=1))
+            for distances, share in ((shared, ["X"]), (alone, [])):
+                run = bench.fit(table, FRONT_DOOR, 5, share=share, seed=seed)
+                distances.append([tvd(generated_conditional(run, site, levels), truth, axis=1) for site in run.sites])
+        worst = np.mean(shared, 0).max()
+        show(
+            f"{levels} levels",
+            tvd=worst,
+            pooled=np.mean(pooled),
+            ratio=worst / np.mean(pooled),
+            nofl=np.mean(alone, 0).min(),
+        )
+
+
+def joint(bench: Bench) -> None:
+    ours, pooled = [], []
+    for seed in bench.seeds(5):
+        model, table = front_door_model(20, seed)
+        truth, run = model.marginal(list(table)), bench.fit(table, FRONT_DOOR, 5, seed=seed)
+        ours.append(
+            [tvd(counted(run.sample(DRAWS, site=site, seed=0)[list(table)], truth.shape), truth) for site in run.sites]
+        )
+        pooled.append(tvd(counted(table, truth.shape), truth))
+    worst = np.mean(ours, 0).max()
+    show("joint, all shared", tvd=worst, pooled=np.mean(pooled), ratio=worst / np.mean(pooled))
 
 
 def strongly_confounded(graph: ADMG, first_seed: int) -> Iterator[DiscreteSCM]:
@@ -73,4 +107,4 @@ def nhefs(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {each.__name__: each for each in (confounded, continuous, nhefs)})
+    main(__doc__, {each.__name__: each for each in (mediator, joint, confounded, continuous, nhefs)})

@@ -111,8 +111,9 @@ def ihdp(bench: Bench, sites: int = 12, rows: int = 50) -> None:
     report(f"IHDP, {sites} sites of {rows}", (ihdp_scores(bench, sites, rows, seed) for seed in bench.seeds(10)))
 
 
-def small_ihdp(bench: Bench) -> None:
-    ihdp(bench, sites=3)
+def three_site_ihdp(bench: Bench) -> None:
+    for rows in (200, 50):
+        ihdp(bench, 3, rows)
 
 
 def network_scores(bench: Bench, model: DiscreteSCM, seed: int) -> Scores:
@@ -165,6 +166,6 @@ def plot(path: Path) -> None:
 if __name__ == "__main__":
     gcm.config.disable_progress_bars()
     gcm.config.set_default_n_jobs(1)
-    main(__doc__, {each.__name__: each for each in (ihdp, small_ihdp, bnlearn, random_networks)})
+    main(__doc__, {each.__name__: each for each in (ihdp, three_site_ihdp, bnlearn, random_networks)})
     if PLOTTED.keys() <= RESULTS.keys():
         plot(PLOT)

@@ -13,6 +13,7 @@ from fedcm_lightning.data.synthetic import DiscreteSCM
 from fedcm_lightning.graph import ADMG
 
 BOW, INSTRUMENT = "X -> Y\nX <-> Y", "Z -> X -> Y\nX <-> Y"
+APPENDIX_A5 = "Z -> W -> Y\nZ -> I -> Y\nZ <-> Y\nZ <-> W"
 COVARIATES = ["sex", "a", "b", "c"]
 
 
@@ -29,6 +30,18 @@ def bounds(bench: Bench) -> None:
             errors.append(np.abs(np.subtract(effect.bounds, exact)).max())
             distances.append(max(effect.bounds_fit))
         show(name, worse_end_error=errors, worst_fit=max(distances))
+
+
+def appendix(bench: Bench) -> None:
+    margins, widths = [], []
+    for seed in bench.seeds(10):
+        model = DiscreteSCM.random(ADMG.parse(APPENDIX_A5), {}, seed)
+        effect = bench.fit(model.sample(3000, seed), APPENDIX_A5, 3, share=["I"], seed=seed).effect("Z", "Y")
+        truth = model.effect("Z", "Y")
+        margins += [min(truth - site.bounds[0], site.bounds[1] - truth) for site in effect.sites.values()]
+        widths.append(effect.bounds[1] - effect.bounds[0])
+    held = sum(margin >= 0 for margin in margins)
+    show("appendix A.5", held=held, of=len(margins), least_margins=sorted(margins)[:3], mean_width=np.mean(widths))
 
 
 def confounded_rows(seed: int, extra_for_sex: float) -> pd.DataFrame:
@@ -96,4 +109,4 @@ def latent_coverage(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {each.__name__: each for each in (bounds, coverage, subgroups, latent_coverage)})
+    main(__doc__, {each.__name__: each for each in (bounds, appendix, coverage, subgroups, latent_coverage)})
