@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ from benchmarks.trust import COVARIATES, confounded_rows
 from fedcm_lightning import pipeline
 from fedcm_lightning.config import compose_config
 from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM, front_door_example
-from fedcm_lightning.models.pair import Pair
+from fedcm_lightning.models.pair import Losses, Pair
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.training.loggers import open_loggers
 from fedcm_lightning.training.simulation import Trained, simulate
@@ -70,22 +71,37 @@ def framed(prepared: pipeline.Prepared, overrides: Sequence[str]) -> Trained:
         return train(prepared, Stages, loggers, Path(folder))
 
 
+def time_fit(fit: Callable[[], Trained]) -> tuple[torch.Tensor, float, float]:
+    """The fitted weights, the CPU seconds of the fit, and those of the sites' steps within it."""
+    update, spent = Pair.local_update, []
+
+    def timed_update(*arguments: Any) -> Losses:
+        losses, seconds = timed(partial(update, *arguments))
+        spent.append(seconds)
+        return losses
+
+    with patch.object(Pair, "local_update", timed_update):
+        trained, seconds = timed(fit)
+    return torch.nn.utils.parameters_to_vector(trained.dcm.parameters()).detach(), seconds, sum(spent)
+
+
 def overhead(bench: Bench) -> None:
-    """The ways take turns, and the least time of each counts."""
+    """A shared machine's speed drifts by more than the overhead, so each fit is measured in units of its own steps.
+
+    The steps are the same code with the same optimisers in every way, and end at the same weights.
+    """
     for name, study in studies().items():
         prepared = prepare(*study, bench.overrides)
-        ways = {
-            "bare": partial(train, prepared, BareLoop),
-            "csv": partial(framed, prepared, []),
-            "wandb": partial(framed, prepared, WANDB),
-        }
-        runs = [{way: timed(work) for way, work in ways.items()} for _ in bench.seeds(4)]
-        seconds = {way: min(each[way][1] for each in runs) for way in ways}
-        weights = [
-            torch.nn.utils.parameters_to_vector(trained.dcm.parameters()).detach() for trained, _ in runs[0].values()
-        ]
-        added = {f"added_with_{way}": seconds[way] / seconds["bare"] - 1 for way in ("csv", "wandb")}
-        show(name, bare_seconds=seconds["bare"], **added, weights_apart=np.ptp(weights, axis=0).max())
+        ways = [partial(train, prepared, BareLoop), partial(framed, prepared, []), partial(framed, prepared, WANDB)]
+        runs = [[time_fit(way) for way in ways] for _ in bench.seeds(5)]
+        bare, csv, wandb = np.median([[seconds / steps for _, seconds, steps in each] for each in runs], 0)
+        show(
+            name,
+            bare_seconds=np.median([each[0][1] for each in runs]),
+            added_with_csv=csv / bare - 1,
+            added_with_wandb=wandb / bare - 1,
+            weights_apart=np.ptp([weights for weights, *_ in runs[0]], axis=0).max(),
+        )
 
 
 def measure_fit(bench: Bench, kind: str, rows: int, sites: int, variables: int) -> tuple[float, float]:
