@@ -2,7 +2,8 @@
 
 import torch
 
-from fedcm_lightning.queries.excerpt import Excerpt
+from fedcm_lightning.models.variables import NumericVariable
+from fedcm_lightning.queries.excerpt import Excerpt, some
 from fedcm_lightning.queries.homogeneity import differing, homogeneity_warnings
 from fedcm_lightning.queries.independence import independence_warnings
 from fedcm_lightning.queries.misfit import misfit_warnings
@@ -24,4 +25,16 @@ def diagnose(trained: Trained) -> list[str]:
             *independence_warnings(excerpt, found),
             *misfit_warnings(excerpt, differences),
             *encoder_warnings(trained),
+            *_objective_warnings(trained),
         ]
+
+
+def _objective_warnings(trained: Trained) -> list[str]:
+    """The bias is in the training, so every replica has it and no interval shows it."""
+    numeric = [name for name, each in trained.dcm.variables.items() if isinstance(each, NumericVariable)]
+    if trained.settings.objective.likelihood or not numeric:
+        return []
+    return [
+        f"Critics alone learn numeric columns such as {some(numeric)} slowly, so effects may come out too near zero, "
+        "by more than their intervals allow. Use objective=hybrid, or raise federation.rounds until they stop moving."
+    ]

@@ -50,6 +50,14 @@ def test_the_odd_site_is_named_even_though_it_dominates_the_average(faulty):
     assert 'Take "Y" out of federation.share' in note
 
 
+@pytest.mark.parametrize("numeric", [True, False])
+def test_critics_alone_are_warned_of_where_a_column_is_numeric(fit, numeric):
+    rows = table(100, 0)[["T", "Y"]]
+    rows = rows if numeric else rows.assign(Y=rows.Y > 0)
+    run = fit({"a": rows}, "T -> Y", "objective=wgan", "federation.rounds=2", "critics.steps=1")
+    assert any('Critics alone learn numeric columns such as "Y"' in note for note in run.warnings) == numeric
+
+
 def test_a_missing_edge_is_named(faulty):
     found = re.search(
         r'implies: "B" depends on "A" given "W" \(residual correlation ([\d.]+)\)\.', only(faulty, "contra")
