@@ -1,16 +1,18 @@
 """Hydra's edge: finding `conf/`, composing a config from overrides, and checking it."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.errors import ConfigError, closest
 from fedcm_lightning.settings import Config
 
 _PACKAGE = Path(__file__).parent
@@ -26,9 +28,38 @@ def compose_config(overrides: Sequence[str]) -> Config:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             return plain(compose("train", list(overrides)))
     except HydraException as error:
-        raise ConfigError(str(error).split("Config search path")[0].strip()) from error
+        raise ConfigError(explained(error)) from error
     finally:
         GlobalHydra.instance().hydra = outer
+
+
+def explained(error: HydraException) -> str:
+    """Hydra advises adding an unknown key with a plus, after which nothing would read it."""
+    if not (unknown := re.match(r"Could not override '(?!hydra)(.+)'\.\s+To append", str(error))):
+        return str(error).split("Config search path")[0].strip()
+    key, homes = unknown[1], _homes()
+    if choices := [each for each in homes.get(key, ()) if each]:
+        return f"{key} is a setting of {' or '.join(choices)}. Choose that too."
+    if (parent := key.rpartition(".")[0]) in homes:
+        return f"{parent} has no entry {key.rpartition('.')[2]} to replace. Give it whole: '{parent}={{...}}'."
+    return f'This command has no setting "{key}"{closest(key, homes.keys() - {key})}. --help lists them.'
+
+
+def _homes() -> dict[str, list[str]]:
+    """Each packaged key, with the choices that bring it; a command's own keys have an empty one."""
+    homes: dict[str, list[str]] = {}
+    for path in sorted(CONF.rglob("*.yaml")):
+        text, group = path.read_text(encoding="utf-8"), "" if path.parent == CONF else path.parent.name
+        if not text.startswith("# @package _global_"):
+            for key in _leaves(yaml.safe_load(text), group):
+                homes.setdefault(key, []).append(group and f"{group}={path.stem}")
+    return homes
+
+
+def _leaves(content: Any, key: str) -> list[str]:
+    if not isinstance(content, dict) or not content:
+        return [key]
+    return [leaf for name, each in content.items() for leaf in _leaves(each, f"{key}.{name}".lstrip("."))]
 
 
 def plain(config: DictConfig) -> Config:

@@ -83,6 +83,11 @@ def prepare(config: Config, frames: Frames | None = None, say: Say = lambda text
         raise ConfigError("deployment.kit names a real consortium. Start a study on it with fedcm-launch.")
     if settings.federation.engine == "flare":
         require_flare()
+    folders = [
+        Path(str(each)).expanduser().resolve() for each in (config["output_dir"], config["dataset"]["path"]) if each
+    ]
+    if len(folders) > len(set(folders)):
+        raise ConfigError("output_dir is dataset.path, where the run's files would be read as sites. Choose another.")
     if private and frames is None:
         config["dataset"] = config["dataset"] | {"types": known_types(config)}
     graph = checked_graph(config, settings)

@@ -6,6 +6,9 @@ defaults:
 
 hydra:
   mode: MULTIRUN
+  hydra_logging:
+    loggers:
+      alembic: {level: WARNING}
   sweeper:
     n_trials: 20
     n_jobs: 4               # trials that are proposed together, and that a launcher can run side by side

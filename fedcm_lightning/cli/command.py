@@ -1,6 +1,8 @@
 """What the commands have in common: Hydra, and errors without a traceback."""
 
+import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -13,7 +15,7 @@ from hydra.errors import CompactHydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from fedcm_lightning.config import CONF, plain
+from fedcm_lightning.config import CONF, explained, plain
 from fedcm_lightning.errors import ConfigError, FedcmError
 from fedcm_lightning.settings import Config
 
@@ -29,13 +31,15 @@ def command(config_name: str) -> Callable[[Task], Callable[[], None]]:
         @wraps(task)
         def guarded(config: DictConfig) -> float | None:
             try:
-                return task(plain(config))
+                with warnings.catch_warnings():
+                    warnings.showwarning = lambda message, *_, **__: warn([str(message)])
+                    return task(plain(config))
             except FedcmError as error:
-                _fail(f"Error: {error}")
+                _fail(str(error))
             except OSError as error:
-                _fail(f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}")
+                _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
 
-        return _plugins_explained()(hydra.main(str(CONF), config_name, version_base="1.3")(guarded))
+        return _in_our_words()(hydra.main(str(CONF), config_name, version_base="1.3")(guarded))
 
     return decorate
 
@@ -47,21 +51,20 @@ def in_sweep() -> bool:
 def _fail(message: str) -> NoReturn:
     """Exiting would end a sweep's other jobs too. Hydra lets them run, and then repeats the first failure."""
     if not in_sweep():
-        sys.exit(message)
-    print(message, file=sys.stderr, flush=True)
+        sys.exit(f"Error: {message}")
+    print(f"Error: {message}", file=sys.stderr, flush=True)
     raise CompactHydraException(message) from None
 
 
 @contextmanager
-def _plugins_explained() -> Iterator[None]:
-    """Hydra knows a missing plugin only as a config that it can't find."""
+def _in_our_words() -> Iterator[None]:
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them
     try:
         yield
-    except SystemExit as stop:
-        cause = stop.__context__
-        if isinstance(cause, MissingConfigException) and (cause.missing_cfg_file or "").startswith(PLUGINS):
-            sys.exit(f"Error: {cause.missing_cfg_file} is a plugin. Install it: pip install 'fedcm-lightning[sweeps]'")
-        raise
+    except CompactHydraException as error:
+        if isinstance(error, MissingConfigException) and (error.missing_cfg_file or "").startswith(PLUGINS):
+            sys.exit(f"Error: {error.missing_cfg_file} is a plugin. Install it: pip install 'fedcm-lightning[sweeps]'")
+        sys.exit(f"Error: {explained(error)}")
 
 
 def warn(notes: Iterable[str]) -> None:
@@ -77,6 +80,6 @@ def new_file(config: Config, suffixes: tuple[str, ...] = (), key: str = "out") -
     if suffixes and path.suffix.lower() not in suffixes:
         raise ConfigError(f"{key}={path} must end in {' or '.join(suffixes)}.")
     if path.is_dir() or (path.exists() and not config["overwrite"]):
-        raise ConfigError(f"{path} already exists. Choose another name, or replace a file with overwrite=true.")
+        raise ConfigError(f"{path} already exists. Set {key}= to another name, or replace it with overwrite=true.")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path

@@ -1,5 +1,7 @@
 """`fedcm-discover`."""
 
+import shlex
+
 from fedcm_lightning.cli.command import command, new_file, warn
 from fedcm_lightning.settings import Config
 
@@ -8,7 +10,7 @@ from fedcm_lightning.settings import Config
 def main(config: Config) -> None:
     out, plot = new_file(config), new_file(config, (".png", ".svg", ".pdf"), key="plot")
 
-    from fedcm_lightning.training.discovery import discover
+    from fedcm_lightning.training.discovery import discover, graph_of
     from fedcm_lightning.training.sources import read_source
 
     result = discover(config, read_source(config, graph=None).tables)
@@ -17,6 +19,8 @@ def main(config: Config) -> None:
         print(result.stability.to_string(index=False))
     warn(result.warnings)
     if out:
-        out.write_text(result.to_text(), encoding="utf-8")
+        graph = graph_of(config, result)
+        out.write_text(graph.to_text(), encoding="utf-8")
+        print(f"To train on it, give fedcm-train: graph=file {shlex.quote(f'graph.path={out}')} {graph.advice}")
     if plot:
         result.plot().savefig(plot)

@@ -8,7 +8,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 
 from fedcm_lightning.settings import Config
-from fedcm_lightning.sweeps.jobs import Figure, Job, tracked
+from fedcm_lightning.sweeps.jobs import RECORD, Figure, Job, read_jobs, tracked
 from fedcm_lightning.training.folder import MANIFEST
 
 SEARCH_HOLDOUT = 0.2  # a search needs a score, so it never goes without held-out rows
@@ -19,7 +19,7 @@ def sweep_job(config: Config) -> Iterator[None]:
     """Complete `config` for the job, keep its record in its `output_dir`, and hold a GPU for it if it wants one."""
     hydra, folder = HydraConfig.get(), Path(config["output_dir"])
     print(f"\nJob {hydra.job.num}: {' '.join(hydra.overrides.task)}", flush=True)
-    stated = {key.lstrip("+"): value for key, _, value in (each.partition("=") for each in hydra.overrides.task)}
+    stated = _stated()
     if "optuna" in hydra.sweeper["_target_"]:
         config["holdout"] = config["holdout"] or SEARCH_HOLDOUT
     if config["logger"]["name"] == "wandb":
@@ -34,6 +34,20 @@ def sweep_job(config: Config) -> Iterator[None]:
             wanted = hardware["device"] if hardware["device"] or "trainer.device" in stated else None
             hardware["device"] = stack.enter_context(free_gpu(wanted, print))
         yield
+
+
+def finished_before(folder: Path) -> bool:
+    """Whether an earlier run of the sweep finished this very job."""
+    if not ((folder / RECORD).exists() and (folder / MANIFEST).exists()):
+        return False
+    job = read_jobs(folder)[folder]
+    same = {key: value for key, value in job.settings.items() if key != "overwrite"} == _stated()
+    return same and job.status == "finished"
+
+
+def _stated() -> dict[str, str]:
+    pairs = (each.partition("=") for each in HydraConfig.get().overrides.task)
+    return {key.lstrip("+"): value for key, _, value in pairs}
 
 
 def _sweep_name(folder: Path) -> str:

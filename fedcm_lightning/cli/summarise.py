@@ -14,7 +14,11 @@ def main(config: Config) -> None:
     sweep = Path(str(config["sweep"]))
     summary = Summary.of(sweep, config["metric"])
     tables = {"table.csv": summary.table(), "jobs.csv": summary.jobs, "bounds.csv": summary.bounds()}
-    print(summary.figure.title, tables["table.csv"].to_string(index=False, float_format="{:.4g}".format), sep="\n")
+    print(
+        summary.figure.title,
+        tables["table.csv"].to_string(index=False, na_rep="", float_format="{:.4g}".format),
+        sep="\n",
+    )
     left_out = summary.jobs.drop(summary.finished.index)
     warn(f"Job {job.job} is left out: {job.error or 'it has not finished.'}" for job in left_out.itertuples())
 

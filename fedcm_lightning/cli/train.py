@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from hydra.core.hydra_config import HydraConfig
 
 from fedcm_lightning.cli.command import command, in_sweep, warn
-from fedcm_lightning.cli.job import sweep_job
+from fedcm_lightning.cli.job import finished_before, sweep_job
+from fedcm_lightning.errors import DataError
 from fedcm_lightning.settings import Config
 
 if TYPE_CHECKING:
@@ -21,6 +22,11 @@ def main(config: Config) -> float | None:
     if config["check_only"] or not in_sweep():
         return _train(config)
     config["output_dir"] = run_folder(config)
+    if not config["overwrite"] and finished_before(folder := Path(config["output_dir"])):
+        from fedcm_lightning.sweeps.summary import logged_results
+
+        print(f"{folder} has finished before, and is left as it is. overwrite=true trains it again.")
+        return logged_results(folder).get("holdout/loss")
     with sweep_job(config):
         return _train(config)
 
@@ -30,7 +36,14 @@ def _train(config: Config) -> float | None:
     from fedcm_lightning.recording import query_of
     from fedcm_lightning.sweeps.holdout import LOSS
 
-    prepared = pipeline.prepare(config, say=print)
+    try:
+        prepared = pipeline.prepare(config, say=print)
+    except DataError as error:
+        if config["dataset"]["name"] != "csv" or _chose_a_graph():
+            raise
+        raise DataError(
+            f"{error} No graph was chosen, so it is the example's: add graph=file graph.path=FILE, or graph=discovered."
+        ) from error
     if config["check_only"]:
         return None
     prepared.config["output_dir"] = folder = config["output_dir"] if in_sweep() else run_folder(config)
@@ -46,6 +59,13 @@ def _train(config: Config) -> float | None:
         print(f"\nHeld-out loss: {scores[LOSS]:.5g} nats a row")
     print(f"\nThe run is in {folder}")
     return scores.get(LOSS)
+
+
+def _chose_a_graph() -> bool:
+    hydra = HydraConfig.get()
+    return hydra.runtime.choices["graph"] != "frontdoor" or any(
+        each.startswith("graph") for each in hydra.overrides.task
+    )
 
 
 def run_folder(config: Config) -> str:

@@ -85,7 +85,8 @@ def refuse_identifier(cells: pd.Series, where: str) -> None:
         raise DataError(
             f"{where} has {distinct:,} different values in {observed:,} rows, so it looks like an identifier, a date "
             f"or free text, not a category (the limit is {MAX_LEVELS:,} levels, and they must recur). Leave the column "
-            "out, group its values, turn it into numbers, or list its levels in dataset.types."
+            "out of the graph (in discovery, with dataset.exclude), group its values, turn it into numbers, or list "
+            "its levels in dataset.types."
         )
 
 

@@ -32,9 +32,10 @@ def diagnose(trained: Trained) -> list[str]:
 def _objective_warnings(trained: Trained) -> list[str]:
     """The bias is in the training, so every replica has it and no interval shows it."""
     numeric = [name for name, each in trained.dcm.variables.items() if isinstance(each, NumericVariable)]
-    if trained.settings.objective.likelihood or not numeric:
+    if trained.settings.objective.likelihood:
         return []
     return [
-        f"Critics alone learn numeric columns such as {some(numeric)} slowly, so effects may come out too near zero, "
-        "by more than their intervals allow. Use objective=hybrid, or raise federation.rounds until they stop moving."
+        f"Critics alone learn {f'numeric columns such as {some(numeric)} ' if numeric else ''}slowly, so effects may "
+        "be off by more than their intervals allow. Use objective=hybrid, or raise federation.rounds until they stop "
+        "moving."
     ]

@@ -71,12 +71,16 @@ class Summary:
         return pd.DataFrame(rows, columns=[*kept, "site", "low", "high"]).dropna(subset="low")
 
 
+def logged_results(folder: Path) -> dict[str, float]:
+    logged = pd.read_csv(folder / "metrics.csv", usecols=lambda name: name.startswith(_RESULTS))
+    return {str(name): float(value) for name, value in logged.ffill().iloc[-1].items()}
+
+
 def _results(folder: Path, job: Job) -> dict[str, float | None]:
     if job.status != "finished":
         return {}
     try:
-        logged = pd.read_csv(folder / "metrics.csv", usecols=lambda name: name.startswith(_RESULTS))
-        return {"seconds": job.seconds, **logged.ffill().iloc[-1]}
+        return {"seconds": job.seconds, **logged_results(folder)}
     except (OSError, ValueError, IndexError):
         job.status, job.error = "failed", f"{folder / 'metrics.csv'} is missing or damaged."
         return {}

@@ -12,6 +12,7 @@ from fedcm_lightning.graph import PartialGraph, agree_on_share
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.privacy.summary import require_coverable
 from fedcm_lightning.settings import Config, Settings
+from fedcm_lightning.training.discovery import graph_of, unheeded_advice
 from fedcm_lightning.training.sources import configured_graph
 
 Say = Callable[[str], None]
@@ -66,10 +67,11 @@ def settle(
     types, noise = config["dataset"].get("types"), config["dataset"]["noise_variance"]
     if isinstance(graph, PartialGraph):
         kinds = settings.images.kinds if settings.images else 0
-        study, notes = agree_on_study(graph, summaries, settings.federation, types, noise, kinds), []
+        study = agree_on_study(graph, summaries, settings.federation, types, noise, kinds)
+        notes = unheeded_advice(config, graph)
     else:
-        partial, notes = PartialGraph.parse(graph.to_text()), [f"Discovery: {each}" for each in graph.warnings]
-        say(f"Discovered, with an error variance of {graph.error_variance:.3g}:\n{partial.to_text()}")
+        partial, notes = graph_of(config, graph), [f"Discovery: {each}" for each in graph.warnings]
+        say(f"Discovered, with an error variance of {graph.error_variance:.3g}:\n{graph.to_text()}")
         study = agree_on_study(partial, summaries, settings.federation, types)
         if noise != 0:
             found = {str(name): each for name, each in graph.noise_variance.items()}

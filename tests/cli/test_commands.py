@@ -68,12 +68,15 @@ def test_a_sweep_of_two_jobs_gives_two_offline_wandb_runs(tmp_path, quick):
     assert len(groups) == 1
 
 
-def test_a_search_in_parallel_jobs_finds_the_setting_that_learns(tmp_path, quick):
+def test_a_search_in_parallel_jobs_finds_the_setting_that_learns_and_can_be_repeated(tmp_path, quick):
     small = [*quick, "graph=backdoor", "dataset=linear", "dataset.rows=200", "dataset.sites=2", "model.components=1"]
     search = ["search=optuna", "launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweeper.n_trials=4"]
-    python(ROOT / "train.py", *search, *small, "federation.lr=choice(1e-5,0.04)", "output_dir=sweep", cwd=tmp_path)
+    command = [ROOT / "train.py", *search, *small, "federation.lr=choice(1e-5,0.04)", "output_dir=sweep"]
+    python(*command, cwd=tmp_path)
     table = Summary.of(tmp_path / "sweep").table()
     assert table["federation.lr"].tolist() == ["0.04", "1e-05"] and table["jobs"].sum() == 4
+    assert python(*command, cwd=tmp_path).stdout.count("has finished before") == 4
+    assert Summary.of(tmp_path / "sweep").table().equals(table)
 
 
 def test_discover_then_train_on_the_discovered_graph(tmp_path, quick):
@@ -85,6 +88,21 @@ def test_discover_then_train_on_the_discovered_graph(tmp_path, quick):
     assert ADMG.parse((tmp_path / "graph.txt").read_text()) == ADMG.parse("A -> C\nB -> C\nC -> D")
     python(ROOT / "train.py", *data, "graph=discovered", "output_dir=run", "report=false", *quick, cwd=tmp_path)
     assert ADMG.parse((tmp_path / "run" / "graph.txt").read_text()) == ADMG.parse("A -> C\nB -> C\nC -> D")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["federation.round=3"], 'no setting "federation.round" (closest: "federation.rounds")'),
+        (["-m", "seed=0,1", "dataset.site_column=ward"], "is a setting of dataset=csv"),
+        (["dataset=csv", "dataset.path=."], "add graph=file graph.path=FILE"),
+        (["dataset=csv", "dataset.path=.", "output_dir=./"], "would be read as sites"),
+    ],
+)
+def test_a_slip_gets_one_line_that_says_what_to_do(arguments, message, tmp_path):
+    (tmp_path / "north.csv").write_text("dose,level\n1,2\n")
+    (line,) = python(ROOT / "train.py", *arguments, cwd=tmp_path, check=False).stderr.splitlines()
+    assert line.startswith("Error: ") and message in line
 
 
 @pytest.mark.parametrize("command", [[ROOT / "train.py"], [ROOT / "evaluate.py"], DISCOVER])

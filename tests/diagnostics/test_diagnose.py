@@ -51,11 +51,11 @@ def test_the_odd_site_is_named_even_though_it_dominates_the_average(faulty):
 
 
 @pytest.mark.parametrize("numeric", [True, False])
-def test_critics_alone_are_warned_of_where_a_column_is_numeric(fit, numeric):
+def test_critics_alone_are_warned_of_and_numeric_columns_are_named(fit, numeric):
     rows = table(100, 0)[["T", "Y"]]
     rows = rows if numeric else rows.assign(Y=rows.Y > 0)
     run = fit({"a": rows}, "T -> Y", "objective=wgan", "federation.rounds=2", "critics.steps=1")
-    assert any('Critics alone learn numeric columns such as "Y"' in note for note in run.warnings) == numeric
+    assert ('numeric columns such as "Y"' in only(run, "Critics alone learn")) == numeric
 
 
 def test_a_missing_edge_is_named(faulty):

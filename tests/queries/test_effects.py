@@ -204,3 +204,9 @@ def test_an_undirected_edge_gives_the_effect_under_each_direction():
     assert backwards.estimate == pytest.approx(np.polyfit(table["B"], table["A"], 1)[0], abs=0.03)
     with pytest.warns(fedcm.FedcmWarning, match="leaves that undirected"):
         run.sample(5, do={"B": 0})
+
+
+def test_a_question_repeats_its_values_as_they_were_typed(quick):
+    table = pd.DataFrame(np.random.default_rng(0).normal(7, 30, (200, 2)), columns=["dose", "Y"])
+    effect = fit(table, "dose -> Y", *quick).effect("dose", "Y", values=(0, 0.001))
+    assert effect.query == "Effect on Y of dose = 0.001 against dose = 0"
