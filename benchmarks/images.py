@@ -85,6 +85,12 @@ def frechet(family: Family, real: Sequence[np.ndarray], generated: Sequence[np.n
     return (np.square(a.mean(0) - b.mean(0)).sum() + first.trace() + second.trace() - 2 * overlap) / first.trace()
 
 
+def nearest(real: Sequence[np.ndarray], generated: Sequence[np.ndarray]) -> float:
+    """The mean distance in pixels from a real picture to the nearest generated one. Copying doesn't shrink it."""
+    a, b = (as_tensor(each).flatten(1) for each in (real, generated))
+    return float(torch.cdist(a, b).amin(1).mean()) / a.shape[1] ** 0.5
+
+
 def rows_of(family: Family, rows: int, seed: int) -> pd.DataFrame:
     table = MODEL.sample(rows, seed)
     return table.assign(I=drawn(family, table["I"], seed))
@@ -118,12 +124,17 @@ def small_sites(name: str) -> Callable[[Bench], None]:
     def case(bench: Bench) -> None:
         family = FAMILIES[name]
         for seed in bench.seeds(1):
-            table, fresh, distances = rows_of(family, 1000, seed), rows_of(family, 2000, 10**5)["I"], {}
+            table, fresh = rows_of(family, 1000, seed), rows_of(family, 2000, 10**5)["I"]
+            drawings = {"all real": [table["I"]], "100 real": [table["I"][i : i + 100] for i in range(0, 1000, 100)]}
             for label, share in (("shared", ["I"]), ("nofl", [])):
                 run = bench.fit(table, GRAPH, 10, [TYPES], share=share, seed=seed)
-                each = [frechet(family, fresh, run.sample(1000, site=site, seed=0)["I"]) for site in run.sites]
-                distances |= {label: np.mean(each), f"{label}_range": (min(each), max(each))}
-            show(f"{name}, 10 sites of 100", **distances, real=frechet(family, fresh, table["I"]))
+                drawings[label] = [run.sample(1000, site=site, seed=0)["I"] for site in run.sites]
+            for label, sites in drawings.items():
+                show(
+                    f"{name}, 10 sites of 100, {label}",
+                    frechet=np.mean([frechet(family, fresh, each) for each in sites]),
+                    nearest=np.mean([nearest(fresh, each) for each in sites]),
+                )
 
     return case
 

@@ -12,7 +12,7 @@ encoder:            # from a picture to what it tells about the variables around
 generator:          # from a kind, the parents and a style to a picture
   rounds: 250
   lr: 0.003
-  network: {_target_: fedcm_lightning.images.networks.ConvDecoder, width: 16}
+  network: {_target_: fedcm_lightning.images.networks.ConvDecoder, width: 24}
 
 critic:
   weight: 0.03      # of its verdict in the generator's loss

@@ -17,7 +17,7 @@ from fedcm_lightning.images.sitewise import build
 from fedcm_lightning.models.pair import Losses, Pair
 from fedcm_lightning.settings import Images
 
-SMOOTHING = 0.002  # the weight of the styles' divergence from a normal, which keeps near styles alike
+SMOOTHING = 0.0004  # the weight of the styles' divergence from a normal, which keeps near styles alike
 LIKENESS = 0.1  # the weight of the encoder's verdict. Pixel errors alone would drop a small lesion.
 JUDGED = 1 / 2  # the share of a batch that the critic and the encoder see
 WARM_UP = 1 / 3  # the share of the rounds before they do

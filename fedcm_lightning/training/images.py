@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 import pandas as pd
@@ -30,6 +30,7 @@ from fedcm_lightning.training.stages import Stages, find_device
 SMALLEST_BATCH = 8  # per site
 STYLES_PER_PICTURE = 4  # a style is so much cheaper that its batches are larger
 HELD_OUT_SHARE, HELD_OUT_BATCHES = 1 / 6, 6
+FASTEST = 3.0  # times the stated learning rates; see `pace`
 SHOWN = 12  # real pictures that a site keeps for its report
 
 
@@ -48,6 +49,16 @@ class TrainedImages:
 def stage_name(study: Study, column: str, stage: str) -> str:
     """It names a checkpoint's file too, so it has the column's number and not its name."""
     return f"image_{list(study.schema.images).index(column) + 1}_{stage}"
+
+
+def pace(rows: Tensor, site_fraction: float) -> float:
+    """The factor on the learning rates of a network that is averaged over sites with these `rows`.
+
+    Adam divides each step by the noise of one site's small batch. The average has less noise, by the root of the
+    number of sites, so at the stated rates it would learn that much slower than on the pooled rows.
+    """
+    sites = float(rows.sum().square() / rows.square().sum()) * site_fraction
+    return min(FASTEST, max(1.0, sites) ** 0.5)
 
 
 def train_images(
@@ -144,6 +155,9 @@ class _ImageTraining:
             yield from map(batch, draw_rows(eligible, self.images.local_steps, size))
 
         rows = {module: eligible.sum(1)[None].float().to(self.device)} if shared else {}
+        if shared:
+            factor, stated = pace(rows[module], self.settings.federation.site_fraction), module.schedule
+            module.schedule = replace(stated, lr=factor * stated.lr, critic_lr=factor * stated.critic_lr)
         fedavg = FedAvg(rows, self.settings.federation.site_fraction, self.settings.seed)
         self.stages.run(stage_name(self.study, self.name, stage), module, batches, [fedavg])
 

@@ -9,6 +9,7 @@ from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.images.kinds import find_centres, nearest
 from fedcm_lightning.images.networks import ConvDecoder, ConvEncoder
 from fedcm_lightning.images.sitewise import SiteWise, build
+from fedcm_lightning.training.images import pace
 
 
 class Normed(torch.nn.Sequential):
@@ -25,6 +26,13 @@ def test_kinds_from_the_sites_sums_are_as_tight_as_pooled_k_means():
     spread = (pooled - centres[nearest(pooled, centres)]).square().sum()
     assert spread < 1.1 * KMeans(12, n_init=3, random_state=0).fit(pooled.numpy()).inertia_
     assert np.corrcoef(centres[:, 0], np.arange(12))[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("rows", [[500], [100, 100, 100], [900, 50, 50, 0]])
+def test_the_pace_makes_up_for_the_noise_that_averaging_removes(rows):
+    rows = torch.tensor(rows).float()
+    averaged = torch.randn(20_000, len(rows), generator=torch.Generator().manual_seed(0)) @ (rows / rows.sum())
+    assert pace(rows, 1.0) * averaged.std() == pytest.approx(1, abs=0.02)
 
 
 def test_fewer_distinct_pictures_than_kinds():
