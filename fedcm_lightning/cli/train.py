@@ -23,10 +23,11 @@ def main(config: Config) -> float | None:
         return _train(config)
     config["output_dir"] = run_folder(config)
     if not config["overwrite"] and finished_before(folder := Path(config["output_dir"])):
+        from fedcm_lightning.sweeps.holdout import LOSS
         from fedcm_lightning.sweeps.summary import logged_results
 
         print(f"{folder} has finished before, and is left as it is. overwrite=true trains it again.")
-        return logged_results(folder).get("holdout/loss")
+        return logged_results(folder).get(LOSS)
     with sweep_job(config):
         return _train(config)
 
