@@ -5,16 +5,18 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from fedcm_lightning.data.agreement import Parts, counted_as_codes, observed_parts
-from fedcm_lightning.data.columns import Column, Discrete, Image
+from fedcm_lightning.data.columns import ColumnType, Parts
 from fedcm_lightning.data.labels import is_placeholder, listing
-from fedcm_lightning.data.schema import Schema
-from fedcm_lightning.data.summary import ColumnSummary, SiteSummary
+from fedcm_lightning.data.summary import ColumnSummary, SiteSummary, counted_as_codes, observed_parts
+
+if TYPE_CHECKING:
+    from fedcm_lightning.data.types.discrete import Discrete
 
 _FALSE_ALARMS = 1e-3  # per kind of test, over all columns, sites and levels
 _UNIT_RATIO = 1.8  # just under pounds to kilograms
@@ -48,7 +50,7 @@ class Check:
         )
 
 
-def check(summaries: Mapping[str, SiteSummary], schema: Schema) -> Check:
+def check(summaries: Mapping[str, SiteSummary], schema: Mapping[str, ColumnType]) -> Check:
     """Each column's type and missing share per site, and the disagreements that chance doesn't explain."""
     rows = pd.Series({site: summary.rows for site, summary in summaries.items()})
     missing = pd.DataFrame(
@@ -65,20 +67,21 @@ def _percent(share: float) -> str:
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
-def _flags(column: Column, summaries: Mapping[str, SiteSummary], alpha: float) -> Iterator[str]:
+def _flags(column: ColumnType, summaries: Mapping[str, SiteSummary], alpha: float) -> Iterator[str]:
     parts = observed_parts(summaries, column.name)
     if absent := [site for site in summaries if site not in parts]:
         yield f"is absent or empty at {listing(absent)}. If it has another name there, use dataset.rename."
-    if isinstance(column, Image):
-        if column.channels > 1 and (grey := [site for site, part in parts.items() if not part.colour]):
-            yield f"is grey at {listing(grey)} and in colour elsewhere. Save the pictures alike at every site."
-        return
-    if isinstance(column, Discrete):
-        counts = _level_counts(column, parts)
-        yield from _codings(column, parts, counts, alpha)
-        yield from _reversed(column, list(parts), counts, alpha)
-        yield from _odd_labels(column, counts.sum(axis=0))
-        return
+    yield from column.flags(parts, alpha)
+
+
+def level_flags(column: "Discrete", parts: Parts, alpha: float) -> Iterator[str]:
+    counts = _level_counts(column, parts)
+    yield from _codings(column, parts, counts, alpha)
+    yield from _reversed(column, list(parts), counts, alpha)
+    yield from _odd_labels(column, counts.sum(axis=0))
+
+
+def number_flags(parts: Parts, alpha: float) -> Iterator[str]:
     yield from _constant(parts, alpha)
     yield from _zeros(parts, alpha)
     yield from _units(parts, alpha)
@@ -86,7 +89,7 @@ def _flags(column: Column, summaries: Mapping[str, SiteSummary], alpha: float) -
         yield "is taken as a quantity, but looks like codes at some sites. If so, declare it categorical."
 
 
-def _level_counts(column: Discrete, parts: Parts) -> np.ndarray:
+def _level_counts(column: "Discrete", parts: Parts) -> np.ndarray:
     """(sites, levels); a site that sent no counts has a row of zeros."""
     counts = np.zeros((len(parts), len(column.levels)))
     for row, part in zip(counts, parts.values(), strict=True):
@@ -111,7 +114,7 @@ def _gaps(counts: np.ndarray, alpha: float) -> tuple[np.ndarray, np.ndarray]:
     return lacks, alone
 
 
-def _codings(column: Discrete, parts: Parts, counts: np.ndarray, alpha: float) -> Iterator[str]:
+def _codings(column: "Discrete", parts: Parts, counts: np.ndarray, alpha: float) -> Iterator[str]:
     numbers = [site for site, part in parts.items() if part.numeric]
     if column.scores is None and numbers and len(numbers) < len(parts) and _disjoint(counts, parts):
         yield f"holds numbers at {listing(numbers)} and labels elsewhere. Align them with dataset.per_site and recode."
@@ -138,7 +141,7 @@ def _disjoint(counts: np.ndarray, parts: Parts) -> bool:
     return not (counts[numeric].any(axis=0) & counts[~numeric].any(axis=0)).any()
 
 
-def _reversed(column: Discrete, sites: list[str], counts: np.ndarray, alpha: float) -> Iterator[str]:
+def _reversed(column: "Discrete", sites: list[str], counts: np.ndarray, alpha: float) -> Iterator[str]:
     """Sites where a binary column's rare level is the common one."""
     if column.kind != "binary" or len(sites) < 2 or not (counts.sum(axis=1) > 0).all():
         return
@@ -153,7 +156,7 @@ def _reversed(column: Discrete, sites: list[str], counts: np.ndarray, alpha: flo
         )
 
 
-def _odd_labels(column: Discrete, totals: np.ndarray) -> Iterator[str]:
+def _odd_labels(column: "Discrete", totals: np.ndarray) -> Iterator[str]:
     """Labels that probably mean a missing cell, or are slips of the finger."""
     labels = {level: total for level, total in zip(column.levels, totals, strict=True) if isinstance(level, str)}
     abbreviations = all(re.fullmatch(r"[A-Z]{2,5}", label) for label in labels)

@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.data.columns import Column, Discrete, Image, Numeric
+from fedcm_lightning.data.columns import COLUMN_TYPES, ColumnType
+from fedcm_lightning.data.types.discrete import Discrete
+from fedcm_lightning.data.types.image import Image
 
 
-class Schema(Mapping[str, Column]):
+class Schema(Mapping[str, ColumnType]):
     """Columns by name, in the order of the encoded array."""
 
-    def __init__(self, columns: Iterable[Column] | Mapping[str, Column]) -> None:
+    def __init__(self, columns: Iterable[ColumnType] | Mapping[str, ColumnType]) -> None:
         listed = columns.values() if isinstance(columns, Mapping) else columns
         self._columns = {column.name: column for column in listed}
 
-    def __getitem__(self, name: str) -> Column:
+    def __getitem__(self, name: str) -> ColumnType:
         return self._columns[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -41,6 +43,13 @@ class Schema(Mapping[str, Column]):
                 encoded[:, position] = column.encode(table[name])
         return encoded
 
+    def without_unknown(self, table: pd.DataFrame) -> pd.DataFrame:
+        """`table` with the cells that can't be encoded as missing ones."""
+        unknown = {name: column.unknown(table[name]) for name, column in self.items() if name in table}
+        return table.assign(
+            **{name: table[name].astype(object).mask(rows) for name, rows in unknown.items() if rows.any()}
+        )
+
     def decode(self, encoded: np.ndarray) -> pd.DataFrame:
         """A (rows, columns) array in the user's own labels and units."""
         pairs = zip(self.values(), np.asarray(encoded).T, strict=True)
@@ -56,8 +65,9 @@ class Schema(Mapping[str, Column]):
         return cls(_class_of(each)(**_recast(each, list, tuple)) for each in saved["columns"])
 
 
-def _class_of(fields: Mapping[str, Any]) -> type[Column]:
-    return Image if fields["kind"] == "image" else Discrete if "levels" in fields else Numeric
+def _class_of(fields: Mapping[str, Any]) -> type[ColumnType]:
+    """A count with few values is agreed as levels."""
+    return Discrete if fields["kind"] == "count" and "levels" in fields else COLUMN_TYPES[fields["kind"]]
 
 
 def _recast(fields: Mapping[str, Any], old: type, new: type) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a site tells the coordinator about its table: aggregates only."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.data.declared import Declared, Types, declared_type
-from fedcm_lightning.data.histograms import has_few_levels, may_be_codes
-from fedcm_lightning.data.labels import EXACT_INTEGERS, Level, as_level, in_order
+from fedcm_lightning.data.columns import COLUMN_TYPES, Declared, Parts
+from fedcm_lightning.data.declared import Types, declared_type
+from fedcm_lightning.data.histograms import are_codes, has_few_levels, may_be_codes
+from fedcm_lightning.data.labels import EXACT_INTEGERS, Level, as_level, in_order, level_key
 from fedcm_lightning.data.limits import MAX_LEVELS
-from fedcm_lightning.data.pictures import outline
 from fedcm_lightning.errors import DataError
 
 _IDENTIFIER_LEVELS = 20  # fewer distinct labels than this say nothing about whether they name rows
@@ -39,6 +40,7 @@ class ColumnSummary:
     ordered: bool = False  # `levels` are in the user's order
     colour: bool = False  # any of an image column's pictures
     side: int = 0  # and the longest side of any
+    type: str | None = None  # the name of its `ColumnType`, unless it holds plain labels or numbers
 
     @property
     def nonzero(self) -> int:
@@ -93,9 +95,13 @@ def refuse_identifier(cells: pd.Series, where: str) -> None:
 def _summarise(cells: pd.Series, declared: Declared) -> ColumnSummary:
     if cells.empty:
         return ColumnSummary(observed=0)
-    if declared.image:
-        colours, sides = zip(*map(outline, cells), strict=True)
-        return ColumnSummary(len(cells), colour=any(colours), side=max(sides))
+    recognised = (each.recognise(cells) for each in COLUMN_TYPES.values())
+    kind = declared.type or next(filter(None, recognised), None)
+    return COLUMN_TYPES[kind].summarise(cells, declared) if kind else summarise_values(cells, declared)
+
+
+def summarise_values(cells: pd.Series, declared: Declared) -> ColumnSummary:
+    """Of labels or numbers. Which of the two they are may show only when the sites' summaries meet."""
     categorical = isinstance(cells.dtype, pd.CategoricalDtype) and not declared.numeric
     ordered = categorical and bool(cells.cat.ordered)
     values = pd.Series(np.asarray(cells)).infer_objects()
@@ -156,3 +162,32 @@ def _beside_zero(values: np.ndarray, whole: bool) -> int:
         return int(max((values == 1).sum(), (values == -1).sum()))
     distinct, counts = np.unique(values[values != 0], return_counts=True)
     return int(counts[np.argsort(np.abs(distinct))[:2]].max()) - 1
+
+
+def observed_parts(summaries: Mapping[str, SiteSummary], name: str) -> Parts:
+    """Column `name` at the sites that have values for it."""
+    return {site: summary.columns[name] for site, summary in summaries.items() if summary.observed(name)}
+
+
+def pooled_counts(parts: Parts) -> dict[Level, int]:
+    """Counts over all sites, each level under its commonest spelling."""
+    # A site that holds both "Aa" and "aa" means them to differ.
+    exact = any(len(set(map(level_key, part.levels))) < len(part.levels) for part in parts.values())
+    spellings: dict[Level, Counter[Level]] = {}
+    for part in parts.values():
+        for level, count in zip(part.levels, part.counts, strict=True):
+            spellings.setdefault(level if exact else level_key(level), Counter())[level] += count
+    return {max(in_order(each), key=each.__getitem__): each.total() for each in spellings.values()}
+
+
+def counted_as_codes(parts: Parts) -> bool:
+    """Whether a column is whole numbers everywhere, and many codes at the sites that sent counts."""
+    if not all(part.whole for part in parts.values()) or not any(part.levels for part in parts.values()):
+        return False
+    histogram = pooled_histogram(parts)
+    return are_codes(*histogram) and not has_few_levels(*histogram)
+
+
+def pooled_histogram(parts: Parts) -> tuple[np.ndarray, np.ndarray]:
+    values, counts = np.array(sorted(pooled_counts(parts).items()), dtype=np.float64).T
+    return values, counts

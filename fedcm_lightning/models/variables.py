@@ -8,13 +8,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedcm_lightning.data import Column, Discrete, Numeric
+from fedcm_lightning.data import ColumnType, Discrete, Numeric
 from fedcm_lightning.models.heads import Categorical, Mixture, constant
 
 Codes = dict[str, Tensor]
@@ -139,12 +139,12 @@ Variables = Mapping[str, Variable]
 
 
 def variables_of(
-    schema: Mapping[str, Column], shares: Mapping[str, Sequence[float]], components: int
+    schema: Mapping[str, ColumnType], shares: Mapping[str, Sequence[float]], components: int
 ) -> dict[str, Variable]:
     return {
         name: DiscreteVariable(column, tuple(shares[name]))
         if isinstance(column, Discrete)
-        else NumericVariable(column, components)
+        else NumericVariable(cast(Numeric, column), components)
         for name, column in schema.items()
     }
 

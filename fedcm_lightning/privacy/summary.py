@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from fedcm_lightning.data import Discrete, SiteSummary
-from fedcm_lightning.data.declared import Declared, Types, declared_type
+from fedcm_lightning.data.columns import Declared
+from fedcm_lightning.data.declared import Types, declared_type
 from fedcm_lightning.data.labels import listing
 from fedcm_lightning.data.summary import ColumnSummary
 from fedcm_lightning.errors import ConfigError

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcm_lightning.data import Column, Discrete, Numeric, Schema
+from fedcm_lightning.data import ColumnType, Discrete, Numeric, Schema
 from fedcm_lightning.errors import QueryError, closest
 from fedcm_lightning.federation.study import Study
 from fedcm_lightning.queries.expectation import Question
@@ -33,7 +33,7 @@ class Asked:
         return max(worth) - min(worth) if worth else high - low
 
 
-def column_of(study: Study, name: str) -> Column:
+def column_of(study: Study, name: str) -> ColumnType:
     if name in study.schema:
         return study.schema[name]
     if name in study.graph.nodes:
@@ -82,13 +82,13 @@ def _setting(treatments: Sequence[str], values: Any) -> Setting:
     return dict(zip(treatments, values if isinstance(values, list | tuple) else [values], strict=True))
 
 
-def _two_levels(column: Column) -> Sequence[Any]:
+def _two_levels(column: ColumnType) -> Sequence[Any]:
     if isinstance(column, Discrete) and len(column.levels) == 2:
         return column.levels
     raise QueryError(f'"{column.name}" is {column.describe()}, so say which two values to compare: values=[a,b].')
 
 
-def default_doses(column: Column) -> list[Any]:
+def default_doses(column: ColumnType) -> list[Any]:
     """Every level, or an even grid over the bulk of the values."""
     if isinstance(column, Discrete):
         return list(column.levels)
@@ -110,6 +110,7 @@ def ask(
     encoded = tuple(encode_setting(study, each, "values") for each in settings)
     if isinstance(column, Discrete):
         return Asked(Question(treatments, outcome, condition, worth=_worth(column, level)), encoded, 1.0, 0.0)
+    assert isinstance(column, Numeric)
     if level is not None:
         raise QueryError(f'level= picks a level of a categorical outcome, and "{outcome}" is {column.describe()}.')
     return Asked(

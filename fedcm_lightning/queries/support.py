@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-import pandas as pd
 from torch import Tensor
 
-from fedcm_lightning.data import Column, Numeric, Schema
+from fedcm_lightning.data import Schema
 from fedcm_lightning.errors import QueryError
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.variables import DiscreteVariable, Variables
@@ -19,16 +17,7 @@ FEW_ROWS = 10
 
 def spell(schema: Schema, setting: Mapping[str, float]) -> str:
     """An encoded setting in the user's own labels and units."""
-    return ", ".join(f"{name} = {_as_typed(schema[name], code)}" for name, code in setting.items())
-
-
-def _as_typed(column: Column, code: float) -> object:
-    """Encoding rounds a number, so this is the shortest one that has the same code."""
-    value = column.decode(np.array([code], dtype=np.float32)).iloc[0]
-    if not isinstance(column, Numeric) or column.integer:
-        return f"{value:.6g}" if isinstance(value, float) else value
-    rounded = pd.Series([round(float(value), places) + 0.0 for places in range(-20, 30)])
-    return f"{next(iter(rounded[column.encode(rounded) == np.float32(code)]), value):.8g}"
+    return ", ".join(f"{name} = {schema[name].spell(code)}" for name, code in setting.items())
 
 
 def near(rows: Rows, variables: Variables, setting: Mapping[str, float], reach: float = NEAR) -> Tensor:

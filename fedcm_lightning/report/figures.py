@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fedcm_lightning.data import Column, Discrete, Numeric
+from fedcm_lightning.data import ColumnType, Discrete, Numeric
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.queries.comparison import Comparison
 from fedcm_lightning.report.style import BLUE, GREY, INK, ORANGE, PALE, WIDTH, panels, short
@@ -32,13 +32,13 @@ def training_curves(history: Sequence[Record]) -> Figure:
     return figure
 
 
-def distributions(columns: Sequence[Column], comparisons: Mapping[str, Comparison], rows: Tensor) -> Figure:
+def distributions(columns: Sequence[ColumnType], comparisons: Mapping[str, Comparison], rows: Tensor) -> Figure:
     """Each site's shares of each bin, mixed by the sites' `rows`."""
     figure, grid = panels(len(columns), across=4 if len(columns) > 6 else 3)
     for axes, column in zip(grid, columns, strict=True):
         if isinstance(column, Discrete):
             _levels(axes, column, comparisons[column.name], rows)
-        else:
+        elif isinstance(column, Numeric):
             _numbers(axes, column, comparisons[column.name], rows)
         axes.set_title(short(column.name))
     return figure

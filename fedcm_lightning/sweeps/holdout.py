@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedcm_lightning.data import Discrete, Numeric
+from fedcm_lightning.data import Numeric
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.federation.study import Study
 from fedcm_lightning.models.dcm import DCM
@@ -65,12 +65,7 @@ def held_out_loss(trained: Trained, held: Mapping[str, pd.DataFrame]) -> float:
 
 def _encode(study: Study, table: pd.DataFrame) -> torch.Tensor:
     """`(1, 1, columns, rows)`. A level that no training row has counts as a missing cell."""
-    known = table.copy()
-    for name, column in study.schema.items():
-        if isinstance(column, Discrete) and name in table:
-            unseen = [value for value in table[name].dropna().unique() if column.index(value) is None]
-            known[name] = table[name].astype(object).mask(table[name].isin(unseen))
-    return torch.from_numpy(study.schema.encode(known)).T[None, None]
+    return torch.from_numpy(study.schema.encode(study.schema.without_unknown(table))).T[None, None]
 
 
 def _log_likelihood(study: Study, dcm: DCM, values: torch.Tensor) -> float:
