@@ -14,9 +14,9 @@ import numpy as np
 import pandas as pd
 
 import fedcm_lightning as fedcm
+from fedcm_lightning.checks import diagnose
 from fedcm_lightning.data.synthetic import DiscreteSCM, front_door_example
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.queries.diagnostics import diagnose
 
 Random = np.random.Generator
 Draw = Callable[[Random, int, int], pd.DataFrame]  # a site's table from its rows and its position

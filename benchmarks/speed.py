@@ -25,8 +25,8 @@ from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM, front_door_ex
 from fedcm_lightning.models.pair import Losses, Pair
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.training.loggers import open_loggers
-from fedcm_lightning.training.simulation import Trained, simulate
 from fedcm_lightning.training.stages import Batches, Stages
+from fedcm_lightning.training.trained import Trained, simulate
 
 BASE = {"rows": 1000, "sites": 3, "variables": 4}
 WANDB = ["logger=wandb", "logger.offline=true"]
@@ -62,7 +62,7 @@ def prepare(table: pd.DataFrame, graph: str, sites: int, overrides: Sequence[str
 def train(prepared: pipeline.Prepared, stages: Callable[..., Stages], *arguments: Any) -> Trained:
     settings = prepared.settings
     return simulate(
-        prepared.study, prepared.source.tables, settings, stages(settings.trainer, settings.seed, *arguments)
+        prepared.agreement, prepared.source.tables, settings, stages(settings.trainer, settings.seed, *arguments)
     )
 
 

@@ -4,6 +4,7 @@ defaults:
   - quiet_hydra
 
 run: ???              # the run folder
+allow: []             # the classes of your own that the run may import: [mine.Net]
 site: null            # one site; by default all, mixed by row count
 out: null             # .json for an effect; .csv, .tsv or .parquet for a curve or samples
 report: null          # .html: the run's report, with this effect in it

@@ -6,4 +6,5 @@ defaults:
   - quiet_hydra
 
 kit: .        # this site's kit
+callbacks: null  # Lightning callbacks for the stages that run at this site
 report: true  # write report.html into each run folder

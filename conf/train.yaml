@@ -27,6 +27,7 @@ query:              # an effect to print, log and report after training
   treatment: null
   outcome: null
   values: null
+  given: null
   level: null
   outcome_range: null
 
@@ -34,8 +35,10 @@ federation:
   engine: simulation  # or flare: each site in its own process, as in a deployment
   share: all          # the variables whose mechanisms are shared: a list, all, or [] for no federation
   accept_offer: false # go on with the minimal superset when `share` splits a c-component
-  algorithm: fedavg   # or fedprox
+  algorithm: fedavg   # or fedprox, or fedopt
   proximal: 0.1       # fedprox only: the pull toward the last average
+  server_lr: 1.0      # fedopt only: the coordinator's step along the sites' mean change
+  server_momentum: 0.5
   tuning_rounds: 40   # rounds that choose each proxy's flexibility on held-out rows
   rounds: 40          # rounds that fit the proxies and their bootstrap replicas
   local_steps: 5
@@ -47,6 +50,16 @@ model:
   hidden: [32]        # the layers of each generator's perceptron
   components: 3       # normals in the mixture of a numeric column
   latent_classes: 16  # classes of a hidden confounder; confounders that overlap share them out
+  mechanisms: null    # by column, another mechanism than the default: {Y: flow}
+  networks: null      # by column, your own torch module: {Y: {_target_: mine.Net}}; see docs/extending.md
+
+optimizer:            # of the proxies: a torch optimiser and its arguments; null is Adam
+  _target_: null
+
+scheduler:            # a torch scheduler of its rate, stepped once a round; null falls to zero along a cosine
+  _target_: null
+
+callbacks: null       # Lightning callbacks by name: {stop: {_target_: mine.Callback}}
 
 latents:              # fitting confounded components to the proxies by likelihood
   steps: 400

@@ -7,20 +7,21 @@ from fedcm_lightning.errors import FedcmError, FedcmWarning
 
 if TYPE_CHECKING:
     from fedcm_lightning.graph import identify
+    from fedcm_lightning.loading import load
     from fedcm_lightning.pipeline import fit
     from fedcm_lightning.queries.answers import Effect
-    from fedcm_lightning.queries.run import Run, load
     from fedcm_lightning.report.standalone import write_report
+    from fedcm_lightning.run import Run
 
 __all__ = ["Effect", "FedcmError", "FedcmWarning", "Run", "fit", "identify", "load", "write_report"]
 
 # Importing torch and Lightning takes seconds, which `--help`, `identify` and discovery shouldn't pay.
 _HOMES = {
     "Effect": "queries.answers",
-    "Run": "queries.run",
+    "Run": "run",
     "fit": "pipeline",
     "identify": "graph",
-    "load": "queries.run",
+    "load": "loading",
     "write_report": "report.standalone",
 }
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,7 +27,7 @@ def compose_config(overrides: Sequence[str]) -> Config:
     callers.clear()
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
-            return plain(compose("train", list(overrides)))
+            return plain(compose("train", list(overrides)), "train")
     except HydraException as error:
         raise ConfigError(explained(error)) from error
     finally:
@@ -62,10 +63,26 @@ def _leaves(content: Any, key: str) -> list[str]:
     return [leaf for name, each in content.items() for leaf in _leaves(each, f"{key}.{name}".lstrip("."))]
 
 
-def plain(config: DictConfig) -> Config:
+def plain(config: DictConfig, command: str) -> Config:
+    """The resolved config of `command`. A top-level key must be the command's own, or be read by an interpolation."""
+    unresolved, known = str(OmegaConf.to_container(config)), _top_level_keys(command)
+    for key in map(str, config):
+        if key not in known and not re.search(rf"\$\{{[^}}]*\b{re.escape(key)}\b", unresolved):
+            raise ConfigError(f'Nothing reads the setting "{key}"{closest(key, known)}. Remove it.')
     try:
         return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except MissingMandatoryValue as error:
         raise ConfigError(f"Set {error.full_key}, as in {error.full_key}=VALUE.") from error
     except OmegaConfBaseException as error:
         raise ConfigError(str(error)) from error
+
+
+@cache
+def _top_level_keys(command: str) -> frozenset[str]:
+    """`figure` is the plot of an experiment, and `slurm_gpus` is read by that launcher."""
+    content = yaml.safe_load((CONF / f"{command}.yaml").read_text(encoding="utf-8"))
+    defaults = content.pop("defaults")
+    if "train" in defaults:
+        return _top_level_keys("train")
+    groups = {name for entry in defaults if isinstance(entry, dict) for name, choice in entry.items() if choice}
+    return frozenset({*content, *groups, *(("figure", "slurm_gpus") if command == "train" else ())})

@@ -57,3 +57,13 @@ def closest(name: object, known: Iterable[object]) -> str:
     spellings = {str(each).casefold(): each for each in known}
     matches = get_close_matches(str(name).casefold(), spellings, n=1, cutoff=0.5)
     return f' (closest: "{spellings[matches[0]]}")' if matches else ""
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """Names for a warning.
+
+    >>> some("ABCD", most=2)
+    '"A", "B" and 2 more'
+    """
+    quoted = [f'"{name}"' for name in dict.fromkeys(names)]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")

@@ -3,26 +3,24 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
+from lightning.pytorch.loggers import Logger
+
 from fedcm_lightning.errors import ConfigError, FedcmWarning
-from fedcm_lightning.federation.study import Study
-from fedcm_lightning.graph import identify
-from fedcm_lightning.queries import questions
 from fedcm_lightning.queries.answers import Effect
-from fedcm_lightning.queries.diagnostics import diagnose
-from fedcm_lightning.queries.run import Run
 from fedcm_lightning.report import publish
+from fedcm_lightning.run import Run
 from fedcm_lightning.settings import Config, Settings
+from fedcm_lightning.storage import format as storage
+from fedcm_lightning.storage.folder import claim, has_checkpoints, subfolders
 from fedcm_lightning.threads import one_thread
-from fedcm_lightning.training import storage
-from fedcm_lightning.training.agreement import Say
-from fedcm_lightning.training.folder import claim, subfolders
-from fedcm_lightning.training.loggers import open_loggers, upload_model, wants_artifact
-from fedcm_lightning.training.simulation import Trained
+from fedcm_lightning.training.loggers import open_loggers, upload_model, user_callbacks, wants
 from fedcm_lightning.training.stages import Stages
+from fedcm_lightning.training.trained import Trained
 
 Work = Callable[[Stages], tuple[Trained, list[str]]]  # trains, and gives the run's warnings too
 Score = Callable[[Trained, Effect | None], Mapping[str, float]]
@@ -30,60 +28,55 @@ Score = Callable[[Trained, Effect | None], Mapping[str, float]]
 
 @one_thread()
 def record(
-    config: Config, settings: Settings, fingerprint: Mapping[str, str], work: Work, say: Say, score: Score | None = None
+    config: Config,
+    settings: Settings,
+    fingerprint: Mapping[str, str],
+    work: Work,
+    say: Callable[[str], None],
+    score: Score | None = None,
 ) -> tuple[Run, Effect | None]:
-    """Do the `work`, write the run folder if the config names one, and answer the config's query if it has one."""
-    folder = None if config["output_dir"] is None else Path(str(config["output_dir"]))
-    if wants_artifact(config) and folder is None:
+    """Do the `work`, write the run folder if the settings name one, and answer their query if they have one."""
+    folder = None if settings.output_dir is None else Path(settings.output_dir)
+    if wants(settings, "artifact") and folder is None:
         raise ConfigError("logger.artifact=true uploads files of the run folder. Set output_dir too.")
     with ExitStack() as logging:
         with ExitStack() as writing:
-            checkpoints = folder and writing.enter_context(claim(folder, config["overwrite"], fingerprint))
-            if checkpoints and any(checkpoints.glob("*.pt")):
+            checkpoints = folder and writing.enter_context(claim(folder, settings.overwrite, fingerprint))
+            if checkpoints and has_checkpoints(checkpoints):
                 say(f"Resuming the unfinished run in {folder}.")
-            if settings.privacy.epsilon is not None:  # a second try has other noise, so nothing carries over
+            if settings.private:  # a second try has other noise, so nothing carries over
                 checkpoints = None
-            loggers = logging.enter_context(open_loggers(config, folder))
-            trained, notes = work(Stages(settings.trainer, settings.seed, loggers, checkpoints))
+            loggers = logging.enter_context(open_loggers(settings, config, folder))
+            trained, notes = work(stages_for(settings, loggers, checkpoints))
             config = config | trained.settings.model_dump(include={"federation", "intervals"})
-            run = Run(trained, config, list(dict.fromkeys([*notes, *diagnose(trained)])))
+            run = Run(trained, config, list(dict.fromkeys(notes)))
             if folder:
                 storage.write(trained, config, run.warnings, folder)
-        query = query_of(config)
-        with warnings.catch_warnings(action="ignore", category=FedcmWarning):
-            effect = run.effect(**query) if query else None
-        if score and (scores := score(trained, effect)):
-            for logger in loggers:
-                logger.log_metrics(dict(scores), step=len(trained.history))
-        if folder and wants_artifact(config):
+        effect = answer(run, settings)
+        for logger in loggers if score and (scores := score(trained, effect)) else ():
+            logger.log_metrics(dict(scores), step=len(trained.history))
+        if folder and wants(settings, "artifact"):
             upload_model(folder, loggers)
-        page = folder / "report.html" if folder and config["report"] else None
-        pages = site_pages(trained, folder) if folder and page else None
-        upload_real = config["logger"].get("real_images") is True
-        publish(trained, run.warnings, [effect] if effect else [], page, loggers, pages, upload_real)
+        report(run, settings, effect, loggers)
     return run, effect
 
 
-def site_pages(trained: Trained, folder: Path) -> dict[str, Path]:
+def stages_for(settings: Settings, loggers: Sequence[Logger], checkpoints: Path | None) -> Stages:
+    folder = None if settings.output_dir is None else Path(settings.output_dir)
+    return Stages(settings.trainer, settings.seed, loggers, checkpoints, partial(user_callbacks, settings), folder)
+
+
+def answer(run: Run, settings: Settings) -> Effect | None:
+    with warnings.catch_warnings(action="ignore", category=FedcmWarning):
+        return run.effect(**settings.question.arguments) if settings.question else None
+
+
+def report(run: Run, settings: Settings, effect: Effect | None, loggers: Sequence[Logger] = ()) -> None:
     """A page with real pictures lies with its site's rows."""
-    homes = subfolders(trained.sites) if trained.images.models else {}
-    return {site: folder / "sites" / home / "report.html" for site, home in homes.items()}
-
-
-def query_of(config: Config) -> Config | None:
-    """The arguments of the effect to report after training: the user's, or else the dataset's own."""
-    query = config["query"]
-    if (query["treatment"] is None) != (query["outcome"] is None):
-        raise ConfigError("Set both query.treatment and query.outcome, or neither.")
-    return query if query["treatment"] is not None else config["dataset"].get("question")
-
-
-def check_query(config: Config, study: Study) -> None:
-    if query := query_of(config):
-        treatments = questions.treatment_names(study, query["treatment"])
-        settings = questions.contrast(study.schema, treatments, query.get("values"))
-        questions.ask(study, settings, str(query["outcome"]), None, query.get("level"), query.get("outcome_range"))
-        identify(study.graph, treatments, str(query["outcome"]))
+    page = Path(settings.output_dir) / "report.html" if settings.output_dir and settings.report else None
+    homes = subfolders(run.sites) if run._agreement.schema.images and hasattr(run, "_trained") else {}
+    pages = {site: page.parent / "sites" / home / page.name for site, home in homes.items()} if page else None
+    publish(run, [effect] if effect else [], page, loggers, pages, wants(settings, "real_images"))
 
 
 def digest(content: object) -> str:

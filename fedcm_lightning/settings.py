@@ -1,6 +1,6 @@
 """The typed settings that Hydra's config becomes. Their defaults and meanings stand in `conf/`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -11,10 +11,14 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    field_validator,
+    model_serializer,
     model_validator,
 )
 
-from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.errors import ConfigError, closest
+
+MOST_HELD_OUT = 0.9
 
 Config = dict[str, Any]
 Widths = Annotated[list[Annotated[int, Field(gt=0, le=4096)]], Field(min_length=1)]
@@ -22,6 +26,20 @@ Widths = Annotated[list[Annotated[int, Field(gt=0, le=4096)]], Field(min_length=
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Target(Section, extra="allow"):
+    """A class and its arguments, as Hydra spells them. Without a class, ours is meant."""
+
+    target: str | None = Field(alias="_target_")
+
+    @property
+    def arguments(self) -> Config:
+        return dict(self.model_extra or {})
+
+    @model_serializer
+    def _spelt(self) -> Config:
+        return {"_target_": self.target} | self.arguments
 
 
 class Objective(Section):
@@ -47,8 +65,10 @@ class Federation(Section):
     engine: Literal["simulation", "flare"]
     share: str | list[str]
     accept_offer: bool
-    algorithm: Literal["fedavg", "fedprox"]
+    algorithm: str
     proximal: NonNegativeFloat
+    server_lr: PositiveFloat
+    server_momentum: Annotated[float, Field(ge=0, lt=1)]
     tuning_rounds: NonNegativeInt
     rounds: PositiveInt
     local_steps: PositiveInt
@@ -61,6 +81,8 @@ class Model(Section):
     hidden: Widths
     components: Annotated[int, Field(gt=0, le=32)]
     latent_classes: Annotated[int, Field(ge=2, le=256)]
+    mechanisms: dict[str, str] | None
+    networks: dict[str, Target] | None
 
 
 class Latents(Section):
@@ -93,13 +115,13 @@ class Intervals(Section):
 class ImageNetwork(Section):
     rounds: PositiveInt
     lr: PositiveFloat
-    network: Config
+    network: Target
 
 
 class ImageCritic(Section):
     weight: NonNegativeFloat
     lr: PositiveFloat
-    network: Config
+    network: Target
 
 
 class ImageStyles(ImageNetwork):
@@ -121,8 +143,14 @@ class Images(Section):
 class Hardware(Section):
     accelerator: Literal["cpu", "gpu"]
     device: NonNegativeInt
+    precision: Literal["32-true", "bf16-mixed"] = "32-true"  # as it was for a file that has no such key
     progress_bar: bool
     checkpoint_seconds: NonNegativeFloat
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _in_lightnings_short_spelling(cls, stated: object) -> object:
+        return {"32": "32-true", "bf16": "bf16-mixed"}.get(str(stated), stated)
 
 
 class Privacy(Section):
@@ -139,27 +167,129 @@ class Deployment(Section):
     give_up: PositiveFloat
 
 
-class Settings(Section):
-    """Everything that training needs to know besides the graph and the tables."""
+class Query(Section):
+    """The arguments of `Run.effect`."""
+
+    treatment: str | list[str] | None = None
+    outcome: str | None = None
+    values: Any = None
+    given: Config | None = None
+    level: Any = None
+    outcome_range: Any = None
+
+    @property
+    def arguments(self) -> Config:
+        return self.model_dump(exclude_none=True)
+
+
+class Graph(Section):
+    edges: str | None = None
+    path: str | None = None
+    discover: bool = False
+    columns: list[str] | None = None
+
+
+class Dataset(Section, extra="allow"):
+    """The other keys are those of `data.TableSettings`, and those of a built-in data set."""
+
+    name: str = "csv"
+    path: str | None = None
+    types: Any = None
+    noise_variance: Any
+    question: Query | None = None
+
+
+class Inputs(Section):
+    """The keys that discovery and training have in common."""
 
     seed: Annotated[int, Field(ge=0, lt=2**63)]
+    graph: Graph
+    dataset: Dataset
+    anchored: Config
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """Top-level keys that are no field are for the command to check."""
+        try:
+            return cls.model_validate({name: config[name] for name in cls.model_fields if name in config})
+        except ValidationError as error:
+            raise ConfigError(_fault(error, cls)) from error
+
+
+class Settings(Inputs):
+    """Everything that a study needs to know besides the tables."""
+
+    TRAINING: ClassVar[set[str]] = {
+        *("seed", "holdout", "objective", "federation", "model", "optimizer", "scheduler"),
+        *("latents", "critics", "stopping", "intervals", "privacy", "images"),
+    }  # the keys that decide the model, which all parties of a study have in common
+
+    output_dir: str | None
+    overwrite: bool
+    check_only: bool
+    report: bool
+    holdout: Any
+    query: Query
     objective: Objective
     federation: Federation
     model: Model
+    optimizer: Target
+    scheduler: Target
     latents: Latents
     critics: Critics
+    stopping: Stopping
     intervals: Intervals
     privacy: Privacy
     deployment: Deployment
     trainer: Hardware
-    images: Images | None = None
-    stopping: Stopping | None = None
+    images: Images
+    logger: Config
+    callbacks: dict[str, Config | None] | None
 
-    @classmethod
-    def of(cls, config: Config) -> "Settings":
-        try:
-            return cls.model_validate({name: config[name] for name in cls.model_fields if name in config})
-        except ValidationError as error:
-            fault = error.errors()[0]
-            key, reason = ".".join(map(str, fault["loc"][:2])), fault["msg"].removeprefix("Value error, ")
-            raise ConfigError(f"{key}={fault['input']!r} can't be used: {reason}.") from error
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not isinstance(self.holdout, int | float) or not 0 <= self.holdout <= MOST_HELD_OUT:
+            raise ConfigError(
+                f"holdout={self.holdout!r} can't be used: it is a share of each site's rows, from 0 to {MOST_HELD_OUT}."
+            )
+        if (self.query.treatment is None or self.query.outcome is None) and self.query.arguments:
+            raise ConfigError("Set both query.treatment and query.outcome, or no key of query.")
+        return self
+
+    @property
+    def private(self) -> bool:
+        return self.privacy.epsilon is not None
+
+    @property
+    def classes(self) -> list[str | None]:
+        """Those that training imports at a site."""
+        images = (self.images.encoder, self.images.generator, self.images.critic, self.images.styles)
+        named = [
+            *(self.model.networks or {}).values(),
+            *(each.network for each in images),
+            self.optimizer,
+            self.scheduler,
+        ]
+        return [each.target for each in named]
+
+    @property
+    def question(self) -> Query | None:
+        """The effect to report after training: the user's, or else the dataset's own."""
+        return self.query if self.query.arguments else self.dataset.question
+
+
+def _fault(error: ValidationError, model: Any) -> str:
+    fault = error.errors()[0]
+    key, place = ".".join(map(str, fault["loc"])), fault["loc"]
+    if fault["type"] == "missing":
+        return f'The config has no "{key}". Add it to your config file, or start that from a packaged one\'s defaults.'
+    if fault["type"] == "extra_forbidden":
+        for name in place[:-1]:
+            model = (
+                getattr(model.model_fields.get(name), "annotation", Section)
+                if hasattr(model, "model_fields")
+                else Section
+            )
+        return f'Nothing reads the setting "{key}"{closest(place[-1], getattr(model, "model_fields", ()))}. Remove it.'
+    reason = fault["msg"].removeprefix("Value error, ")
+    return f"{'.'.join(map(str, place[:2]))}={fault['input']!r} can't be used: {reason}."

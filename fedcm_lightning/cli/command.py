@@ -33,7 +33,7 @@ def command(config_name: str) -> Callable[[Task], Callable[[], None]]:
             try:
                 with warnings.catch_warnings():
                     warnings.showwarning = lambda message, *_, **__: warn([str(message)])
-                    return task(plain(config))
+                    return task(plain(config, config_name))
             except FedcmError as error:
                 _fail(str(error))
             except OSError as error:

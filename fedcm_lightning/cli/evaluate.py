@@ -12,7 +12,7 @@ from fedcm_lightning.settings import Config
 if TYPE_CHECKING:
     import pandas as pd
 
-    from fedcm_lightning.queries.run import Run
+    from fedcm_lightning.run import Run
 
 TABLES = (".csv", ".tsv", ".parquet")
 _EFFECT_KEYS = ("treatment", "outcome", "values", "given", "level", "outcome_range")
@@ -29,10 +29,10 @@ def main(config: Config) -> None:
     page, effects = new_file(config, (".html",), key="report"), []
 
     from fedcm_lightning.data import write_table
-    from fedcm_lightning.queries.run import load
+    from fedcm_lightning.loading import load
     from fedcm_lightning.report.standalone import write_report
 
-    run = load(str(config["run"]))
+    run = load(str(config["run"]), config["allow"] or ())
     images = [name for name, kind in run.types.items() if samples and kind.startswith("image")]
     folder = out.with_name(f"{out.stem}_pictures") if out and images else None
     if folder and folder.exists() and not config["overwrite"]:
@@ -67,7 +67,7 @@ def _samples(run: "Run", config: Config) -> "pd.DataFrame":
 def _picture_cells(table: "pd.DataFrame", images: list[str], folder: Path | None) -> dict[str, list[str] | str]:
     """The path of each picture, once it is written into `folder`."""
     from fedcm_lightning.data.pictures import write_pictures
-    from fedcm_lightning.training.folder import subfolders
+    from fedcm_lightning.storage.folder import subfolders
 
     return {
         name: write_pictures(table[name], folder / safe, folder.parent) if folder else "(a picture)"

@@ -8,8 +8,8 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 
 from fedcm_lightning.settings import Config
+from fedcm_lightning.storage.folder import MANIFEST
 from fedcm_lightning.sweeps.jobs import RECORD, Figure, Job, read_jobs, tracked
-from fedcm_lightning.training.folder import MANIFEST
 
 SEARCH_HOLDOUT = 0.2  # a search needs a score, so it never goes without held-out rows
 
@@ -22,13 +22,13 @@ def sweep_job(config: Config) -> Iterator[None]:
     stated = _stated()
     if "optuna" in hydra.sweeper["_target_"]:
         config["holdout"] = config["holdout"] or SEARCH_HOLDOUT
-    if config["logger"]["name"] == "wandb":
-        config["logger"]["group"] = config["logger"]["group"] or _sweep_name(Path(hydra.sweep.dir))
+    if config["logger"].get("name") == "wandb":
+        config["logger"]["group"] = config["logger"].get("group") or _sweep_name(Path(hydra.sweep.dir))
     with ExitStack() as stack:
         if config["overwrite"] or not (folder / MANIFEST).exists():  # a finished run keeps its record
             figure, federated = Figure.of(config.get("figure")), bool(config["federation"]["share"])
             stack.enter_context(tracked(Job(settings=stated, figure=figure, federated=federated), folder))
-        if (hardware := config["trainer"])["accelerator"] == "gpu":
+        if (hardware := config["trainer"]).get("accelerator") == "gpu":
             from fedcm_lightning.sweeps.devices import free_gpu
 
             wanted = hardware["device"] if hardware["device"] or "trainer.device" in stated else None

@@ -13,7 +13,10 @@ def main(config: Config) -> None:
     require_flare()
     from fedcm_lightning.deployment.launching import launch
 
-    warn(launch(config | {"output_dir": run_folder(config)}, partial(print, flush=True)))
+    notes, effect = launch(config | {"output_dir": run_folder(config)}, partial(print, flush=True))
+    warn(dict.fromkeys([*notes, *(effect.warnings if effect else ())]))
+    if effect:
+        print(f"\n{effect}")
 
 
 if __name__ == "__main__":

@@ -19,10 +19,12 @@ def main(config: Config) -> None:
     kit.reaches_coordinator()  # a kit of another consortium is refused before the slow imports
 
     from fedcm_lightning.deployment.site import Site
+    from fedcm_lightning.training.loggers import require_usable
     from fedcm_lightning.training.stages import find_device
 
     (name,), own = kit.sites, compose_config(["dataset=csv"]) | config
-    find_device(Settings.of(own).trainer)
+    find_device((settings := Settings.of(own)).trainer)
+    require_usable(settings)
     with suppress(KeyboardInterrupt):
         serve_site(kit, Site(name, kit.folder, own, say).answer, say)
 

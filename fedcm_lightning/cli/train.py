@@ -2,8 +2,9 @@
 
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hydra.core.hydra_config import HydraConfig
 
@@ -23,7 +24,7 @@ def main(config: Config) -> float | None:
         return _train(config)
     config["output_dir"] = run_folder(config)
     if not config["overwrite"] and finished_before(folder := Path(config["output_dir"])):
-        from fedcm_lightning.sweeps.holdout import LOSS
+        from fedcm_lightning.checks.holdout import LOSS
         from fedcm_lightning.sweeps.summary import logged_results
 
         print(f"{folder} has finished before, and is left as it is. overwrite=true trains it again.")
@@ -34,28 +35,28 @@ def main(config: Config) -> float | None:
 
 def _train(config: Config) -> float | None:
     from fedcm_lightning import pipeline
-    from fedcm_lightning.recording import query_of
-    from fedcm_lightning.sweeps.holdout import LOSS
+    from fedcm_lightning.checks.holdout import LOSS
 
     try:
         prepared = pipeline.prepare(config, say=print)
     except DataError as error:
-        if config["dataset"]["name"] != "csv" or _chose_a_graph():
+        if config["dataset"].get("name") != "csv" or _chose_a_graph():
             raise
         raise DataError(
             f"{error} No graph was chosen, so it is the example's: add graph=file graph.path=FILE, or graph=discovered."
         ) from error
     if config["check_only"]:
         return None
-    prepared.config["output_dir"] = folder = config["output_dir"] if in_sweep() else run_folder(config)
-    scores: dict[str, float] = {}
-    run, effect = pipeline.train(prepared, print, scores.update)
+    folder = config["output_dir"] if in_sweep() else run_folder(config)
+    settings = prepared.settings.model_copy(update={"output_dir": folder})
+    prepared = replace(prepared, config=prepared.config | {"output_dir": folder}, settings=settings)
+    run, effect, scores = pipeline.train(prepared, print)
     warn(dict.fromkeys([*run.warnings, *(effect.warnings if effect else ())]))
     if effect:
         print(f"\n{effect}")
     if "truth/effect" in scores:
         print(f"True effect: {scores['truth/effect']:.4g}")
-        _print_association(prepared, query_of(config) or {})
+        _print_association(prepared)
     if LOSS in scores:
         print(f"\nHeld-out loss: {scores[LOSS]:.5g} nats a row")
     print(f"\nThe run is in {folder}")
@@ -83,17 +84,15 @@ def run_folder(config: Config) -> str:
     return str(Path("runs") / Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir="runs")).name)
 
 
-def _print_association(prepared: "Prepared", query: Config) -> None:
+def _print_association(prepared: "Prepared") -> None:
     """What a plain comparison of the rows would have said."""
-    import pandas as pd
-
-    treatment, outcome = query["treatment"], query["outcome"]
-    before, after = query.get("values") or (0, 1)
-    means = (
-        pd.concat(prepared.source.tables.values())[[treatment, outcome]]
-        .astype(float)
-        .groupby(treatment)[outcome]
-        .mean()
+    query = prepared.settings.question
+    assert query is not None
+    before, after = query.values or (0, 1)
+    tables = (each[[query.treatment, query.outcome]].astype(float) for each in prepared.source.tables.values())
+    sums = (
+        each.groupby(query.treatment)[query.outcome].agg(["sum", "count"]).reindex([before, after]) for each in tables
     )
-    if before in means.index and after in means.index:
-        print(f"Naive association: {means[after] - means[before]:.4g}")
+    total: Any = sum(each.fillna(0) for each in sums)
+    if total["count"].all():
+        print(f"Naive association: {(total['sum'] / total['count']).diff().iloc[1]:.4g}")

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from fedcm_lightning.deployment import require_flare
 from fedcm_lightning.errors import ConfigError, DeploymentError
-from fedcm_lightning.training.folder import subfolders
+from fedcm_lightning.storage.folder import subfolders
 
 COORDINATOR = "coordinator"
 POLICY = "policy.yaml"

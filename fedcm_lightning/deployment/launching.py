@@ -1,108 +1,148 @@
 """Running one study from the coordinator's machine."""
 
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import nullcontext
+from itertools import count
 from pathlib import Path
 
+import pandas as pd
 import yaml
-from tqdm.auto import tqdm
 
 from fedcm_lightning.data import TableSettings
-from fedcm_lightning.deployment.coordinator import Coordinator
-from fedcm_lightning.deployment.flare.line import FlareLine
-from fedcm_lightning.deployment.kits import Kit
+from fedcm_lightning.deployment import checkpoint
+from fedcm_lightning.deployment.launched import NO_ANSWERS, Connect, LaunchedRun, over_flare
 from fedcm_lightning.deployment.policy import READING
-from fedcm_lightning.deployment.roll import Answers, Roll
-from fedcm_lightning.errors import ConfigError, DeploymentError, RunFolderError
+from fedcm_lightning.deployment.remote import Remote
+from fedcm_lightning.errors import ConfigError, RunFolderError
+from fedcm_lightning.graph import PartialGraph
+from fedcm_lightning.planning import Say, checked_graph, settle
+from fedcm_lightning.privacy.summary import private_summary
+from fedcm_lightning.queries.answers import Effect
+from fedcm_lightning.recording import answer, report, stages_for
 from fedcm_lightning.settings import Config, Settings
-from fedcm_lightning.training.agreement import Say
-from fedcm_lightning.training.loggers import open_loggers, wants_artifact
-from fedcm_lightning.training.stages import Record, Stages
+from fedcm_lightning.sources import table_settings
+from fedcm_lightning.storage.folder import RESULT
+from fedcm_lightning.storage.format import graph_text, read_json, write_json
+from fedcm_lightning.study import Study
+from fedcm_lightning.threads import one_thread
+from fedcm_lightning.training.loggers import open_loggers, require_usable, wants
+from fedcm_lightning.training.stages import Stages
 
-CHECKPOINT = "coordinator.pt"
-_RESULT = "result.json"
+CHECKPOINTS, EFFECT = "checkpoints", "effect.json"
+_OURS = (
+    checkpoint.NAME,
+    RESULT,
+    CHECKPOINTS,
+    EFFECT,
+    "metrics.csv",
+    "graph.txt",
+    "config.yaml",
+    "schema.json",
+    "history.json",
+    "report.html",
+)
 
 
-def launch(config: Config, say: Say) -> list[str]:
-    """Run the study, or resume the one in `output_dir`, and give its warnings."""
+@one_thread()
+def launch(config: Config, say: Say, connect: Connect = over_flare) -> tuple[list[str], Effect | None]:
+    """Run the study, or resume the one in `output_dir`, and give its warnings and its answer."""
     settings, folder = Settings.of(config), Path(config["output_dir"])
-    _refuse_reading_settings(config)
-    if config["holdout"] or wants_artifact(config):
-        raise ConfigError("holdout and logger.artifact are for fedcm-train. Here, each site keeps its own model.")
-    if settings.deployment.kit is None:
-        raise ConfigError("Set deployment.kit to the coordinator's kit, the folder that fedcm-coordinator runs on.")
-    kit = Kit.open(settings.deployment.kit, coordinates=True)
-    with kit.used_by("fedcm-launch"), flare_roll(kit, settings, say) as roll:
-        _make_room(folder, config["overwrite"])
-        coordinator = Coordinator(config, roll, folder / CHECKPOINT, say)
-        if not kit.reaches_coordinator():
-            raise DeploymentError(f"Nothing answers at {kit.host}:{kit.port}. Start fedcm-coordinator kit={kit.folder}")
-        name = coordinator.progress.name
-        say(f"Study {name}. If it is cut short, repeat the command with output_dir={folder} to resume it.")
-        coordinator.agree()
-        if config["check_only"]:
-            return []
-        with open_loggers(config, folder) as loggers:
-            train(coordinator, Stages(settings.trainer, settings.seed, loggers))
-        say("The proxies are fitted. Each site now trains its causal model.")
-        answers = coordinator.finish()
-    notes = _write_record(folder, config, coordinator, answers)
-    say(f"{', '.join(answers.accepted)} finished: each has runs/{name} in its kit. The record is in {folder}")
-    return notes
+    _refuse_reading_settings(settings)
+    require_usable(settings)
+    if wants(settings, "artifact"):
+        raise ConfigError("logger.artifact is for fedcm-train. Here, each site keeps its own model.")
+    graph = checked_graph(settings)
+    with connect(settings, say) as roster:
+        _make_room(folder, settings.overwrite)
+        remote = Remote(settings, graph, roster, folder)
+        say(
+            f"Study {remote.checkpoint.name}. If it is cut short, repeat the command with output_dir={folder} to "
+            "resume it."
+        )
+        study = agreed_study(remote, graph, say)
+        if settings.check_only:
+            return [], None
+        with open_loggers(settings, config, folder) as loggers:
+            stages = stages_for(settings, loggers, folder / CHECKPOINTS)
+            notes = run_study(study, remote, stages)
+            _write_record(folder, config, study, remote, stages, notes)
+            say(
+                f"{', '.join(remote.sites)} finished: each has runs/{remote.checkpoint.name} in its kit. The record "
+                f"is in {folder}"
+            )
+            for logger in loggers if study.scores else ():
+                logger.log_metrics(study.scores, step=len(stages.history))
+            run, effect = LaunchedRun(folder, lambda settings, say: nullcontext(roster)), None
+            if settings.question and not remote.consenting("answers").sites:
+                notes = [*notes, NO_ANSWERS]
+            elif effect := answer(run, settings):
+                _write_effect(folder, effect)
+            report(run, settings, effect, loggers)
+    return notes, effect
 
 
-def train(coordinator: Coordinator, stages: Stages) -> None:
-    """The coordinator's rounds, into the log and onto a progress bar."""
-    with tqdm(unit=" rounds", leave=False, disable=None if stages.hardware.progress_bar else True) as bar:
-
-        def log(record: Record) -> None:
-            stages.log(record)
-            bar.set_description(record["stage"], refresh=False)
-            bar.update()
-
-        coordinator.train(log)
+def agreed_study(remote: Remote, graph: PartialGraph | None, say: Say) -> Study:
+    settings = remote.settings
+    if graph and settings.private:  # a mistake should show before the sites' budgets are charged
+        empty = private_summary(pd.DataFrame(columns=list(graph.all_columns)), settings.dataset.types, settings.privacy)
+        settle(settings, graph, {"": empty}, lambda text: None)
+    remote.offer()
+    (study := Study(remote, settings, graph, say)).agree()
+    return study
 
 
-@contextmanager
-def flare_roll(kit: Kit, settings: Settings, say: Say) -> Iterator[Roll]:
-    with ExitStack() as stack:
-        lines = {site: stack.enter_context(closing(FlareLine(kit.admin, name))) for site, name in kit.sites.items()}
-        yield stack.enter_context(closing(Roll(lines, settings.deployment, say)))
-
-
-def _write_record(folder: Path, config: Config, coordinator: Coordinator, finished: Answers[None]) -> list[str]:
-    progress = coordinator.progress
-    notes = progress.warnings + [
+def run_study(study: Study, remote: Remote, stages: Stages) -> list[str]:
+    """A checkpoint follows every round, since a round costs the sites' time."""
+    assert stages.checkpoints is not None
+    stages.checkpoints.mkdir(exist_ok=True)
+    stages.hardware = stages.hardware.model_copy(update={"checkpoint_seconds": 0})
+    study.run(stages)
+    remote.close(notes := [*study.notes, *remote.checkpoint.warnings])
+    assert remote.finished is not None
+    return notes + [
         f'Site "{site}" has not confirmed its run folder ({reason}). Repeat the command to hand it the proxies again.'
-        for site, reason in finished.missing.items()
+        for site, reason in remote.finished.missing.items()
     ]
-    result = {
-        "study": progress.name,
-        "finished": [*finished.accepted],
-        "warnings": notes,
-        "rounds": progress.attendance,
-    }
-    (folder / _RESULT).write_text(json.dumps(result, indent=1, ensure_ascii=False), encoding="utf-8")
+
+
+def _write_record(folder: Path, config: Config, study: Study, remote: Remote, stages: Stages, notes: list[str]) -> None:
+    kit = remote.settings.deployment.kit
+    config = config | remote.settings.model_dump(include={"federation", "intervals"})
+    config["deployment"] = config["deployment"] | {"kit": kit and str(Path(kit).expanduser().resolve())}
     (folder / "config.yaml").write_text(yaml.safe_dump(config, allow_unicode=True), encoding="utf-8")
-    (folder / "graph.txt").write_text(coordinator.study.partial.to_text(), encoding="utf-8")
-    return notes
+    (folder / "graph.txt").write_text(graph_text(remote.agreement, remote.settings), encoding="utf-8")
+    write_json(folder / "schema.json", remote.agreement.to_dict())
+    write_json(folder / "history.json", stages.history)
+    rounds = [*remote.checkpoint.attendance.values()]
+    result = {"study": remote.checkpoint.name, "finished": remote.sites, "warnings": notes, "scores": study.scores}
+    write_json(folder / RESULT, result | {"task": remote.task, "rounds": rounds})
 
 
-def _refuse_reading_settings(config: Config) -> None:
-    dataset, unset = config["dataset"], TableSettings()
-    if dataset["name"] != unset.name:
-        raise ConfigError(f"A launched study reads each site's own table, so it takes no dataset={dataset['name']}.")
+def _write_effect(folder: Path, effect: Effect) -> None:
+    """The answer to an earlier question moves aside."""
+    if (path := folder / EFFECT).exists() and read_json(path) != json.loads(json.dumps(effect.to_dict())):
+        path.rename(next(each for number in count(1) if not (each := folder / f"effect_{number}.json").exists()))
+    write_json(path, effect.to_dict())
+
+
+def _refuse_reading_settings(settings: Settings) -> None:
+    dataset, unset = table_settings(settings.dataset), TableSettings()
+    if dataset.name != unset.name:
+        raise ConfigError(f"A launched study reads each site's own table, so it takes no dataset={dataset.name}.")
     for key in (*READING, "site_column", "sites", "per_site"):
-        if dataset[key] != getattr(unset, key):
+        if getattr(dataset, key) != getattr(unset, key):
             raise ConfigError(f"dataset.{key} is each site's own choice. It goes in that site's policy.yaml.")
 
 
 def _make_room(folder: Path, overwrite: bool) -> None:
-    ours = [folder / name for name in (CHECKPOINT, _RESULT, "metrics.csv", "graph.txt", "config.yaml")]
-    if (taken := [each for each in ours if each.exists()]) and not (ours[0] in taken or ours[1] in taken or overwrite):
-        raise RunFolderError(f"A study would overwrite {taken[0]}. Choose another output_dir, or set overwrite=true.")
+    taken = [name for name in _OURS if (folder / name).exists()]
+    if taken and not (overwrite or {checkpoint.NAME, RESULT} & {*taken}):
+        raise RunFolderError(
+            f"A study would overwrite {folder / taken[0]}. Choose another output_dir, or set overwrite=true."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     if overwrite:
-        for each in ours[:2]:
-            each.unlink(missing_ok=True)
+        for each in (folder / CHECKPOINTS).glob("*.ckpt"):
+            each.unlink()
+        for name in (checkpoint.NAME, RESULT, EFFECT):
+            (folder / name).unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fedcm_lightning.deployment.messages import Message
+from fedcm_lightning.deployment.messages import ROUND, Message
 from fedcm_lightning.deployment.policy import Budget
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.recording import digest
@@ -15,6 +15,7 @@ from fedcm_lightning.settings import Privacy
 
 SENT = "sent.jsonl"
 _SPENT = "spent.json"
+_MOST_SHOWN = 256  # numbers of one sum
 
 
 def log_sent(kit: Path, study: str | None, reply: Message, payload: bytes, keep_payload: bool) -> None:
@@ -22,12 +23,14 @@ def log_sent(kit: Path, study: str | None, reply: Message, payload: bytes, keep_
     checksum = hashlib.sha256(payload).hexdigest()
     if keep_payload:
         _write(kit / "sent" / f"{checksum}.safetensors", payload)
+    sums = {} if reply.kind == ROUND else reply.tensors
     entry = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "study": study,
         "kind": reply.kind,
         "content": reply.body,
-        "tensors": ["x".join(map(str, each.shape)) for each in reply.tensors],
+        "tensors": ["x".join(map(str, each.shape)) for each in reply.tensors.values()],
+        "sums": {name: each.tolist() for name, each in sums.items() if each.numel() <= _MOST_SHOWN},
         "bytes": len(payload),
         "sha256": checksum,
     }

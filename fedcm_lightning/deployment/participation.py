@@ -1,143 +1,156 @@
-"""One site's part in one study: its answer to each kind of request."""
+"""One site's part in one study: it follows the coordinator's decisions, and answers each kind of request."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
-import pandas as pd
+from pydantic import TypeAdapter
+from torch import Tensor
 
-import anchored
-from fedcm_lightning.data import Discrete
-from fedcm_lightning.deployment.messages import Kind, Message
+from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.checks import diagnose
+from fedcm_lightning.deployment.messages import CLOSE, FINISH, ROUND, Message
 from fedcm_lightning.deployment.policy import Policy
-from fedcm_lightning.deployment.rounds import Position, Rounds
-from fedcm_lightning.deployment.terms import Agreement, Brief
-from fedcm_lightning.errors import DataError, PolicyError
-from fedcm_lightning.federation.local import LocalTraining
-from fedcm_lightning.privacy.counts import noisy_counts
-from fedcm_lightning.privacy.plan import Plan
-from fedcm_lightning.privacy.small_counts import guarded_summary, require_wide_covariances
-from fedcm_lightning.privacy.summary import private_summary, require_coverable
-from fedcm_lightning.privacy.training import PrivateTraining, gaps_note
-from fedcm_lightning.recording import digest, record
-from fedcm_lightning.settings import Config, Settings
-from fedcm_lightning.training.agreement import Say
-from fedcm_lightning.training.discovery import without_dropped_cells
-from fedcm_lightning.training.folder import MANIFEST
-from fedcm_lightning.training.simulation import Trained, train_causal_models
-from fedcm_lightning.training.stages import Stages, find_device
-from fedcm_lightning.training.storage import installed_version
+from fedcm_lightning.deployment.rounds import Rounds
+from fedcm_lightning.deployment.task import Task
+from fedcm_lightning.errors import FedcmError, PolicyError
+from fedcm_lightning.federation.batched import Batched
+from fedcm_lightning.federation.decisions import Agreed, Decision, Ended
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.federation.statistic import Statistic, release
+from fedcm_lightning.planning import Say
+from fedcm_lightning.privacy.summary import require_coverable
+from fedcm_lightning.recording import answer, digest, record, report
+from fedcm_lightning.run import Run
+from fedcm_lightning.settings import Config, Query, Settings
+from fedcm_lightning.storage import format as storage
+from fedcm_lightning.storage.folder import MANIFEST
+from fedcm_lightning.training.callbacks import log_records
+from fedcm_lightning.training.stages import Stages
+from fedcm_lightning.training.trained import Trained
 
 RUNS = "runs"
+_DECISION: TypeAdapter[Decision] = TypeAdapter(Decision)
 
 
 class Participation:
-    def __init__(self, site: str, brief: Brief, policy: Policy, config: Config, kit: Path, say: Say) -> None:
-        if brief.release != installed_version():
-            raise PolicyError(f"it runs release {installed_version()}, and the coordinator {brief.release}")
-        self.site, self.brief, self.policy, self.say = site, brief, policy, say
-        self.folder = kit / RUNS / brief.name
+    def __init__(self, site: str, task: Task, policy: Policy, own: Config, kit: Path, say: Say) -> None:
+        if task.release != storage.installed_version():
+            raise PolicyError(f"it runs release {storage.installed_version()}, and the coordinator {task.release}")
+        self.site, self.task, self.policy, self.say, self.folder = site, task, policy, say, kit / RUNS / task.name
+        config = task.config(own)
         self.config = config | {"output_dir": str(self.folder), "dataset": config["dataset"] | policy.dataset}
-        self.settings = Settings.of(config)
-        self.private = self.settings.privacy.epsilon is not None
-        policy.admit(brief.columns or (), brief.shared, self.private)
-        require_coverable(config, self.settings, brief.columns)
-        self.as_read = policy.table(brief.columns, brief.types)
-        self.table = without_dropped_cells(config, {site: self.as_read})[site]
-        self.agreement, self.notes = Agreement(graph="", agreed={}), list[str]()
+        self.settings = Settings.of(self.config)
+        policy.admit(task.columns or (), task.shared, self.settings.private)
+        policy.admit_classes(self.settings)
+        require_coverable(self.settings, task.columns)
+        self.table = policy.table(task.columns, self.settings.dataset.types)
+        self.restart()
+        if (self.folder / MANIFEST).exists():
+            self._reopen()
+        say(f"Taking part in the study {task.name}, with {len(self.table):,} rows of {', '.join(self.table)}.")
+
+    def restart(self) -> None:
+        self.sites = Sites({self.site: self.table}, self.settings, self.policy.smallest_count)
+        self.journal: list[str] = []
+        self.run: Run | None = None
         self._rounds: Rounds | None = None
-        say(f"Taking part in the study {brief.name}, with {len(self.table):,} rows of {', '.join(self.table)}.")
+        self._last_round: tuple[str, Message] | None = None
 
-    def accept(self, agreement: Agreement) -> None:
-        if agreement != self.agreement:
-            study = agreement.study()
-            self.policy.admit(study.schema, study.shared, self.private)
-            self.study, self.agreement, self._rounds = study, agreement, None
+    def catch_up(self, request: Message) -> bool:
+        """Follow the decisions that are new to this site. False if the request lacks some."""
+        wanted, decisions, rounds = request.body["journal"], request.body["decisions"], self._rounds
+        if self.run:
+            return True
+        again = request.kind == ROUND and rounds and wanted == self.journal and request.body["round"] < rounds.done - 1
+        if again or wanted[: len(self.journal)] != self.journal:
+            self.restart()
+        for index in map(str, range(len(self.journal), len(wanted))):
+            if index not in decisions:
+                return False
+            self._follow(_DECISION.validate_python(decisions[index]), request.under(index))
+            self.journal.append(digest(decisions[index]))
+        return True
 
-    def covariances(self) -> Message:
-        if not self.policy.discovery:
-            raise PolicyError("it doesn't send covariances for discovery (`discovery`)")
-        noise = None if self.brief.keep is None else anchored.Dropout(keep=self.brief.keep)
-        try:
-            summary = anchored.summarize(self.as_read, noise)
-        except anchored.DiscoveryError as error:
-            raise DataError(str(error)) from error
-        require_wide_covariances(self.as_read, self.policy.smallest_count)
-        return Message(Kind.COVARIANCES, dict(summary))
+    def consents(self, kind: str) -> bool:
+        """A private study's budget covers no check and no answer."""
+        return self.policy.consents(kind) and not (self.settings.private and kind in ("checks", "answers"))
 
-    def summary(self) -> Message:
-        if self.private:
-            summary = private_summary(self.table, self.brief.types, self.settings.privacy)
-        else:
-            summary = guarded_summary(self.table, self.brief.types, self.policy.smallest_count)
-        return Message(Kind.SUMMARY, summary.to_dict())
-
-    def counts(self) -> Message:
-        return Message(Kind.COUNTS, tensors=noisy_counts(Plan.of(self.study, self.settings), self.table))
+    def release(self, statistic: Statistic) -> Message:
+        if not self.consents(statistic.consent):
+            raise PolicyError(f"it doesn't send {statistic.name} for {statistic.consent} (`{statistic.consent}`)")
+        released = release(statistic, self.sites)
+        return Message(statistic.name, {name: each for name, (each,) in released.described.items()}, released.sums)
 
     def round(self, request: Message) -> Message:
-        """Under differential privacy, the row count is the noisy one and there is no loss."""
-        at, rounds = self.position(request), self._reach(request)
-        rounds.train()
-        rows, loss = (
-            (self.study.sites[self.site].rows, None) if self.private else (len(self.table), rounds.shared_loss())
-        )
-        body = {"stage": at.stage, "round": at.round, "rows": rows, "loss": loss}
-        return Message(Kind.ROUND, body, [each for _, each in rounds.update()])
-
-    def held_out(self, request: Message) -> Message:
-        return Message(Kind.HELD_OUT, tensors=[each for _, each in self._reach(request).shared_held_out_losses()])
+        """A coordinator that was cut short asks for its last round again."""
+        where = {key: request.body[key] for key in ("stage", "round")}
+        if self._last_round is None or self._last_round[0] != repr(where):
+            rounds = self._stage(where["stage"])
+            update = rounds.train(where["round"], request.body["plateau"], request.under("now"))
+            rows = (
+                self.sites.agreement.sites[self.site].rows
+                if self.settings.private
+                else len(self.sites.tables[self.site])
+            )
+            body = where | {"rows": rows, "losses": rounds.losses if self.consents("checks") else {}}
+            self._last_round = repr(where), Message(ROUND, body, {name: each.clone() for name, each in update.items()})
+        return self._last_round[1]
 
     def finish(self, request: Message) -> Message:
         """Train the causal model and write the run folder. The reply says only that this is done."""
 
         def work(stages: Stages) -> tuple[Trained, list[str]]:
-            rounds = self._reach(request)
-            rounds.require_converged()
-            for each in request.body["history"]:
-                stages.log(each)
-            return train_causal_models(rounds.local, stages), [*request.body["notes"], *self.notes]
+            log_records(request.body["history"], stages.loggers, stages.history)
+            self.sites.finish(stages)
+            own = [] if self.consents("checks") else diagnose(Batched.of(self.sites.trained), stages.history)
+            return self.sites.trained, [*request.body["notes"], *self.sites.notes, *own]
 
-        if not (self.folder / MANIFEST).exists():
-            terms = {"settings": digest([self.brief.model_dump(), self.agreement.model_dump()])}
-            run, effect = record(self.config, self.settings, terms, work, self.say)
-            lines = [f"Warning: {each}" for each in (*run.warnings, *(effect.warnings if effect else ()))]
-            self.say("\n".join([*lines, *([str(effect)] if effect else []), f"The run is in {self.folder}"]))
-        return Message(Kind.FINISH)
+        if self.run is None:
+            terms = {"settings": digest([self.task.model_dump(), self.journal])}
+            self.run, _ = record(self.config, self.settings.model_copy(update={"report": False}), terms, work, self.say)
+        return Message(FINISH)
 
-    def position(self, request: Message) -> Position:
-        """Of a round that the study has, or of the end of a stage."""
-        at, federation = Position(*request.body["at"]), self.settings.federation
-        last = {"proxies": federation.rounds} | ({} if self.private else {"tuning": federation.tuning_rounds})
-        if type(at.round) is not int or not 0 <= at.round <= last.get(at.stage, -1):
-            raise PolicyError("the round that was asked for is no part of the study")
-        return at
+    def close(self, request: Message) -> Message:
+        """Add the study's warnings to the run folder, and answer its query for this site's own report."""
+        assert self.run is not None
+        self.run._notes = list(dict.fromkeys([*self.run.warnings, *map(str, request.body["notes"])]))
+        storage.amend(self.folder, self.run.warnings)
+        settings, effect = self.settings.model_copy(update={"query": Query(**request.body["query"] or {})}), None
+        try:
+            effect = answer(self.run, settings)
+        except FedcmError as error:  # that this site can't answer alone is nothing to the others
+            self.say(f"Error: {error}")
+        report(self.run, settings, effect)
+        lines = [
+            f"Warning: {each}" for each in dict.fromkeys([*self.run.warnings, *(effect.warnings if effect else ())])
+        ]
+        self.say("\n".join([*lines, *([str(effect)] if effect else []), f"The run is in {self.folder}"]))
+        return Message(CLOSE)
 
-    def _reach(self, request: Message) -> Rounds:
-        self._rounds = self._rounds or Rounds(self._training)
-        self._rounds.reach(self.position(request), request.tensors)
+    def _follow(self, decision: Decision, weights: Mapping[str, Tensor]) -> None:
+        if isinstance(decision, Agreed):
+            if self.journal:
+                raise PolicyError("the study has agreed on its schema before")
+            self._admit(decision.agreement())
+        if isinstance(decision, Ended):
+            self._stage(decision.stage).end(decision.rounds, decision.plateau, weights)
+        self.sites.follow(decision)
+
+    def _admit(self, agreement: Agreement) -> None:
+        self.policy.admit(agreement.schema, agreement.shared, self.settings.private)
+
+    def _stage(self, name: str) -> Rounds:
+        if self.settings.private and name != "proxies":
+            raise PolicyError(f"differential privacy doesn't cover the stage {name}")
+        if self._rounds is None or self._rounds.stage.name != name:
+            self._rounds = Rounds(self.sites.stage(name), self.settings)
         return self._rounds
 
-    def _training(self) -> LocalTraining:
-        device = find_device(self.settings.trainer)
-        if not self.private:
-            return LocalTraining(self.study, {self.site: self._with_agreed_labels()}, self.settings, device)
-        tables = {self.site: self.table}
-        self.notes = gaps_note(self.study, tables)
-        return PrivateTraining(Plan.of(self.study, self.settings), tables, device, self.agreement.counts)
-
-    def _with_agreed_labels(self) -> pd.DataFrame:
-        """A label that was too rare to send, and that no other site sent, is a missing cell."""
-        table, self.notes = self.table.copy(), []
-        for name, column in self.study.schema.items():
-            if name in table and isinstance(column, Discrete):
-                unknown = table[name].isin(
-                    [each for each in table[name].dropna().unique() if column.index(each) is None]
-                )
-                if unknown.any():
-                    table[name] = table[name].mask(unknown)
-                    self.notes.append(
-                        f'"{name}" is taken as missing in {unknown.sum()} of the rows of "{self.site}", whose '
-                        "labels are rarer than its smallest_count. To use them, list all the levels in dataset.types."
-                    )
-            if name in table and name not in self.study.incomplete and table[name].isna().any():
-                raise DataError(f'"{name}" no longer fits the agreed schema. Declare its type, and launch a new study.')
-        return table
+    def _reopen(self) -> None:
+        """A finished study answers from its run folder."""
+        self.run = Run(*storage.read(self.folder, self.policy.allow))
+        trained = self.run._trained
+        if trained.settings.private and not self.settings.private:
+            raise PolicyError("the settings of this private study changed after its first release")
+        self._admit(trained.agreement)
+        self.sites.agreement, self.sites.trained = trained.agreement, trained

@@ -9,13 +9,14 @@ import pandas as pd
 import yaml
 from pydantic import PositiveFloat, PositiveInt, ValidationError
 
+from fedcm_lightning.classes import unlisted
 from fedcm_lightning.data import TableSettings, read_sites
 from fedcm_lightning.data.declared import Types, entry_for
 from fedcm_lightning.data.labels import listing, name_key
 from fedcm_lightning.data.layout import read_table, select
 from fedcm_lightning.deployment.kits import POLICY, TEMPLATE
 from fedcm_lightning.errors import ConfigError, PolicyError, closest
-from fedcm_lightning.settings import Section
+from fedcm_lightning.settings import Section, Settings
 
 _SET_BY_THE_STUDY = ("name", "site_column", "sites", "types", "per_site")
 READING = [each.name for each in fields(TableSettings) if each.name not in _SET_BY_THE_STUDY]
@@ -34,6 +35,9 @@ class Policy(Section):
     share: Names
     columns: Names
     discovery: bool
+    checks: bool
+    answers: bool
+    allow: list[str]
     smallest_count: PositiveInt
     budget: Budget | None
     keep_payloads: bool
@@ -65,6 +69,14 @@ class Policy(Section):
             raise PolicyError(f"it doesn't share the mechanism of {listing(beyond)} (`share` has {offered})")
         if self.budget and not private:
             raise PolicyError("it admits only studies with differential privacy (`budget`). Set privacy.epsilon")
+
+    def admit_classes(self, settings: Settings) -> None:
+        if refused := unlisted(settings.classes, self.allow):
+            raise PolicyError(f"it doesn't let a study name the class {listing(refused)} (`allow`)")
+
+    def consents(self, kind: str) -> bool:
+        """To a kind of statistic: "study" is what training itself needs."""
+        return {"study": True, "discovery": self.discovery, "checks": self.checks, "answers": self.answers}[kind]
 
     def table(self, columns: Sequence[str] | None, types: Types) -> pd.DataFrame:
         """The cleaned table, with those of `columns` that it has. None stands for all that a study may read."""

@@ -4,6 +4,9 @@ dataset:
 share: []             # the columns whose mechanisms may be sent: a list, or all
 columns: all          # the columns that a study may read and summarise: a list, or all
 discovery: false      # whether the covariances of those columns may be sent, to discover a graph
-smallest_count: 5     # the fewest rows that a label, a count or a moment in a summary may rest on
+checks: true          # whether losses and the sums behind the study's warnings may be sent
+answers: false        # whether this site adds its sums to the answers that the coordinator asks for
+allow: []             # the classes that a study may name, beside the package's and torch's optimisers: [mine.Net]
+smallest_count: 5     # the fewest rows that a label, a count, a moment or any other sum may rest on
 budget: null          # {epsilon: 3, delta: 1.0e-5} admits only private studies, up to this total over all of them
 keep_payloads: false  # keep the exact bytes of every message in sent/, beside sent.jsonl

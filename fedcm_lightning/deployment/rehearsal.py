@@ -1,8 +1,10 @@
 """`federation.engine=flare`: a whole consortium on this machine, each site in a process that has only its own table."""
 
 import json
+import os
 import shutil
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,49 +15,50 @@ from subprocess import Popen
 import pandas as pd
 import yaml
 
-from fedcm_lightning.deployment.coordinator import Coordinator
+from fedcm_lightning.data.declared import declared_type
 from fedcm_lightning.deployment.flare.processes import running
 from fedcm_lightning.deployment.kits import COORDINATOR, POLICY, Kit, provision
-from fedcm_lightning.deployment.launching import CHECKPOINT, flare_roll, train
+from fedcm_lightning.deployment.launched import flare_roster
+from fedcm_lightning.deployment.launching import agreed_study, run_study
 from fedcm_lightning.deployment.ledger import SENT
 from fedcm_lightning.deployment.participation import RUNS
+from fedcm_lightning.deployment.remote import Remote
 from fedcm_lightning.errors import DeploymentError, PolicyError
-from fedcm_lightning.settings import Config, Settings
-from fedcm_lightning.training import storage
-from fedcm_lightning.training.agreement import Say
-from fedcm_lightning.training.folder import subfolders
-from fedcm_lightning.training.simulation import Trained
+from fedcm_lightning.planning import Say, checked_graph
+from fedcm_lightning.settings import Settings
+from fedcm_lightning.storage import format as storage
+from fedcm_lightning.storage.folder import subfolders
 from fedcm_lightning.training.stages import Stages
+from fedcm_lightning.training.trained import Trained
 
 _CONSOLE = "console.txt"
 _LINES_SHOWN = 8
 
 
-def rehearse(config: Config, tables: Mapping[str, pd.DataFrame], stages: Stages, say: Say) -> tuple[Trained, list[str]]:
+def rehearse(
+    settings: Settings, tables: Mapping[str, pd.DataFrame], stages: Stages, say: Say
+) -> tuple[Trained, list[str], dict[str, float]]:
     """Unlike a deployment, it stops if a site is lost: on one machine, that is a fault to look into."""
-    config = config | {"deployment": config["deployment"] | {"min_sites": len(tables)}}
-    config["dataset"] = config["dataset"] | {
-        "types": _numbered_categories(tables) | (config["dataset"].get("types") or {})
-    }
+    types = _numbered_categories(tables) | (settings.dataset.types or {})
+    dataset, limits = (
+        settings.dataset.model_copy(update={"types": types}),
+        settings.deployment.model_copy(update={"min_sites": len(tables)}),
+    )
+    settings, graph = settings.model_copy(update={"dataset": dataset, "deployment": limits}), checked_graph(settings)
     with tempfile.TemporaryDirectory(prefix="fedcm-", ignore_cleanup_errors=True) as scratch:
         kits = provision(list(tables), "localhost", _free_port(), Path(scratch) / "kits")
         for site, table in tables.items():
-            _furnish(kits[site], table)
+            _furnish(kits[site], table, settings)
         say(f"Starting a coordinator and {len(tables)} sites.")
-        kit = Kit.open(kits[COORDINATOR], coordinates=True)
-        with (
-            _services(kits, config, scratch) as services,
-            flare_roll(kit, Settings.of(config), _watching(services)) as roll,
-        ):
-            coordinator = Coordinator(config, roll, (stages.checkpoints or Path(scratch)) / CHECKPOINT, lambda _: None)
-            coordinator.agree()
-            train(coordinator, stages)
-            coordinator.finish()
-        trained, notes = storage.gather([kits[site] / RUNS / coordinator.progress.name for site in tables])
-        for site, name in subfolders(list(tables)).items() if config["output_dir"] else ():
-            (home := Path(config["output_dir"]) / "sites" / name).mkdir(parents=True, exist_ok=True)
+        kit, stages.checkpoints = Kit.open(kits[COORDINATOR], coordinates=True), stages.checkpoints or Path(scratch)
+        with _services(kits, settings, scratch) as services, flare_roster(kit, settings, _watching(services)) as roster:
+            remote = Remote(settings, graph, roster, stages.checkpoints)
+            run_study(study := agreed_study(remote, graph, lambda _: None), remote, stages)
+        trained, notes = storage.gather([kits[site] / RUNS / remote.checkpoint.name for site in tables])
+        for site, name in subfolders(list(tables)).items() if settings.output_dir else ():
+            (home := Path(str(settings.output_dir)) / "sites" / name).mkdir(parents=True, exist_ok=True)
             shutil.copy(kits[site] / SENT, home)
-    return replace(trained, settings=trained.settings.model_copy(update={"trainer": stages.hardware})), notes
+    return replace(trained, settings=remote.settings), notes, study.scores
 
 
 def _free_port() -> int:
@@ -73,24 +76,30 @@ def _numbered_categories(tables: Mapping[str, pd.DataFrame]) -> dict[str, str]:
     }
 
 
-def _furnish(kit: Path, table: pd.DataFrame) -> None:
+def _furnish(kit: Path, table: pd.DataFrame, settings: Settings) -> None:
     """The policy shares everything, but keeps its smallest count."""
+    for number, name in enumerate(name for name in table if declared_type(name, settings.dataset.types).image):
+        files = {row: kit / f"{number}_{row}.png" for row, cell in table[name].items() if isinstance(cell, bytes)}
+        for row, file in files.items():
+            file.write_bytes(table[name][row])
+        table = table.assign(**{name: [str(files[row]) if row in files else cell for row, cell in table[name].items()]})
     table.to_parquet(kit / "table.parquet", index=False)
     # The labels are clean already: any that differ only by case were meant to.
     dataset = {"path": "table.parquet", "keep_case": list(table.select_dtypes(exclude="number"))}
-    policy = {"dataset": dataset, "share": "all", "discovery": True}
+    policy = {"dataset": dataset, "share": "all", "discovery": True, "allow": [*filter(None, settings.classes)]}
     (kit / POLICY).write_text(yaml.safe_dump(policy), encoding="utf-8")
 
 
 @contextmanager
-def _services(kits: Mapping[str, Path], config: Config, scratch: str) -> Iterator[dict[Path, Popen[bytes]]]:
-    hardware = [f"trainer.{key}={json.dumps(value)}" for key, value in config["trainer"].items()]
+def _services(kits: Mapping[str, Path], settings: Settings, scratch: str) -> Iterator[dict[Path, Popen[bytes]]]:
+    hardware = [f"trainer.{key}={json.dumps(value)}" for key, value in settings.trainer]
+    path = os.pathsep.join([*(str(Path(each).resolve()) for each in sys.path), str(Path(__file__).parents[2])])
     with ExitStack() as stack:
         services = {}
         for party, kit in kits.items():
             command, more = ("coordinator", []) if party == COORDINATOR else ("site", [*hardware, "report=false"])
             services[kit] = stack.enter_context(
-                running(f"fedcm_lightning.cli.{command}", more, kit / _CONSOLE, {"TMPDIR": scratch})
+                running(f"fedcm_lightning.cli.{command}", more, kit / _CONSOLE, {"TMPDIR": scratch, "PYTHONPATH": path})
             )
         try:
             yield services
@@ -104,7 +113,7 @@ def _last_words(kit: Path) -> str:
 
 
 def _watching(services: Mapping[Path, Popen[bytes]]) -> Say:
-    """The roll speaks up when it has waited for a while, which is the time to see whether the services still run."""
+    """The roster speaks up when it has waited for a while, which is the time to see whether the services still run."""
 
     def check(_: str) -> None:
         if stopped := [kit.name for kit, process in services.items() if process.poll() is not None]:

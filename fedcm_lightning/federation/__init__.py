@@ -1,1 +1,1 @@
-"""Training the proxies: what a site does with its own rows, and how the sites' updates are averaged."""
+"""What a study talks to: a `Federation` of sites that hold the rows, train on them and release `Statistic`s."""

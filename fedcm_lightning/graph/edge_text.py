@@ -29,7 +29,6 @@ _AMBIGUOUS = re.compile(
 )
 _CIRCLE_MARK = re.compile(r"\so-[>o]\s|\s<-o\s")
 _BARE = re.compile(r"\w+(?:[ .-]\w+)*")
-_ADVICE = "# The readings are noisy. Train with: "
 _QUOTE_HINT = 'A name that holds such marks goes in double quotes: "age > 65".'
 
 
@@ -43,8 +42,6 @@ def parse_edge_text(text: str) -> Sketch:
     """Read edge text. An error names the line."""
     sketch = Sketch()
     for number, line in enumerate(text.split("\n"), start=1):
-        if line.startswith(_ADVICE):
-            sketch.advice = line.removeprefix(_ADVICE).strip()
         try:
             for statement in _statements(line):
                 _add_statement(sketch, statement)
@@ -63,7 +60,6 @@ def write_edge_text(sketch: Sketch, order: tuple[str, ...]) -> str:
             lines.append(f"{spell(a)} {arrow} {spell(b)}")
             mentioned |= {a, b}
     lines += [spell(node) for node in order if node not in mentioned]
-    lines += [_ADVICE + sketch.advice] * bool(sketch.advice)
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -42,7 +42,6 @@ class PartialGraph:
 
     known: ADMG
     undirected_edges: tuple[Edge, ...] = ()
-    advice: str = field(default="", compare=False)  # the settings that describe the noise which discovery allowed for
 
     def __post_init__(self) -> None:
         for a, b in self.undirected_edges:
@@ -56,11 +55,11 @@ class PartialGraph:
 
     @classmethod
     def _from_sketch(cls, sketch: Sketch) -> PartialGraph:
-        return cls(ADMG.from_sketch(replace(sketch, undirected=set())), tuple(sorted(sketch.undirected)), sketch.advice)
+        return cls(ADMG.from_sketch(replace(sketch, undirected=set())), tuple(sorted(sketch.undirected)))
 
     def to_text(self) -> str:
         """Edge text that `parse` reads back as this graph."""
-        sketch = replace(self.known.to_sketch(), undirected=set(self.undirected_edges), advice=self.advice)
+        sketch = replace(self.known.to_sketch(), undirected=set(self.undirected_edges))
         return write_edge_text(sketch, self.known.nodes)
 
     @property

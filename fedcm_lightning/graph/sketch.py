@@ -43,7 +43,6 @@ class Sketch:
     bidirected: set[Edge] = field(default_factory=set)
     undirected: set[Edge] = field(default_factory=set)
     groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    advice: str = ""
 
     def add_node(self, name: str) -> None:
         if not name:

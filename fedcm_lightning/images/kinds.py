@@ -1,7 +1,10 @@
 """Grouping pictures by their scores: k-means, grown by splitting (Linde, Buzo and Gray, 1980).
 
-Sites add up counts, sums and squares within each group. No picture's own scores seed a group.
+It reads only counts, sums and squares within each group. No picture's own scores seed a group.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,33 +13,45 @@ from torch.nn.functional import one_hot
 ITERATIONS = 8  # after each split
 
 
+class Moments(NamedTuple):
+    """Of each group's scores about its centre."""
+
+    counts: Tensor  # (..., groups)
+    sums: Tensor  # (..., groups, width)
+    squares: Tensor  # (..., groups, width, width)
+
+
 def nearest(scores: Tensor, centres: Tensor) -> Tensor:
     """The group of each of `scores`, `(..., rows, width)`, among `centres`, `(..., groups, width)`."""
     return (centres.square().sum(-1).unsqueeze(-2) - 2 * scores @ centres.mT).argmin(-1)
 
 
-def find_centres(scores: Tensor, present: Tensor, kinds: int) -> Tensor:
-    """`(kinds, width)` for the `(sites, rows, width)` that are `present`, in order along the scores' main axis."""
-    weights = present.to(scores.dtype)[..., None]
-    centres = _sum(weights, scores) / weights.sum().clamp(min=1)
-    main, members = _main_axis((scores - centres) * weights), weights
+def moments(scores: Tensor, present: Tensor, centres: Tensor) -> Moments:
+    """Of each site's `(sites, rows, width)` that are `present`."""
+    members = one_hot(nearest(scores, centres), len(centres)) * present.to(scores.dtype)[..., None]
+    errors = scores - members @ centres
+    return Moments(members.sum(1), members.mT @ errors, torch.einsum("srg,sra,srb->sgab", members, errors, errors))
+
+
+def find_centres(total: Callable[[Tensor], Moments], width: int, kinds: int) -> Tensor:
+    """`(kinds, width)`, in order along the scores' main axis. `total` sums the moments about given centres."""
+
+    def step(centres: Tensor) -> Tensor:
+        found = total(centres)
+        return centres + found.sums / found.counts.clamp(min=1)[:, None]
+
+    centres = step(torch.zeros(1, width))
+    main = _main_axis(total(centres).squares[0])
     while len(centres) < kinds:
-        errors = scores - members @ centres
-        widest = int(_sum(members, errors.square()).sum(1).argmax())
-        step = 0.01 * _main_axis(errors * members[..., widest, None])
-        centres = torch.cat([centres[:widest], centres[widest + 1 :], centres[widest] + torch.stack([step, -step])])
+        squares = total(centres).squares
+        widest = int(squares.diagonal(dim1=1, dim2=2).sum(1).argmax())
+        apart = 0.01 * _main_axis(squares[widest])
+        centres = torch.cat([centres[:widest], centres[widest + 1 :], centres[widest] + torch.stack([apart, -apart])])
         for _ in range(ITERATIONS):
-            members = one_hot(nearest(scores, centres), len(centres)) * weights
-            counts = members.sum((0, 1))[:, None]
-            centres = torch.where(counts > 0, _sum(members, scores) / counts, centres)
+            centres = step(centres)
     return centres[(centres @ main).argsort()]
 
 
-def _sum(members: Tensor, values: Tensor) -> Tensor:
-    """Over each site's rows, then over the sites."""
-    return (members.mT @ values).sum(0)
-
-
-def _main_axis(centred: Tensor) -> Tensor:
-    axis = torch.linalg.eigh(_sum(centred, centred)).eigenvectors[:, -1]
+def _main_axis(squares: Tensor) -> Tensor:
+    axis = torch.linalg.eigh(squares).eigenvectors[:, -1]
     return axis * axis[axis.abs().argmax()].sign()

@@ -23,6 +23,13 @@ def scored(head: Head) -> int:
     return head.leads if isinstance(head, Mixture) else head.outputs
 
 
+def score_units(wiring: Wiring, variables: Variables) -> tuple[float, ...]:
+    """One for each of the encoder's scores. In these units, a step in any tells about as much of its column."""
+    heads = [variables[name].head for name in wiring.taught]
+    units = (head.information(torch.zeros(1, 1))[: scored(head), 0].sqrt().tolist() for head in heads)
+    return tuple(unit for each in units for unit in each) or (1.0, 1.0)
+
+
 class ImageModel(nn.Module):
     """A picture is the decoding of its condition, which is its kind and parents, and of a style, which is the rest."""
 
@@ -31,10 +38,7 @@ class ImageModel(nn.Module):
         variable, self.wiring, self.style = variables[wiring.column], wiring, settings.styles.width
         assert isinstance(variable.column, Image)
         channels, size = variable.column.channels, max(SMALLEST, min(settings.size, variable.column.side))
-        heads = [variables[name].head for name in wiring.taught]
-        # In these units, a step in any score tells about as much of its column.
-        units = (head.information(torch.zeros(1, 1))[: scored(head), 0].sqrt().tolist() for head in heads)
-        self.units = tuple(unit for each in units for unit in each) or (1.0, 1.0)
+        self.units = score_units(wiring, variables)
         self.shape, scores = (channels, size, size), len(self.units)
         self.condition_width = variable.head.width + scores + sum(variables[name].width for name in wiring.parents)
         inputs = self.style + self.condition_width
@@ -48,7 +52,7 @@ class ImageModel(nn.Module):
         self.flow = spread(MLP(inputs + 1, settings.styles.hidden, self.style, output_gain=1.0), sites, 1)
         self.grain = nn.Parameter(torch.zeros(sites, 1))  # the spread of the pixels' own noise
         self.centres = nn.Parameter(torch.zeros(sites, variable.head.width, scores), requires_grad=False)
-        self.evidence = nn.Parameter(torch.zeros(sites), requires_grad=False)  # see `Reading.evidence`
+        self.evidence = nn.Parameter(torch.zeros(sites), requires_grad=False)  # in standard errors; see `gains`
 
     def scores(self, pictures: Tensor) -> Tensor:
         """`(sites, n, channels, size, size)` to `(sites, n, scores)`."""
@@ -75,7 +79,7 @@ class ImageModel(nn.Module):
         """Of a style on its way from noise, at time 0, to that of a real picture, at time 1."""
         return self.flow(concatenate([style, 4 * time - 2, condition]))
 
-    def paint(self, features: Features) -> Tensor:
+    def generate(self, features: Features) -> Tensor:
         """A new picture for each row of a single site, `(1, n, channels, size, size)`, from the global random state.
 
         One that the encoder doesn't read as its kind is drawn again. If no try succeeds, the nearest counts.

@@ -1,15 +1,13 @@
 """Any torch module, with one set of weights per site."""
 
-from collections.abc import Mapping
-from pkgutil import resolve_name
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedcm_lightning.classes import resolve
 from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.settings import Target
 
 
 class SiteWise(nn.Module):
@@ -33,20 +31,16 @@ class SiteWise(nn.Module):
 
 
 def build(
-    key: str, network: Mapping[str, Any], sites: int, takes: tuple[int, ...], gives: tuple[int, ...], **sizes: int
+    key: str, network: Target, sites: int, takes: tuple[int, ...], gives: tuple[int, ...], **sizes: int
 ) -> SiteWise:
     """The module that the setting `key` names, checked on a blank batch. Only a torch module's class is ever called."""
-    options = dict(network)
-    target = str(options.pop("_target_", None))
+    options, target, kind = network.arguments, network.target, resolve(key, network.target, nn.Module)
     try:
-        kind = resolve_name(target)
-        if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-            raise TypeError("it is no torch.nn.Module")
         module = kind(**sizes, **{name: each for name, each in options.items() if each is not None})
         found = tuple(module(torch.zeros(2, *takes)).shape[1:])
-    except (ImportError, AttributeError, TypeError, ValueError, RuntimeError) as error:
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise ConfigError(
-            f"{key} can't use {target}: {error}. It must be importable, and take {', '.join(sizes)} as arguments."
+            f"{key} can't use {target}: {error}. It must take {', '.join(sizes)} as arguments."
         ) from error
     if found != gives:
         raise ConfigError(f"{key}: {target} must turn each input of shape {takes} into {gives}, not {found}.")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.errors import SharedSetError
-from fedcm_lightning.federation.study import Study
 from fedcm_lightning.models.structure import Conditional, conditional, proxy_conditionals
 from fedcm_lightning.models.variables import Variables
 
@@ -18,30 +18,30 @@ class Wiring:
     common: bool  # whether the encoder is shared, so that a kind means the same at every site
 
 
-def wire(study: Study, variables: Variables, column: str) -> tuple[Wiring, list[Conditional]]:
+def wire(agreement: Agreement, variables: Variables, column: str) -> tuple[Wiring, list[Conditional]]:
     """Also each taught column's conditional, without the image.
 
     The encoder is part of every mechanism that involves the image. Once one of them is shared, so is the encoder, and
     it then learns from the shared ones alone.
     """
-    graph, node, order = study.graph, study.graph.node_of(column), study.graph.all_columns
+    graph, node, order = agreement.graph, agreement.graph.node_of(column), agreement.graph.all_columns
     involved = [each for each in proxy_conditionals(graph, variables) if column in (each.column, *each.inputs)]
-    shared = [each for each in involved if each.column in study.shared]
-    unsorted = study.schema.images.keys() & order[order.index(column) :]  # they have no kinds yet
-    lessons = []
+    shared = [each for each in involved if each.column in agreement.shared]
+    unsorted = agreement.schema.images.keys() & order[order.index(column) :]  # they have no kinds yet
+    conditionals = []
     for each in shared or involved:
         known = tuple(name for name in each.inputs if name not in unsorted)
         if each.column == column:
-            lessons += [Conditional(name, known[:index]) for index, name in enumerate(known)]
+            conditionals += [Conditional(name, known[:index]) for index, name in enumerate(known)]
         elif each.column not in unsorted:
-            lessons.append(Conditional(each.column, known))
-    taught = tuple(each.column for each in lessons)
+            conditionals.append(Conditional(each.column, known))
+    taught = tuple(each.column for each in conditionals)
     untaught = tuple(each.column for each in involved if each.column not in (column, *taught))
-    if not taught and (local := [name for name in untaught if name not in study.shared]) and shared:
+    if not taught and (local := [name for name in untaught if name not in agreement.shared]) and shared:
         raise SharedSetError(
             f'"{column}" is a shared image, so its encoder can learn from shared mechanisms alone, and it has none. '
             f'Add "{graph.node_of(local[0])}" to federation.share, or take "{node}" out.'
         )
     # A parent that shares a latent with the image acts through the kind alone: the rest would not be its effect.
     parents = conditional(graph, variables, column, set(graph.parents(node)) - graph.c_component(node)).inputs
-    return Wiring(column, parents, taught, untaught, bool(shared)), lessons
+    return Wiring(column, parents, taught, untaught, bool(shared)), conditionals

@@ -1,5 +1,5 @@
 """Generators, critics and the deep causal model.
 
-Every tensor has two leading member axes, `(sites, replicas, ...)`, and rows come last. All members step as one batched
+Every tensor has two leading member axes, `(sites, copies, ...)`, and rows come last. All members step as one batched
 matrix product and nothing mixes them. Either axis may have size one, which broadcasts.
 """

@@ -9,14 +9,7 @@ from torch import Tensor
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import Categorical
 from fedcm_lightning.models.rows import Rows, cell_of, configurations, tally
-from fedcm_lightning.models.variables import Constant, DiscreteVariable, Features, Variables
-
-MOST_CELLS = 2**14
-
-
-def enumerable(variables: Variables, names: Sequence[str]) -> bool:
-    discrete = all(isinstance(variables[name], DiscreteVariable) for name in names)
-    return discrete and math.prod(variables[name].head.width for name in names) <= MOST_CELLS
+from fedcm_lightning.models.variables import Constant, Features, Variables
 
 
 class Counted(Rows):
@@ -43,7 +36,7 @@ class Cells(Constant):
         return len(self._all)
 
     def log_prob(self, generator: Generator) -> Tensor:
-        """`(sites, replicas, classes, cells)`. The network runs once for each combination of its own inputs."""
+        """`(sites, copies, classes, cells)`. The network runs once for each combination of its own inputs."""
         head = generator.variable.head
         assert isinstance(head, Categorical)
         table = head.log_probabilities(generator.by_class(self._inputs[generator.column]))

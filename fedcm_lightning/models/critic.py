@@ -15,15 +15,15 @@ REAL_SHARE = 0.2  # of a table's penalty: more lets generators drop rare levels,
 
 
 class Critic(nn.Module):
-    """Scores rows of features, `(sites, replicas, width, rows)`, high where they look real (FeDCM, equation 1)."""
+    """Scores rows of features, `(sites, copies, width, rows)`, high where they look real (FeDCM, equation 1)."""
 
     def __init__(self, width: int, hidden: Sequence[int]) -> None:
         super().__init__()
         self.mlp = MLP(width, hidden, 1)
 
 
-class Duel(NamedTuple):
-    """Real and generated rows before their critic. `weights`, `(sites, replicas, rows)`, sum to one over the rows."""
+class CriticBatch(NamedTuple):
+    """Real and generated rows before their critic. `weights`, `(sites, copies, rows)`, sum to one over the rows."""
 
     critic: Critic
     real: Tensor
@@ -31,12 +31,16 @@ class Duel(NamedTuple):
     weights: Tensor
 
 
-def contest(duels: Sequence[Duel], weight: float = 1.0) -> dict[str, Tensor]:
-    """Both sides' losses per member, summed over duels of equally many rows. Their critics run as one perceptron.
+def adversarial_loss(critic_batches: Sequence[CriticBatch], weight: float = 1.0) -> dict[str, Tensor]:
+    """Both sides' losses per member, summed over critic_batches of equally many rows. Their critics run as one
+    perceptron.
 
     The gradient penalty is centred on zero, so that a critic goes flat once the two distributions agree.
     """
-    members, width = duels[0].critic.mlp.weights[0].shape[:2], max(each.real.shape[2] for each in duels)
+    members, width = (
+        critic_batches[0].critic.mlp.weights[0].shape[:2],
+        max(each.real.shape[2] for each in critic_batches),
+    )
 
     def joined(tensors: Iterable[Tensor]) -> Tensor:
         return torch.cat([each.expand(*members, *each.shape[2:]) for each in tensors])
@@ -44,21 +48,24 @@ def contest(duels: Sequence[Duel], weight: float = 1.0) -> dict[str, Tensor]:
     def widened(rows: Tensor) -> Tensor:
         return pad(rows, (0, 0, 0, width - rows.shape[2]))
 
-    first, *later = zip(*(each.critic.mlp.weights for each in duels), strict=True)
+    first, *later = zip(*(each.critic.mlp.weights for each in critic_batches), strict=True)
     layers = [joined(pad(each, (0, width - each.shape[3])) for each in first), *map(joined, later)]
-    biases = [*map(joined, zip(*(each.critic.mlp.biases for each in duels), strict=True))]
+    biases = [*map(joined, zip(*(each.critic.mlp.biases for each in critic_batches), strict=True))]
 
     def score(rows: Tensor) -> Tensor:
         return perceptron(layers, biases, rows)[:, :, 0]
 
-    real, fake = joined(widened(each.real) for each in duels), joined(widened(each.fake) for each in duels)
+    real, fake = (
+        joined(widened(each.real) for each in critic_batches),
+        joined(widened(each.fake) for each in critic_batches),
+    )
     between = torch.lerp(real, fake.detach(), torch.rand(real.shape[-1], device=real.device)).requires_grad_()
     (slope,) = torch.autograd.grad(score(between).sum(), between, create_graph=True)
     by_row = {
         "generator": -weight * score(fake),
         "critic": score(fake.detach()) - score(real) + PENALTY * slope.square().sum(2),
     }
-    weights = joined(each.weights for each in duels)
+    weights = joined(each.weights for each in critic_batches)
     return {side: (weights * loss).sum(-1).view(-1, *members).sum(0) for side, loss in by_row.items()}
 
 
@@ -68,8 +75,8 @@ class TableCritic(Critic):
     def __init__(self, cells: int) -> None:
         super().__init__(cells, hidden=())
 
-    def contest(self, real: Tensor, generated: Tensor, weight: float = 1.0) -> dict[str, Tensor]:
-        """Both sides' losses per member, as exact expectations. Tables are `(sites, replicas, outcomes, conditions)`.
+    def adversarial_loss(self, real: Tensor, generated: Tensor, weight: float = 1.0) -> dict[str, Tensor]:
+        """Both sides' losses per member, as exact expectations. Tables are `(sites, copies, outcomes, conditions)`.
 
         `real` holds the shares of the rows, and `generated` the probabilities of the outcomes under each condition.
         Any two cells are one step apart, so the penalised slope is a cell's score less that of the generated cells.

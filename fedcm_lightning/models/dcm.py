@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.models.cells import Cells, enumerable
-from fedcm_lightning.models.critic import Critic, Duel, TableCritic, contest
+from fedcm_lightning.models.cells import Cells
+from fedcm_lightning.models.critic import Critic, CriticBatch, TableCritic, adversarial_loss
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import LOGIT_GAIN, NOISE_WIDTH, choose
 from fedcm_lightning.models.latents import Factor, Scope, class_count, marginalise
-from fedcm_lightning.models.layers import Network, concatenate, map_members, spread, zeros
+from fedcm_lightning.models.layers import concatenate, map_members, spread, zeros
+from fedcm_lightning.models.mechanisms.default import WideAndDeep
 from fedcm_lightning.models.pair import Losses, Pair, add_losses
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import (
@@ -23,6 +24,7 @@ from fedcm_lightning.models.structure import (
     input_parts,
     input_width,
     outside_parents,
+    small_table,
 )
 from fedcm_lightning.models.variables import Codes, Features, Variables
 from fedcm_lightning.settings import Objective
@@ -49,15 +51,13 @@ class Component(Pair):
         self.cells: Cells | None = None  # those of a critic that is a table
 
     @classmethod
-    def confounded(
-        cls, graph: ADMG, nodes: Sequence[str], variables: Variables, hidden: Sequence[int], classes: int
-    ) -> "Component":
+    def confounded(cls, graph: ADMG, nodes: Sequence[str], variables: Variables, classes: int) -> "Component":
         """An untrained component, with one latent per bidirected clique."""
         scopes = {node: tuple(i for i, clique in enumerate(graph.latents) if node in clique) for node in nodes}
         classes = class_count(scopes.values(), classes, nodes)
         generators = [
             Generator.untrained(
-                conditional(graph, variables, name, graph.parents(node)), variables, hidden, scopes[node], classes
+                conditional(graph, variables, name, graph.parents(node)), variables, scopes[node], classes
             )
             for node in nodes
             for name in graph.columns(node)
@@ -79,7 +79,7 @@ class Component(Pair):
         """
         for latent in self.latents:
             if inputs := self._common_inputs(latent):
-                self.selectors[str(latent)] = Network(
+                self.selectors[str(latent)] = WideAndDeep(
                     input_width(self.variables, inputs), hidden, self.classes, gated=False
                 )
 
@@ -88,7 +88,7 @@ class Component(Pair):
         return [name for name in first if all(name in inputs for inputs in others)]
 
     def class_log_probabilities(self, latent: int, features: Features) -> Tensor:
-        """`(sites, replicas, classes, 1 or rows)`."""
+        """`(sites, copies, classes, 1 or rows)`."""
         assert self.class_logits is not None
         logits = self.class_logits[:, :, self.latents.index(latent), :, None]
         if str(latent) in self.selectors:
@@ -107,7 +107,7 @@ class Component(Pair):
         return choose(self.class_log_probabilities(latent, features).detach().exp(), uniform).argmax(2)
 
     def log_prob(self, features: Features) -> Tensor:
-        """log P(S | do(Pa(S))) of each row, `(sites, replicas, rows)`."""
+        """log P(S | do(Pa(S))) of each row, `(sites, copies, rows)`."""
         return self._sum_out(
             [each.log_prob(features, features.codes[each.column]) for each in self.generators], features
         )
@@ -121,26 +121,24 @@ class Component(Pair):
         priors = [Factor((latent,), self.class_log_probabilities(latent, features)) for latent in self.latents]
         return marginalise([*priors, *factors], self.classes)
 
-    def losses(self, batch: Rows) -> Losses:
-        """`batch` holds the proxies' samples of the c-factor."""
-        return component_losses([self], [batch], self.objective)
-
 
 def component_losses(components: Sequence[Component], targets: Sequence[Rows], objective: Objective) -> Losses:
     """Summed over the components. Critics that read rows of a similar shape are batched together."""
-    parts, duels = [], defaultdict(list)
+    parts, critic_batches = [], defaultdict(list)
     for each, target in zip(components, targets, strict=True):
         if each.cells is not None:
-            parts.append(exact_contest(each, [each], target, objective.interventional))
+            parts.append(exact_adversarial_loss(each, [each], target, objective.interventional))
             continue
         real = Features(each.variables, target.codes(each.variables))
         if objective.likelihood:
             parts.append({"generator": -objective.likelihood * (target.shares * each.log_prob(real)).sum(-1)})
         if each.critic is not None:
             fake = ancestral([each], each.columns, {name: real.codes[name] for name in each.parents}, len(target))
-            found = duel(each.critic, real, fake, target)
-            duels[len(target), found.real.shape[2] // SIMILAR_WIDTHS].append(found)
-    return add_losses([*parts, *(contest(alike, objective.interventional) for alike in duels.values())])
+            found = critic_batch(each.critic, real, fake, target)
+            critic_batches[len(target), found.real.shape[2] // SIMILAR_WIDTHS].append(found)
+    return add_losses(
+        [*parts, *(adversarial_loss(alike, objective.interventional) for alike in critic_batches.values())]
+    )
 
 
 def ancestral(components: Sequence[Component], order: Sequence[str], fixed: Codes, rows: int) -> Features:
@@ -160,20 +158,22 @@ def ancestral(components: Sequence[Component], order: Sequence[str], fixed: Code
     return features
 
 
-def duel(critic: Critic, real: Features, fake: Features, batch: Rows) -> Duel:
+def critic_batch(critic: Critic, real: Features, fake: Features, batch: Rows) -> CriticBatch:
     real_rows, fake_rows = (concatenate(each[name] for name in batch.columns) for each in (real, fake))
-    return Duel(critic, real_rows, fake_rows, batch.shares)
+    return CriticBatch(critic, real_rows, fake_rows, batch.shares)
 
 
-def exact_contest(judge: "Component | DCM", components: Sequence[Component], counted: Rows, weight: float) -> Losses:
+def exact_adversarial_loss(
+    judge: "Component | DCM", components: Sequence[Component], counted: Rows, weight: float
+) -> Losses:
     critic, cells = judge.critic, judge.cells
     assert isinstance(critic, TableCritic) and cells is not None
     first, *rest = (each.cell_log_prob(cells) for each in components)
     real, generated = (each.unflatten(-1, (-1, cells.conditions)) for each in (counted.shares, sum(rest, first).exp()))
-    return critic.contest(real, generated, weight)
+    return critic.adversarial_loss(real, generated, weight)
 
 
-class Lesson(NamedTuple):
+class DCMBatch(NamedTuple):
     """One step's rows: the site's own, and the proxies' samples for each component that learns."""
 
     own: Rows | None
@@ -241,7 +241,7 @@ class DCM(Pair):
         def critic(judged: Sequence[Component], conditions: Sequence[str]) -> tuple[Critic, Cells | None]:
             generators = [each for component in judged for each in component.generators]
             names = [*conditions, *(each.column for each in generators)]
-            exact = not objective.likelihood and enumerable(self.variables, names)
+            exact = not objective.likelihood and small_table(self.variables, names)
             cells = Cells(generators, conditions, self.variables) if exact else None
             width = sum(self.variables[name].width for name in names)
             return spread(TableCritic(len(cells)) if cells else Critic(width, hidden), *members).to(device), cells
@@ -263,12 +263,14 @@ class DCM(Pair):
     def sample(self, fixed: Codes, rows: int) -> Features:
         return ancestral(self.components, self.order, fixed, rows)
 
-    def losses(self, batch: Lesson) -> Losses:
+    def losses(self, batch: DCMBatch) -> Losses:
         parts = [component_losses(self.learners, batch.targets, self.objective)]
         if self.cells is not None and batch.own is not None:
-            parts.append(exact_contest(self, self.generated, batch.own, self.objective.observational))
+            parts.append(exact_adversarial_loss(self, self.generated, batch.own, self.objective.observational))
         elif self.critic is not None and batch.own is not None:
             real = Features(self.variables, batch.own.codes(self.variables))
             fake = self.sample({name: real.codes[name] for name in self.given}, len(batch.own))
-            parts.append(contest([duel(self.critic, real, fake, batch.own)], self.objective.observational))
+            parts.append(
+                adversarial_loss([critic_batch(self.critic, real, fake, batch.own)], self.objective.observational)
+            )
         return add_losses(parts)

@@ -1,7 +1,5 @@
 """The generator of one column."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
@@ -25,11 +23,12 @@ class Generator(nn.Module):
 
     @classmethod
     def untrained(
-        cls, conditional: Conditional, variables: Variables, hidden: Sequence[int], scope: Scope, classes: int
+        cls, conditional: Conditional, variables: Variables, scope: Scope = (), classes: int = 1
     ) -> "Generator":
         variable = variables[conditional.column]
         sets = 1 + classes ** len(scope) if scope else 1
-        network = Network(input_width(variables, conditional.inputs), hidden, sets * variable.head.outputs, not scope)
+        inputs = input_width(variables, conditional.inputs)
+        network = variable.mechanism.network(inputs, sets * variable.head.outputs, confounded=bool(scope))
         return cls(conditional, variable, network, scope)
 
     @torch.no_grad()
@@ -49,7 +48,7 @@ class Generator(nn.Module):
         return self.network.log_scale
 
     def by_class(self, features: Features) -> Tensor:
-        """The head's parameters for each joint class, `(sites, replicas, classes, outputs, rows)`."""
+        """The head's parameters for each joint class, `(sites, copies, classes, outputs, rows)`."""
         x = concatenate(input_parts(features, self.inputs)) if self.inputs else self.log_scale.new_zeros(1, 1, 1, 1)
         sets = self.network(x).unflatten(2, (-1, self.variable.head.outputs))
         if not self.scope:
@@ -58,7 +57,7 @@ class Generator(nn.Module):
         return common + own
 
     def params(self, features: Features, joint_class: Tensor | None = None) -> Tensor:
-        """The head's parameters, `(sites, replicas, outputs, rows)`, for each row's `joint_class`."""
+        """The head's parameters, `(sites, copies, outputs, rows)`, for each row's `joint_class`."""
         params = self.by_class(features)
         if joint_class is None:
             return params[:, :, 0]
@@ -67,7 +66,7 @@ class Generator(nn.Module):
         return params.expand(-1, -1, -1, -1, rows).gather(2, index)[:, :, 0]
 
     def log_prob(self, features: Features, code: Tensor) -> Tensor:
-        """`(sites, replicas, classes, rows)`."""
+        """`(sites, copies, classes, rows)`."""
         return self.variable.head.log_prob(self.by_class(features), self.log_scale.unsqueeze(2), code.unsqueeze(2))
 
     def draw(self, features: Features, noise: Tensor, joint_class: Tensor | None = None) -> Tensor:

@@ -129,9 +129,12 @@ class Mixture:
         offsets = offsets - (log_weights.exp() * offsets).sum(-2, keepdim=True)
         return Shape(log_weights, offsets, (log_sds + spread).clamp(math.log(NARROWEST), 3.0))
 
+    def log_density(self, params: Tensor, residual: Tensor) -> Tensor:
+        return self.shape(params).log_density(residual)
+
     def log_prob(self, params: Tensor, log_scale: Tensor, code: Tensor) -> Tensor:
         residual = (code[..., :1, :] - params[..., :1, :]) * torch.exp(-log_scale)
-        return self._beside_spike(self.shape(params).log_density(residual) - log_scale[..., 0, :], params, code)
+        return self._beside_spike(self.log_density(params, residual) - log_scale[..., 0, :], params, code)
 
     def loss(self, params: Tensor, log_scale: Tensor, code: Tensor) -> Tensor:
         """Least squares for the mean, and likelihood for the shape of what is left.
@@ -142,7 +145,7 @@ class Mixture:
         error = code[..., :1, :] - params[..., :1, :]
         squares = normal_log_density(error, 0.0, log_scale)[..., 0, :]
         scale = log_scale.detach()
-        shape = self.shape(params).log_density(error.detach() * torch.exp(-scale)) - scale[..., 0, :]
+        shape = self.log_density(params, error.detach() * torch.exp(-scale)) - scale[..., 0, :]
         return -self._beside_spike(squares + shape, params, code)
 
     def draw(self, params: Tensor, log_scale: Tensor, noise: Tensor) -> Tensor:

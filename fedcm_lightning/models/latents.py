@@ -17,7 +17,7 @@ Scope = tuple[int, ...]
 
 
 class Factor(NamedTuple):
-    """Log-probabilities `(sites, replicas, classes ** len(scope), rows)` for each joint class of a sorted scope."""
+    """Log-probabilities `(sites, copies, classes ** len(scope), rows)` for each joint class of a sorted scope."""
 
     scope: Scope
     table: Tensor
@@ -50,7 +50,7 @@ def class_count(scopes: Iterable[Scope], most: int, nodes: Sequence[str]) -> int
 
 
 def marginalise(factors: Sequence[Factor], classes: int) -> Tensor:
-    """The log of the sum, over all latent classes, of the product of the factors: `(sites, replicas, rows)`."""
+    """The log of the sum, over all latent classes, of the product of the factors: `(sites, copies, rows)`."""
     for latent, scope in elimination(factor.scope for factor in factors):
         first, *rest = (
             factor.table.unflatten(2, [classes if each in factor.scope else 1 for each in scope])

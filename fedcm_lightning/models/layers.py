@@ -1,20 +1,23 @@
-"""Networks whose weights have the member axes `(sites, replicas)`, and the operations on those axes."""
+"""Networks whose weights have the member axes `(sites, copies)`, and the operations on those axes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from itertools import pairwise
-from typing import TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+if TYPE_CHECKING:
+    from fedcm_lightning.models.heads import Head
+
 M = TypeVar("M", bound=nn.Module)
 
 
 def apply_weight(weight: Tensor, x: Tensor) -> Tensor:
-    """`weight @ x` for `(sites, replicas, out, in)` and `(sites, replicas, in, rows)`."""
-    if x.shape[1] == 1:  # replicas that share their input share one matrix product
+    """`weight @ x` for `(sites, copies, out, in)` and `(sites, copies, in, rows)`."""
+    if x.shape[1] == 1:  # copies that share their input share one matrix product
         return (weight.flatten(1, 2) @ x[:, 0]).unflatten(1, weight.shape[1:3])
     return weight @ x
 
@@ -44,38 +47,53 @@ class MLP(nn.Module):
         return perceptron(list(self.weights), list(self.biases), x)
 
 
+class Penalty(NamedTuple):
+    """A prior that adds `precision * source` to the gradient of `parameter`."""
+
+    parameter: Tensor
+    precision: Tensor
+    source: Tensor
+
+
+class Evidence(NamedTuple):
+    """What a prior may adapt to. Each leads with the site axis."""
+
+    roles: Tensor  # (sites, 1, inputs, roles), one-hot and zero on padding
+    variances: Tensor  # (sites, 1, 1, inputs), of the inputs
+    rows: Tensor  # (sites, 1, 1, 1), behind each member
+    strength: Tensor  # (sites, copies, 1, 1), of the weight decay that tuning chooses
+
+
 class Network(nn.Module):
-    """A linear path, the same again gated by the first input, and a perceptron, summed.
+    """From a column's inputs, `(sites, copies, inputs, rows)`, to its head's parameters, `(..., outputs, rows)`."""
 
-    The first input is the one most like a treatment, so the two linear paths fit one regression per arm. Small tables
-    are carried by those; the perceptron adds what the rows can support.
-    """
-
-    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, gated: bool = True) -> None:
+    def __init__(self, outputs: int) -> None:
         super().__init__()
-        self.linear = zeros(outputs, inputs)
-        self.gated = zeros(outputs, inputs if gated else 0)
         self.bias = zeros(outputs, 1)
         self.log_scale = zeros(1, 1)  # the residual spread of a numeric variable, whatever its inputs
-        self.mlp = MLP(inputs, hidden, outputs)
-        self.deep = True
+        self.widest = outputs  # of its activations, as far as it knows
 
     def forward(self, x: Tensor) -> Tensor:
-        """`(sites, replicas, inputs, rows)` to `(sites, replicas, outputs, rows)`."""
-        out = apply_weight(self.linear, x) + self.bias
-        if self.gated.shape[-1]:
-            out = out + apply_weight(self.gated, x * x[:, :, :1])
-        return out + self.mlp(x) if self.deep else out
+        return self.unbiased(x).float() + self.bias
+
+    def unbiased(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def penalties(self, head: "Head", evidence: Evidence) -> list[Penalty]:
+        """The prior, per row. It is worked out once a round."""
+        return []
+
+    def keep_flexible(self, members: Tensor) -> None:
+        """Tuning's plainest candidate: switch off what can be spared, but in `members`, `(..., copies, 1, 1)`."""
 
     def rest_if_unused(self) -> None:
-        """Stop computing a perceptron that every member has switched off."""
-        self.deep = bool(self.mlp.weights[-1].any())
-        self.mlp.requires_grad_(self.deep)
+        """Stop computing what every member has switched off."""
+
+    def ignore_padding(self, real: Tensor) -> None:
+        """Start without weight on the zeros that follow the `real` inputs, `(sites, 1, 1, inputs)`."""
 
     def drop_padding(self, inputs: int) -> None:
         """Forget the weights of the zeros that follow the first `inputs`."""
-        for weight in (self.linear, self.gated, self.mlp.weights[0]):
-            weight.data = weight.data[..., :inputs]
 
 
 def view_members(module: M, view: Callable[[Tensor], Tensor]) -> M:
@@ -89,35 +107,44 @@ def map_members(module: M, change: Callable[[Tensor], Tensor] = lambda p: p) -> 
     return view_members(module, lambda p: change(p).clone(memory_format=torch.contiguous_format))
 
 
-def spread(module: M, sites: int, replicas: int) -> M:
-    """A copy whose single site or replica is repeated."""
-    return map_members(module, lambda p: p.expand(sites, replicas, *p.shape[2:]))
+def spread(module: M, sites: int, copies: int) -> M:
+    """A copy whose single site or copy is repeated."""
+    return map_members(module, lambda p: p.expand(sites, copies, *p.shape[2:]))
 
 
 def join_members(modules: Sequence[M], axis: int) -> M:
-    """Modules of one shape, side by side along the site axis (0) or the replica axis (1)."""
+    """Modules of one shape, side by side along the site axis (0) or the copy axis (1)."""
     columns = zip(*(module.parameters() for module in modules), strict=True)
     return deepcopy(modules[0], memo={id(each[0]): nn.Parameter(torch.cat(each, axis).detach()) for each in columns})
 
 
-def pick_replicas(module: M, replica: Tensor) -> M:
-    """A copy that holds, for each entry of the site axis, its own `replica` alone."""
-    everyone = torch.arange(len(replica), device=replica.device)
-    return map_members(module, lambda p: p[everyone, replica].unsqueeze(1))
+def pick_copies(module: M, copy: Tensor) -> M:
+    """A copy that holds, for each entry of the site axis, its own `copy` alone."""
+    everyone = torch.arange(len(copy), device=copy.device)
+    return map_members(module, lambda p: p[everyone, copy].unsqueeze(1))
 
 
-def set_main_replica(module: M, main: M) -> None:
+def set_main_copy(module: M, main: M) -> None:
     for every, own in zip(module.parameters(), main.parameters(), strict=True):
         every.detach()[:, :1] = own.detach()
 
 
-def main_replica(module: M) -> M:
-    """A copy that holds replica 0 alone: the one that is fitted to the rows as they are."""
+def main_copy(module: M) -> M:
+    """A copy that holds copy 0 alone: the one that is fitted to the rows as they are."""
     return map_members(module, lambda p: p[:, :1])
 
 
 def one_site(module: M, site: int) -> M:
     return view_members(module, lambda p: p[site : site + 1])
+
+
+def some_sites(module: M, sites: Sequence[int]) -> M:
+    return view_members(module, lambda p: p[list(sites)])
+
+
+def per_member(tensor: Tensor) -> Tensor:
+    """The sum over all axes but the member axes."""
+    return tensor.reshape(*tensor.shape[:2], -1).sum(-1)
 
 
 def concatenate(tensors: Iterable[Tensor]) -> Tensor:

@@ -1,9 +1,11 @@
 """What every generator/critic pair has in common: one training step, with or without Lightning's trainer."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning import LightningModule
@@ -12,6 +14,9 @@ from torch.optim import Adam, Optimizer
 
 from fedcm_lightning.models.critic import Critic
 from fedcm_lightning.settings import Objective
+
+if TYPE_CHECKING:
+    from fedcm_lightning.federation.strategy import Strategy
 
 Losses = dict[str, Tensor]
 
@@ -27,6 +32,7 @@ class Schedule:
     steps: int
     lr: float
     critic_lr: float = 0.0
+    factors: tuple[float, ...] = ()  # of the rates in each round, in the place of the cosine
     plateau: int | None = None  # the round from which the fall is hurried, since the fit no longer improves
 
     @property
@@ -38,15 +44,28 @@ class Schedule:
         if self.plateau is not None and round_ > self.plateau:
             reached = self.plateau / self.rounds
             progress = reached + (1 - reached) * (round_ - self.plateau) / (self.end - self.plateau)
+        if self.factors:
+            return self.factors[min(self.rounds - 1, round(progress * self.rounds))]
         return 0.5 * (1 + math.cos(math.pi * progress))
 
 
+class Round:
+    """To Lightning, a round is an epoch with this single batch."""
+
+    def __init__(self, number: int, batches: Iterable[Any]) -> None:
+        self.number, self.batches = number, batches
+
+
 class Pair(LightningModule):
-    """Generators and the critics that judge them. To Lightning, a round is an epoch with a single batch."""
+    """Generators and the critics that judge them."""
 
     objective = LIKELIHOOD
     schedule: Schedule
     sites: int  # of a pair that is averaged
+    precision = "32-true"
+    optimizer: Callable[[list[nn.Parameter], float], Optimizer] | None = None  # the generators', if it isn't Adam
+    strategy: "Strategy | None" = None
+    validate: Callable[[int], Tensor] | None = None  # each site's loss on rows that the pair doesn't learn from
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,37 +88,72 @@ class Pair(LightningModule):
         critics = set(self.critic_parameters())
         return [p for p in self.parameters() if p not in critics and p.requires_grad]
 
+    def shared_tensors(self) -> dict[str, Tensor]:
+        """What the sites average, if this pair is shared."""
+        return {name: each for name, each in self.named_parameters() if each.requires_grad}
+
     def configure_optimizers(self) -> list[Optimizer]:
         """The generators' optimiser, then any critics'. Adam works cell by cell, so members stay apart."""
         fused = next(self.parameters()).device.type in ("cpu", "cuda")
         betas = (0.9 if self.objective.likelihood else 0.5, 0.99)
-        optimizers: list[Optimizer] = [Adam(self.generator_parameters(), self.schedule.lr, betas, fused=fused)]
+        build = self.optimizer or partial(Adam, betas=betas, fused=fused)
+        optimizers: list[Optimizer] = [build(self.generator_parameters(), self.schedule.lr)]
         if critics := self.critic_parameters():
             optimizers.append(Adam(critics, self.schedule.critic_lr, (0.5, 0.99), fused=fused))
-        return optimizers
+        return [*map(_with_moments, optimizers)] if self.strategy else optimizers
 
     def local_update(self, batches: Iterable[Any], optimizers: Sequence[Optimizer], round_: int) -> Losses:
-        """One round of steps on a site's own batches, or on many sites' at once. Returns the mean of each loss."""
+        """One round of steps on a site's own batches, or on many sites' at once. Returns each site's mean losses."""
         self.start_round(round_)
+        if self.strategy:
+            self.strategy.start_round()
+        self.set_rates(optimizers, round_)
+        held_out = {"held_out": self.validate(round_)} if self.validate else {}
+        steps = [self.step(batch, optimizers) for batch in batches]
+        return {name: torch.stack([losses[name] for losses in steps]).mean(0) for name in steps[0]} | held_out
+
+    def set_rates(self, optimizers: Sequence[Optimizer], round_: int) -> None:
         for optimizer, lr in zip(optimizers, (self.schedule.lr, self.schedule.critic_lr), strict=False):
             optimizer.param_groups[0]["lr"] = lr * self.schedule.decay(round_)
-        steps = [self.step(batch, optimizers) for batch in batches]
-        return {name: torch.stack([losses[name] for losses in steps]).mean() for name in steps[0]}
 
     def step(self, batch: Any, optimizers: Sequence[Optimizer]) -> Losses:
         """Generators and critics move at once, from one forward pass."""
-        losses = self.losses(batch)
+        with self._autocast(True):
+            losses = self.losses(batch)
         for name, optimizer in zip(("generator", "critic"), optimizers, strict=False):
             optimizer.zero_grad()
             losses[name].sum().backward(inputs=optimizer.param_groups[0]["params"])
         self.regularise()
+        if self.strategy:
+            self.strategy.regularise()
         for optimizer in optimizers:
             optimizer.step()
-        return {name: loss.detach()[:, 0].mean() for name, loss in losses.items()}
+        return {name: loss.detach()[:, 0] for name, loss in losses.items()}
 
-    def training_step(self, batch: tuple[int, Iterator[Any]]) -> Losses:
-        round_, batches = batch
-        return self.local_update(batches, self.trainer.optimizers, round_)
+    def training_step(self, batch: Round) -> Losses:
+        with self._autocast(False):  # Lightning's would reach the priors and the imputation too
+            return self.local_update(batch.batches, self.trainer.optimizers, batch.number)
+
+    def validation_step(self, batch: object) -> None:
+        """A round brings its own held-out loss. Lightning's loop runs for the callbacks that wait for it."""
+
+    def _autocast(self, enabled: bool) -> AbstractContextManager[object]:
+        if self.precision == "32-true":
+            return nullcontext()
+        return torch.autocast(next(self.parameters()).device.type, torch.bfloat16, enabled)
+
+
+def _with_moments(optimizer: Optimizer) -> Optimizer:
+    """A step that moves nothing makes the optimiser's moments, so that every update has one layout."""
+    (group,) = optimizer.param_groups
+    lr, group["lr"] = group["lr"], 0.0
+    for parameter in group["params"]:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    for state in optimizer.state.values():
+        state["step"] = 0 * state.get("step", 0)
+    group["lr"] = lr
+    return optimizer
 
 
 def add_losses(parts: Iterable[Losses]) -> Losses:

@@ -1,20 +1,19 @@
-"""A large bank on a CPU, a few members at a time: all at once, its activations would fall out of the cache."""
+"""A large stack on a CPU, a few members at a time: all at once, its activations would fall out of the cache."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from fedcm_lightning.models.layers import Network, view_members
+from fedcm_lightning.models.layers import Network, per_member, view_members
 
 CACHED = 2**20  # numbers in the widest activation of a piece
 
 
 def in_pieces(loss_of: Callable[[Network, slice], Tensor], network: Network, rows: int) -> Tensor:
     """`loss_of(network, slice(None))`, which is per member, with the same gradient."""
-    sites, replicas = network.bias.shape[:2]
-    widest = max(weight.shape[2] for weight in network.mlp.weights)
-    size = max(1, CACHED // (replicas * widest * rows))
+    sites, copies = network.bias.shape[:2]
+    size = max(1, CACHED // (copies * network.widest * rows))
     if network.bias.device.type != "cpu" or sites <= 2 * size:
         return loss_of(network, slice(None))
     losses, slopes = [], [torch.zeros_like(each) for each in network.parameters()]
@@ -27,5 +26,5 @@ def in_pieces(loss_of: Callable[[Network, slice], Tensor], network: Network, row
             loss.sum().backward()
         losses.append(loss.detach())
     pairs = zip(network.parameters(), slopes, strict=True)
-    zeros_with_the_slopes = (((each - each.detach()) * slope).sum((2, 3)) for each, slope in pairs)
+    zeros_with_the_slopes = (per_member((each - each.detach()) * slope) for each, slope in pairs)
     return sum(zeros_with_the_slopes, torch.cat(losses))

@@ -1,13 +1,13 @@
 """Shrinkage that adapts to the data: it steadies a table of fifty rows and leaves one of fifty thousand alone."""
 
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedcm_lightning.models.heads import Head, Mixture
-from fedcm_lightning.models.layers import Network
+from fedcm_lightning.models.layers import Evidence, Penalty
 
 VAGUE = 0.25  # the precision of biases, and of the slope of the most treatment-like input
 FLOOR = 0.3  # the least prior variance, in sampling variances: a group at zero can still grow
@@ -24,14 +24,6 @@ class Role(IntEnum):
     CELL = 3
 
 
-class Pull(NamedTuple):
-    """The prior adds `precision * source` to the gradient of `parameter`."""
-
-    parameter: Tensor
-    precision: Tensor
-    source: Tensor
-
-
 def group_means(products: Tensor, roles: Tensor, leads: int) -> Tensor:
     """For each weight, the mean over its group: a lead output or all the others, with the inputs of one role.
 
@@ -42,7 +34,9 @@ def group_means(products: Tensor, roles: Tensor, leads: int) -> Tensor:
     return (products @ roles / roles.sum(2, keepdim=True).clamp(min=1)) @ roles.mT
 
 
-def slope_precision(network: Network, information: Tensor, roles: Tensor, leads: int) -> tuple[Tensor, ...]:
+def slope_precision(
+    linear: Tensor, gated: Tensor, information: Tensor, roles: Tensor, leads: int
+) -> tuple[Tensor, ...]:
     """The 2 x 2 precision of each input's (linear, gated) pair of weights, estimated from its group (empirical Bayes).
 
     A full covariance can learn that both arms have the same slopes, that one arm has none, or that one's are a multiple
@@ -50,7 +44,6 @@ def slope_precision(network: Network, information: Tensor, roles: Tensor, leads:
     EM's fixed point for the prior variance is m/2 + sqrt(m^2/4 + m/h). So a direction with no more signal than noise
     goes to zero, and a strong one is barely touched.
     """
-    linear, gated = network.linear, network.gated
     first, cell = roles[..., Role.FIRST].unsqueeze(2), roles[..., Role.CELL].unsqueeze(2)
     a, b, c = (group_means(each, roles, leads) for each in (linear**2, linear * gated * (1 - first - cell), gated**2))
     middle, radius = (a + c) / 2, torch.hypot((a - c) / 2, b).clamp(min=1e-12)
@@ -66,33 +59,32 @@ def slope_precision(network: Network, information: Tensor, roles: Tensor, leads:
     return aa, ab, cc
 
 
-@torch.no_grad()
-def pulls(network: Network, head: Head, roles: Tensor, variances: Tensor, rows: Tensor, strength: Tensor) -> list[Pull]:
-    """The prior on `network`, per row.
-
-    `variances`, `(sites, 1, 1, inputs)`, are those of the inputs. `rows` and `strength` are per member.
-    The perceptron's decay grows as the square root of the rows, like a lasso's, and is lighter on the inputs that
-    it has come to rely on.
-    """
-    information = rows * head.information(network.log_scale) * variances
-    linear, across, gated = slope_precision(network, information, roles, head.leads)
+def on_slopes(slopes: Tensor, gated_slopes: Tensor, log_scale: Tensor, head: Head, evidence: Evidence) -> list[Penalty]:
+    roles, variances, rows, _ = evidence
+    information = rows * head.information(log_scale) * variances
+    linear, across, gated = slope_precision(slopes, gated_slopes, information, roles, head.leads)
     # Once the rows allow it, each level of a treatment, and each combination of discrete inputs, speaks for itself.
     most = (CELL_ROWS / (rows * variances)).clamp(min=CELL_PRECISION)
     free = slice(head.leads) if isinstance(head, Mixture) else slice(None)
     spoken_for = (roles[..., Role.CELL] + roles[..., Role.FIRST]).unsqueeze(2) > 0
     linear[:, :, free] = torch.where(spoken_for, linear[:, :, free].minimum(most), linear[:, :, free])
+    return [
+        Penalty(slopes, linear / rows, slopes),
+        Penalty(slopes, across / rows, gated_slopes),
+        Penalty(gated_slopes, across / rows, slopes),
+        Penalty(gated_slopes, gated / rows, gated_slopes),
+    ]
 
-    decay = strength * rows.sqrt() * (torch.exp(-network.log_scale) if isinstance(head, Mixture) else 1.0)
-    first, *later = network.mlp.weights
+
+def decay(log_scale: Tensor, head: Head, evidence: Evidence) -> Tensor:
+    """It grows as the square root of the rows, like a lasso's."""
+    return evidence.strength * evidence.rows.sqrt() * (torch.exp(-log_scale) if isinstance(head, Mixture) else 1.0)
+
+
+def on_perceptron(weights: Sequence[Tensor], log_scale: Tensor, head: Head, evidence: Evidence) -> list[Penalty]:
+    """The decay is lighter on the inputs that the perceptron has come to rely on."""
+    (first, *later), precision = weights, decay(log_scale, head, evidence) / evidence.rows
     use = first.square().sum(2, keepdim=True).sqrt() + 1e-8
     relative_use = use * use.sum(-1, keepdim=True) / use.square().sum(-1, keepdim=True)
-    found = [
-        (network.linear, linear, network.linear),
-        (network.linear, across, network.gated),
-        (network.gated, across, network.linear),
-        (network.gated, gated, network.gated),
-        (network.bias, torch.full_like(rows, VAGUE), network.bias),
-        (first, decay / (relative_use + 0.05), first),
-        *((weight, decay, weight) for weight in later),
-    ]
-    return [Pull(parameter, precision / rows, source) for parameter, precision, source in found]
+    on_first = Penalty(first, precision / (relative_use + 0.05), first)
+    return [on_first, *(Penalty(each, precision, each) for each in later)]

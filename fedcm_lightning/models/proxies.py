@@ -9,32 +9,34 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedcm_lightning.models.critic import Critic, Duel, TableCritic, contest
+from fedcm_lightning.models.critic import Critic, CriticBatch, TableCritic, adversarial_loss
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH, Categorical, Head
-from fedcm_lightning.models.layers import Network, concatenate, pick_replicas, spread, view_members
+from fedcm_lightning.models.layers import Evidence, Network, Penalty, concatenate, pick_copies, spread, view_members
+from fedcm_lightning.models.mechanism import Mechanism
 from fedcm_lightning.models.pair import Losses, Pair, add_losses
 from fedcm_lightning.models.pieces import in_pieces
-from fedcm_lightning.models.prior import Pull, Role, pulls
-from fedcm_lightning.models.structure import WIDEST_TREATMENT, Conditional, input_width, joint_cells
-from fedcm_lightning.models.variables import DiscreteVariable, Variables
+from fedcm_lightning.models.prior import VAGUE, Role
+from fedcm_lightning.models.structure import WIDEST_TREATMENT, Conditional, input_width, joint_cells, small_table
+from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.settings import Objective
 
-LARGEST_TABLE = 1024
+STRONGEST = 2.0  # decay, for a network that has nothing to switch off
 
 
 class Batch(NamedTuple):
-    """Rows of one bank, or the cells of its table of counts."""
+    """Rows of one stack, or the cells of its table of counts."""
 
-    inputs: Tensor  # (conditionals * sites, 1 or replicas, inputs, rows)
-    codes: Tensor  # (conditionals * sites, 1 or replicas, width, rows)
-    weights: Tensor  # (conditionals * sites, 1 or replicas, rows)
+    inputs: Tensor  # (conditionals * sites, 1 or copies, inputs, rows)
+    codes: Tensor  # (conditionals * sites, 1 or copies, width, rows)
+    weights: Tensor  # (conditionals * sites, 1 or copies, rows)
 
 
 @dataclass(frozen=True)
-class Kind:
+class Signature:
     """What conditionals must have in common to be trained as one tensor."""
 
+    mechanism: Mechanism
     head: Head
     width: int  # of the inputs, padded
     cells: int  # input configurations, padded, where all is discrete and counts can stand for rows; otherwise zero
@@ -44,18 +46,15 @@ class Kind:
 
 def table_cells(conditional: Conditional, variables: Variables) -> int:
     """The number of input configurations, or zero unless that is small and all the columns are discrete."""
-    involved = [variables[name] for name in (conditional.column, *conditional.inputs)]
-    levels = [variable.levels for variable in involved if isinstance(variable, DiscreteVariable)]
-    cells = math.prod(levels[1:])
-    return cells if len(levels) == len(involved) and cells <= LARGEST_TABLE else 0
+    return small_table(variables, conditional.inputs) if variables[conditional.column].levels else 0
 
 
 def padded(size: int, step: int) -> int:
-    """The next power of `step` from 8 on: sizes that are close then share a bank."""
+    """The next power of `step` from 8 on: sizes that are close then share a stack."""
     return size and 8 * step ** max(0, math.ceil(math.log(size / 8, step) - 1e-9))
 
 
-class Bank(Pair):
+class ProxyStack(Pair):
     """The generator/critic pairs of conditionals of one kind. The site axis runs over conditionals, then sites."""
 
     roles: Tensor
@@ -64,14 +63,14 @@ class Bank(Pair):
     strength: Tensor
 
     def __init__(
-        self, kind: Kind, conditionals: Sequence[Conditional], variables: Variables, hidden: Sequence[int], rows: Tensor
+        self, signature: Signature, conditionals: Sequence[Conditional], variables: Variables, rows: Tensor
     ) -> None:
         """`rows`, `(conditionals, sites)`, are those that stand behind each site's copy of each conditional."""
         super().__init__()
-        self.kind, self.conditionals, self.variables = kind, tuple(conditionals), variables
+        self.signature, self.conditionals, self.variables = signature, tuple(conditionals), variables
         self.width = max(input_width(variables, each.inputs) for each in conditionals)
         self.sites = rows.shape[1]
-        self.network = spread(Network(self.width, hidden, kind.head.outputs), rows.numel(), 1)
+        self.network = spread(signature.mechanism.network(self.width, signature.head.outputs), rows.numel(), 1)
         self.critic: Critic | None = None
         roles, variances = zip(*map(self._describe_inputs, conditionals), strict=True)
         self.register_buffer("roles", torch.stack(roles).repeat_interleave(self.sites, 0)[:, None], persistent=False)
@@ -80,10 +79,9 @@ class Bank(Pair):
         )
         self.register_buffer("rows", rows.reshape(-1, 1, 1, 1).float().clamp(min=1), persistent=False)
         self.register_buffer("strength", torch.zeros_like(self.rows))
-        self.share_of_rows = 1.0  # that a replica learns from
-        self._pulls: Sequence[Pull] = ()
-        with torch.no_grad():
-            self.network.mlp.weights[0].mul_(self.roles.sum(-1).unsqueeze(2))
+        self.share_of_rows = 1.0  # that a copy learns from
+        self._penalties: Sequence[Penalty] = ()
+        self.network.ignore_padding(self.roles.sum(-1).unsqueeze(2))
 
     def _describe_inputs(self, conditional: Conditional) -> tuple[Tensor, Tensor]:
         roles, variances = torch.zeros(self.width, len(Role)), torch.ones(self.width)
@@ -101,33 +99,32 @@ class Bank(Pair):
 
     def add_critic(self, objective: Objective, hidden: Sequence[int]) -> None:
         self.objective = objective
-        outputs, cells = self.kind.head.width, max(table_cells(each, self.variables) for each in self.conditionals)
-        critic = TableCritic(outputs * cells) if self.kind.cells else Critic(self.width + outputs, hidden)
+        outputs, cells = self.signature.head.width, max(table_cells(each, self.variables) for each in self.conditionals)
+        critic = TableCritic(outputs * cells) if self.signature.cells else Critic(self.width + outputs, hidden)
         self.critic = spread(critic, *self.network.bias.shape[:2])
 
-    def replicate(self, replicas: int) -> None:
-        """Repeat the single replica."""
-        self.network = spread(self.network, -1, replicas)
+    def replicate(self, copies: int) -> None:
+        """Repeat the single copy."""
+        self.network = spread(self.network, -1, copies)
         if self.critic is not None:
-            self.critic = spread(self.critic, -1, replicas)
+            self.critic = spread(self.critic, -1, copies)
 
     @torch.no_grad()
     def set_strength(self, strength: Tensor) -> None:
-        """The perceptron's decay per member; infinity switches it off."""
-        self.strength = strength.nan_to_num(posinf=0.0).expand(*self.network.bias.shape[:2], 1, 1).clone()
-        for parameter in self.network.mlp.parameters():
-            parameter.mul_(strength.isfinite())
+        """The weight decay per member; infinity switches off what the network can spare."""
+        self.strength = strength.nan_to_num(posinf=STRONGEST).expand(*self.network.bias.shape[:2], 1, 1).clone()
+        self.network.keep_flexible(strength.isfinite())
 
-    def keep(self, replica: Tensor) -> None:
-        """Keep one replica for each conditional and site."""
-        self.network = pick_replicas(self.network, replica)
+    def keep(self, copy: Tensor) -> None:
+        """Keep one copy for each conditional and site."""
+        self.network = pick_copies(self.network, copy)
         self.network.rest_if_unused()
-        self.strength = self.strength.gather(1, replica.view(-1, 1, 1, 1))
+        self.strength = self.strength.gather(1, copy.view(-1, 1, 1, 1))
 
     def likelihood_loss(self, batch: Batch) -> Tensor:
         def loss_of(network: Network, members: slice) -> Tensor:
             inputs, codes, weights = (each[members] for each in batch)
-            return (weights * self.kind.head.loss(network(inputs), network.log_scale, codes)).sum(-1)
+            return (weights * self.signature.head.loss(network(inputs), network.log_scale, codes)).sum(-1)
 
         return in_pieces(loss_of, self.network, batch.inputs.shape[-1])
 
@@ -135,22 +132,25 @@ class Bank(Pair):
         if self.critic is None:
             return {"generator": self.likelihood_loss(batch)}
         if isinstance(self.critic, TableCritic):
-            assert isinstance(self.kind.head, Categorical)
-            return self.critic.contest(batch.codes, self.kind.head.log_probabilities(self.network(batch.inputs)).exp())
+            assert isinstance(self.signature.head, Categorical)
+            return self.critic.adversarial_loss(
+                batch.codes, self.signature.head.log_probabilities(self.network(batch.inputs)).exp()
+            )
         noise = torch.rand(NOISE_WIDTH, batch.inputs.shape[-1], device=batch.inputs.device)
-        drawn = self.kind.head.draw(self.network(batch.inputs), self.network.log_scale, noise)
+        drawn = self.signature.head.draw(self.network(batch.inputs), self.network.log_scale, noise)
         real, fake = concatenate([batch.inputs, batch.codes]), concatenate([batch.inputs, drawn])
-        return contest([Duel(self.critic, real, fake, batch.weights)])
+        return adversarial_loss([CriticBatch(self.critic, real, fake, batch.weights)])
 
+    @torch.no_grad()
     def start_round(self, round_: int) -> None:
         if self.critic is None:
-            self._pulls = pulls(
-                self.network, self.kind.head, self.roles, self.variances, self.rows * self.share_of_rows, self.strength
-            )
+            network, rows = self.network, self.rows * self.share_of_rows
+            own = network.penalties(self.signature.head, Evidence(self.roles, self.variances, rows, self.strength))
+            self._penalties = [Penalty(network.bias, VAGUE / rows, network.bias), *own]
 
     @torch.no_grad()
     def regularise(self) -> None:
-        for parameter, precision, source in self._pulls:
+        for parameter, precision, source in self._penalties:
             if parameter.grad is not None:
                 parameter.grad.addcmul_(precision, source)
 
@@ -166,60 +166,56 @@ class Bank(Pair):
 
 def group(
     conditionals: Sequence[Conditional], variables: Variables, shared: Collection[str], unreplicated: Collection[str]
-) -> dict[Kind, list[Conditional]]:
-    """Sort conditionals into banks. This reads the agreed schema and graph alone, so all sites sort alike."""
+) -> dict[Signature, list[Conditional]]:
+    """Sort conditionals into stacks. This reads the agreed schema and graph alone, so all sites sort alike."""
     kinds = defaultdict(list)
     for each in conditionals:
         replicated = each.column not in unreplicated
         cells = padded(table_cells(each, variables), 8) if replicated else 0
-        width = padded(input_width(variables, each.inputs), 4)
-        kinds[Kind(variables[each.column].head, width, cells, each.column in shared, replicated)].append(each)
+        variable, width = variables[each.column], input_width(variables, each.inputs)
+        width = padded(width, 4) if variable.mechanism.pads else width
+        kinds[Signature(variable.mechanism, variable.head, width, cells, each.column in shared, replicated)].append(
+            each
+        )
     return kinds
 
 
 class Proxies(Pair):
     """All the proxies of a study. Those of shared columns are averaged between rounds; the others stay at home."""
 
-    def __init__(self, banks: Sequence[Bank], proximal: float = 0.0) -> None:
-        """`proximal` is FedProx's pull toward the weights that a round began with (Li et al., 2020)."""
+    def __init__(self, stacks: Sequence[ProxyStack]) -> None:
         super().__init__()
-        self.banks, self.proximal = list(banks), proximal
-        self.modules_ = nn.ModuleList(banks)
-        self._anchors: list[tuple[Tensor, Tensor]] = []
+        self.stacks = list(stacks)
+        self.modules_ = nn.ModuleList(stacks)
 
     @property
-    def shared_banks(self) -> list[Bank]:
-        return [bank for bank in self.banks if bank.kind.shared]
+    def shared_stacks(self) -> list[ProxyStack]:
+        return [stack for stack in self.stacks if stack.signature.shared]
 
     @property
-    def active(self) -> list[Bank]:
-        """The banks that train, and send, in this stage."""
-        return [bank for bank in self.banks if bank.network.bias.requires_grad]
+    def active(self) -> list[ProxyStack]:
+        """The stacks that train, and send, in this stage."""
+        return [stack for stack in self.stacks if stack.network.bias.requires_grad]
 
     def losses(self, batch: Sequence[Batch]) -> Losses:
-        replicas = max(bank.network.bias.shape[1] for bank in self.banks)
+        copies = max(stack.network.bias.shape[1] for stack in self.stacks)
 
         def per_site(loss: Tensor, sites: int) -> Tensor:
-            return nn.functional.pad(loss.unflatten(0, (-1, sites)).sum(0), (0, replicas - loss.shape[1]))
+            return nn.functional.pad(loss.unflatten(0, (-1, sites)).sum(0), (0, copies - loss.shape[1]))
 
         return add_losses(
-            {name: per_site(loss, bank.sites) for name, loss in bank.losses(rows).items()}
-            for bank, rows in zip(self.active, batch, strict=True)
+            {name: per_site(loss, stack.sites) for name, loss in stack.losses(rows).items()}
+            for stack, rows in zip(self.active, batch, strict=True)
         )
 
     def start_round(self, round_: int) -> None:
-        for bank in self.active:
-            bank.start_round(round_)
-        if self.proximal:
-            self._anchors = [(p, p.detach().clone()) for bank in self.shared_banks for p in bank.network.parameters()]
+        for stack in self.active:
+            stack.start_round(round_)
 
     @torch.no_grad()
     def regularise(self) -> None:
-        for bank in self.active:
-            bank.regularise()
-        for parameter, anchor in self._anchors:
-            if parameter.grad is not None:
-                parameter.grad.add_(parameter - anchor, alpha=self.proximal)
+        for stack in self.active:
+            stack.regularise()
 
     def generators(self) -> dict[Conditional, Generator]:
-        return {conditional: each for bank in self.banks for conditional, each in bank.generators().items()}
+        return {conditional: each for stack in self.stacks for conditional, each in stack.generators().items()}

@@ -14,8 +14,8 @@ class Rows:
     """Sites with fewer rows than the largest are padded with rows of weight zero."""
 
     columns: tuple[str, ...]
-    values: Tensor  # (sites, 1 or replicas, columns, rows), encoded
-    weights: Tensor  # (sites, replicas, rows); over a site's rows they average to about one
+    values: Tensor  # (sites, 1 or copies, columns, rows), encoded
+    weights: Tensor  # (sites, copies, rows); over a site's rows they average to about one
     counts: Tensor  # (sites,)
 
     def __len__(self) -> int:
@@ -49,17 +49,21 @@ class Rows:
         )
 
     def main(self) -> "Rows":
-        """Replica 0, which counts each row once."""
+        """Copy 0, which counts each row once."""
         return replace(self, values=self.values[:, :1], weights=self.weights[:, :1])
 
     def unweighted(self) -> "Rows":
-        """One replica that counts each row once, whatever the weights are now."""
+        """One copy that counts each row once, whatever the weights are now."""
         present = torch.arange(len(self), device=self.counts.device) < self.counts[:, None, None]
         return replace(self, values=self.values[:, :1], weights=present.float())
 
     def site(self, index: int) -> "Rows":
-        one, count = slice(index, index + 1), int(self.counts[index])
-        return Rows(self.columns, self.values[one, ..., :count], self.weights[one, :, :count], self.counts[one])
+        return self.among([index])
+
+    def among(self, sites: Sequence[int]) -> "Rows":
+        which = list(sites)
+        count = int(self.counts[which].max())
+        return Rows(self.columns, self.values[which, ..., :count], self.weights[which, :, :count], self.counts[which])
 
     def to(self, device: torch.device | str) -> "Rows":
         return Rows(self.columns, self.values.to(device), self.weights.to(device), self.counts.to(device))
@@ -77,7 +81,7 @@ def side_by_side(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([torch.nn.functional.pad(tensor, (0, longest - tensor.shape[-1])) for tensor in tensors])
 
 
-def stack(sites: Sequence[Rows]) -> Rows:
+def join_sites(sites: Sequence[Rows]) -> Rows:
     values, weights = side_by_side([site.values for site in sites]), side_by_side([site.weights for site in sites])
     return Rows(sites[0].columns, values, weights, torch.cat([site.counts for site in sites]))
 
@@ -99,5 +103,5 @@ def cell_of(rows: Rows, names: Sequence[str], levels: Sequence[int]) -> Tensor:
 
 
 def tally(cell: Tensor, weights: Tensor, cells: int) -> Tensor:
-    """The weight in each cell, `(sites, replicas, cells)`."""
+    """The weight in each cell, `(sites, copies, cells)`."""
     return weights.new_zeros(*weights.shape[:2], cells).scatter_add_(-1, cell.expand_as(weights), weights)

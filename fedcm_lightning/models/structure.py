@@ -8,8 +8,9 @@ from functools import reduce
 from torch import Tensor
 
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.models.variables import DiscreteVariable, Features, Variables
+from fedcm_lightning.models.variables import Features, Variables
 
+SMALL_TABLE = 2048  # cells
 MOST_JOINT_CELLS = 64
 WIDEST_TREATMENT = 12  # in features
 
@@ -35,8 +36,12 @@ def conditional(graph: ADMG, variables: Variables, column: str, nodes: Iterable[
 
     def like_a_treatment(name: str) -> tuple[bool, bool, int, bool]:
         node, variable = graph.node_of(name), variables[name]
-        binary = isinstance(variable, DiscreteVariable) and variable.levels == 2
-        return variable.width <= WIDEST_TREATMENT, len(graph.columns(node)) == 1, len(graph.parents(node)), binary
+        return (
+            variable.width <= WIDEST_TREATMENT,
+            len(graph.columns(node)) == 1,
+            len(graph.parents(node)),
+            variable.levels == 2,
+        )
 
     return Conditional(column, tuple(sorted(inputs, key=like_a_treatment, reverse=True)))
 
@@ -63,15 +68,20 @@ def covariate_columns(graph: ADMG) -> frozenset[str]:
     return frozenset(component_columns(graph, (node for node in blocks if len(graph.c_component(node)) == 1)))
 
 
+def small_table(variables: Variables, names: Iterable[str]) -> int:
+    """The number of combinations of these columns if all are discrete and a sum over them is cheap, or else zero."""
+    cells = math.prod(variables[name].levels for name in names)
+    return cells if cells <= SMALL_TABLE else 0
+
+
 def joint_cells(variables: Variables, inputs: Sequence[str]) -> int:
     """The number of combinations of a few discrete inputs, or zero for any other inputs.
 
     A network reads the combination too. An effect can rest on a combination that is rare in the data, and no
     measure of fit would notice that a smoother model got that one wrong.
     """
-    cells = math.prod(variables[name].head.width for name in inputs)
-    discrete = all(isinstance(variables[name], DiscreteVariable) for name in inputs)
-    return cells if discrete and len(inputs) > 1 and cells <= MOST_JOINT_CELLS else 0
+    cells = small_table(variables, inputs)
+    return cells if len(inputs) > 1 and cells <= MOST_JOINT_CELLS else 0
 
 
 def input_parts(features: Features, inputs: Sequence[str]) -> list[Tensor]:

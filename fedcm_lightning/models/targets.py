@@ -12,10 +12,9 @@ from fedcm_lightning.models.dcm import Component
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH
 from fedcm_lightning.models.rows import Rows, cell_of, configurations, take, tally
-from fedcm_lightning.models.structure import Conditional, conditional
-from fedcm_lightning.models.variables import DiscreteVariable, Features, Variables
+from fedcm_lightning.models.structure import SMALL_TABLE, Conditional, conditional, small_table
+from fedcm_lightning.models.variables import Features, Variables
 
-LARGEST_EXACT = 2048
 CHUNK = 2048
 SHUFFLED = 0.5
 
@@ -42,7 +41,7 @@ def parent_values(
     for name in parents:
         node, variable = graph.node_of(name), variables[name]
         column = take(rows[name][:, :1], torch.where(shuffled, elsewhere[node] % rows.counts[:, None], own))
-        if isinstance(variable, DiscreteVariable) and len(graph.columns(node)) == 1:
+        if variable.levels and len(graph.columns(node)) == 1:
             anything = torch.randint(variable.levels, (size,), device=device)
             column = torch.where(torch.rand(size, device=device) < any_level, anything, column)
         columns.append(column)
@@ -56,15 +55,15 @@ def proxy_chain(graph: ADMG, component: Component, proxies: Mapping[Conditional,
 
 
 def chain_log_prob(chain: Sequence[Generator], features: Features) -> Tensor:
-    """FeDCM's equation 9, `(sites, replicas, rows)`."""
+    """FeDCM's equation 9, `(sites, copies, rows)`."""
     first, *rest = (each.log_prob(features, features.codes[each.column])[:, :, 0] for each in chain)
     return sum(rest, first)
 
 
 @torch.no_grad()
 def distance_to_proxies(component: Component, chain: Sequence[Generator], target: Rows) -> Tensor:
-    """The total variation distance between the two versions of a c-factor, `(sites, replicas)`."""
-    rows = target.batch(0, LARGEST_EXACT)
+    """The total variation distance between the two versions of a c-factor, `(sites, copies)`."""
+    rows = target.batch(0, SMALL_TABLE)
     features = Features(component.variables, rows.codes(component.variables))
     ratio = (component.log_prob(features) - chain_log_prob(chain, features)).exp()
     return (rows.shares * (1 - ratio).clamp(min=0)).sum(-1)
@@ -78,10 +77,8 @@ def c_factor(
     variables = component.variables
     chain = proxy_chain(graph, component, proxies)
     parents = parent_values(graph, component.parents, variables, rows, size, any_level)
-    involved = [variables[name] for name in (*component.parents, *component.columns)]
-    levels = [each.levels for each in involved if isinstance(each, DiscreteVariable)]
-    if len(levels) == len(involved) and math.prod(levels) <= LARGEST_EXACT:
-        return _enumerated(chain, variables, parents, levels)
+    if small_table(variables, involved := (*component.parents, *component.columns)):
+        return _enumerated(chain, variables, parents, [variables[name].levels for name in involved])
     return _sampled(chain, variables, parents)
 
 
@@ -97,7 +94,7 @@ def _enumerated(chain: Sequence[Generator], variables: Variables, parents: Rows,
 
 
 def _sampled(chain: Sequence[Generator], variables: Variables, parents: Rows) -> Rows:
-    """Replicas share their noise, so that they differ by their proxies alone."""
+    """Copies share their noise, so that they differ by their proxies alone."""
     columns = (*parents.columns, *(each.column for each in chain))
     noise = sobol(NOISE_WIDTH * len(chain), len(parents), parents.values.device)
     chunks = []

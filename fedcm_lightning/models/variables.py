@@ -5,17 +5,22 @@ the *features* that its children read.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedcm_lightning.data import ColumnType, Discrete, Numeric
-from fedcm_lightning.models.heads import Categorical, Mixture, constant
+from fedcm_lightning.errors import ConfigError, closest
+from fedcm_lightning.models.heads import Categorical, Head, Mixture, constant
+from fedcm_lightning.models.mechanism import MECHANISMS, Mechanism
+from fedcm_lightning.models.mechanisms.custom import Custom
+from fedcm_lightning.settings import Model
 
 Codes = dict[str, Tensor]
 
@@ -29,16 +34,65 @@ class Constant:
         return self
 
 
-@dataclass(frozen=True)
-class DiscreteVariable(Constant):
-    """Its features are its number, if its levels have one, and then its centred one-hot code."""
+class Variable(Constant, ABC):
+    """One column, with the mechanism that generates it."""
 
-    column: Discrete
-    shares: tuple[float, ...]  # of each level, over all sites
+    column: ColumnType
+    mechanism: Mechanism
+
+    @classmethod
+    @abstractmethod
+    def of(cls, column: Any, mechanism: Mechanism, shares: Sequence[float], settings: Model) -> "Variable":
+        """`shares` are those of its levels, if it has any."""
 
     @property
     def levels(self) -> int:
+        """Zero unless it is discrete."""
         return len(self.column.levels)
+
+    @property
+    @abstractmethod
+    def head(self) -> Head: ...
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """Of its features."""
+
+    @property
+    def dense_width(self) -> int:
+        """Of the features that come before any one-hot code."""
+        return self.width
+
+    @abstractmethod
+    def code(self, value: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def value(self, code: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def features(self, code: Tensor) -> Tensor: ...
+
+    def mean(self, params: Tensor) -> Tensor:
+        """The expected value of a number, `(..., rows)`."""
+        raise NotImplementedError
+
+    def possible_value(self, code: Tensor) -> Tensor:
+        """The value, as a sample may have it."""
+        return self.value(code)
+
+
+@dataclass(frozen=True)
+class DiscreteVariable(Variable):
+    """Its features are its number, if its levels have one, and then its centred one-hot code."""
+
+    column: Discrete
+    mechanism: Mechanism
+    shares: tuple[float, ...]  # of each level, over all sites
+
+    @classmethod
+    def of(cls, column: Discrete, mechanism: Mechanism, shares: Sequence[float], settings: Model) -> Variable:
+        return cls(column, mechanism, tuple(shares))
 
     @cached_property
     def scores(self) -> tuple[float, ...] | None:
@@ -52,7 +106,7 @@ class DiscreteVariable(Constant):
 
     @cached_property
     def head(self) -> Categorical:
-        return Categorical(self.levels, ordered=self.levels > 2 and self.scores is not None)
+        return cast(Categorical, self.mechanism.head(Categorical(self.levels, self.levels > 2 and bool(self.scores))))
 
     @property
     def dense_width(self) -> int:
@@ -68,8 +122,6 @@ class DiscreteVariable(Constant):
     def value(self, code: Tensor) -> Tensor:
         return (code * torch.arange(self.levels, device=code.device)[:, None]).sum(-2)
 
-    possible_value = value
-
     def features(self, code: Tensor) -> Tensor:
         parts = [] if self.scores is None else [(code * constant(self.scores, code.device)).sum(-2, keepdim=True)]
         if self.levels != 2:
@@ -78,24 +130,27 @@ class DiscreteVariable(Constant):
 
 
 @dataclass(frozen=True)
-class NumericVariable(Constant):
+class NumericVariable(Variable):
     """Its head knows nothing of the column's limits, which would bend its mean away from that of the data.
 
     The few draws that pass a limit are folded back only when they are handed out as samples.
     """
 
     column: Numeric
+    mechanism: Mechanism
     components: int
 
-    @property
+    @classmethod
+    def of(cls, column: Numeric, mechanism: Mechanism, shares: Sequence[float], settings: Model) -> Variable:
+        return cls(column, mechanism, settings.components)
+
+    @cached_property
     def head(self) -> Mixture:
-        return Mixture(self.components, self.column.zero_spike)
+        return cast(Mixture, self.mechanism.head(Mixture(self.components, self.column.zero_spike)))
 
     @property
     def width(self) -> int:
         return self.head.width
-
-    dense_width = width
 
     def code(self, value: Tensor) -> Tensor:
         value = value.unsqueeze(-2)
@@ -113,7 +168,6 @@ class NumericVariable(Constant):
         return torch.cat([value, 2 * code[..., 1:, :] - 1], -2) if self.column.zero_spike else value
 
     def mean(self, params: Tensor) -> Tensor:
-        """The expected value, `(..., rows)`."""
         mean = params[..., 0, :]
         if self.column.zero_spike:
             return self._zero + self.head.off_spike(params)[..., 0, :] * (mean - self._zero)
@@ -134,17 +188,25 @@ class NumericVariable(Constant):
         return -self.column.mean / self.column.std
 
 
-Variable = DiscreteVariable | NumericVariable
+VARIABLES: dict[str, type[Variable]] = {"levels": DiscreteVariable, "number": NumericVariable}  # by encoding
 Variables = Mapping[str, Variable]
 
 
-def variables_of(
-    schema: Mapping[str, ColumnType], shares: Mapping[str, Sequence[float]], components: int
-) -> dict[str, Variable]:
+def variables_of(schema: Mapping[str, ColumnType], shares: Mapping[str, Sequence[float]], settings: Model) -> Variables:
+    named, own = settings.mechanisms or {}, settings.networks or {}
+    for key, entries in (("mechanisms", named), ("networks", own)):
+        for name in entries.keys() - schema.keys():
+            raise ConfigError(f'model.{key} names "{name}", which is no column of the graph{closest(name, schema)}.')
+    for name in named.keys() & own.keys():
+        raise ConfigError(f'"{name}" is in both model.mechanisms and model.networks. Keep one of the two.')
+    for name in {*named.values()} - MECHANISMS.keys():
+        raise ConfigError(f'There is no mechanism "{name}". model.mechanisms takes {", ".join(MECHANISMS)}.')
+
+    def mechanism(name: str) -> Mechanism:
+        return (Custom if name in own else MECHANISMS[named.get(name, "default")]).of(name, settings)
+
     return {
-        name: DiscreteVariable(column, tuple(shares[name]))
-        if isinstance(column, Discrete)
-        else NumericVariable(cast(Numeric, column), components)
+        name: VARIABLES[column.encoding].of(column, mechanism(name), shares.get(name, ()), settings)
         for name, column in schema.items()
     }
 

@@ -1,38 +1,38 @@
 """Discrete mechanisms under differential privacy: each site releases its tables of counts once, with noise."""
 
 import math
-from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from fedcm_lightning.federation.local import contributions
+from fedcm_lightning.federation.statistic import BySite
 from fedcm_lightning.privacy.noise import gaussian
 from fedcm_lightning.privacy.plan import Plan
 
 Pooled = list[tuple[list[float], float]]  # for each table: its cells summed over sites, and their noise's deviation
 
 
-def noisy_counts(plan: Plan, table: pd.DataFrame) -> list[Tensor]:
+def noisy_counts(plan: Plan, site: str, table: pd.DataFrame) -> list[Tensor]:
     """The cells of each table of the plan, from the rows that have all its columns. Runs at the site."""
-    encoded = pd.DataFrame(plan.study.schema.encode(table), columns=list(plan.study.schema))
+    encoded = pd.DataFrame(plan.agreement.schema.encode(table), columns=list(plan.agreement.schema))
     released = []
     for each, shape in plan.tables.items():
         cells = np.ravel_multi_index(tuple(encoded[[each.column, *each.inputs]].dropna().to_numpy(int).T), shape)
         counts = np.bincount(cells, minlength=math.prod(shape))
-        released.append(torch.tensor(counts + gaussian(plan.count_sd, len(counts)), dtype=torch.float32))
+        records = bool(plan.agreement.contributions(each.column, each.inputs)[site])
+        released.append(records * torch.tensor(counts + gaussian(plan.count_sd, len(counts)), dtype=torch.float32))
     return released
 
 
-def pool(plan: Plan, released: Mapping[str, Sequence[Tensor]]) -> Pooled:
+def pool(plan: Plan, released: BySite) -> Pooled:
     """Negative counts are kept until the sites are summed: clipped at each site, they would add up to a bias."""
-    pooled = []
+    pooled, totals = [], released.total()
     for index, (each, shape) in enumerate(plan.tables.items()):
-        rows = contributions(plan.study, each)
-        parts = [tables[index] for site, tables in released.items() if rows[site]]
-        pooled.append((sum(parts, torch.zeros(math.prod(shape))).tolist(), plan.count_sd * math.sqrt(len(parts))))
+        rows = plan.agreement.contributions(each.column, each.inputs)
+        sites = sum(bool(rows[site]) for site in released.sites)
+        pooled.append((totals[str(index)].view(math.prod(shape)).tolist(), plan.count_sd * math.sqrt(sites)))
     return pooled
 
 

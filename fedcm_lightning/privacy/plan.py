@@ -4,14 +4,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
-
+from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.data.labels import listing
-from fedcm_lightning.federation.local import LocalTraining
-from fedcm_lightning.federation.study import Study
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.privacy.budget import Multipliers, multipliers
 from fedcm_lightning.settings import Intervals, Settings
+from fedcm_lightning.training.networks import signatures, variables_for
 
 # The mean count of a table's cells, over the noise's standard deviation. Below it, many cells are clipped at zero,
 # which biases the fit by more than the replicas show.
@@ -22,21 +20,22 @@ CLEAR_COUNT = 3.0
 class Plan:
     """The shared conditionals that learn from `tables` of counts, with their shapes, and those that learn `by_rows`."""
 
-    study: Study
+    agreement: Agreement
     asked: Settings
     tables: dict[Conditional, tuple[int, ...]]  # the levels of the column, then those of each input
     by_rows: tuple[Conditional, ...]
 
     @classmethod
-    def of(cls, study: Study, settings: Settings) -> "Plan":
-        blank = LocalTraining(study, study.blank_site(), settings, torch.device("cpu"))
-        shared = [(each, bank.kind.cells) for bank in blank.proxies.shared_banks for each in bank.conditionals]
+    def of(cls, agreement: Agreement, settings: Settings) -> "Plan":
+        variables = variables_for(agreement, settings)
+        stacks = signatures(agreement, variables).items()
+        shared = [(each, signature.cells) for signature, members in stacks if signature.shared for each in members]
         tables = {
-            each: tuple(blank.variables[name].head.width for name in (each.column, *each.inputs))
+            each: tuple(variables[name].levels for name in (each.column, *each.inputs))
             for each, cells in shared
             if cells
         }
-        return cls(study, settings, tables, tuple(each for each, cells in shared if not cells))
+        return cls(agreement, settings, tables, tuple(each for each, cells in shared if not cells))
 
     @property
     def noise(self) -> Multipliers:
@@ -86,8 +85,8 @@ class Plan:
             return (
                 f"{_names(self.by_rows)} learned from clipped, noisy gradients, whose bias and noise no replica shows"
             )
-        clear = CLEAR_COUNT * self.count_sd * math.sqrt(len(self.study.sites))
-        if faint := [each for each, shape in self.tables.items() if self.study.rows / math.prod(shape) < clear]:
+        clear = CLEAR_COUNT * self.count_sd * math.sqrt(len(self.agreement.sites))
+        if faint := [each for each, shape in self.tables.items() if self.agreement.rows / math.prod(shape) < clear]:
             return f"the privacy noise drowns the counts behind {_names(faint)}. Use fewer levels or a larger epsilon"
         return None
 

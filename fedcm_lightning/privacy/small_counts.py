@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.data import Discrete, SiteSummary, agree, summarise
+from fedcm_lightning.data import SiteSummary, agree, summarise
 from fedcm_lightning.data.declared import Types, declared_type
 from fedcm_lightning.data.labels import listing
 from fedcm_lightning.data.summary import ColumnSummary
@@ -38,7 +38,10 @@ def _guarded(column: pd.DataFrame, types: Types, smallest: int) -> ColumnSummary
     cells, exact = column[name].dropna(), summarise(column, types)
     if cells.empty:
         return exact.columns[name]
-    if exact.columns[name].levels and isinstance(agree({"": exact}, [name], types)[name], Discrete):
+    if exact.columns[name].type:  # its `ColumnType` sends nothing about single rows
+        _require(len(cells) >= smallest, f'"{name}" has too few values', smallest)
+        return replace(exact.columns[name], observed=rows - _at_least(rows - len(cells), smallest))
+    if exact.columns[name].levels and agree({"": exact}, [name], types)[name].levels:
         kept, usable = _in_large_groups(cells, rows, smallest, bool(declared_type(name, types).levels))
         summary = summarise(kept.to_frame(), types).columns[name]
     else:

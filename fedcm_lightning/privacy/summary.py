@@ -14,13 +14,15 @@ from fedcm_lightning.data.summary import ColumnSummary
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.privacy.budget import summary_multiplier
 from fedcm_lightning.privacy.noise import gaussian
-from fedcm_lightning.settings import Config, Privacy, Settings
+from fedcm_lightning.settings import Privacy, Settings
 
 
-def require_coverable(config: Config, settings: Settings, columns: Sequence[str] | None) -> None:
+def require_coverable(settings: Settings, columns: Sequence[str] | None) -> None:
     """Refuse a private study that needs something the budget doesn't cover. `columns` is None without a graph."""
     if settings.privacy.epsilon is None:
         return
+    if settings.holdout:
+        raise ConfigError("privacy.epsilon doesn't cover the score of the held-out rows. Set holdout=0.")
     if columns is None:
         raise ConfigError("privacy.epsilon doesn't cover discovery, which needs exact covariances. State a graph.")
     if not settings.objective.likelihood:
@@ -28,12 +30,12 @@ def require_coverable(config: Config, settings: Settings, columns: Sequence[str]
             f"privacy.epsilon doesn't cover objective={settings.objective.name}, whose shared critics see the rows. "
             "Use objective=hybrid or objective=likelihood."
         )
-    if config["dataset"]["noise_variance"]:
+    if settings.dataset.noise_variance:
         raise ConfigError(
             "privacy.epsilon doesn't cover dataset.noise_variance: the draw of each true value depends on all the "
             "site's rows. Unset one of the two."
         )
-    types = config["dataset"].get("types")
+    types = settings.dataset.types
     if open_ended := [name for name in columns if not _has_domain(declared_type(name, types))]:
         raise ConfigError(
             "With privacy.epsilon, levels and ranges can't be read from the rows. Declare them for "

@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.models.dcm import DCM, Component, Lesson
-from fedcm_lightning.models.layers import join_members, main_replica, map_members, pick_replicas, spread
+from fedcm_lightning.models.dcm import DCM, Component, DCMBatch
+from fedcm_lightning.models.layers import join_members, main_copy, map_members, pick_copies, spread
 from fedcm_lightning.models.pair import Losses, Pair
 from fedcm_lightning.models.rows import Rows
-from fedcm_lightning.models.targets import LARGEST_EXACT, distance_to_proxies, proxy_chain
+from fedcm_lightning.models.targets import SMALL_TABLE, distance_to_proxies, proxy_chain
 from fedcm_lightning.queries.expectation import Expectation, distinct_rows, expect, relevant_graph, upstream_columns
 from fedcm_lightning.queries.questions import Asked
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.training.causal_model import (
     STEPS_PER_ROUND,
     CausalModelTraining,
-    lesson,
+    dcm_batch,
     schedule,
     untrained_components,
 )
-from fedcm_lightning.training.simulation import Trained
+from fedcm_lightning.training.trained import Trained
 
 STARTS = 3  # random starts for each end
 STEPS, REPLICA_STEPS = 800, 100
@@ -39,8 +39,8 @@ ROWS, PARTICLES = 64, 512
 
 
 class Ends(NamedTuple):
-    effects: Tensor  # (2, sites, replicas), encoded
-    masses: Tensor  # (sites, replicas): the probability of the condition
+    effects: Tensor  # (2, sites, copies), encoded
+    masses: Tensor  # (sites, copies): the probability of the condition
     distances: Tensor  # (2, sites): how far each end's model is from the proxies, in total variation
 
 
@@ -58,7 +58,7 @@ class Search(Pair):
         self.pull = first * (last / first) ** min(1.0, round_ / (0.8 * self.schedule.rounds))
         self.barrier = BARRIER * self.pull * self.schedule.decay(round_)
 
-    def losses(self, batch: Lesson) -> Losses:
+    def losses(self, batch: DCMBatch) -> Losses:
         assert batch.own is not None
         self._plan = self._plan or Expectation(self.graph, self.whole, self.asked.question, batch.own, PARTICLES)
         (before, after), _ = self._plan(self.whole, batch.own, self.asked.settings)
@@ -73,14 +73,14 @@ class Search(Pair):
                 parameter.grad.add_(parameter, alpha=self.barrier)
 
     def run(self, start: Rows, targets: Sequence[Rows], size: int, from_scratch: bool) -> None:
-        last = LAST_PULL if all(len(each) <= LARGEST_EXACT for each in targets) else LAST_PULL_ON_SAMPLES
+        last = LAST_PULL if all(len(each) <= SMALL_TABLE for each in targets) else LAST_PULL_ON_SAMPLES
         self.pulls = (FIRST_PULL if from_scratch else last, last)
         self.schedule = schedule(STEPS, LR) if from_scratch else schedule(REPLICA_STEPS, LR / 4)
         optimizers = self.configure_optimizers()
 
-        def batches(first: int) -> Iterator[Lesson]:
+        def batches(first: int) -> Iterator[DCMBatch]:
             for step in range(first, first + STEPS_PER_ROUND):
-                yield Lesson(start.batch(step, ROWS), lesson(None, targets, step, size).targets)
+                yield DCMBatch(start.batch(step, ROWS), dcm_batch(None, targets, step, size).targets)
 
         for round_ in range(self.schedule.rounds):
             self.local_update(batches(round_ * STEPS_PER_ROUND), optimizers, round_)
@@ -96,7 +96,7 @@ class Bounding:
         self.fixed = [map_members(each).requires_grad_(False) for each in dcm.components if not self._is_free(each)]
         self.start = distinct_rows(trained.rows, upstream, asked.question.given)
         training = CausalModelTraining(
-            trained.study, graph, self.variables, trained.proxies, trained.rows, trained.settings
+            trained.agreement, graph, self.variables, trained.proxies, trained.rows, trained.settings
         )
         self.targets = training.targets(list(filter(self._is_free, dcm.components)), main=False, any_level=ANY_LEVEL)
         self.batch_size = training.batch_size
@@ -106,12 +106,12 @@ class Bounding:
         sign = torch.tensor([1.0, -1.0]).repeat_interleave(STARTS)
         with seeded(self.trained.settings.seed, "bounds"):
             free = spread(join_members([self._untrained() for _ in sign], axis=1), len(self.trained.sites), -1)
-            search = Search(self.graph, free, [main_replica(each) for each in self.fixed], self.asked, sign)
+            search = Search(self.graph, free, [main_copy(each) for each in self.fixed], self.asked, sign)
             search.run(self.start.main(), [each.main() for each in self.targets], self.batch_size, from_scratch=True)
             (found, _), distances = self._effects(search, self.trained.rows.main()), self._distances(free)
             merit = (sign * found / self.asked.span + distances).unflatten(1, (2, STARTS))
             best = merit.argmin(-1) + torch.tensor([0, STARTS])  # (sites, 2)
-            (low, masses), (high, _) = (self._replicas(pick_replicas(free, end), sign[end]) for end in best.T)
+            (low, masses), (high, _) = (self._replicas(pick_copies(free, end), sign[end]) for end in best.T)
         effects = torch.stack([low, high])
         effects[..., 0] = found.gather(1, best).T
         return Ends(effects, masses, distances.gather(1, best).T)
@@ -133,7 +133,7 @@ class Bounding:
     def _distances(self, free: DCM) -> Tensor:
         distances = []
         for component, target in zip(free.components, self.targets, strict=True):
-            chain = [main_replica(each) for each in proxy_chain(self.graph, component, self.trained.proxies)]
+            chain = [main_copy(each) for each in proxy_chain(self.graph, component, self.trained.proxies)]
             distances.append(distance_to_proxies(component, chain, target.main()))
         return torch.stack(distances).sum(0)
 

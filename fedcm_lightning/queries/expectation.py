@@ -17,7 +17,7 @@ from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM, Classes
 from fedcm_lightning.models.heads import NOISE_WIDTH, constant
 from fedcm_lightning.models.layers import one_site
-from fedcm_lightning.models.rows import Rows, stack, tally
+from fedcm_lightning.models.rows import Rows, join_sites, tally
 from fedcm_lightning.models.targets import sobol
 from fedcm_lightning.models.variables import Codes, DiscreteVariable, Features, Variables
 from fedcm_lightning.randomness import seeded
@@ -43,7 +43,7 @@ def upstream_columns(graph: ADMG, variables: Variables, question: Question) -> t
     They are untouched by the treatment, share no latent with the rest, and don't follow a continuous condition, which
     no row meets exactly.
     """
-    continuous = [name for name in question.given if not isinstance(variables[name], DiscreteVariable)]
+    continuous = [name for name in question.given if not variables[name].levels]
     relevant = relevant_graph(graph, question)
     sources = map(graph.node_of, (*question.treatments, question.outcome, *continuous))
     touched = relevant.descendants(node for node in sources if node in relevant.nodes)
@@ -79,14 +79,14 @@ def distinct_rows(rows: Rows, columns: Sequence[str], given: Mapping[str, float]
         sites.append(
             Rows(tuple(columns), distinct[None, None, 1:, kept], weights[..., kept], torch.tensor([len(kept)]))
         )
-    return stack(sites)
+    return join_sites(sites)
 
 
 @torch.no_grad()
 def expect(
     graph: ADMG, dcm: DCM, question: Question, rows: Rows, settings: Sequence[Mapping[str, float]]
 ) -> tuple[Tensor, Tensor]:
-    """The expectation, `(settings, sites, replicas)`, and the probability of the condition, `(sites, replicas)`."""
+    """The expectation, `(settings, sites, copies)`, and the probability of the condition, `(sites, copies)`."""
     columns, answers = upstream_columns(graph, dcm.variables, question), []
     for site in range(len(rows.counts)):
         own, start = one_site(dcm, site), distinct_rows(rows.site(site), columns, question.given)
@@ -122,10 +122,10 @@ class Expectation:
             yield from ((latent, component.classes) for latent in generator.scope if latent not in latents)
             latents.update(generator.scope)
             if name not in self.question.given and not (self.closed_form and name == self.question.outcome):
-                yield name, generator.variable.levels if isinstance(generator.variable, DiscreteVariable) else 0
+                yield name, generator.variable.levels
 
     def __call__(self, dcm: DCM, start: Rows, settings: Sequence[Mapping[str, float]]) -> tuple[Tensor, Tensor]:
-        """The expectation and the probability of the condition, each `(settings, sites, replicas)`."""
+        """The expectation and the probability of the condition, each `(settings, sites, copies)`."""
         rows = len(start) * self.repeats
         noise = sobol(NOISE_WIDTH * self.sampled, rows * self.fan if self.sampled else 1, start.values.device)
         totals, masses = [], []
@@ -145,42 +145,44 @@ class Expectation:
         question, variables = self.question, self.variables
         codes = {name: variables[name].code(start[name][..., rows]) for name in start.columns}
         codes |= {name: variables[name].code(torch.full((1, 1, 1), value)) for name, value in do.items()}
-        swarm = _Swarm(variables, codes, start.weights[..., rows] / self.repeats)
+        particles = _Particles(variables, codes, start.weights[..., rows] / self.repeats)
         for name in self.columns:
             component, generator = dcm.owner(name)
-            for latent in (each for each in generator.scope if each not in swarm.classes):
-                levels = swarm.branch(
-                    component.class_log_probabilities(latent, swarm.features),
+            for latent in (each for each in generator.scope if each not in particles.classes):
+                levels = particles.branch(
+                    component.class_log_probabilities(latent, particles.features),
                     None if latent in self.split else next(noise),
                 )
-                swarm.classes[latent] = levels
-            params = generator.params(swarm.features, component.joint_class(generator.scope, swarm.classes))
+                particles.classes[latent] = levels
+            params = generator.params(particles.features, component.joint_class(generator.scope, particles.classes))
             variable, log_scale = generator.variable, generator.log_scale
             if name in question.given:
-                swarm.codes[name] = variable.code(torch.full((1, 1, 1), question.given[name]))
-                swarm.weights = swarm.weights * variable.head.log_prob(params, log_scale, swarm.codes[name]).exp()
+                particles.codes[name] = variable.code(torch.full((1, 1, 1), question.given[name]))
+                particles.weights = (
+                    particles.weights * variable.head.log_prob(params, log_scale, particles.codes[name]).exp()
+                )
             elif name == question.outcome and self.closed_form:
                 if isinstance(variable, DiscreteVariable):
-                    return self._worth(variable.head.log_probabilities(params).exp()), swarm.weights
-                return variable.mean(params).clamp(*question.limits), swarm.weights
+                    return self._worth(variable.head.log_probabilities(params).exp()), particles.weights
+                return variable.mean(params).clamp(*question.limits), particles.weights
             elif isinstance(variable, DiscreteVariable):
-                levels = swarm.branch(
+                levels = particles.branch(
                     variable.head.log_probabilities(params), None if name in self.split else next(noise)
                 )
-                swarm.codes[name] = variable.code(levels)
+                particles.codes[name] = variable.code(levels)
             else:
-                swarm.codes[name] = variable.head.draw(params, log_scale, next(noise)[:, : len(swarm)])
-        code = swarm.codes[question.outcome]
+                particles.codes[name] = variable.head.draw(params, log_scale, next(noise)[:, : len(particles)])
+        code = particles.codes[question.outcome]
         if question.worth:
-            return self._worth(code), swarm.weights
-        return variables[question.outcome].value(code).clamp(*question.limits), swarm.weights
+            return self._worth(code), particles.weights
+        return variables[question.outcome].value(code).clamp(*question.limits), particles.weights
 
     def _worth(self, probabilities: Tensor) -> Tensor:
         return (probabilities * constant(self.question.worth, probabilities.device)).sum(-2)
 
 
-class _Swarm:
-    """The particles: their weights `(sites, replicas, particles)`, and all that has been drawn for them so far."""
+class _Particles:
+    """The particles: their weights `(sites, copies, particles)`, and all that has been drawn for them so far."""
 
     def __init__(self, variables: Variables, codes: Codes, weights: Tensor) -> None:
         self.variables, self.codes, self.weights = variables, codes, weights
@@ -194,7 +196,7 @@ class _Swarm:
         return Features(self.variables, self.codes)
 
     def branch(self, log_probabilities: Tensor, noise: Tensor | None) -> Tensor:
-        """Each particle's level, from `(sites, replicas, levels, particles)`: one draw, or without `noise` all."""
+        """Each particle's level, from `(sites, copies, levels, particles)`: one draw, or without `noise` all."""
         levels, size = log_probabilities.shape[2], len(self)
         log_probabilities = log_probabilities.expand(-1, -1, -1, size)
         if noise is not None:

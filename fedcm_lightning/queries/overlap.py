@@ -1,29 +1,35 @@
 """Whether rows of every kind have the treatments that an effect compares.
 
 A cross-fitted propensity score ranks the rows, and then plain counts decide: a score that is wrong or overfitted can
-miss a gap, but it can't invent one. The sites pool only sums, of the regression's moments and of the counts.
+miss a gap, but it can't invent one. The sites pool only sums, of the regression's gradient and of the counts.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
+import numpy as np
 import torch
+from scipy.optimize import minimize
 from scipy.stats import gamma
 from torch import Tensor
+from torch.nn.functional import softplus
 
+from fedcm_lightning.checks.basis import curves, terms
+from fedcm_lightning.errors import some
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Sum, Sums
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.models.rows import Rows, take
+from fedcm_lightning.models.rows import Rows, take, tally
 from fedcm_lightning.models.structure import component_columns
-from fedcm_lightning.models.variables import DiscreteVariable, Variables
-from fedcm_lightning.queries.basis import curves, terms
-from fedcm_lightning.queries.excerpt import some
+from fedcm_lightning.models.variables import Variable, Variables
 from fedcm_lightning.queries.expectation import Question, relevant_graph
 from fedcm_lightning.queries.questions import Asked
-from fedcm_lightning.queries.support import FEW_ROWS, NEAR, near, spell
-from fedcm_lightning.training.simulation import Trained
+from fedcm_lightning.queries.support import FEW_ROWS, NEAR, RowsNear, near, spell
 
 MOST_ROWS, MOST_CELLS, FEWEST_ROWS = 2**14, 2**19, 16
 MOST_LEVELS, MOST_TERMS = 64, 48
-FOLDS, NEWTON_STEPS, RIDGE = 3, 6, 1.0
+FOLDS, STEPS, RIDGE = 3, 20, 1.0
 CUTS = torch.linspace(-16, 8, 241)  # of the score, a log-odds
 # A share q of the rows is bare if the treatment is at most SLOPE * q times as common there as overall. A dose varies
 # smoothly, so a model bridges a gap in it more safely than one between levels.
@@ -31,33 +37,88 @@ LEVEL_SLOPE, DOSE_SLOPE, MOST_RATIO = 0.4, 0.1, 0.15
 SITE = "the site"
 
 
-@torch.no_grad()
-def overlap_warnings(trained: Trained, graph: ADMG, asked: Asked) -> list[str]:
-    """A warning if, among a sizeable share of the rows that meet the condition, almost none has a compared setting."""
-    question, variables, schema = asked.question, trained.dcm.variables, trained.study.schema
+class Overlap(Statistic):
+    """The sums of one step of the test, over the rows that meet the condition. Each step adds to the arguments."""
+
+    name, consent = "overlap", "answers"
+
+    covariates: tuple[str, ...]
+    by_site: bool  # whether the site is one more covariate
+    given: dict[str, float]
+    setting: dict[str, float]
+    share: float  # of the rows that are read
+    centres: list[float] | None = None  # of each term
+    scales: list[float] | None = None
+    slopes: list[list[float]] | None = None  # for each fold: an intercept, then one for each term
+    step: Literal["moments", "gradient", "bins", "gaps"] = "moments"
+    cut: int = 0  # the last bin of the bare rows
+
+    def __call__(self, sites: Sites) -> Computed:
+        design, treated, weights = sites.cached(
+            "overlap", repr([self.covariates, self.given, self.setting]), lambda: self._rows(sites)
+        )
+        rows, held_out = weights.sum((1, 2)), torch.arange(design.shape[-1]) % FOLDS == torch.arange(FOLDS)[:, None]
+        if self.step == "moments":
+            arms = torch.cat([treated * ~held_out, (weights - treated) * ~held_out], 1)
+            sums = {"rows": rows, "squares": design.square().sum(-1), "sums": design.sum(-1)}
+            return {
+                **{name: Sum(each, rows) for name, each in sums.items()},
+                **{"arms": Sum(arms.sum(-1), arms.sum(-1)), "arm_sums": Sum(arms @ design.mT, arms.sum(-1))},
+                "treated": Counts(treated.sum((1, 2))),
+            }
+        centred = (design - torch.tensor(self.centres)[:, None]) / torch.tensor(self.scales)[:, None]
+        x = torch.cat([weights, centred], 1)
+        scores = torch.tensor(self.slopes) @ x
+        if self.step == "gradient":
+            own = weights * ~held_out
+            loss = (own * (softplus(scores) - treated * scores)).double().sum((1, 2))
+            return {"loss": Sum(loss, rows), "gradient": Sum((own * (scores.sigmoid() - treated)) @ x.mT, rows)}
+        bins = torch.bucketize((scores * held_out).sum(1, keepdim=True), CUTS)
+        if self.step == "bins":
+            counts = {"rows": weights, "treated": treated}
+            return {name: Counts(tally(bins, each, len(CUTS) + 1)[:, 0].cumsum(-1)) for name, each in counts.items()}
+        groups = torch.cat([weights * (bins <= self.cut), treated], 1)
+        return {"rows": Sum(groups.sum(-1), groups.sum(-1)), "sums": Sum(groups @ centred.mT, groups.sum(-1))}
+
+    def _rows(self, sites: Sites) -> tuple[Tensor, Tensor, Tensor]:
+        variables = sites.trained.dcm.variables
+        rows = _subgroup(sites.trained.rows, variables, self.given, self.share, len(sites.agreement.sites))
+        treated = near(rows, variables, self.setting, 2 * NEAR)
+        blocks = [_terms(variables[name], rows[name]) for name in self.covariates]
+        if self.by_site:
+            blocks.append(((treated.sum(-1) + 0.5) / (rows.weights.sum(-1) + 1)).logit()[..., None].expand_as(treated))
+        design = torch.cat([rows.weights[:, :0], *blocks], 1) * rows.weights
+        return design * ((design != 0).sum(-1, keepdim=True) >= sites.smallest_count), treated, rows.weights
+
+
+def overlap_warnings(federation: Federation, graph: ADMG, asked: Asked, rows: float) -> list[str]:
+    """A warning if, among a sizeable share of the `rows` that meet the condition, hardly any has a compared value."""
+    question, variables, schema = asked.question, federation.variables, federation.agreement.schema
     covariates, learners = _covariates(graph, question)
-    rows = _subgroup(trained.rows, variables, question.given, len(covariates))
-    discrete = all(isinstance(variables[name], DiscreteVariable) for name in question.treatments)
+    by_site = not federation.agreement.shared.issuperset(learners)  # then a site can't lean on the others' rows
+    if not (covariates or by_site or question.given):
+        return []
+    discrete = all(variables[name].levels for name in question.treatments)
     within = f" where {spell(schema, question.given)}" if question.given else ""
-    blocks = {name: _terms(variables, rows, name) for name in covariates}
+    share = min(1.0, min(MOST_ROWS, MOST_CELLS / (1 + len(covariates))) / max(1.0, rows))
     for setting in asked.settings:
-        treated = near(rows, variables, setting, 2 * NEAR)
-        if question.given and not treated.any() and near(trained.rows, variables, setting, 2 * NEAR).any():
+        test = Overlap(covariates=covariates, by_site=by_site, given=dict(question.given), setting=setting, share=share)
+        moments = federation.total(test)
+        if question.given and not moments["treated"] and federation.total(RowsNear(settings=[setting]))["rows"]:
             return [_warning(question, question.given, f"no row{within} has {spell(schema, setting)}")]
-        if not trained.study.shared.issuperset(learners):  # then a site can't lean on the others' rows
-            odds = ((treated.sum(-1) + 0.5) / (rows.weights.sum(-1) + 1)).logit()
-            blocks[SITE] = odds[..., None].expand_as(treated)
-        if not blocks or treated.sum() < FEW_ROWS:
+        if not len(moments["sums"]) or moments["treated"] < FEW_ROWS:
             continue
-        design = _standardised(torch.cat(list(blocks.values()), 1), rows.weights)
-        bare = _bare(_propensity(design, treated, rows.weights), treated, rows.weights, discrete)
-        if bare.any():
-            count, size = int((bare * treated).sum()), int(bare.sum())
+        test = _with_propensity(federation, test, moments)
+        bins = federation.total(test.model_copy(update={"step": "bins"}))
+        if (cut := _last_bare(bins["rows"], bins["treated"], discrete)) is not None:
+            count, size = int(bins["treated"][cut]), int(bins["rows"][cut])
             finding = (
-                f"among {size / rows.weights.sum():.0%} of the rows{within}, {count:,} of {size:,} have "
+                f"among {size / bins['rows'][-1]:.0%} of the rows{within}, {count:,} of {size:,} have "
                 f"{'' if discrete else 'about '}{spell(schema, setting)}"
             )
-            return [_warning(question, _responsible(blocks, design, bare, treated), finding)]
+            widths = {name: _terms(variables[name], torch.zeros(1, 1, 1)).shape[1] for name in covariates}
+            gaps = federation.total(test.model_copy(update={"step": "gaps", "cut": cut}))
+            return [_warning(question, _responsible(widths | ({SITE: 1} if by_site else {}), gaps), finding)]
     return []
 
 
@@ -87,62 +148,55 @@ def _covariates(graph: ADMG, question: Question) -> tuple[tuple[str, ...], tuple
     return tuple(name for name in columns if name not in question.treatments), component_columns(graph, affected)
 
 
-def _subgroup(rows: Rows, variables: Variables, given: Mapping[str, float], covariates: int) -> Rows:
-    """The rows that meet the condition; past the cap, a random share of each site's."""
+def _subgroup(rows: Rows, variables: Variables, given: Mapping[str, float], share: float, sites: int) -> Rows:
+    """The rows that meet the condition; a random `share` of each site's."""
     matches = near(rows, variables, given)
     counts = matches.sum((1, 2))
-    share = min(1.0, min(MOST_ROWS, MOST_CELLS / (1 + covariates)) / float(counts.sum().clamp(min=1)))
-    counts = (share * counts).ceil().long().clamp(max=max(FEWEST_ROWS, 4 * MOST_ROWS // len(counts)))
+    counts = (share * counts).ceil().long().clamp(max=max(FEWEST_ROWS, 4 * MOST_ROWS // sites))
     positions = matches[:, 0].argsort(descending=True, stable=True)[:, : max(1, int(counts.max()))]
     weights = (torch.arange(positions.shape[1]) < counts[:, None, None]).float()
     return Rows(rows.columns, take(rows.values, positions), weights, counts)
 
 
-def _terms(variables: Variables, rows: Rows, name: str) -> Tensor:
-    variable = variables[name]
-    return torch.cat([terms(variable, rows[name], MOST_LEVELS), *curves([variable], [rows[name]], most=5)], 1)
+def _terms(variable: Variable, values: Tensor) -> Tensor:
+    return torch.cat([terms(variable, values, MOST_LEVELS), *curves([variable], [values], most=5)], 1)
 
 
-def _mean(design: Tensor, weights: Tensor) -> Tensor:
-    return (design @ weights.mT).sum(0) / weights.sum().clamp(min=1)
+def _with_propensity(federation: Federation, test: Overlap, moments: Sums) -> Overlap:
+    """For each fold, a ridge logistic regression on the other folds' most telling terms."""
+    rows = float(moments["rows"].clamp(min=1))
+    centres = moments["sums"] / rows
+    scales = (moments["squares"] / rows - centres.square()).clamp(min=0.01).sqrt()
+    treated, others = (moments["arm_sums"] / moments["arms"].clamp(min=1)[:, None] / scales).chunk(2)
+    telling = (treated - others).abs().argsort(descending=True).argsort() < MOST_TERMS
+    free = np.hstack([np.ones((FOLDS, 1)), telling.numpy()])
+    test = test.model_copy(update={"centres": centres.tolist(), "scales": scales.tolist(), "step": "gradient"})
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        slopes = flat.reshape(free.shape)
+        sums = federation.total(test.model_copy(update={"slopes": slopes.tolist()}))
+        gradient = (sums["gradient"].numpy() + RIDGE * slopes) * free
+        return (float(sums["loss"]) + RIDGE * (flat @ flat) / 2) / rows, gradient.ravel() / rows
+
+    found = minimize(loss, np.zeros(free.size), jac=True, method="L-BFGS-B", options={"maxfun": STEPS, "gtol": 1e-3})
+    return test.model_copy(update={"slopes": found.x.reshape(free.shape).tolist()})
 
 
-def _standardised(design: Tensor, weights: Tensor) -> Tensor:
-    centred = design - _mean(design, weights)
-    return centred / _mean(centred.square(), weights).sqrt().clamp(min=0.1)
-
-
-def _propensity(design: Tensor, treated: Tensor, weights: Tensor) -> Tensor:
-    """Each row's log-odds, from a ridge logistic regression on the other folds' most telling terms."""
-    fold, scores = torch.arange(design.shape[-1]) % FOLDS, torch.zeros_like(weights)
-    for held_out in range(FOLDS):
-        own = weights * (fold != held_out)
-        telling = (_mean(design, own * treated) - _mean(design, own * (1 - treated))).abs()[:, 0]
-        x = torch.cat([weights, design[:, telling.topk(min(MOST_TERMS, len(telling))).indices]], 1).double()
-        slopes, ridge = x.new_zeros(x.shape[1]), RIDGE * torch.eye(x.shape[1]).double()
-        for _ in range(NEWTON_STEPS):
-            chances = (slopes @ x).sigmoid()[:, None]
-            gradient = (x @ (own * (treated - chances)).mT).sum(0)[:, 0] - ridge @ slopes
-            curvature = torch.einsum("sar,sbr->ab", x * (own * chances * (1 - chances)), x)
-            slopes = slopes + torch.linalg.solve(curvature + ridge, gradient)
-        scores = torch.where(fold == held_out, (slopes @ x)[:, None].float(), scores)
-    return scores
-
-
-def _bare(scores: Tensor, treated: Tensor, weights: Tensor, discrete: bool) -> Tensor:
-    """The most rows, from the lowest score up, among which the treatment is surely rare. Possibly none."""
-    bins = torch.bucketize(scores, CUTS)
-    rows, hits = (bins.flatten().bincount(each.flatten()).cumsum(0).double() for each in (weights, treated))
+def _last_bare(rows: Tensor, hits: Tensor, discrete: bool) -> int | None:
+    """From cumulative counts: the most bins, from the lowest score up, among which the treatment is surely rare."""
     share = rows / rows[-1]
     at_most = torch.from_numpy(gamma.ppf(0.95, hits + 1))  # the upper limit of a Poisson mean
     limit = ((LEVEL_SLOPE if discrete else DOSE_SLOPE) * share).clamp(max=MOST_RATIO)
     sure = (at_most <= limit * share * hits[-1]).nonzero()
-    return weights * (bins <= (sure.max() if len(sure) else -1))
+    return int(sure.max()) if len(sure) else None
 
 
-def _responsible(blocks: Mapping[str, Tensor], design: Tensor, bare: Tensor, treated: Tensor) -> list[str]:
+def _responsible(widths: Mapping[str, int], groups: Sums) -> list[str]:
     """The covariates in which the bare rows differ most from the treated ones."""
-    gaps = (_mean(design, bare) - _mean(design, treated)).abs()[:, 0].split([each.shape[1] for each in blocks.values()])
-    widest = {name: float(each.max()) for name, each in zip(blocks, gaps, strict=True)}
+    bare, treated = groups["sums"] / groups["rows"].clamp(min=1)[:, None]
+    widest = {
+        name: float(each.max())
+        for name, each in zip(widths, (bare - treated).abs().split([*widths.values()]), strict=True)
+    }
     ranked = sorted(widest, key=widest.__getitem__, reverse=True)
     return [name for name in ranked[:3] if widest[name] >= widest[ranked[0]] / 2]

@@ -10,21 +10,19 @@ import pandas as pd
 import torch
 
 from fedcm_lightning.data.pictures import as_array, as_picture, read_picture
-from fedcm_lightning.errors import DataError, QueryError
-from fedcm_lightning.images.album import PIXELS_AT_ONCE
+from fedcm_lightning.errors import DataError, QueryError, some
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.images.dataset import PIXELS_AT_ONCE
 from fedcm_lightning.images.model import ImageModel
+from fedcm_lightning.images.wiring import wire
 from fedcm_lightning.models.layers import one_site
 from fedcm_lightning.models.variables import Features
 from fedcm_lightning.queries import sampling
-from fedcm_lightning.queries.excerpt import some
 from fedcm_lightning.queries.expectation import Question, relevant_graph
 from fedcm_lightning.randomness import derive, seeded
-from fedcm_lightning.training.images import stage_name
-from fedcm_lightning.training.simulation import Trained
+from fedcm_lightning.training.trained import Trained
 
 MOST_BYTES = 2**32  # of the pictures of one call
-EVIDENCE = 2.0  # standard errors
-LATE = 0.2  # the share of the held-out loss's fall that may come in the second half of the rounds
 
 
 def as_kinds(trained: Trained, setting: Any) -> Any:
@@ -37,7 +35,7 @@ def as_kinds(trained: Trained, setting: Any) -> Any:
 
 @torch.no_grad()
 def _kind(trained: Trained, model: ImageModel, value: Any) -> Any:
-    column = trained.study.schema.images[model.wiring.column]
+    column = trained.agreement.schema.images[model.wiring.column]
     if not model.wiring.common and len(trained.sites) > 1:
         raise QueryError(f'Each site has its own encoder of "{column.name}", so name one site: site=...')
     if isinstance(value, str) and value in column.levels:
@@ -57,7 +55,7 @@ def _pixels(model: ImageModel, value: Any) -> np.ndarray:
 @torch.no_grad()
 def sample(trained: Trained, rows: int, do: Mapping[str, Any], encoded: Mapping[str, float], seed: int) -> pd.DataFrame:
     """Rows with an array in each image's cell. Each site paints its own; a picture in `do` stays as it is."""
-    schema, models, counts = trained.study.schema, trained.images.models, trained.rows.counts.numpy()
+    schema, models, counts = trained.agreement.schema, trained.images.models, trained.rows.counts.numpy()
     if rows > (most := MOST_BYTES // sum(math.prod(each.shape) for each in models.values())):
         raise QueryError(f"At most {most:,} rows with pictures of this size fit in one call. Draw them in parts.")
     origin = np.random.default_rng(seed).choice(len(counts), rows, p=counts / counts.sum())
@@ -69,58 +67,32 @@ def sample(trained: Trained, rows: int, do: Mapping[str, Any], encoded: Mapping[
             if name in do and not (isinstance(do[name], str) and do[name] in schema.images[name].levels):
                 arrays = [as_array(_pixels(model, do[name]))] * len(positions)
             else:
-                with seeded(seed, "paint", name, site.sites):
-                    arrays = _paint(site, model, values[positions])
+                with seeded(seed, "generate", name, site.sites):
+                    arrays = _generate(site, model, values[positions])
             for position, array in zip(positions, arrays, strict=True):
                 cells[name][position] = array
     return schema.decode(values).assign(**cells)
 
 
-def _paint(site: Trained, model: ImageModel, values: np.ndarray) -> list[np.ndarray]:
+def _generate(site: Trained, model: ImageModel, values: np.ndarray) -> list[np.ndarray]:
     variables, arrays = site.dcm.variables, list[np.ndarray]()
     for chunk in torch.from_numpy(values.T).split(max(1, PIXELS_AT_ONCE // math.prod(model.shape[1:])), 1):
         columns = dict(zip(variables, chunk[:, None, None], strict=True))
         codes = {name: variables[name].code(columns[name]) for name in (model.wiring.column, *model.wiring.parents)}
-        arrays.extend(as_array(model.paint(Features(variables, codes))[0].numpy()))
+        arrays.extend(as_array(model.generate(Features(variables, codes))[0].numpy()))
     return arrays
 
 
-def encoder_warnings(trained: Trained) -> list[str]:
-    """An encoder that missed what matters gives the same answer as pictures that don't matter."""
-    notes = []
-    for name, model in trained.images.models.items():
-        blind = [site for site, found in zip(trained.sites, model.evidence, strict=True) if found < EVIDENCE]
-        if blind and model.wiring.taught:
-            where = "" if model.wiring.common else f" at {some(blind)}"
-            notes.append(
-                f'The encoder of "{name}" found nothing about {some(model.wiring.taught)} in held-out pictures{where}. '
-                "If they do show something, effects through the image come out too near zero, and confounding by it "
-                "stays in. More rows, images.size or images.encoder.rounds can help."
-            )
-        elif _still_learning(trained, name):
-            notes.append(
-                f'The encoder of "{name}" was still learning when it stopped, so effects through the image may come '
-                "out too near zero. Raise images.encoder.rounds."
-            )
-    return notes
-
-
-def _still_learning(trained: Trained, name: str) -> bool:
-    stage = stage_name(trained.study, name, "encoder")
-    losses = [record["held_out_loss"] for record in trained.history if record["stage"] == stage]
-    return bool(losses) and min(losses[: (len(losses) + 1) // 2]) - min(losses) > LATE * (losses[0] - min(losses))
-
-
-def question_warnings(trained: Trained, question: Question) -> list[str]:
+def question_warnings(federation: Federation, question: Question) -> list[str]:
     """Where a kind may be too coarse for the question."""
-    graph, notes = trained.study.graph, []
+    agreement, graph, notes = federation.agreement, federation.agreement.graph, []
     relevant = relevant_graph(graph, question).all_columns
     caused = graph.descendants(map(graph.node_of, question.treatments))
-    for name in (each for each in trained.images.models if each in relevant):
-        wiring, named = trained.images.models[name].wiring, name in (*question.treatments, *question.given)
+    for name in (each for each in agreement.schema.images if each in relevant):
+        wiring, named = wire(agreement, federation.variables, name)[0], name in (*question.treatments, *question.given)
         if named:
             notes.append(f'A picture of "{name}" stands for its kind: the answer is the mean over pictures like it.')
-        mediates = not named and graph.node_of(name) in caused and name in trained.study.shared
+        mediates = not named and graph.node_of(name) in caused and name in agreement.shared
         if (untaught := [each for each in wiring.untaught if each in relevant]) and not mediates:
             notes.append(
                 f'The encoder of "{name}" didn\'t learn from {some(untaught)}, so it may miss what acts on that. '

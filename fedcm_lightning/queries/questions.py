@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.data import ColumnType, Discrete, Numeric, Schema
 from fedcm_lightning.errors import QueryError, closest
-from fedcm_lightning.federation.study import Study
+from fedcm_lightning.graph import identify
 from fedcm_lightning.queries.expectation import Question
+from fedcm_lightning.settings import Query
 
 CURVE_POINTS = 11
 
@@ -33,29 +35,29 @@ class Asked:
         return max(worth) - min(worth) if worth else high - low
 
 
-def column_of(study: Study, name: str) -> ColumnType:
-    if name in study.schema:
-        return study.schema[name]
-    if name in study.graph.nodes:
+def column_of(agreement: Agreement, name: str) -> ColumnType:
+    if name in agreement.schema:
+        return agreement.schema[name]
+    if name in agreement.graph.nodes:
         raise QueryError(
-            f'"{name}" stands for several columns. Name one of them: {", ".join(study.graph.columns(name))}.'
+            f'"{name}" stands for several columns. Name one of them: {", ".join(agreement.graph.columns(name))}.'
         )
     raise QueryError(
-        f'The run has no variable "{name}"{closest(name, study.schema)}. It has: {", ".join(study.schema)}.'
+        f'The run has no variable "{name}"{closest(name, agreement.schema)}. It has: {", ".join(agreement.schema)}.'
     )
 
 
-def encode_setting(study: Study, setting: Mapping[str, Any] | None, what: str) -> dict[str, float]:
+def encode_setting(agreement: Agreement, setting: Mapping[str, Any] | None, what: str) -> dict[str, float]:
     if setting is not None and not isinstance(setting, Mapping):
         raise QueryError(f"{what} must map variables to values, as in {{X: 1}}, not {setting!r}.")
-    return {str(name): column_of(study, str(name)).encode_value(value) for name, value in (setting or {}).items()}
+    return {str(name): column_of(agreement, str(name)).encode_value(value) for name, value in (setting or {}).items()}
 
 
-def treatment_names(study: Study, treatment: str | Sequence[str]) -> tuple[str, ...]:
+def treatment_names(agreement: Agreement, treatment: str | Sequence[str]) -> tuple[str, ...]:
     names = tuple(map(str, treatment)) if isinstance(treatment, list | tuple) else (str(treatment),)
     if not names or len(set(names)) < len(names):
         raise QueryError(f"Name at least one treatment, and each only once, not {treatment!r}.")
-    return tuple(column_of(study, name).name for name in names)
+    return tuple(column_of(agreement, name).name for name in names)
 
 
 def contrast(schema: Schema, treatments: Sequence[str], values: Any) -> tuple[Setting, Setting]:
@@ -96,18 +98,18 @@ def default_doses(column: ColumnType) -> list[Any]:
 
 
 def ask(
-    study: Study,
+    agreement: Agreement,
     settings: Sequence[Setting],
     outcome: str,
     given: Mapping[str, Any] | None,
     level: Any,
     outcome_range: Sequence[float] | None = None,
 ) -> Asked:
-    column = column_of(study, outcome)
+    column = column_of(agreement, outcome)
     if column.kind == "image":
         raise QueryError(f'"{outcome}" is an image, which has no mean. Draw samples under each intervention instead.')
-    treatments, condition = tuple(settings[0]), encode_setting(study, given, "given")
-    encoded = tuple(encode_setting(study, each, "values") for each in settings)
+    treatments, condition = tuple(settings[0]), encode_setting(agreement, given, "given")
+    encoded = tuple(encode_setting(agreement, each, "values") for each in settings)
     if isinstance(column, Discrete):
         return Asked(Question(treatments, outcome, condition, worth=_worth(column, level)), encoded, 1.0, 0.0)
     assert isinstance(column, Numeric)
@@ -143,3 +145,11 @@ def _limits(column: Numeric, outcome_range: Sequence[float] | None) -> tuple[flo
     if not -math.inf < low < high < math.inf:
         raise QueryError(f"outcome_range must be two finite numbers, (lowest, highest), not {outcome_range!r}.")
     return (low - column.mean) / column.std, (high - column.mean) / column.std
+
+
+def check_question(agreement: Agreement, query: Query) -> None:
+    """Refuse a malformed question before any training."""
+    treatments = treatment_names(agreement, query.treatment or ())
+    settings = contrast(agreement.schema, treatments, query.values)
+    asked = ask(agreement, settings, str(query.outcome), query.given, query.level, query.outcome_range)
+    identify(agreement.graph, treatments, str(query.outcome), asked.question.given)

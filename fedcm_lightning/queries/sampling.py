@@ -5,11 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.graph import identify
-from fedcm_lightning.models.layers import main_replica, one_site
+from fedcm_lightning.models.layers import main_copy, one_site
 from fedcm_lightning.queries.support import outside_the_data
 from fedcm_lightning.randomness import seeded
-from fedcm_lightning.training.simulation import Trained
+from fedcm_lightning.training.trained import Trained
 
 CHUNK = 2**14
 
@@ -20,7 +21,7 @@ def sample(trained: Trained, rows: int, do: Mapping[str, float], seed: int) -> n
     variables, counts = trained.dcm.variables, trained.rows.counts.numpy()
     fixed = {name: variables[name].code(torch.full((1, 1, 1), value)) for name, value in do.items()}
     origin = np.random.default_rng(seed).choice(len(counts), rows, p=counts / counts.sum())
-    encoded, main = np.empty((len(variables), rows), dtype=np.float32), main_replica(trained.dcm)
+    encoded, main = np.empty((len(variables), rows), dtype=np.float32), main_copy(trained.dcm)
     for index, site in enumerate(trained.sites):
         dcm, positions = one_site(main, index), np.flatnonzero(origin == index)
         with seeded(seed, "sample", site):
@@ -33,14 +34,14 @@ def sample(trained: Trained, rows: int, do: Mapping[str, float], seed: int) -> n
 
 
 def sampling_warnings(trained: Trained, do: Mapping[str, float]) -> list[str]:
-    study = trained.study
-    rest = [name for name in study.schema if name not in do]
+    agreement = trained.agreement
+    rest = [name for name in agreement.schema if name not in do]
     if not do or not rest:
         return []
-    verdict, notes = identify(study.graph, list(do), rest), outside_the_data(trained, do)
+    verdict, notes = identify(agreement.graph, list(do), rest), outside_the_data(Batched.of(trained), [do])
     if not verdict.identifiable:
         notes.append(f"{verdict} These samples come from one of many models that fit the data equally well.")
-    if edges := study.partial.edges_that_matter(list(do)):
-        chosen = ", ".join(f"{a} -> {b}" if a in study.graph.parents(b) else f"{b} -> {a}" for a, b in edges)
+    if edges := agreement.partial.edges_that_matter(list(do)):
+        chosen = ", ".join(f"{a} -> {b}" if a in agreement.graph.parents(b) else f"{b} -> {a}" for a, b in edges)
         notes.append(f"These samples assume {chosen}, but the graph leaves that undirected. Settle it in the graph.")
     return notes

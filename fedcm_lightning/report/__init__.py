@@ -7,14 +7,13 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.report.fit import Fit
-from fedcm_lightning.training.simulation import Trained
+from fedcm_lightning.run import Run
 
 __all__ = ["publish"]
 
 
 def publish(
-    trained: Trained,
-    notes: Sequence[str],
+    run: Run,
     effects: Sequence[Effect],
     path: Path | None,
     loggers: Sequence[Logger] = (),
@@ -27,29 +26,34 @@ def publish(
     """
     if path is None and not loggers and not site_pages:
         return
-    fit = Fit.of(trained)
+    with run._federation(consent="checks") as federation:
+        fit, settings = Fit.of(federation), federation.settings
     keyed = {f"effect_{index + 1}" if index else "effect": effect for index, effect in enumerate(effects)}
     metrics = fit.metrics()
     for key, effect in keyed.items():
         metrics |= _numbers(effect, key)
     for logger in loggers:
-        logger.log_metrics(metrics, step=len(trained.history))
+        logger.log_metrics(metrics, step=len(run._history))
     trackers = [logger for logger in loggers if isinstance(logger, WandbLogger)]
     if path is None and not trackers and not site_pages:
         return
     from fedcm_lightning.report import outlets, pictures, sections, style  # only these need matplotlib
 
     with style.styled():
-        content, write = sections.sections(trained, notes, keyed, fit), outlets.page_writer(sections.overview(trained))
-        generated = pictures.generated_pictures(trained)
+        content = sections.sections(settings, run._history, run.warnings, keyed, fit)
+        write, trained = outlets.page_writer(sections.overview(fit.agreement, settings)), getattr(run, "_trained", None)
+        generated = pictures.generated_pictures(trained) if trained else []
         if path is not None:
             write([*content, *generated], path)
         for site, page in (site_pages or {}).items():
-            own = trained.site(site)
+            own = run._part(site)
             write([*content, *pictures.real_pictures(own), *pictures.generated_pictures(own)], page)
         for tracker in trackers:
             real = (
-                each for site in trained.sites if upload_real for each in pictures.real_pictures(trained.site(site))
+                each
+                for site in run.sites
+                if upload_real and trained
+                for each in pictures.real_pictures(run._part(site))
             )
             outlets.send_to_wandb([*content, *generated, *real], tracker)
 

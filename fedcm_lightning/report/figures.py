@@ -3,19 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from torch import Tensor
 
-from fedcm_lightning.data import ColumnType, Discrete, Numeric
+from fedcm_lightning.data import ColumnType, Numeric
 from fedcm_lightning.queries.answers import Effect
-from fedcm_lightning.queries.comparison import Comparison
+from fedcm_lightning.report.fit import bin_edges
 from fedcm_lightning.report.style import BLUE, GREY, INK, ORANGE, PALE, WIDTH, panels, short
-from fedcm_lightning.training.metrics import level_counts
-from fedcm_lightning.training.stages import Record
+from fedcm_lightning.training.callbacks import Record
 
-BINS, MOST_BARS = 20, 32
+MOST_BARS = 32
 
 
 def training_curves(history: Sequence[Record]) -> Figure:
@@ -32,26 +29,18 @@ def training_curves(history: Sequence[Record]) -> Figure:
     return figure
 
 
-def distributions(columns: Sequence[ColumnType], comparisons: Mapping[str, Comparison], rows: Tensor) -> Figure:
-    """Each site's shares of each bin, mixed by the sites' `rows`."""
+def distributions(columns: Sequence[ColumnType], shares: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Figure:
     figure, grid = panels(len(columns), across=4 if len(columns) > 6 else 3)
     for axes, column in zip(grid, columns, strict=True):
-        if isinstance(column, Discrete):
-            _levels(axes, column, comparisons[column.name], rows)
-        elif isinstance(column, Numeric):
-            _numbers(axes, column, comparisons[column.name], rows)
+        if isinstance(column, Numeric):
+            _outline(axes, *shares[column.name], bin_edges(column))
+        else:
+            _levels(axes, column, *shares[column.name])
         axes.set_title(short(column.name))
     return figure
 
 
-def _shares(real: Tensor, generated: Tensor, bins: int, rows: Tensor) -> list[np.ndarray]:
-    weights = rows * ~real.isnan().all(-1)
-    counts = (level_counts(each, bins) for each in (real, generated))
-    return [(weights / weights.sum() @ (each / each.sum(-1, keepdim=True).clamp(min=1))).numpy() for each in counts]
-
-
-def _levels(axes: Axes, column: Discrete, comparison: Comparison, rows: Tensor) -> None:
-    real, generated = _shares(comparison.real, comparison.generated, len(column.levels), rows)
+def _levels(axes: Axes, column: ColumnType, real: np.ndarray, generated: np.ndarray) -> None:
     shown = np.sort(np.argsort(-real, kind="stable")[:MOST_BARS])
     edges = np.arange(len(shown) + 1) - 0.5
     _outline(axes, real[shown], generated[shown], edges)
@@ -60,22 +49,6 @@ def _levels(axes: Axes, column: Discrete, comparison: Comparison, rows: Tensor) 
     stride = -(-len(shown) // (7 if max(map(len, labels)) < 4 else 4))
     ticks = range(0, len(shown), stride)
     axes.set_xticks(ticks, [short(labels[index], 24 // len(ticks)) for index in ticks])
-
-
-def _numbers(axes: Axes, column: Numeric, comparison: Comparison, rows: Tensor) -> None:
-    """The generated values set the edges, so that no real extreme shows."""
-    low, high = np.quantile(comparison.generated.numpy(), [0.005, 0.995]) * column.std + column.mean
-    width = max(high - low, 1e-3 * column.std) / BINS
-    if column.integer:
-        low, width = np.round(low) - 0.5, np.ceil(width)
-    edges = low + width * np.arange(max(1, round((high - low) / width)) + 1 + column.integer)
-    inner = torch.from_numpy((edges[1:-1] - column.mean) / column.std).float()
-    real, generated = (
-        torch.where(each.isnan(), each, torch.bucketize(each, inner))
-        for each in (comparison.real, comparison.generated)
-    )
-    real_shares, generated_shares = _shares(real, generated, len(edges) - 1, rows)
-    _outline(axes, real_shares, generated_shares, edges)
 
 
 def _outline(axes: Axes, real: np.ndarray, generated: np.ndarray, edges: np.ndarray) -> None:

@@ -14,7 +14,7 @@ from fedcm_lightning.queries.support import spell
 from fedcm_lightning.report.content import Picture, Section
 from fedcm_lightning.report.style import WIDTH, short
 from fedcm_lightning.training.images import SHOWN
-from fedcm_lightning.training.simulation import Trained
+from fedcm_lightning.training.trained import Trained
 
 MOST_INTERVENTIONS, MOST_LEVELS = 10, 4
 LABELS = 0.17  # of the figure's width
@@ -35,7 +35,7 @@ def real_pictures(site: Trained) -> list[Section]:
     """Of one site. They are its rows."""
     (label,), blocks = site.sites, []
     for name, real in site.images.real.items():
-        if observed := site.study.sites[label].observed[name]:
+        if observed := site.agreement.sites[label].observed[name]:
             sheet = _sheet([("real", [*as_array(real[0, :observed].numpy())])])
             blocks.append(Picture(f"{name} at {label}", sheet, f"Real pictures of {label}, as training saw them."))
     return [Section("real_pictures", "Real pictures", blocks)] if blocks else []
@@ -43,14 +43,14 @@ def real_pictures(site: Trained) -> list[Section]:
 
 def _generated(trained: Trained, name: str) -> Iterator[Strip]:
     for do in [{}, *_interventions(trained, name)][: 1 + MOST_INTERVENTIONS]:
-        encoded = encode_setting(trained.study, do, "do")
+        encoded = encode_setting(trained.agreement, do, "do")
         table = pictures.sample(trained, SHOWN, do, encoded, trained.settings.seed)
-        yield f"do({spell(trained.study.schema, encoded)})" if do else "generated", table[name].tolist()
+        yield f"do({spell(trained.agreement.schema, encoded)})" if do else "generated", table[name].tolist()
 
 
 def _interventions(trained: Trained, name: str) -> Iterator[dict[str, Any]]:
     """On each cause of the image, the nearest first: a few levels, or a low and a high value."""
-    graph, schema = trained.study.graph, trained.study.schema
+    graph, schema = trained.agreement.graph, trained.agreement.schema
     node = graph.node_of(name)
     causes = (
         each for cause in reversed(graph.ordered(graph.ancestors(node) - {node})) for each in graph.columns(cause)

@@ -4,41 +4,44 @@ from collections.abc import Mapping, Sequence
 
 from tqdm import tqdm
 
-from fedcm_lightning.federation.study import Study
+from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.errors import some
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.queries.answers import Effect, Range
-from fedcm_lightning.queries.excerpt import some
 from fedcm_lightning.report import figures
 from fedcm_lightning.report.content import Block, Picture, Section, Table, Text
 from fedcm_lightning.report.drawing import draw_graph
 from fedcm_lightning.report.fit import Fit
-from fedcm_lightning.training.simulation import Trained
+from fedcm_lightning.settings import Settings
+from fedcm_lightning.training.callbacks import Record
+from fedcm_lightning.training.networks import conditionals_for, variables_for
 
 MOST_PANELS, MOST_LINES, MOST_NAMES = 16, 24, 12
 
 
-def sections(trained: Trained, notes: Sequence[str], effects: Mapping[str, Effect], fit: Fit) -> list[Section]:
-    study = trained.study
+def sections(
+    settings: Settings, history: Sequence[Record], notes: Sequence[str], effects: Mapping[str, Effect], fit: Fit
+) -> list[Section]:
+    agreement = fit.agreement
     return [
         _warnings(notes, [*effects.values()]),
-        *(_effect(study, effect, key) for key, effect in effects.items()),
-        _graph(study),
-        _data(study),
-        _traffic(trained),
-        _distributions(study, fit),
-        *([_training(trained)] if trained.history else []),
+        *(_effect(agreement, effect, key) for key, effect in effects.items()),
+        _graph(agreement),
+        _data(agreement),
+        _traffic(agreement, settings, history),
+        *([_distributions(agreement, fit)] if fit.distances else []),
+        *([_training(history)] if history else []),
     ]
 
 
-def overview(trained: Trained) -> dict[str, str]:
-    study = trained.study
+def overview(agreement: Agreement, settings: Settings) -> dict[str, str]:
     return {
-        "sites": f"{len(study.sites):,}",
-        "rows": f"{study.rows:,}",
-        "columns": f"{len(study.schema):,}",
-        "shared columns": f"{len(study.shared):,}",
-        "objective": trained.settings.objective.name,
-        "seed": str(trained.settings.seed),
+        "sites": f"{len(agreement.sites):,}",
+        "rows": f"{agreement.rows:,}",
+        "columns": f"{len(agreement.schema):,}",
+        "shared columns": f"{len(agreement.shared):,}",
+        "objective": settings.objective.name,
+        "seed": str(settings.seed),
     }
 
 
@@ -50,8 +53,8 @@ def _warnings(notes: Sequence[str], effects: Sequence[Effect]) -> Section:
     return Section("warnings", "Warnings", [Text(note, "warning") for note in every] or [quiet])
 
 
-def _effect(study: Study, effect: Effect, key: str) -> Section:
-    largest = sorted(effect.sites, key=lambda site: -study.sites[site].rows)[:MOST_LINES]
+def _effect(agreement: Agreement, effect: Effect, key: str) -> Section:
+    largest = sorted(effect.sites, key=lambda site: -agreement.sites[site].rows)[:MOST_LINES]
     ways = [(f"if {edges}", each) for edges, each in effect.orientations.items()]
     overall = [("overall", effect), *ways]
     caption = "Dots are estimates, and lines 95% intervals. Orange bars are bounds, where there is no estimate."
@@ -73,28 +76,28 @@ def _effect(study: Study, effect: Effect, key: str) -> Section:
     return Section(key, key.replace("_", " ").capitalize(), blocks)
 
 
-def _graph(study: Study) -> Section:
-    graph = study.graph
-    shared = {node for node in graph.nodes if graph.columns(node)[0] in study.shared}
+def _graph(agreement: Agreement) -> Section:
+    graph = agreement.graph
+    shared = {node for node in graph.nodes if graph.columns(node)[0] in agreement.shared}
     rows = [(_names(nodes), "shared" if nodes[0] in shared else "local") for nodes in graph.c_components]
     components = Table("c-components", ("c-component", "mechanism"), rows)
-    return Section("graph", "Graph", [draw_graph(study.partial, shared), components])
+    return Section("graph", "Graph", [draw_graph(agreement.partial, shared), components])
 
 
-def _data(study: Study) -> Section:
+def _data(agreement: Agreement) -> Section:
     columns = [
         (
             name,
             column.describe(),
-            _missing(sum(site.observed[name] for site in study.sites.values()), study.rows),
-            some(label for label, site in study.sites.items() if not site.observed[name]),
-            _number(study.noise.get(name)),
+            _missing(sum(site.observed[name] for site in agreement.sites.values()), agreement.rows),
+            some(label for label, site in agreement.sites.items() if not site.observed[name]),
+            _number(agreement.noise.get(name)),
         )
-        for name, column in study.schema.items()
+        for name, column in agreement.schema.items()
     ]
     sites = [
-        (name, f"{site.rows:,}", _missing(sum(site.observed.values()), site.rows * len(study.schema)))
-        for name, site in study.sites.items()
+        (name, f"{site.rows:,}", _missing(sum(site.observed.values()), site.rows * len(agreement.schema)))
+        for name, site in agreement.sites.items()
     ]
     blocks = [
         Table("columns", ("column", "type", "missing cells", "absent at", "noise variance"), columns),
@@ -103,17 +106,21 @@ def _data(study: Study) -> Section:
     return Section("data", "Data", blocks)
 
 
-def _traffic(trained: Trained) -> Section:
+def _traffic(agreement: Agreement, settings: Settings, history: Sequence[Record]) -> Section:
     """All that a site sends, in the order in which it does."""
     summary = "Its row count; for each column, moments and counts of missing cells, zeros and levels"
     rows, spent = [("summary", summary, "once", "")], []
-    if trained.settings.privacy.epsilon is not None:
-        plan = Plan.of(trained.study, trained.settings)
+    if settings.privacy.epsilon is not None:
+        plan = Plan.of(agreement, settings)
         rows, spent = [("summary", "Its noisy row count, level counts and moments", "once", "")], [Text(plan.statement)]
         rows += [("counts", "Noisy tables of counts", "once", "")] * bool(plan.tables)
-    proxies = [(key.column, _names(key.inputs)) for key in trained.proxies if key.column in trained.study.shared]
-    for stage in dict.fromkeys(record["stage"] for record in trained.history):
-        sent = [record.get("bytes_sent", 0) for record in trained.history if record["stage"] == stage]
+    proxies = [
+        (key.column, _names(key.inputs))
+        for key in conditionals_for(agreement, variables_for(agreement, settings))
+        if key.column in agreement.shared
+    ]
+    for stage in dict.fromkeys(record["stage"] for record in history):
+        sent = [record.get("bytes_sent", 0) for record in history if record["stage"] == stage]
         if any(sent):
             size = tqdm.format_sizeof(sum(sent), "B")
             rows.append((stage, "The shared networks' weights and optimiser moments", f"{len(sent)} rounds", size))
@@ -135,7 +142,7 @@ def _traffic(trained: Trained) -> Section:
     return Section("traffic", "What left each site", blocks)
 
 
-def _distributions(study: Study, fit: Fit) -> Section:
+def _distributions(agreement: Agreement, fit: Fit) -> Section:
     worst = set(sorted(fit.distances, key=fit.mean, reverse=True)[:MOST_PANELS])
     caption = (
         "Shares of real rows (blue) and of generated rows (orange line), over all sites that record the column. "
@@ -144,7 +151,7 @@ def _distributions(study: Study, fit: Fit) -> Section:
     )
     if len(worst) < len(fit.distances):
         caption += f" These are the {MOST_PANELS} columns with the largest distances."
-    figure = figures.distributions([study.schema[n] for n in fit.distances if n in worst], fit.comparisons, fit.rows)
+    figure = figures.distributions([agreement.schema[n] for n in fit.distances if n in worst], fit.shares)
     measures = {"tvd": "total variation", "wasserstein": "Wasserstein, in standard deviations"}
     rows = []
     for name, by_site in fit.distances.items():
@@ -158,9 +165,9 @@ def _distributions(study: Study, fit: Fit) -> Section:
     return Section("fit", "Real and generated", blocks)
 
 
-def _training(trained: Trained) -> Section:
+def _training(history: Sequence[Record]) -> Section:
     caption = "Each stage's loss by round. Losses against critics need not fall."
-    return Section("training", "Training", [Picture("curves", figures.training_curves(trained.history), caption)])
+    return Section("training", "Training", [Picture("curves", figures.training_curves(history), caption)])
 
 
 def _names(names: Sequence[str]) -> str:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.queries.answers import Effect
-from fedcm_lightning.queries.run import Run
 from fedcm_lightning.report import publish
+from fedcm_lightning.run import Run
 from fedcm_lightning.threads import one_thread
 
 
@@ -14,11 +14,16 @@ from fedcm_lightning.threads import one_thread
 def write_report(
     run: Run, path: str | Path, effects: Sequence[Effect] = (), overwrite: bool = False, site: str | None = None
 ) -> None:
-    """Write the run's report, with `effects` in it, as one self-contained HTML page.
+    """Write a run's report as one self-contained HTML page.
 
-    With a `site`, the page also shows that site's real pictures, if the run has images.
+    Args:
+        run: The run.
+        path: The page's file.
+        effects: Answers to show in it.
+        overwrite: Whether an existing file may be replaced.
+        site: If the run has images, the page also shows this site's real pictures.
     """
     if Path(path).exists() and not overwrite:
         raise ConfigError(f"{path} already exists. Choose another name, or replace it with overwrite=True.")
     pages = {} if site is None else {str(site): Path(path)}
-    publish(run._trained, run.warnings, effects, None if pages else Path(path), site_pages=pages)
+    publish(run, effects, None if pages else Path(path), site_pages=pages)

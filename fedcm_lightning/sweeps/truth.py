@@ -1,34 +1,41 @@
 """How far a run on simulated data is from the truth, beside plain counting."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from statistics import fmean
 
 import numpy as np
 import pandas as pd
 import torch
 
+from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.data import Discrete
-from fedcm_lightning.data.synthetic import DiscreteSCM, front_door_example
+from fedcm_lightning.data.synthetic import DiscreteSCM
 from fedcm_lightning.errors import FedcmError
-from fedcm_lightning.federation.study import Study
-from fedcm_lightning.models.cells import MOST_CELLS, Cells, enumerable
-from fedcm_lightning.models.layers import main_replica
+from fedcm_lightning.models.cells import Cells
+from fedcm_lightning.models.layers import main_copy
 from fedcm_lightning.queries.answers import Effect
-from fedcm_lightning.settings import Config
-from fedcm_lightning.training.simulation import Trained
-from fedcm_lightning.training.sources import Truth
+from fedcm_lightning.sources import Source, synthetic_model
+from fedcm_lightning.training.trained import Trained
 
 Scores = dict[str, float]
 
+MOST_CELLS = 2**14
+_PLAIN = {"treatment", "outcome", "values", "outcome_range"}
 
-def true_effect(truth: Truth | None, query: Config | None) -> float | None:
-    if truth is None or not query or not isinstance(query["treatment"], str) or query.get("level") is not None:
-        return None
-    before, after = query.get("values") or (0, 1)
-    try:
-        return truth(query["treatment"], query["outcome"], (before, after))
-    except FedcmError:  # the model has no closed form for this effect
-        return None
+
+def scores(trained: Trained, source: Source, tables: Mapping[str, pd.DataFrame], effect: Effect | None) -> Scores:
+    """Against the truth, where it is known."""
+    found, query, agreement = Scores(), trained.settings.question, trained.agreement
+    if source.truth and effect and query and isinstance(query.treatment, str) and query.arguments.keys() <= _PLAIN:
+        before, after = query.values or (0, 1)
+        with suppress(FedcmError):  # the model has no closed form for this effect
+            if (value := source.truth(query.treatment, str(query.outcome), (before, after))) is not None:
+                found |= effect_scores(effect, value)
+    if source.truth and not agreement.schema.images:
+        model = synthetic_model(trained.settings, agreement.partial)
+        found |= table_scores(trained, model, tables) if isinstance(model, DiscreteSCM) else {}
+    return found
 
 
 def effect_scores(effect: Effect, truth: float) -> Scores:
@@ -43,27 +50,17 @@ def effect_scores(effect: Effect, truth: float) -> Scores:
     return scores
 
 
-def discrete_model(config: Config, study: Study) -> DiscreteSCM | None:
-    """The model that drew the rows, if it is a set of tables."""
-    dataset = config["dataset"]
-    if dataset["name"] != "discrete":
-        return front_door_example() if dataset["name"] == "example" else None
-    return DiscreteSCM.random(
-        study.graph, dataset["levels"], config["seed"], dataset["latent_levels"], dataset["concentration"]
-    )
-
-
 def table_scores(trained: Trained, model: DiscreteSCM, tables: Mapping[str, pd.DataFrame]) -> Scores:
     """Exact total variation distances, as means over the sites; none if the joint table is too large.
 
     `tvd` is that of the joint, and `tvd/COLUMN` that of a column given its Markov pillow, where each condition counts
     alike. Counting pools the rows for the shared columns, and for those alone.
     """
-    names = list(trained.study.schema)
+    names = list(trained.agreement.schema)
     shape = [model.tables[name].shape[-1] for name in names]
-    if np.prod(shape, dtype=float) > MOST_CELLS or not enumerable(trained.dcm.variables, names):
+    if np.prod(shape, dtype=float) > MOST_CELLS or not all(each.levels for each in trained.dcm.variables.values()):
         return {}
-    graph, truth = trained.study.graph, model.marginal(names)
+    graph, truth = trained.agreement.graph, model.marginal(names)
     pillows = {name: [names.index(each) for each in graph.pillow(graph.node_of(name))] for name in names}
     counts = np.zeros((len(tables), *shape))
     for own, table in zip(counts, tables.values(), strict=True):
@@ -74,7 +71,7 @@ def table_scores(trained: Trained, model: DiscreteSCM, tables: Mapping[str, pd.D
 
     counted = np.ones_like(counts)
     for name in names:
-        counted *= conditional(counts.sum(0, keepdims=True) if name in trained.study.shared else counts, name)
+        counted *= conditional(counts.sum(0, keepdims=True) if name in trained.agreement.shared else counts, name)
     scores = {}
     for prefix, joints in (("truth", _joints(trained, shape)), ("counting", counted)):
         scores[f"{prefix}/tvd"] = float(np.abs(joints - truth).sum() / 2 / len(joints))
@@ -94,13 +91,13 @@ def _conditional(joints: np.ndarray, column: int, given: list[int]) -> np.ndarra
 @torch.no_grad()
 def _joints(trained: Trained, shape: list[int]) -> np.ndarray:
     """Each site's distribution over the true model's levels, `(sites, *shape)`: zero at those that no row has."""
-    dcm = main_replica(trained.dcm)
-    cells = Cells([dcm.owner(name)[1] for name in trained.study.schema], (), dcm.variables)
+    dcm = main_copy(trained.dcm)
+    cells = Cells([dcm.owner(name)[1] for name in trained.agreement.schema], (), dcm.variables)
     first, *rest = (each.cell_log_prob(cells) for each in dcm.components)
-    joints, levels = np.zeros((len(trained.sites), *shape)), _levels(trained.study)
+    joints, levels = np.zeros((len(trained.sites), *shape)), _levels(trained.agreement)
     joints[np.ix_(range(len(joints)), *levels)] = sum(rest, first).exp().view(len(joints), *map(len, levels)).numpy()
     return joints
 
 
-def _levels(study: Study) -> list[list[int]]:
-    return [list(map(int, column.levels)) for column in study.schema.values() if isinstance(column, Discrete)]
+def _levels(agreement: Agreement) -> list[list[int]]:
+    return [list(map(int, column.levels)) for column in agreement.schema.values() if isinstance(column, Discrete)]

@@ -5,20 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from fedcm_lightning.federation.local import batch_size
-from fedcm_lightning.federation.study import Study
+from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.models.dcm import DCM, Component, Lesson
+from fedcm_lightning.models.dcm import DCM, Component, DCMBatch
 from fedcm_lightning.models.generator import Generator
-from fedcm_lightning.models.layers import main_replica, set_main_replica, spread
+from fedcm_lightning.models.layers import main_copy, set_main_copy, spread
 from fedcm_lightning.models.pair import Schedule
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import Conditional, covariate_columns
-from fedcm_lightning.models.targets import LARGEST_EXACT, c_factor
+from fedcm_lightning.models.targets import SMALL_TABLE, c_factor
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Settings
-from fedcm_lightning.training.stages import Batches, Stages
+from fedcm_lightning.training.proxies import batch_size
+from fedcm_lightning.training.stages import Batches, Stage, Stages
 
 STEPS_PER_ROUND = 10
 FEWEST_SAMPLES, MOST_SAMPLES = 2**13, 2**16
@@ -30,7 +30,7 @@ def untrained_components(graph: ADMG, variables: Variables, settings: Settings) 
     """The components that have latents, for one member."""
     model = settings.model
     return [
-        Component.confounded(graph, nodes, variables, model.hidden, model.latent_classes)
+        Component.confounded(graph, nodes, variables, model.latent_classes)
         for nodes in graph.c_components
         if len(nodes) > 1
     ]
@@ -40,21 +40,21 @@ def schedule(steps: int, lr: float, critic_lr: float = 0.0) -> Schedule:
     return Schedule(math.ceil(steps / STEPS_PER_ROUND), STEPS_PER_ROUND, lr, critic_lr)
 
 
-def lesson(own: Rows | None, targets: Sequence[Rows], step: int, size: int) -> Lesson:
+def dcm_batch(own: Rows | None, targets: Sequence[Rows], step: int, size: int) -> DCMBatch:
     """A target that is an exact table is taken whole."""
-    parts = [each if len(each) <= LARGEST_EXACT else each.batch(step, size) for each in targets]
-    return Lesson(own and own.batch(step, size), parts)
+    parts = [each if len(each) <= SMALL_TABLE else each.batch(step, size) for each in targets]
+    return DCMBatch(own and own.batch(step, size), parts)
 
 
 class CausalModelTraining:
     """Trains the DCMs of the sites in `rows`, side by side. Each reads only its own rows and its own proxies."""
 
     def __init__(
-        self, study: Study, graph: ADMG, variables: Variables, proxies: Proxies, rows: Rows, settings: Settings
+        self, agreement: Agreement, graph: ADMG, variables: Variables, proxies: Proxies, rows: Rows, settings: Settings
     ) -> None:
-        self.study, self.graph, self.variables, self.proxies = study, graph, variables, proxies
+        self.agreement, self.graph, self.variables, self.proxies = agreement, graph, variables, proxies
         self.rows, self.settings = rows, settings
-        self.batch_size = batch_size(study, settings)
+        self.batch_size = batch_size(agreement, settings)
 
     def by_likelihood(self, stages: Stages) -> DCM:
         """The latents are fitted for the main replica first. The others start from it and have little left to learn."""
@@ -63,13 +63,15 @@ class CausalModelTraining:
         if components:
             dcm = DCM(components, ())
             dcm.schedule = schedule(latents.steps, latents.lr)
-            stages.run("latents", dcm, self._lessons(dcm, main=True, size=2 * self.batch_size), stopping=stopping)
+            stages.run(
+                Stage("latents", dcm, self._batches(dcm, main=True, size=2 * self.batch_size), stopping=stopping)
+            )
             if replicas > 1:
                 main, dcm = dcm, spread(dcm, -1, replicas)
                 dcm.schedule = schedule(latents.steps // 4 + 1, latents.lr / 4)
-                lessons = self._lessons(dcm, main=False, size=self.batch_size // 2 + 1)
-                stages.run("replicas", dcm, lessons, stopping=stopping)
-                set_main_replica(dcm, main)
+                batches = self._batches(dcm, main=False, size=self.batch_size // 2 + 1)
+                stages.run(Stage("replicas", dcm, batches, stopping=stopping))
+                set_main_copy(dcm, main)
             components = dcm.components
         return DCM.from_proxies(self.graph, self.variables, self.proxies, components)
 
@@ -83,15 +85,15 @@ class CausalModelTraining:
             return self._against_critics(dcm, stages, main=False) if judged else dcm
         dcm = self.by_likelihood(stages)
         if judged:
-            set_main_replica(dcm, self._against_critics(main_replica(dcm), stages, main=True))
+            set_main_copy(dcm, self._against_critics(main_copy(dcm), stages, main=True))
         return dcm
 
     def _against_critics(self, dcm: DCM, stages: Stages, main: bool) -> DCM:
         critics, given = self.settings.critics, covariate_columns(self.graph)
         with seeded(self.settings.seed, "critics"):
-            dcm.add_critics(self.settings.objective, critics.hidden, self.study.shared, given)
+            dcm.add_critics(self.settings.objective, critics.hidden, self.agreement.shared, given)
         dcm.schedule = schedule(critics.steps, critics.generator_lr, critics.lr)
-        stages.run("critics", dcm, self._lessons(dcm, main, self.batch_size))
+        stages.run(Stage("critics", dcm, self._batches(dcm, main, self.batch_size)))
         dcm.remove_critics()
         return dcm
 
@@ -102,22 +104,22 @@ class CausalModelTraining:
 
     def targets(self, components: Sequence[Component], main: bool, any_level: float = 0.05) -> list[Rows]:
         """Enough samples of each c-factor that their own noise is small beside that of the real rows."""
-        size = min(MOST_SAMPLES, max(FEWEST_SAMPLES, 2 ** math.ceil(math.log2(self.study.rows))))
+        size = min(MOST_SAMPLES, max(FEWEST_SAMPLES, 2 ** math.ceil(math.log2(self.agreement.rows))))
         columns = {name for each in components for name in each.columns}
         proxies = {
-            key: main_replica(each) if main else each for key, each in self.proxies.items() if key.column in columns
+            key: main_copy(each) if main else each for key, each in self.proxies.items() if key.column in columns
         }
         with seeded(self.settings.seed, "targets"), torch.no_grad():
             return [c_factor(self.graph, each, proxies, self.rows, size, any_level) for each in components]
 
-    def _lessons(self, dcm: DCM, main: bool, size: int) -> Batches:
+    def _batches(self, dcm: DCM, main: bool, size: int) -> Batches:
         learners = zip(dcm.learners, self.targets(dcm.learners, main), strict=True)
         targets = [each.cells.counted(target) if each.cells else target for each, target in learners]
         own = None if dcm.critic is None else self.rows.main() if main else self.rows
         own = dcm.cells.counted(self.rows) if dcm.cells else own
 
-        def batches(round_: int) -> Iterator[Lesson]:
+        def batches(round_: int) -> Iterator[DCMBatch]:
             first = round_ * STEPS_PER_ROUND
-            return (lesson(own, targets, step, size) for step in range(first, first + STEPS_PER_ROUND))
+            return (dcm_batch(own, targets, step, size) for step in range(first, first + STEPS_PER_ROUND))
 
         return batches

@@ -1,31 +1,31 @@
-"""The stages of image columns. They come first, and leave tables in which each picture has become its kind."""
+"""The stages of an image column. They come first, and leave tables in which each picture has become its kind."""
 
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import IO, Any
+from functools import cached_property
+from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from fedcm_lightning.federation.callback import FedAvg
-from fedcm_lightning.federation.local import study_variables
-from fedcm_lightning.federation.study import Study
-from fedcm_lightning.images.album import Album, draw_rows
-from fedcm_lightning.images.kinds import find_centres, nearest
+from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.images.dataset import ImageDataset, draw_rows
+from fedcm_lightning.images.encoder import EncoderBatch, EncoderTraining
+from fedcm_lightning.images.generator import GeneratorBatch, GeneratorTraining, StyleTraining
+from fedcm_lightning.images.kinds import Moments, find_centres, moments, nearest
 from fedcm_lightning.images.model import ImageModel
-from fedcm_lightning.images.painting import Exercise, Painting, Styling
-from fedcm_lightning.images.reading import Reading, Sitting
 from fedcm_lightning.images.wiring import wire
-from fedcm_lightning.models.layers import one_site
-from fedcm_lightning.models.pair import Schedule
+from fedcm_lightning.models.layers import some_sites
+from fedcm_lightning.models.pair import Pair, Schedule
 from fedcm_lightning.models.rows import side_by_side, take
 from fedcm_lightning.models.variables import Features
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Settings
-from fedcm_lightning.training.stages import Stages, find_device
+from fedcm_lightning.training.networks import variables_for
+from fedcm_lightning.training.stages import Stage
 
 SMALLEST_BATCH = 8  # per site
 STYLES_PER_PICTURE = 4  # a style is so much cheaper that its batches are larger
@@ -41,14 +41,14 @@ class TrainedImages:
     models: dict[str, ImageModel] = field(default_factory=dict)
     real: dict[str, Tensor] = field(default_factory=dict)
 
-    def site(self, index: int) -> "TrainedImages":
-        models = {name: one_site(each, index) for name, each in self.models.items()}
-        return TrainedImages(models, {name: each[index : index + 1] for name, each in self.real.items()})
+    def among(self, sites: list[int]) -> "TrainedImages":
+        models = {name: some_sites(each, sites) for name, each in self.models.items()}
+        return TrainedImages(models, {name: each[sites] for name, each in self.real.items()})
 
 
-def stage_name(study: Study, column: str, stage: str) -> str:
+def stage_name(agreement: Agreement, column: str, stage: str) -> str:
     """It names a checkpoint's file too, so it has the column's number and not its name."""
-    return f"image_{list(study.schema.images).index(column) + 1}_{stage}"
+    return f"image_{list(agreement.schema.images).index(column) + 1}_{stage}"
 
 
 def pace(rows: Tensor, site_fraction: float) -> float:
@@ -61,119 +61,137 @@ def pace(rows: Tensor, site_fraction: float) -> float:
     return min(FASTEST, max(1.0, sites) ** 0.5)
 
 
-def train_images(
-    study: Study, tables: Mapping[str, pd.DataFrame], settings: Settings, stages: Stages
-) -> tuple[TrainedImages, Mapping[str, pd.DataFrame]]:
-    trained, columns = TrainedImages(), study.schema.images
-    # All are built before any trains, so that a faulty network is found at once.
-    trainings = [_ImageTraining(study, name, settings, stages) for name in columns]
-    for training in trainings:
-        with tempfile.TemporaryFile() as file:
-            waiting = columns.keys() - trained.models.keys()
-            kinds, trained.real[training.name] = training.run(tables, waiting, file)
-        trained.models[training.name], column = training.model.cpu(), columns[training.name]
-        tables = {
-            site: table.assign(**{column.name: column.decode(own[: len(table)].numpy()).to_numpy()})
+def in_standard_errors(gain: Tensor, squares: Tensor) -> Tensor:
+    return gain / squares.sqrt().clamp(min=1e-12)
+
+
+class ImageNetworks:
+    """The networks of one column at `sites`, without any picture."""
+
+    def __init__(
+        self, agreement: Agreement, name: str, settings: Settings, sites: Sequence[str], device: torch.device
+    ) -> None:
+        self.agreement, self.name, self.settings, self.sites, self.device = agreement, name, settings, sites, device
+        self.variables, images = variables_for(agreement, settings), settings.images
+        self.wiring, self.taught = wire(agreement, self.variables, name)
+        with seeded(settings.seed, "images", name):
+            self.model = ImageModel(self.wiring, self.variables, images, len(sites)).to(device)
+            self.generator = GeneratorTraining(self.model, images, settings.objective.adversarial).to(device)
+            self.encoder = EncoderTraining(self.model, self.taught, self.variables).to(device)
+
+    def stage(self, part: str) -> Stage:
+        """Of the "encoder", the "generator" or the "styles"."""
+        images, pairs = self.settings.images, {"encoder": self.encoder, "generator": self.generator}
+        pair: Pair = pairs.get(part) or StyleTraining(self.model)
+        shared = self.wiring.common if part == "encoder" else self.name in self.agreement.shared
+        rows = torch.tensor([[float(site.observed[self.name]) for site in self.agreement.sites.values()]])
+        stated, factor = getattr(images, part), pace(rows, self.settings.federation.site_fraction) if shared else 1.0
+        pair.schedule = Schedule(stated.rounds, images.local_steps, factor * stated.lr, factor * images.critic.lr)
+        name = stage_name(self.agreement, self.name, part)
+        return Stage(name, pair, shared={pair: rows.to(self.device)} if shared else {}, validates=part == "encoder")
+
+
+class ImageTraining(ImageNetworks):
+    """The networks with the pictures that they learn from."""
+
+    def load(self, tables: Mapping[str, pd.DataFrame]) -> None:
+        """The image columns from this one on have no kinds yet."""
+        schema, images = self.agreement.schema, list(self.agreement.schema.images)
+        waiting = images[images.index(self.name) :]
+        encoded = (schema.encode(table.drop(columns=waiting, errors="ignore")) for table in tables.values())
+        self.values = side_by_side([torch.from_numpy(each.T)[None, None] for each in encoded])
+        cells = [table.reindex(columns=[self.name])[self.name] for table in tables.values()]
+        self.dataset = ImageDataset(tempfile.TemporaryFile(), cells, *self.model.shape[:2])  # noqa: SIM115
+        self.batch_size = max(SMALLEST_BATCH, math.ceil(self.settings.images.batch_size / len(self.agreement.sites)))
+
+    def stage(self, part: str) -> Stage:
+        stage, eligible, size = super().stage(part), self.dataset.present, self.batch_size
+        batch: Callable[[Tensor], Any] = self._encoder_batch
+        if part == "encoder":
+            eligible = eligible & ~self._hold_out()
+        elif part == "generator":
+            batch = self._generator_batch(self.dataset.read)
+        else:
+            styles, size = (
+                self.dataset.apply(self.generator.eval().styles, self.device).cpu(),
+                STYLES_PER_PICTURE * size,
+            )
+            batch = self._generator_batch(lambda rows: take(styles, rows))
+
+        def batches(round_: int) -> Iterator[Any]:
+            yield from map(batch, draw_rows(eligible, self.settings.images.local_steps, size))
+
+        return replace(stage, batches=batches)
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """The trained encoder's, of every picture, `(sites, rows, width)`."""
+        if self.taught:
+            self.encoder.keep_best()
+        self.model.encoder.eval().requires_grad_(False)
+        return self.dataset.apply(self.model.scores, self.device)[:, 0].mT.cpu()
+
+    def gains(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The trained encoder's on held-out pictures: each site's sum, sum of squares and rows."""
+        if not (len(self.scores) and self.taught):
+            return torch.zeros(3, len(self.sites)).unbind()  # type: ignore[return-value]
+        gains = self.encoder.gains().cpu()
+        return gains.sum(1), gains.square().sum(1), self.encoder.present().sum((1, 2)).cpu()
+
+    def sort(
+        self, tables: Mapping[str, pd.DataFrame], centres: Tensor | None, evidence: float
+    ) -> dict[str, pd.DataFrame]:
+        """`tables` with each picture's kind. Without shared `centres`, each site finds its own."""
+        model, present, column = self.model, self.dataset.present, self.agreement.schema[self.name]
+        model.evidence.copy_(in_standard_errors(*self.gains()[:2]) if centres is None else torch.tensor(evidence))
+        for index, own in enumerate(zip(self.scores, present, strict=True)):
+            model.centres[index] = self._own_centres(*own) if centres is None else centres
+        kinds = nearest(self.scores, model.centres.cpu()).float().where(present, math.nan)
+        self.values[:, 0, list(self.agreement.schema).index(self.name)] = kinds
+        return {
+            site: table.assign(**{self.name: column.decode(own[: len(table)].numpy()).to_numpy()})
             for (site, table), own in zip(tables.items(), kinds, strict=True)
         }
-    return trained, tables
 
+    def finish(self) -> tuple[ImageModel, Tensor]:
+        """The model, and the pictures for the sites' reports."""
+        with seeded(self.settings.seed, "shown", self.name), self.dataset.file:
+            order = (self.dataset.present * torch.rand(self.dataset.present.shape)).argsort(1, True)
+            return self.model.eval().cpu(), self.dataset.read(order[:, :SHOWN])
 
-class _ImageTraining:
-    def __init__(self, study: Study, name: str, settings: Settings, stages: Stages) -> None:
-        assert settings.images is not None
-        self.study, self.name, self.settings, self.images, self.stages = study, name, settings, settings.images, stages
-        self.variables, self.device = study_variables(study, settings), find_device(settings.trainer)
-        self.wiring, self.lessons = wire(study, self.variables, name)
-        self.batch_size = max(SMALLEST_BATCH, math.ceil(self.images.batch_size / len(study.sites)))
-        with seeded(settings.seed, "images", name):
-            self.model = ImageModel(self.wiring, self.variables, self.images, len(study.sites)).to(self.device)
-            self.painting = Painting(self.model, self.images, settings.objective.adversarial).to(self.device)
+    def _own_centres(self, scores: Tensor, present: Tensor) -> Tensor:
+        def total(centres: Tensor) -> Moments:
+            return Moments(*(each[0] for each in moments(scores[None], present[None], centres)))
 
-    def run(self, tables: Mapping[str, pd.DataFrame], waiting: Iterable[str], file: IO[bytes]) -> tuple[Tensor, Tensor]:
-        """Each row's kind, `(sites, rows)` and NaN without a picture, and the pictures for the sites' reports."""
-        cells = [table.reindex(columns=[self.name])[self.name] for table in tables.values()]
-        encoded = (self.study.schema.encode(table.drop(columns=waiting, errors="ignore")) for table in tables.values())
-        self.values = side_by_side([torch.from_numpy(each.T)[None, None] for each in encoded])
-        self.album = Album(file, cells, *self.model.shape[:2])
+        return find_centres(total, scores.shape[1], self.settings.images.kinds)
+
+    def _hold_out(self) -> Tensor:
+        present = self.dataset.present
         with seeded(self.settings.seed, "pictures", self.name):
-            if self.lessons:
-                self._train_encoder()
-            kinds = self._sort()
-            self.values[:, 0, list(self.study.schema).index(self.name)] = kinds
-            self._train_generator()
-            return kinds, self.album.read((self.album.present * torch.rand_like(kinds)).argsort(1, True)[:, :SHOWN])
-
-    def _train_encoder(self) -> None:
-        present = self.album.present
-        draws = torch.rand(present.shape).where(present, 1.0)
-        rows = draws.argsort(1)[:, : HELD_OUT_BATCHES * self.batch_size]
+            rows = torch.rand(present.shape).where(present, 1.0).argsort(1)[:, : HELD_OUT_BATCHES * self.batch_size]
         held = torch.arange(rows.shape[1]) < (HELD_OUT_SHARE * present.sum(1, keepdim=True)).floor()
         rows, held = (each[:, : max(1, int(held.sum(1).max()))] for each in (rows, held))
-        reading = Reading(self.model, self.lessons, self.variables, self._sitting(rows, held)).to(self.device)
-        reading.schedule = Schedule(self.images.encoder.rounds, self.images.local_steps, self.images.encoder.lr)
-        taught = present & ~torch.zeros_like(present).scatter(1, rows, held)
-        self._run("encoder", reading, self.wiring.common, taught, self.batch_size, self._sitting)
-        reading.keep_best()
-        self.model.evidence.copy_(reading.evidence())
+        self.encoder.held_out = self._encoder_batch(rows, held)
+        return torch.zeros_like(present).scatter(1, rows, held)
 
-    def _sort(self) -> Tensor:
-        model, present = self.model, self.album.present.to(self.device)
-        model.encoder.eval().requires_grad_(False)
-        scores = self.album.apply(model.scores, self.device)[:, 0].mT
-        for sites in [slice(None)] if self.wiring.common else (slice(each, each + 1) for each in range(len(scores))):
-            model.centres[sites] = find_centres(scores[sites], present[sites], self.images.kinds)
-        return nearest(scores, model.centres).float().where(present, math.nan).cpu()
-
-    def _train_generator(self) -> None:
-        images, model, present = self.images, self.model, self.album.present
-        shared, styling = self.name in self.study.shared, Styling(model)
-
-        def exercises(subjects: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Exercise]:
-            return lambda rows: Exercise(subjects(rows).to(self.device), model.condition(self._features(rows)[0]))
-
-        self.painting.schedule = Schedule(
-            images.generator.rounds, images.local_steps, images.generator.lr, images.critic.lr
+    def _generator_batch(self, subjects: Callable[[Tensor], Tensor]) -> Callable[[Tensor], GeneratorBatch]:
+        return lambda rows: GeneratorBatch(
+            subjects(rows).to(self.device), self.model.condition(self._features(rows)[0])
         )
-        self._run("generator", self.painting, shared, present, self.batch_size, exercises(self.album.read))
-        styles = self.album.apply(self.painting.eval().styles, self.device).cpu()
-        styling.schedule = Schedule(images.styles.rounds, images.local_steps, images.styles.lr)
-        size = STYLES_PER_PICTURE * self.batch_size
-        self._run("styles", styling, shared, present, size, exercises(lambda rows: take(styles, rows)))
-        model.eval()
 
-    def _run(
-        self,
-        stage: str,
-        module: Reading | Painting | Styling,
-        shared: bool,
-        eligible: Tensor,
-        size: int,
-        batch: Callable[[Tensor], Any],
-    ) -> None:
-        def batches(round_: int) -> Iterator[Any]:
-            yield from map(batch, draw_rows(eligible, self.images.local_steps, size))
-
-        rows = {module: eligible.sum(1)[None].float().to(self.device)} if shared else {}
-        if shared:
-            factor, stated = pace(rows[module], self.settings.federation.site_fraction), module.schedule
-            module.schedule = replace(stated, lr=factor * stated.lr, critic_lr=factor * stated.critic_lr)
-        fedavg = FedAvg(rows, self.settings.federation.site_fraction, self.settings.seed)
-        self.stages.run(stage_name(self.study, self.name, stage), module, batches, [fedavg])
-
-    def _sitting(self, rows: Tensor, counted: Tensor | bool = True) -> Sitting:
+    def _encoder_batch(self, rows: Tensor, counted: Tensor | bool = True) -> EncoderBatch:
         features, observed = self._features(rows)
-        present = (self.album.present.gather(1, rows) & counted)[:, None].to(self.device)
+        present = (self.dataset.present.gather(1, rows) & counted)[:, None].to(self.device)
         seen = {name: (observed[name] & present).float() for name in self.wiring.taught}
-        return Sitting(self.album.read(rows).to(self.device), features, seen)
+        return EncoderBatch(self.dataset.read(rows).to(self.device), features, seen)
 
     def _features(self, rows: Tensor) -> tuple[Features, dict[str, Tensor]]:
         """Of the columns that the networks read, and where their cells hold a value."""
-        values = dict(zip(self.study.schema, take(self.values, rows).to(self.device).unbind(2), strict=True))
+        values = dict(zip(self.agreement.schema, take(self.values, rows).to(self.device).unbind(2), strict=True))
         needed = {
             self.name,
             *self.wiring.parents,
-            *(name for each in self.lessons for name in (each.column, *each.inputs)),
+            *(name for each in self.taught for name in (each.column, *each.inputs)),
         }
         codes = {name: self.variables[name].code(values[name]).nan_to_num() for name in needed}
         return Features(self.variables, codes), {name: ~values[name].isnan() for name in needed}

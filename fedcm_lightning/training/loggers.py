@@ -1,15 +1,22 @@
-"""Where a run's metrics go."""
+"""The loggers and the callbacks that a config names."""
 
+import inspect
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from lightning import Callback
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 
-from fedcm_lightning.errors import ConfigError
-from fedcm_lightning.settings import Config
-from fedcm_lightning.training.folder import MANIFEST
+from fedcm_lightning.classes import resolve
+from fedcm_lightning.errors import ConfigError, closest
+from fedcm_lightning.settings import Config, Section, Settings
+from fedcm_lightning.storage.folder import MANIFEST
+from fedcm_lightning.training.callbacks import metric_names
 
 # An allow-list: a file that a later format adds stays at home until it is named here.
 MODEL_FILES = (
@@ -23,9 +30,47 @@ MODEL_FILES = (
 )
 
 
+class _Wandb(Section):
+    name: str
+    project: str | None
+    entity: str | None = None
+    group: str | None = None
+    run_name: str | None = None
+    offline: bool = False
+    artifact: bool = False
+    real_images: bool = False
+    settings: Config | None = None
+
+
+def require_usable(settings: Settings) -> None:
+    """Refuse a logger or a callback that would do nothing, before any training."""
+    own, targets = _split(settings.logger)
+    known = _Wandb.model_fields if own.get("name") == "wandb" else {"name"}
+    if own.get("name", "csv") not in ("csv", "wandb"):
+        raise ConfigError(f'There is no logger "{own["name"]}". Choose csv, wandb or tensorboard, or give a _target_.')
+    for key in own.keys() - known:
+        raise ConfigError(f'Nothing reads the setting "logger.{key}"{closest(key, known)}. Remove it.')
+    if own.get("name") == "wandb" and "project" not in own:
+        raise ConfigError('The config has no "logger.project", which W&B needs. Add it.')
+    for key, each in targets.items():
+        resolve(key, each["_target_"], Logger)
+    for callback in user_callbacks(settings):
+        monitor = getattr(callback, "monitor", None)
+        if monitor and monitor not in (names := metric_names(monitor.partition("/")[0], validates=True)):
+            raise ConfigError(
+                f'No stage logs "{monitor}", which {type(callback).__name__} monitors. Use {" or ".join(names[:2])}.'
+            )
+
+
+def user_callbacks(settings: Settings) -> list[Callback]:
+    return [
+        _instantiate(f"callbacks.{name}", each, Callback) for name, each in (settings.callbacks or {}).items() if each
+    ]
+
+
 @contextmanager
-def open_loggers(config: Config, folder: Path | None) -> Iterator[list[Logger]]:
-    """`metrics.csv` if there is a run folder, and a W&B run if the config asks for one."""
+def open_loggers(settings: Settings, config: Config, folder: Path | None) -> Iterator[list[Logger]]:
+    """`metrics.csv` if there is a run folder, and the loggers that the settings name. They are told the `config`."""
     loggers: list[Logger] = []
     if folder is not None:
         (folder / "metrics.csv").unlink(missing_ok=True)  # a resumed run logs its finished rounds again
@@ -33,20 +78,48 @@ def open_loggers(config: Config, folder: Path | None) -> Iterator[list[Logger]]:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the folder holds other files
             _ = table.experiment
         loggers.append(table)
-    tracker = _start_wandb(config, folder) if config["logger"]["name"] == "wandb" else None
+    own, targets = _split(settings.logger)
+    for key, each in targets.items():
+        takes_folder = "save_dir" in inspect.signature(resolve(key, each["_target_"], Logger)).parameters
+        home = {"save_dir": str(folder or ".")} if takes_folder and each.get("save_dir") is None else {}
+        loggers.append(logger := _instantiate(key, each | home, Logger))
+        logger.log_hyperparams(config)
+    if own.get("name") == "wandb":
+        loggers.append(_start_wandb(_Wandb(**own), config, folder))
     exit_code = 1
     try:
-        yield [*loggers, tracker] if tracker else loggers
+        yield loggers
         exit_code = 0
     finally:
         for logger in loggers:
-            logger.save()
-        if tracker:
-            tracker.experiment.finish(exit_code=exit_code)  # or a sweep's next job would write into this run
+            logger.finalize("failed" if exit_code else "success")
+            if isinstance(logger, WandbLogger):
+                logger.experiment.finish(exit_code=exit_code)  # or a sweep's next job would write into this run
 
 
-def wants_artifact(config: Config) -> bool:
-    return config["logger"].get("artifact") is True
+def _split(stated: Config) -> tuple[Config, dict[str, Config]]:
+    """The keys of our own loggers, and the Lightning loggers: the group itself, or its entries by name."""
+    if "_target_" in stated:
+        return {}, {"logger": {key: each for key, each in stated.items() if (key, each) != ("name", "csv")}}
+    named = {key: each for key, each in stated.items() if isinstance(each, dict) and "_target_" in each}
+    return {key: each for key, each in stated.items() if key not in named}, {
+        f"logger.{key}": named[key] for key in named
+    }
+
+
+def _instantiate(key: str, stated: Config, base: type) -> Any:
+    if "_target_" not in stated:
+        raise ConfigError(f'The config has no "{key}._target_". Add it.')
+    resolve(key, stated["_target_"], base)
+    try:
+        return instantiate(stated | {"_target_": stated["_target_"].replace(":", ".")}, _convert_="all")
+    except InstantiationException as error:
+        raise ConfigError(f"{key} can't use {stated['_target_']}: {error.__cause__ or error}") from error
+
+
+def wants(settings: Settings, option: str) -> bool:
+    """One of W&B's: "artifact" or "real_images"."""
+    return settings.logger.get(option) is True
 
 
 def upload_model(folder: Path, loggers: Sequence[Logger]) -> None:
@@ -60,21 +133,20 @@ def upload_model(folder: Path, loggers: Sequence[Logger]) -> None:
         run.log_artifact(artifact)
 
 
-def _start_wandb(config: Config, folder: Path | None) -> WandbLogger:
+def _start_wandb(options: _Wandb, config: Config, folder: Path | None) -> WandbLogger:
     import wandb  # slow to import
 
-    options = config["logger"]
     try:
         run = wandb.init(
-            project=options["project"],
-            entity=options["entity"],
-            group=options["group"],
-            name=options["run_name"],
-            mode="offline" if options["offline"] else None,
+            project=options.project,
+            entity=options.entity,
+            group=options.group,
+            name=options.run_name,
+            mode="offline" if options.offline else None,
             dir=folder and folder.resolve(),  # W&B's service can be a parent process's, in another directory
             config=config,
             reinit="create_new",
-            settings={"console": "off", **(options["settings"] or {})},  # an error on the console can quote a cell
+            settings={"console": "off", **(options.settings or {})},  # an error on the console can quote a cell
         )
     except wandb.Error as error:
         raise ConfigError(f"W&B can't start: {error} Run `wandb login`, or set logger.offline=true.") from error

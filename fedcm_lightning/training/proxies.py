@@ -1,43 +1,139 @@
-"""The federated stages of a simulation: tuning the proxies, then fitting them."""
+"""The sites' side of training the proxies. One object serves one site on its own machine, or all in a simulation."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
 
+import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
-from fedcm_lightning.federation.aggregate import average, site_rows
-from fedcm_lightning.federation.callback import FedAvg
-from fedcm_lightning.federation.local import LocalTraining
-from fedcm_lightning.federation.study import Study
-from fedcm_lightning.federation.tuning import choose_strength
-from fedcm_lightning.models.proxies import Bank
-from fedcm_lightning.privacy.counts import noisy_counts, pool
-from fedcm_lightning.privacy.plan import Plan
-from fedcm_lightning.privacy.training import PrivateTraining
+from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.data import Numeric
+from fedcm_lightning.models.generator import Generator
+from fedcm_lightning.models.layers import view_members
+from fedcm_lightning.models.proxies import Batch
+from fedcm_lightning.models.rows import Rows, join_sites
+from fedcm_lightning.models.structure import proxy_conditionals
+from fedcm_lightning.randomness import derive, seeded
 from fedcm_lightning.settings import Settings
-from fedcm_lightning.training.stages import Stages, find_device
+from fedcm_lightning.training.imputation import Imputation
+from fedcm_lightning.training.loader import Loader
+from fedcm_lightning.training.networks import ProxyNetworks
+from fedcm_lightning.training.stages import Stage
+from fedcm_lightning.training.tuning import FOLDS, STRENGTHS, choose_strength, fold_weights
+
+REDRAWN_PER_ROUND = 4096
+SWEEPS = 5
+HELD_OUT_BATCHES = 32
 
 
-def train_proxies(
-    study: Study, tables: Mapping[str, pd.DataFrame], settings: Settings, stages: Stages
-) -> LocalTraining:
-    device = find_device(settings.trainer)
-    if settings.privacy.epsilon is None:
-        local = LocalTraining(study, tables, settings, device)
-    else:
-        plan = Plan.of(study, settings)
-        pooled_counts = pool(plan, {site: noisy_counts(plan, table) for site, table in tables.items()})
-        local = PrivateTraining(plan, tables, device, pooled_counts)
-    weights = {bank: site_rows(study, bank).to(device) for bank in local.proxies.shared_banks}
-    fedavg = FedAvg(weights, settings.federation.site_fraction, settings.seed)
-    chosen: dict[Bank, Tensor] = {}
-    if local.tunes:
-        local.start_tuning()
-        stages.run("tuning", local.proxies, local.batches, [fedavg], local.settle_draws)
-        for bank, losses in local.held_out_losses().items():
-            pooled = average(losses, weights[bank]) if bank in weights else losses
-            chosen[bank] = choose_strength(pooled, bank.rows.view(-1, bank.sites))
-    local.start_fitting(chosen)
-    stopping = settings.stopping if local.loss_measures_fit else None
-    stages.run("proxies", local.proxies, local.batches, [fedavg], local.settle_draws, stopping)
-    return local
+def encode(agreement: Agreement, site: str, table: pd.DataFrame, settings: Settings) -> Rows:
+    """A site's rows, shuffled once and NaN where missing. Each replica but the first is a Poisson bootstrap."""
+    random = np.random.default_rng(derive(settings.seed, "rows", site))
+    values = agreement.schema.encode(table)[random.permutation(len(table))]
+    weights = random.poisson(1.0, (1 + settings.intervals.replicas, len(table))).astype(np.float32)
+    weights[0] = 1
+    by_column = torch.from_numpy(np.ascontiguousarray(values.T))
+    return Rows(
+        tuple(agreement.schema), by_column[None, None], torch.from_numpy(weights)[None], torch.tensor([len(table)])
+    )
+
+
+def batch_size(agreement: Agreement, settings: Settings) -> int:
+    return round(settings.federation.batch_size * math.sqrt(max(1.0, agreement.largest / 4096)))
+
+
+class LocalTraining(ProxyNetworks):
+    """The proxies with the rows that they learn from."""
+
+    def load(self, tables: Mapping[str, pd.DataFrame]) -> None:
+        sites = [encode(self.agreement, site, tables[site], self.settings) for site in self.sites]
+        self.seen = join_sites(sites).to(self.device)
+        self.rows = replace(self.seen, values=self.seen.values.nan_to_num())
+        self._counted = {
+            name: (~self.seen[name].isnan()).float() for name in self.agreement.incomplete - {*self.hidden}
+        }
+
+    def stage(self, name: str) -> Stage:
+        stage, tuning = super().stage(name), name == "tuning"
+        weights = fold_weights(self.rows, held_out=False) if tuning else self.seen.weights
+        copies = weights.shape[1] if self.hidden and not tuning else 1
+        self.rows = replace(self.rows, values=self.rows.values[:, :1].repeat(1, copies, 1, 1), weights=weights)
+        size = batch_size(self.agreement, self.settings)
+        self._loader = Loader(self.proxies.active, self.rows, size, self._counted)
+        self._chain = self._views(copies) if self.hidden else []
+        self.proxies.validate = self._validate if tuning else None
+        if tuning:
+            held_out = replace(self.rows, weights=fold_weights(self.rows, held_out=True))
+            self._held_out = Loader(self.replicated, held_out, size, self._counted)
+        return replace(stage, batches=self.batches, after_restoring=self.settle_draws)
+
+    @cached_property
+    def held_out_losses(self) -> dict[int, Tensor]:
+        """By stack, the loss of each strength on the rows that it didn't see, `(conditionals, sites, strengths)`."""
+        self._held_out.forget()
+        steps = min(HELD_OUT_BATCHES, math.ceil(self.agreement.largest / self._held_out.size))
+        return {
+            self.proxies.stacks.index(stack): each.view(-1, stack.sites, len(STRENGTHS), FOLDS).mean(-1)
+            for stack, each in zip(self.replicated, self._losses(0, steps), strict=True)
+        }
+
+    def keep(self, strengths: Mapping[int, Tensor]) -> None:
+        """The sites choose for themselves where nothing is shared."""
+        own = {
+            index: choose_strength(losses, stack.rows.view(-1, stack.sites))
+            for index, losses in self.held_out_losses.items()
+            if not (stack := self.proxies.stacks[index]).signature.shared
+        }
+        super().keep({**own, **strengths})
+
+    @torch.no_grad()
+    def _losses(self, first: int, steps: int) -> list[Tensor]:
+        losses = [
+            [stack.likelihood_loss(each) for stack, each in zip(self.replicated, batch, strict=True)]
+            for batch in self._held_out.batches(first, steps)
+        ]
+        return [torch.stack(own).mean(0) for own in zip(*losses, strict=True)]
+
+    def _validate(self, round_: int) -> Tensor:
+        """Each site's loss on one batch, which each copy scores in the rows that it doesn't learn from."""
+        if self.hidden:
+            self._held_out.forget()
+        return torch.cat([each.mean(1).view(-1, len(self.sites)) for each in self._losses(round_, 1)]).sum(0)
+
+    def batches(self, round_: int) -> Iterator[list[Batch]]:
+        if self.hidden:
+            count = max(REDRAWN_PER_ROUND, math.ceil(len(self.rows) / 3))
+            start = round_ % math.ceil(len(self.rows) / count) * count
+            self._imputation(self.hidden).redraw(self.rows, self._chain, start, count)
+            self._loader.forget()
+        steps = self.settings.federation.local_steps
+        return self._loader.batches(round_ * steps, steps)
+
+    def settle_draws(self) -> None:
+        """Let the draws of the hidden cells catch up with proxies that were restored rather than trained."""
+        for _ in range(SWEEPS if self.hidden else 0):
+            self._imputation(self.hidden).redraw(self.rows, self._chain, 0, len(self.rows))
+
+    def imputed_rows(self) -> Rows:
+        """The rows with one draw of each true value that is missing or blurred."""
+        rows = replace(self.rows, values=self.rows.values[:, :1].clone())
+        if hidden := sorted(self.agreement.incomplete | self.agreement.noise.keys()):
+            imputation, chain = self._imputation(hidden), self._views(1)
+            with seeded(self.settings.seed, "completed rows"):
+                for _ in range(4 * SWEEPS):
+                    imputation.redraw(rows, chain, 0, len(rows))
+        return rows
+
+    def _views(self, replicas: int) -> list[Generator]:
+        generators = self.proxies.generators()
+        chain = proxy_conditionals(self.agreement.graph, self.variables)
+        return [view_members(generators[each], lambda p: p[:, :replicas]) for each in chain]
+
+    def _imputation(self, hidden: list[str]) -> Imputation:
+        numeric = {name: column for name, column in self.agreement.schema.items() if isinstance(column, Numeric)}
+        noise = {name: variance / numeric[name].std ** 2 for name, variance in self.agreement.noise.items()}
+        return Imputation(self.seen.values, hidden, noise, self.variables)

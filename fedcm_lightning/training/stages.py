@@ -1,34 +1,81 @@
-"""Running a stage of training through Lightning, with its progress bar, log and checkpoint."""
+"""Running a stage of training through Lightning's trainer."""
 
 import logging
-import math
 import signal
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, LightningModule, Trainer
+from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from tqdm.auto import tqdm
+from torch import Tensor
+from torch.optim import Optimizer
 
-from fedcm_lightning.errors import ConfigError, TrainingError
-from fedcm_lightning.models.pair import Pair
+from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.models.pair import Pair, Round
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Hardware, Stopping
-from fedcm_lightning.training.stopping import plateau
+from fedcm_lightning.training.callbacks import History, Record, Resumable, RoundBar, metric_names
 
-LARGEST_LOSS, LARGEST_WEIGHT = 1e6, 50.0
+Batches = Callable[[int], Iterable[Any]]
 
-Record = dict[str, Any]
-Batches = Callable[[int], Iterator[Any]]
+
+@dataclass
+class Stage:
+    """A pair on its schedule. `shared` has, for each part that is averaged, its `(conditionals, sites)` rows."""
+
+    name: str
+    pair: Pair
+    batches: Batches = lambda round_: ()
+    shared: dict[Pair, Tensor] = field(default_factory=dict)
+    stopping: Stopping | None = None
+    validates: bool = False
+    after_restoring: Callable[[], None] = lambda: None
+
+    def weights(self) -> dict[str, Tensor]:
+        """The shared tensors, named by the number of their part and their path in it."""
+        named = (
+            (f"{index}.{path}", each)
+            for index, part in enumerate(self.shared)
+            for path, each in part.shared_tensors().items()
+        )
+        return {name: each for name, each in named if each.numel()}
+
+    def update(self, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
+        """All that a site sends after a round, as `(conditionals, sites, ...)` views that can be written back to.
+
+        The optimiser's moments travel with the weights. Left at home, they make each site rescale its steps in its own
+        way, and the average then settles away from the pooled fit.
+        """
+        found: dict[str, Tensor] = {}
+        for name, weight in self.weights().items():
+            states = (state for each in optimizers for state in each.state.get(weight, {}).items())
+            moments = {
+                f"{name}/{key}": each for key, each in states if torch.is_tensor(each) and each.shape == weight.shape
+            }
+            found |= {name: weight.detach(), **moments}
+        return {name: each.unflatten(0, (len(self.rows(name)), -1)) for name, each in found.items()}
+
+    def rows(self, name: str) -> Tensor:
+        """Those that weigh the sites in the average of one tensor of the `update`."""
+        return [*self.shared.values()][int(name.partition(".")[0])]
+
+    def round(self, number: int, seed: int) -> Round:
+        """Each round has its own seed, so resuming is exact, and a site steps alike wherever it runs."""
+
+        def batches() -> Iterator[Any]:
+            with seeded(seed, self.name, number):
+                yield from self.batches(number)
+
+        return Round(number, batches())
 
 
 def find_device(hardware: Hardware) -> torch.device:
@@ -50,48 +97,51 @@ class Stages:
     seed: int
     loggers: Sequence[Logger] = ()
     checkpoints: Path | None = None
+    callbacks: Callable[[], list[Callback]] = list  # the user's, made anew for each stage
+    folder: Path | None = None
     history: list[Record] = field(default_factory=list)
 
-    def run(
-        self,
-        name: str,
-        module: Pair,
-        batches: Batches,
-        callbacks: Sequence[Callback] = (),
-        after_restoring: Callable[[], None] = lambda: None,
-        stopping: Stopping | None = None,
-    ) -> None:
-        """Train `module` on its schedule, or until `stopping` ends it. `batches` gives the batches of a round."""
-        stage = _Stage(self, name, stopping)
-        if stage.restore(module):
-            with seeded(self.seed, name, "restored"):
-                after_restoring()
-        if (remaining := module.schedule.end - len(stage.records)) <= 0:
-            return
-        with _quiet_lightning(), stage.bar(module.schedule.rounds):
+    def run(self, stage: Stage, callbacks: Sequence[Callback] = ()) -> int:
+        """Train until the schedule ends or something stops it, and give the number of rounds."""
+        path, hardware = self.checkpoints and self.checkpoints / f"{stage.name}.ckpt", self.hardware
+        history = History(stage.name, stage.stopping, self.history)
+        names = (None, *metric_names(stage.name, stage.validates))
+        own = [each for each in self.callbacks() if getattr(each, "monitor", None) in names]
+        if hardware.progress_bar and not any(isinstance(each, ProgressBar) for each in own):
+            own.append(RoundBar(stage.name))
+        stage.pair.precision = hardware.precision
+        with _quiet_lightning():
             trainer = Trainer(
-                accelerator=self.hardware.accelerator,
-                devices=[self.hardware.device] if self.hardware.accelerator == "gpu" else 1,
-                strategy=_Resident(find_device(self.hardware)),
-                max_epochs=remaining,
-                callbacks=[*callbacks, stage],
+                accelerator=hardware.accelerator,
+                devices=[hardware.device] if hardware.accelerator == "gpu" else 1,
+                strategy=_Resident(find_device(hardware)),
+                precision=hardware.precision,
+                max_epochs=stage.pair.schedule.rounds,
+                callbacks=[
+                    *callbacks,
+                    history,
+                    *own,
+                    *([Resumable(path, hardware.checkpoint_seconds)] if path else []),
+                ],
                 plugins=[LightningEnvironment()],
-                logger=False,
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-                enable_model_summary=False,
+                logger=list(self.loggers) or False,
+                log_every_n_steps=1,
+                num_sanity_val_steps=0,
+                limit_val_batches=int(stage.validates and any(not isinstance(each, RoundBar) for each in own)),
+                default_root_dir=self.folder,
+                enable_checkpointing=any(isinstance(each, Checkpoint) for each in own),
+                enable_progress_bar=any(isinstance(each, ProgressBar) for each in own),
+                enable_model_summary=any(isinstance(each, ModelSummary) for each in own),
             )
+            resumed = path if path and path.exists() else None
             try:
-                trainer.fit(module, train_dataloaders=_Rounds(stage, batches))
+                rounds = _Rounds(stage, self.seed, history, restored=bool(resumed))
+                trainer.fit(stage.pair.train(), rounds, [0], ckpt_path=resumed, weights_only=True)
             except SIGTERMException:  # Lightning would exit with status 0, as if the run were finished
                 raise SystemExit(128 + signal.SIGTERM) from None
-
-    def log(self, record: Record) -> None:
-        prefix = record["stage"]
-        metrics = {f"{prefix}/{key}": value for key, value in record.items() if key != "stage"}
-        for logger in self.loggers:
-            logger.log_metrics(metrics, step=len(self.history))
-        self.history.append(record)
+        rounds.settle()
+        stage.pair.trainer = None
+        return len(history.records)
 
 
 class _Resident(SingleDeviceStrategy):
@@ -101,94 +151,24 @@ class _Resident(SingleDeviceStrategy):
         pass
 
 
-class _Stage(Callback):
-    def __init__(self, stages: Stages, name: str, stopping: Stopping | None) -> None:
-        self.stages, self.name, self.stopping = stages, name, stopping
-        self.path = None if stages.checkpoints is None else stages.checkpoints / f"{name}.pt"
-        self.records: list[Record] = []
-        self._optimizers: list[dict[str, Any]] = []
-        self._saved_at = time.monotonic()
-
-    def restore(self, module: Pair) -> bool:
-        if self.path is None or not self.path.exists():
-            return False
-        saved = torch.load(self.path, map_location="cpu", weights_only=True)
-        module.load_state_dict(saved["model"])
-        self.records, self._optimizers = saved["records"], saved["optimizers"]
-        for record in self.records:
-            self.stages.log(record)
-        self._review(module)
-        return True
-
-    def _review(self, module: Pair) -> None:
-        if self.stopping and module.schedule.plateau is None:
-            found = plateau([record["generator_loss"] for record in self.records], self.stopping)
-            module.schedule = replace(module.schedule, plateau=found)
-
-    def bar(self, rounds: int) -> tqdm:
-        hidden = None if self.stages.hardware.progress_bar else True  # None hides it where nobody watches
-        self._bar = tqdm(
-            desc=self.name, total=rounds, initial=len(self.records), unit="round", leave=False, disable=hidden
-        )
-        return self._bar
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for optimizer, state in zip(trainer.optimizers, self._optimizers, strict=False):
-            optimizer.load_state_dict(state)
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        measured = {name if name == "bytes_sent" else f"{name}_loss": float(value) for name, value in outputs.items()}
-        self._check(pl_module, [value for name, value in measured.items() if name != "bytes_sent"])
-        self.records.append({"stage": self.name, "round": len(self.records), **measured})
-        self.stages.log(self.records[-1])
-        self._bar.set_postfix(loss=f"{measured['generator_loss']:.4f}", refresh=False)
-        self._bar.update()
-        assert isinstance(pl_module, Pair)
-        self._review(pl_module)
-        trainer.should_stop = len(self.records) >= pl_module.schedule.end
-        if time.monotonic() - self._saved_at >= self.stages.hardware.checkpoint_seconds:
-            self._save(trainer, pl_module)
-
-    def _check(self, module: LightningModule, losses: Sequence[float]) -> None:
-        """A run that blew up can settle again at a finite loss, so the weights are watched too."""
-        weight = float(torch.nn.utils.get_total_norm([p.detach() for p in module.parameters() if p.numel()], math.inf))
-        if not (weight < LARGEST_WEIGHT and all(abs(loss) < LARGEST_LOSS for loss in losses)):
-            raise TrainingError(
-                f'The loss diverged in round {len(self.records) + 1} of the stage "{self.name}": it is '
-                f"{losses[0]:.3g}, and a weight has reached {weight:.3g}. Lower that stage's learning rate: "
-                "federation.lr, latents.lr, critics.lr or critics.generator_lr."
-            )
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer, pl_module)
-
-    def _save(self, trainer: Trainer, module: LightningModule) -> None:
-        if self.path is not None:
-            optimizers = [optimizer.state_dict() for optimizer in trainer.optimizers]
-            draft = self.path.with_suffix(".draft")
-            torch.save({"model": module.state_dict(), "optimizers": optimizers, "records": self.records}, draft)
-            draft.replace(self.path)
-            self._saved_at = time.monotonic()
-
-
 class _Rounds:
-    """An epoch of one item: the round's number and its batches. Each round has its own seed, so resuming is exact."""
+    """An epoch of one item: the next round."""
 
-    def __init__(self, stage: _Stage, batches: Batches) -> None:
-        self.stage, self.batches = stage, batches
+    def __init__(self, stage: Stage, seed: int, history: History, restored: bool) -> None:
+        self.stage, self.seed, self.history, self.restored = stage, seed, history, restored
 
     def __len__(self) -> int:
         return 1
 
-    def __iter__(self) -> Iterator[tuple[int, Iterator[Any]]]:
-        round_ = len(self.stage.records)
-        yield round_, self._seeded(round_)
+    def __iter__(self) -> Iterator[Round]:
+        self.settle()
+        yield self.stage.round(len(self.history.records), self.seed)
 
-    def _seeded(self, round_: int) -> Iterator[Any]:
-        with seeded(self.stage.stages.seed, self.stage.name, round_):
-            yield from self.batches(round_)
+    def settle(self) -> None:
+        if self.restored:
+            with seeded(self.seed, self.stage.name, "restored"):
+                self.stage.after_restoring()
+        self.restored = False
 
 
 @contextmanager
@@ -196,7 +176,11 @@ def _quiet_lightning() -> Iterator[None]:
     """Lightning announces the hardware, and advertises, at each of our stages."""
     loggers = [
         logging.getLogger(name)
-        for name in ("lightning.pytorch.utilities.rank_zero", "lightning.pytorch.accelerators.cuda")
+        for name in (
+            "lightning.pytorch.utilities.rank_zero",
+            "lightning.pytorch.accelerators.cuda",
+            "lightning.pytorch.callbacks.early_stopping",
+        )
     ]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():

@@ -2,17 +2,18 @@
 
 import json
 import threading
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 import yaml
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.config import compose_config
-from fedcm_lightning.deployment.coordinator import Coordinator
-from fedcm_lightning.deployment.roll import Roll
+from fedcm_lightning.deployment.launched import LaunchedRun
+from fedcm_lightning.deployment.launching import launch
+from fedcm_lightning.deployment.roster import Roster
 from fedcm_lightning.deployment.site import Site
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.training.callbacks import History, Resumable
 
 BRIEF = [
     "dataset=csv",
@@ -25,6 +26,15 @@ BRIEF = [
     "trainer.progress_bar=false",
     "report=false",
 ]
+
+
+def after(save, log):
+    def hook(self, trainer, module):
+        save(self, trainer, module)
+        if hasattr(module, "received"):
+            log(next(each for each in trainer.callbacks if isinstance(each, History)).records[-1])
+
+    return hook
 
 
 class Consortium:
@@ -53,17 +63,26 @@ class Consortium:
         config = compose_config([*BRIEF, *["graph=discovered"] * (graph is None), *overrides])
         return config | {"graph": {"edges": graph, "path": None}} if graph else config
 
-    def launch(self, graph, *overrides, log=lambda record: None, checkpoint="coordinator.pt"):
-        config = self.config(graph, *overrides)
-        with closing(Roll(self.lines, Settings.of(config).deployment, self.said.append)) as roll:
-            coordinator = Coordinator(config, roll, self.folder / checkpoint, self.said.append)
-            self.progress, self.roll = coordinator.progress, roll
-            self.study = coordinator.agree()
-            coordinator.train(log)
-            return coordinator.finish()
+    @contextmanager
+    def connect(self, settings, say):
+        with closing(Roster(self.lines, settings.deployment, self.said.append)) as self.roster:
+            yield self.roster
+
+    def launch(self, graph, *overrides, log=None, folder="study"):
+        """Gives `result.json`. `log` gets each round's record."""
+        config, self.study = self.config(graph, *overrides, f"output_dir={self.folder / folder}"), self.folder / folder
+        with pytest.MonkeyPatch.context() as patch:
+            if log:
+                patch.setattr(Resumable, "on_train_epoch_end", after(Resumable.on_train_epoch_end, log))
+            self.warnings, self.effect = launch(config, self.said.append, self.connect)
+        self.result = json.loads((self.study / "result.json").read_text())
+        return self.result
+
+    def finished(self):
+        return LaunchedRun(self.study, self.connect)
 
     def run(self, site):
-        return fedcm.load(self.folder / site / "runs" / self.progress.name)
+        return fedcm.load(self.folder / site / "runs" / self.result["study"])
 
     def sent(self, site):
         return [json.loads(line) for line in (self.folder / site / "sent.jsonl").read_text().splitlines()]

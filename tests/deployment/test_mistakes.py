@@ -54,7 +54,7 @@ def test_a_mistake_in_the_policy_is_named(tmp_path, text, reason):
     [
         ("dataset.path=sites", "each site's own choice"),
         ("dataset.missing=[-9]", "each site's own choice"),
-        ("holdout=0.2", "for fedcm-train"),
+        ("+logger.artifact=true", "logger.artifact"),
         ("seed=0", "Set deployment.kit"),
     ],
 )

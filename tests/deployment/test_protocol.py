@@ -1,3 +1,4 @@
+import shutil
 import threading
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from fedcm_lightning import pipeline
-from fedcm_lightning.deployment.messages import Kind, Message
+from fedcm_lightning.deployment.messages import REFUSED, ROUND, Message
 from fedcm_lightning.deployment.participation import Participation
 from fedcm_lightning.errors import DeploymentError, PolicyError, QueryError, RunFolderError
 
@@ -35,14 +36,14 @@ def weights(run, site):
 
 
 def assert_as_simulated(sites, graph, *overrides, atol=1e-4):
-    simulated, _ = pipeline.train(pipeline.prepare(sites.config(graph, *overrides), sites.tables))
+    simulated, _, _ = pipeline.train(pipeline.prepare(sites.config(graph, *overrides), sites.tables))
     for site in sites.tables:
         torch.testing.assert_close(weights(sites.run(site), site), weights(simulated, site), atol=atol, rtol=0)
 
 
 def in_round(request, number, stage="proxies"):
     message = Message.from_bytes(request)
-    return message.kind == Kind.ROUND and message.body["at"][:2] == [stage, number]
+    return message.kind == ROUND and (message.body["stage"], message.body["round"]) == (stage, number)
 
 
 @pytest.mark.parametrize(
@@ -100,23 +101,25 @@ def test_a_slow_site_is_waited_for_once_and_then_rejoins(consortium):
     sites.lines["south"] = slow
 
     def log(record):
-        sites.roll.limits = sites.roll.limits.model_copy(update={"patience": 3 if record["round"] == 0 else 600})
+        sites.roster.limits = sites.roster.limits.model_copy(update={"patience": 3 if record["round"] == 0 else 600})
         if record["round"] == 3:
             wake.set()
 
     finished = sites.launch(GRAPH, "federation.tuning_rounds=0", log=log)
-    assert [each["missing"] for each in sites.progress.attendance] == [{}, *[{"south": "no answer"}] * 3]
+    assert [each["missing"] for each in sites.result["rounds"]] == [{}, *[{"south": "no answer"}] * 3]
     assert sum('"south" has not answered' in each for each in sites.said) == 1
-    assert list(finished.accepted) == list(sites.tables)
+    assert finished["finished"] == list(sites.tables)
     assert any('"south" had no part in 3 of the 4 rounds' in each for each in sites.run("north").warnings)
     torch.testing.assert_close(weights(sites.run("south"), "south"), weights(sites.run("west"), "west"))
 
 
 SPOILERS = {
-    "NaN": lambda reply: replace(reply, tensors=[reply.tensors[0] * torch.nan, *reply.tensors[1:]]),
-    "wrong shape": lambda reply: replace(reply, tensors=[reply.tensors[0][..., :0], *reply.tensors[1:]]),
+    "NaN": lambda reply: replace(reply, tensors={name: each * torch.nan for name, each in reply.tensors.items()}),
+    "wrong shape": lambda reply: replace(reply, tensors={name: each[..., :0] for name, each in reply.tensors.items()}),
     "row count": lambda reply: replace(reply, body=reply.body | {"rows": 10**9}),
-    "negative second moment": lambda reply: replace(reply, tensors=[-each for each in reply.tensors]),
+    "negative second moment": lambda reply: replace(
+        reply, tensors={name: -each for name, each in reply.tensors.items()}
+    ),
     "malformed": lambda reply: replace(reply, body={}),
 }
 
@@ -131,7 +134,7 @@ def test_a_bad_update_is_rejected_and_named(consortium, fault):
 
     sites.lines["south"] = spoiling
     sites.launch("T -> Y", "federation.tuning_rounds=0")
-    (note,) = sites.progress.warnings
+    (note,) = [each for each in sites.warnings if "had no part" in each]
     assert '"south" had no part in 1 of the 4 rounds (rejected' in note
     assert fault in note
     assert np.isfinite(sites.run("south").effect("T", "Y").estimate)
@@ -139,11 +142,11 @@ def test_a_bad_update_is_rejected_and_named(consortium, fault):
 
 def test_a_site_with_an_impossible_summary_is_left_out(consortium):
     sites = consortium(tables((60, 60)))
-    sites.lines["south"] = lambda request: Message(Kind.SUMMARY, {"rows": -4, "columns": {}}).to_bytes()
+    sites.lines["south"] = lambda request: Message("summary", {"summary": {"rows": -4, "columns": {}}}).to_bytes()
     with pytest.raises(DeploymentError, match=r'"south": rejected: its row count, -4'):
         sites.launch("T -> Y", "deployment.min_sites=2")
-    assert list(sites.launch("T -> Y").accepted) == ["north"]
-    assert '"south"' in sites.run("north").warnings[0]
+    assert sites.launch("T -> Y")["finished"] == ["north"]
+    assert any('"south"' in each for each in sites.run("north").warnings)
 
 
 @pytest.mark.parametrize(
@@ -169,8 +172,8 @@ def test_the_policy_holds_against_a_coordinator_that_changes_the_study(consortiu
 
     def widening(request):
         message = Message.from_bytes(request)
-        if message.body["agreement"]:
-            message.body["agreement"]["agreed"]["shared"].append("Y")
+        if "0" in message.body["decisions"]:
+            message.body["decisions"]["0"]["agreed"]["shared"].append("Y")
         return sites.call("north", message.to_bytes())
 
     sites.lines["north"] = widening
@@ -179,7 +182,7 @@ def test_the_policy_holds_against_a_coordinator_that_changes_the_study(consortiu
 
 
 def test_a_site_of_another_release_refuses(consortium, monkeypatch):
-    monkeypatch.setattr("fedcm_lightning.deployment.participation.installed_version", lambda: "0.0.1")
+    monkeypatch.setattr("fedcm_lightning.storage.format.installed_version", lambda: "0.0.1")
     with pytest.raises(PolicyError, match=r"it runs release 0\.0\.1"):
         consortium(tables((60,))).launch(GRAPH)
 
@@ -212,9 +215,9 @@ def test_discovery_missing_columns_and_missing_cells(consortium):
     table = pd.DataFrame({"a": a, "b": b, "c": a + b + rest})
     sites = consortium({"north": table[:300], "south": table[300:]}, discovery=True)
     sites.launch(None, "anchored.error_variance=0")
-    assert sites.study.partial.to_text().strip().splitlines() == ["a -> c", "b -> c"]
+    assert (sites.study / "graph.txt").read_text().strip().splitlines() == ["a -> c", "b -> c"]
     table[300:].drop(columns="b").assign(a=table["a"].mask(table["c"] > 2)).to_csv(sites.folder / "south" / "table.csv")
-    sites.launch("a -> c\nb -> c", "federation.rounds=30", checkpoint="second.pt")
+    sites.launch("a -> c\nb -> c", "federation.rounds=30", folder="second")
     assert sites.run("south").effect("b", "c", values=(0, 1)).estimate == pytest.approx(1, abs=0.25)
 
 
@@ -236,28 +239,37 @@ def test_a_private_study_is_charged_once_and_never_releases_twice(consortium):
         sites.launch(GRAPH, *PRIVATE, "query.treatment=T", "query.outcome=Z")
     sites.set_policy("south", share=[])
     with pytest.raises(PolicyError):
-        sites.launch(GRAPH, *PRIVATE, checkpoint="refused.pt")
+        sites.launch(GRAPH, *PRIVATE, folder="refused")
     assert not (sites.folder / "north" / "releases").exists()
 
     sites.set_policy("south")
     sites.launch(GRAPH, *PRIVATE)
-    assert [each["kind"] for each in sites.sent("north")][-7:] == ["summary", "counts", *["round"] * 4, "finish"]
-    assert all(each["content"].get("loss") is None for each in sites.sent("north"))
+    assert [each["kind"] for each in sites.sent("north")][-8:] == [
+        "summary",
+        "counts",
+        *["round"] * 4,
+        "finish",
+        "close",
+    ]
+    assert all(not each["content"].get("losses") for each in sites.sent("north"))
     assert sites.run("north").effect("T", "Y").interval is None
     sites.restart("north")
-    assert all(sites.call("north", request) == reply for request, reply in requests[-7:])
+    assert all(sites.call("north", request) == reply for request, reply in requests[-8:])
 
-    last = Message.from_bytes(requests[-2][0])
-    changed = last.body["agreement"] | {"graph": "W -> Y\nT -> Y\nG -> Y"}
+    shutil.rmtree(sites.folder / "north" / "runs")
+    agreed, last = Message.from_bytes(requests[-7][0]).body["decisions"]["0"], Message.from_bytes(requests[-3][0])
+    first = last.body | {"journal": [""], "decisions": {"0": agreed}}
     for beyond in (
-        replace(last, body=last.body | {"at": ["proxies", 4, []]}),
-        replace(last, body=last.body | {"at": ["tuning", 0, []]}),
-        replace(last, body=last.body | {"agreement": changed}),
-        replace(last, kind=Kind.HELD_OUT),
+        replace(last, body=first | {"round": 4}),
+        replace(last, body=first | {"stage": "tuning", "round": 9}),
+        replace(last, body=first | {"decisions": {"0": agreed | {"graph": "W -> Y\nT -> Y\nG -> Y"}}}),
+        replace(last, kind="held_out", body=first | {"arguments": {}}),
+        replace(last, kind="rows_near", body=first | {"arguments": {"settings": [{}]}}),
     ):
-        assert Message.from_bytes(sites.call("north", beyond.to_bytes())).kind == Kind.REFUSED
+        sites.restart("north")
+        assert Message.from_bytes(sites.call("north", beyond.to_bytes())).kind == REFUSED
     with pytest.raises(PolicyError, match="has epsilon 2 left, and the study asks for 3"):
-        sites.launch(GRAPH, *PRIVATE, checkpoint="second.pt")
+        sites.launch(GRAPH, *PRIVATE, folder="second")
 
 
 def test_a_site_trains_on_one_thread(consortium, monkeypatch):

@@ -5,11 +5,16 @@ import pandas as pd
 import pytest
 import torch
 
-from fedcm_lightning.queries import excerpt
-from fedcm_lightning.queries.diagnostics import diagnose
-from fedcm_lightning.queries.residuals import DRAWS
+from fedcm_lightning import checks
+from fedcm_lightning.checks import subsample
+from fedcm_lightning.checks.residuals import DRAWS
+from fedcm_lightning.federation.batched import Batched
 
 GRAPH = "W -> T -> Y; W -> Y; W -> A; W -> B"
+
+
+def diagnose(trained):
+    return checks.diagnose(Batched.of(trained))
 
 
 def table(rows, seed, effect=1.0, edge=0.0, centre=0.0):
@@ -86,10 +91,10 @@ def test_diagnosing_is_repeatable_and_leaves_the_random_state(faulty):
 
 
 def test_past_the_cap_the_largest_sites_are_examined(faulty, monkeypatch):
-    monkeypatch.setattr(excerpt, "ROWS_IN_ALL", 3 * excerpt.FEWEST_ROWS)
-    part = excerpt.Excerpt.of(faulty._trained)
+    monkeypatch.setattr(subsample, "ROWS_IN_ALL", 3 * subsample.FEWEST_ROWS)
+    part = subsample.Subsample.of(subsample.examined(Batched.of(faulty._trained)).local)
     assert part.sites == ("large", "north", "south")
-    assert part.rows.counts.tolist() == [excerpt.FEWEST_ROWS] * 3
+    assert part.rows.counts.tolist() == [subsample.FEWEST_ROWS] * 3
     assert not any("west" in note for note in diagnose(faulty._trained))
 
 

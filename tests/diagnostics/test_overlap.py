@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.queries import questions
 from fedcm_lightning.queries.overlap import overlap_warnings
@@ -10,10 +11,12 @@ UNTRAINED = ("federation.rounds=1", "latents.steps=1")  # the rows alone decide
 
 
 def warnings_of(run, treatment, outcome, values=None, given=None, graph=None):
-    study = run._trained.study
-    settings = questions.contrast(study.schema, questions.treatment_names(study, treatment), values)
-    asked = questions.ask(study, settings, outcome, given, None)
-    return overlap_warnings(run._trained, ADMG.parse(graph) if graph else study.graph, asked)
+    agreement = run._trained.agreement
+    settings = questions.contrast(agreement.schema, questions.treatment_names(agreement, treatment), values)
+    asked = questions.ask(agreement, settings, outcome, given, None)
+    return overlap_warnings(
+        Batched.of(run._trained), ADMG.parse(graph) if graph else agreement.graph, asked, agreement.rows
+    )
 
 
 @pytest.fixture(scope="module")

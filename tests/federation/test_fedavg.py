@@ -4,21 +4,20 @@ import pytest
 import torch
 
 import fedcm_lightning as fedcm
+from fedcm_lightning.agreement import agree_on_model
 from fedcm_lightning.config import compose_config
 from fedcm_lightning.data import summarise
-from fedcm_lightning.federation.aggregate import average, participants, update_of
-from fedcm_lightning.federation.local import LocalTraining
-from fedcm_lightning.federation.study import agree_on_study
+from fedcm_lightning.federation.callback import Aggregation, participants
+from fedcm_lightning.federation.decisions import Agreed
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.federation.strategy import STRATEGIES, Strategy
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.models.dcm import DCM
-from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.training.causal_model import CausalModelTraining
-from fedcm_lightning.training.proxies import train_proxies
 from fedcm_lightning.training.stages import Stages
 
 GRAPH = "Z -> X -> Y\nZ <-> Y"
-CPU = torch.device("cpu")
 
 
 def site(rows, seed):
@@ -34,13 +33,19 @@ SITES = {"a": site(40, 0), "b": site(300, 1), "c": site(90, 2)}
 def agreed(tables, overrides):
     settings = Settings.of(compose_config(overrides))
     summaries = {name: summarise(table) for name, table in tables.items()}
-    return agree_on_study(PartialGraph.parse(GRAPH), summaries, settings.federation), settings
+    return agree_on_model(PartialGraph.parse(GRAPH), summaries, settings.federation), settings
+
+
+def fitting(agreement, settings, tables):
+    sites = Sites(tables, settings)
+    sites.follow(Agreed.on(agreement))
+    return sites.proxies, sites.stage("proxies")
 
 
 def test_average_weighs_sites_by_their_rows():
     updates, rows = torch.arange(24.0).view(2, 3, 4), torch.tensor([[1.0, 2, 7], [5, 0, 5]])
     expected = [np.average(updates[i], axis=0, weights=rows[i]) for i in range(2)]
-    assert average(updates, rows)[:, 0].numpy() == pytest.approx(np.array(expected))
+    assert Strategy({}, None).aggregate("weight", updates, rows)[:, 0].numpy() == pytest.approx(np.array(expected))
 
 
 def test_a_fraction_of_the_sites_takes_part_and_all_get_a_turn():
@@ -53,21 +58,16 @@ def test_a_fraction_of_the_sites_takes_part_and_all_get_a_turn():
 def test_the_batched_rounds_equal_the_sites_stepped_one_by_one(objective):
     overrides = [f"objective={objective}", "federation.rounds=2", "federation.tuning_rounds=0", "intervals.replicas=2"]
     # Both runs must cut the same batches, also where the critics' noise is as long as a batch.
-    study, settings = agreed(SITES, [*overrides, "federation.share=[X,Y,Z]", "federation.batch_size=32"])
-    together = train_proxies(study, SITES, settings, Stages(settings.trainer, settings.seed))
+    agreement, settings = agreed(SITES, [*overrides, "federation.share=[X,Y,Z]", "federation.batch_size=32"])
+    together, stage = fitting(agreement, settings, SITES)
+    Stages(settings.trainer, settings.seed).run(stage, [Aggregation(stage, settings)])
 
-    alone = [LocalTraining(study, {name: table}, settings, CPU) for name, table in SITES.items()]
-    for each in alone:
-        each.start_fitting({})
-    optimizers = [each.proxies.configure_optimizers() for each in alone]
+    alone, stages = zip(*(fitting(agreement, settings, {name: table}) for name, table in SITES.items()), strict=True)
+    optimizers = [each.pair.configure_optimizers() for each in stages]
     for round_ in range(2):
-        for each, own in zip(alone, optimizers, strict=True):
-            with seeded(settings.seed, "proxies", round_):
-                each.proxies.local_update(each.batches(round_), own, round_)
-        sent = [
-            [t for bank in each.proxies.shared_banks for t in update_of(bank, own)]
-            for each, own in zip(alone, optimizers, strict=True)
-        ]
+        for each, own in zip(stages, optimizers, strict=True):
+            each.pair.local_update(each.round(round_, settings.seed).batches, own, round_)
+        sent = [each.update(own).values() for each, own in zip(stages, optimizers, strict=True)]
         for tensors in zip(*sent, strict=True):
             mean = sum(len(table) * tensor for table, tensor in zip(SITES.values(), tensors, strict=True)) / 430
             for tensor in tensors:
@@ -109,14 +109,13 @@ def test_bytes_are_logged_and_none_are_sent_without_federation(quick):
     assert set(sent([])) == {0}
     # X has 4 levels, so 5 outputs, and reads 1 input. Weights travel with two moments, for 15 replicas, in float32.
     weights = 5 * 3 + 1 + (32 + 32 + 5 * 32)
-    assert sent(["X"])[0] == 4 * 15 * (3 * weights - 2)  # a discrete column's scale gets no gradient, so no moments
+    assert sent(["X"])[0] == 4 * 15 * 3 * weights
 
 
 def test_fedprox_keeps_a_round_closer_to_its_start():
     def distance(overrides):
-        study, settings = agreed(SITES, ["federation.local_steps=20", *overrides])
-        local = LocalTraining(study, SITES, settings, CPU)
-        local.start_fitting({})
+        agreement, settings = agreed(SITES, ["federation.local_steps=20", *overrides])
+        local, _ = fitting(agreement, settings, SITES)
         start = [p.detach().clone() for p in local.proxies.parameters()]
         local.proxies.local_update(local.batches(0), local.proxies.configure_optimizers(), 0)
         return sum(
@@ -129,24 +128,23 @@ def test_fedprox_keeps_a_round_closer_to_its_start():
 class OneRound(Stages):
     """Steps each stage once outside Lightning, and reads no number back."""
 
-    def run(self, name, module, batches, callbacks=(), after_restoring=None, stopping=None):
-        losses = module.local_update([next(iter(batches(0)))], module.configure_optimizers(), 0)
-        self.history.append({"stage": name, "devices": {loss.device.type for loss in losses.values()}})
+    def run(self, stage, callbacks=()):
+        losses = stage.pair.local_update([next(iter(stage.batches(0)))], stage.pair.configure_optimizers(), 0)
+        self.history.append({"stage": stage.name, "devices": {loss.device.type for loss in losses.values()}})
 
 
 @pytest.mark.parametrize("objective", ["hybrid", "wgan"])
-def test_a_whole_training_step_runs_on_the_meta_device(objective, quick):
+def test_a_whole_training_step_runs_on_the_meta_device(objective, quick, monkeypatch):
     """A stray CPU tensor or a read of a value raises there, as it would fail or stall on a GPU."""
     tables = SITES | ({"a": SITES["a"].mask(np.eye(40, 3, dtype=bool))} if objective == "hybrid" else {})
-    study, settings = agreed(tables, [*quick, f"objective={objective}"])
-    stages, local = OneRound(settings.trainer, 0), LocalTraining(study, tables, settings, torch.device("meta"))
-    local.start_fitting({})
-    stages.run("proxies", local.proxies, local.batches)
-    for bank in local.proxies.shared_banks:
-        for update in update_of(bank, []):
-            update.copy_(average(update, bank.rows.view(-1, bank.sites)))
+    agreement, settings = agreed(tables, [*quick, f"objective={objective}"])
+    monkeypatch.setattr("fedcm_lightning.federation.sites.find_device", lambda hardware: torch.device("meta"))
+    stages, (local, stage) = OneRound(settings.trainer, 0), fitting(agreement, settings, tables)
+    stages.run(stage)
+    for name, update in stage.update([]).items():
+        update.copy_(stage.pair.strategy.aggregate(name, update, stage.rows(name)))
     training = CausalModelTraining(
-        study, study.graph, local.variables, local.proxies.generators(), local.completed_rows(), settings
+        agreement, agreement.graph, local.variables, local.proxies.generators(), local.imputed_rows(), settings
     )
     assert isinstance(training.train(stages), DCM)
     assert stages.history[-1]["stage"] == "critics"
@@ -159,3 +157,23 @@ def test_a_gpu_run_agrees_with_a_cpu_run_and_opens_on_the_cpu(tmp_path):
     fedcm.fit(SITES, GRAPH, overrides=["trainer=gpu"]).save(tmp_path / "run")
     on_gpu, on_cpu = (run.effect("Z", "Y").estimate for run in (fedcm.load(tmp_path / "run"), fedcm.fit(SITES, GRAPH)))
     assert on_gpu == pytest.approx(on_cpu, abs=0.1)
+
+
+def test_fedopt_is_fedavg_without_momentum_and_heavy_ball_with_it(quick):
+    def fit(*overrides):
+        return weights_of(
+            fedcm.fit(SITES, GRAPH, overrides=[*quick, "objective=likelihood", "latents.steps=1", *overrides]), "a"
+        )
+
+    torch.testing.assert_close(
+        fit("federation.algorithm=fedopt", "federation.server_momentum=0"), fit(), atol=1e-3, rtol=0
+    )
+    settings = Settings.of(compose_config(["federation.server_momentum=0.5", "federation.server_lr=2"])).federation
+    ours, theirs = torch.zeros(1, 1, 3), torch.zeros(3, requires_grad=True)
+    strategy, optimizer = STRATEGIES["fedopt"]({"w": ours}, settings), torch.optim.SGD([theirs], lr=2, momentum=0.5)
+    for change in torch.randn(4, 3, generator=torch.Generator().manual_seed(0)):
+        strategy.start_round()
+        ours.copy_(strategy.aggregate("w", (ours + change)[None], torch.ones(1, 1))[0])
+        theirs.grad = -change
+        optimizer.step()
+    torch.testing.assert_close(ours[0, 0], theirs.detach())

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from fedcm_lightning.models import pieces
-from fedcm_lightning.models.critic import PENALTY, Critic, Duel, contest
-from fedcm_lightning.models.layers import Network, map_members, spread
+from fedcm_lightning.models.critic import PENALTY, Critic, CriticBatch, adversarial_loss
+from fedcm_lightning.models.layers import map_members, spread
+from fedcm_lightning.models.mechanisms.default import WideAndDeep
 
 
-def members(module, sites, replicas):
-    return map_members(spread(module, sites, replicas), lambda p: torch.randn_like(p) / 2)
+def members(module, sites, copies):
+    return map_members(spread(module, sites, copies), lambda p: torch.randn_like(p) / 2)
 
 
 def gradients(loss, parameters):
@@ -18,7 +19,7 @@ def gradients(loss, parameters):
 
 def test_pieces_give_the_whole_banks_loss_and_gradient(monkeypatch):
     torch.manual_seed(0)
-    network, x, upstream = members(Network(3, [4], 2), 7, 2), torch.randn(7, 1, 3, 5), torch.rand(7, 2)
+    network, x, upstream = members(WideAndDeep(3, [4], 2), 7, 2), torch.randn(7, 1, 3, 5), torch.rand(7, 2)
     for parameter in network.mlp.parameters():
         parameter.detach()[:3] = 0  # one piece has switched its perceptron off, and another only in part
     parts = []
@@ -37,18 +38,21 @@ def test_pieces_give_the_whole_banks_loss_and_gradient(monkeypatch):
 @pytest.mark.parametrize("side", ["generator", "critic"])
 def test_critics_of_different_widths_batched_equal_each_alone(side):
     torch.manual_seed(0)
-    duels = [
-        Duel(members(Critic(width, [6, 6]), 3, 2), *torch.randn(2, 3, 1, width, 8), torch.rand(3, 2, 8))
+    critic_batches = [
+        CriticBatch(members(Critic(width, [6, 6]), 3, 2), *torch.randn(2, 3, 1, width, 8), torch.rand(3, 2, 8))
         for width in (2, 5)
     ]
     torch.manual_seed(1)
     share, expected = torch.rand(8), 0
-    for critic, real, fake, weights in duels:
+    for critic, real, fake, weights in critic_batches:
         between = torch.lerp(real, fake, share).expand(3, 2, -1, -1).requires_grad_()
         (slope,) = torch.autograd.grad(critic.mlp(between).sum(), between, create_graph=True)
         gap = critic.mlp(fake) - critic.mlp(real) + PENALTY * slope.square().sum(2, keepdim=True)
         expected = expected + (weights * (gap if side == "critic" else -0.5 * critic.mlp(fake))[:, :, 0]).sum(-1)
     torch.manual_seed(1)
-    found, parameters = contest(duels, 0.5)[side], [p for each in duels for p in each.critic.parameters()]
+    found, parameters = (
+        adversarial_loss(critic_batches, 0.5)[side],
+        [p for each in critic_batches for p in each.critic.parameters()],
+    )
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(gradients(found, parameters), gradients(expected, parameters))

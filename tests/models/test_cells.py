@@ -39,8 +39,8 @@ def test_a_trained_table_critic_scores_the_cells_that_lack_mass_higher_and_goes_
     optimizer = torch.optim.SGD(critic.parameters(), 0.001)
     for _ in range(100):
         optimizer.zero_grad()
-        critic.contest(real, generated)["critic"].sum().backward()
+        critic.adversarial_loss(real, generated)["critic"].sum().backward()
         optimizer.step()
-    (slope,) = torch.autograd.grad(critic.contest(real, generated)["generator"].sum(), generated)
+    (slope,) = torch.autograd.grad(critic.adversarial_loss(real, generated)["generator"].sum(), generated)
     too_few, matched = (slope[0, 0, 1] - slope[0, 0, 0]).tolist()
     assert too_few < -0.05 and matched == pytest.approx(0, abs=1e-4)

@@ -14,6 +14,10 @@ from fedcm_lightning import pipeline
 from fedcm_lightning.config import compose_config
 from fedcm_lightning.deployment.rounds import Rounds
 from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.federation.decisions import Agreed, Pooled
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.federation.statistic import release
+from fedcm_lightning.federation.sums import NoisyCounts
 from fedcm_lightning.models.proxies import Batch
 from fedcm_lightning.privacy import noise
 from fedcm_lightning.privacy.budget import multipliers, summary_multiplier
@@ -21,7 +25,6 @@ from fedcm_lightning.privacy.counts import noisy_counts, pool, with_replicas
 from fedcm_lightning.privacy.gradients import clipped_sums
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.privacy.summary import private_summary
-from fedcm_lightning.privacy.training import PrivateTraining
 from fedcm_lightning.settings import Privacy
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -53,7 +56,20 @@ def table(rows=200, seed=0):
 def plan_for(rows, *overrides):
     config = compose_config(["dataset=csv", *PRIVATE, *overrides]) | {"graph": {"edges": GRAPH, "path": None}}
     prepared = pipeline.prepare(config, {"north": rows})
-    return Plan.of(prepared.study, prepared.settings)
+    return Plan.of(prepared.sites.agreement, prepared.settings)
+
+
+def site_of(plan, rows):
+    site = Sites({"north": rows}, plan.asked)
+    site.follow(Agreed.on(plan.agreement))
+    return site
+
+
+def rounds_of(plan, rows, pooled=None):
+    site = site_of(plan, rows)
+    if pooled:
+        site.follow(Pooled(counts=pooled))
+    return Rounds(site.stage("proxies"), site.settings)
 
 
 def exact_epsilon(mu, delta):
@@ -85,11 +101,11 @@ def test_the_noise_is_normal(fix_noise):
 
 def test_the_seed_does_not_determine_the_noise():
     plan = plan_for(table(), "seed=0")
-    assert plan.study.schema != plan_for(table(), "seed=0").study.schema
+    assert plan.agreement.schema != plan_for(table(), "seed=0").agreement.schema
     torch.manual_seed(0)
-    first = noisy_counts(plan, table())
+    first = noisy_counts(plan, "north", table())
     torch.manual_seed(0)
-    assert not torch.equal(first[0], noisy_counts(plan, table())[0])
+    assert not torch.equal(first[0], noisy_counts(plan, "north", table())[0])
 
 
 def test_the_summary_has_the_noise_that_was_accounted_and_no_undeclared_label(fix_noise):
@@ -108,30 +124,26 @@ def test_one_row_moves_the_counts_by_the_accounted_sensitivity(fix_noise):
     plan, released = plan_for(table()), []
     for rows in (table(), table()[:-1]):
         fix_noise()
-        released.append(torch.cat(noisy_counts(plan, rows)))
+        released.append(torch.cat(noisy_counts(plan, "north", rows)))
     assert float((released[0] - released[1]).norm()) == pytest.approx(plan.count_sd / plan.noise.counts, rel=1e-4)
-    spread = torch.stack([torch.cat(noisy_counts(plan, table())) for _ in range(100)]).std(0).mean()
+    spread = torch.stack([torch.cat(noisy_counts(plan, "north", table())) for _ in range(100)]).std(0).mean()
     assert float(spread) == pytest.approx(plan.count_sd, rel=0.1)
 
 
 def test_shared_tables_learn_nothing_more_from_the_rows(fix_noise):
     plan = plan_for(table(), "federation.share=[A,B]")
-    pooled, updates = pool(plan, {"north": noisy_counts(plan, table())}), []
+    pooled, updates = pool(plan, release(NoisyCounts(), site_of(plan, table()))), []
     for rows in (table(), table(77, seed=1).assign(A=[np.nan, *[1] * 76])):
-        rounds = Rounds(lambda rows=rows: PrivateTraining(plan, {"north": rows}, torch.device("cpu"), pooled))
-        rounds.train()
-        rounds.train()
-        updates.append([each for _, each in rounds.update()])
+        rounds = rounds_of(plan, rows, pooled)
+        updates.append(rounds.train(1, None, rounds.train(0, None, {})))
     assert updates[0]
     torch.testing.assert_close(*updates, atol=0, rtol=0)
 
 
 def first_gradient(plan, rows):
     """Adam's first moment after one step is a tenth of the gradient."""
-    rounds = Rounds(lambda: PrivateTraining(plan, {"north": rows}, torch.device("cpu"), []))
-    rounds.train()
-    update = rounds.update()
-    return 10 * torch.cat([update[index - 1][1].flatten() for index in rounds.second_moments()])
+    update = rounds_of(plan, rows).train(0, None, {})
+    return 10 * torch.cat([each.flatten() for name, each in update.items() if name.endswith("exp_avg")])
 
 
 def test_one_row_moves_a_gradient_by_no_more_than_the_clip(fix_noise):
@@ -141,19 +153,19 @@ def test_one_row_moves_a_gradient_by_no_more_than_the_clip(fix_noise):
     for each in (rows, with_outlier):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("fedcm_lightning.privacy.gradients.gaussian", lambda sd, *shape: np.zeros(shape))
-            gradients.append(first_gradient(plan, each) * plan.study.rows)
+            gradients.append(first_gradient(plan, each) * plan.agreement.rows)
     sensitivity = plan.gradient_sd / plan.noise.gradients
     assert float((gradients[0] - gradients[1]).norm()) == pytest.approx(sensitivity, rel=1e-3)
-    noisy = first_gradient(plan, rows) * plan.study.rows
+    noisy = first_gradient(plan, rows) * plan.agreement.rows
     assert float((noisy - gradients[0]).std()) == pytest.approx(plan.gradient_sd, rel=0.1)
 
 
 def test_rows_are_sampled_one_by_one(fix_noise, monkeypatch):
     plan, sizes = plan_for(table(), "federation.share=[Y]", "federation.local_steps=60"), []
 
-    def counting(bank, batch, clip):
+    def counting(stack, batch, clip):
         sizes.append(float(batch.weights.sum()))
-        return clipped_sums(bank, batch, clip)
+        return clipped_sums(stack, batch, clip)
 
     monkeypatch.setattr("fedcm_lightning.privacy.gradients.clipped_sums", counting)
     first_gradient(plan, table())
@@ -164,15 +176,15 @@ def test_rows_are_sampled_one_by_one(fix_noise, monkeypatch):
 
 def test_clipped_sums_match_a_loop_over_rows():
     plan = plan_for(table(), "federation.share=[Y]")
-    (bank,) = PrivateTraining(plan, {"north": table()}, torch.device("cpu"), []).proxies.shared_banks
+    (stack,) = site_of(plan, table()).proxies.proxies.shared_stacks
     torch.manual_seed(0)
-    batch = Batch(torch.randn(1, 1, bank.width, 6), torch.randn(1, 1, 1, 6), torch.tensor([[[1.0, 1, 0, 1, 1, 1]]]))
+    batch = Batch(torch.randn(1, 1, stack.width, 6), torch.randn(1, 1, 1, 6), torch.tensor([[[1.0, 1, 0, 1, 1, 1]]]))
     expected = 0
     for row in range(6):
-        loss = bank.likelihood_loss(Batch(*(each[..., row : row + 1] for each in batch))).sum()
-        gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(bank.network.parameters()))])
+        loss = stack.likelihood_loss(Batch(*(each[..., row : row + 1] for each in batch))).sum()
+        gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(stack.network.parameters()))])
         expected = expected + gradient * min(1, 3 / max(float(gradient.norm()), 1e-9))
-    torch.testing.assert_close(torch.cat([each.flatten() for each in clipped_sums(bank, batch, 3)]), expected)
+    torch.testing.assert_close(torch.cat([each.flatten() for each in clipped_sums(stack, batch, 3)]), expected)
 
 
 def test_replicas_of_counts_vary_by_sampling_and_noise_together():

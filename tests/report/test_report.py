@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 import fedcm_lightning as fedcm
+from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.graph import ADMG, PartialGraph
 from fedcm_lightning.report import publish
 from fedcm_lightning.report.drawing import draw_graph
@@ -49,8 +50,8 @@ def published(run, tmp_path_factory):
     bounded = replace(bounded, orientations={"A -> B": replace(effect, identification="One way.")})
     quiet = dict.fromkeys(("x_disable_stats", "x_disable_meta", "x_disable_machine_info"), True)
     options = {"name": "wandb", "project": "test", "offline": True, "settings": quiet}
-    with open_loggers({"logger": dict.fromkeys(("entity", "group", "run_name")) | options}, folder) as loggers:
-        publish(run._trained, [NOTE], [effect, bounded], folder / "report.html", loggers)
+    with open_loggers(run._trained.settings.model_copy(update={"logger": options}), {}, folder) as loggers:
+        publish(fedcm.Run(run._trained, {}, [NOTE]), [effect, bounded], folder / "report.html", loggers)
     return folder, effect, (folder / "report.html").read_text(encoding="utf-8")
 
 
@@ -95,7 +96,7 @@ def test_metrics_are_logged_by_column_and_site(published):
 def test_a_distance_is_that_between_the_table_and_the_samples(run, tables):
     generated = run.sample(20_000, site="south", seed=0)
     gap = abs(tables["south"].Y.mean() - generated.Y.mean())
-    assert Fit.of(run._trained).distances["Y"]["south"] == pytest.approx(gap, abs=0.03)
+    assert Fit.of(Batched.of(run._trained)).distances["Y"]["south"] == pytest.approx(gap, abs=0.03)
 
 
 def test_wandb_gets_the_same_figures_and_tables_and_no_row(published, tables):
@@ -111,7 +112,7 @@ def test_wandb_gets_the_same_figures_and_tables_and_no_row(published, tables):
 
 def test_one_site_alone_gets_a_page_and_the_random_state_stays(run, tmp_path):
     state = torch.get_rng_state()
-    publish(run._trained.site("south"), [], [], tmp_path / "report.html", [CSVLogger(tmp_path)])
+    publish(fedcm.Run(run._trained.site("south"), {}, []), [], tmp_path / "report.html", [CSVLogger(tmp_path)])
     assert "The checks found nothing" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert torch.equal(state, torch.get_rng_state())
 
@@ -126,4 +127,4 @@ def test_each_kind_of_edge_is_drawn_and_a_large_graph_becomes_a_matrix():
 
 def test_nothing_is_computed_without_a_page_or_a_logger(run, monkeypatch):
     monkeypatch.setattr(Fit, "of", lambda trained: pytest.fail("the rows were compared"))
-    publish(run._trained, [], [], None)
+    publish(run, [], None)

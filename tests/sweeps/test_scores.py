@@ -11,8 +11,8 @@ import fedcm_lightning as fedcm
 from fedcm_lightning import pipeline
 from fedcm_lightning.config import compose_config
 from fedcm_lightning.data.synthetic import front_door_example
+from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.settings import Settings
-from fedcm_lightning.sweeps import holdout
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -20,9 +20,9 @@ SETTINGS = Settings.of(compose_config([]))
 
 
 def scored(overrides, frames=None, graph=None):
-    config, scores = compose_config(overrides), {}
+    config = compose_config(overrides)
     prepared = pipeline.prepare(config | ({"graph": {"edges": graph, "path": None}} if graph else {}), frames)
-    run, _ = pipeline.train(prepared, take_scores=scores.update)
+    run, _, scores = pipeline.train(prepared)
     return prepared, run, scores
 
 
@@ -32,7 +32,8 @@ def test_each_row_is_either_trained_on_or_held_out_at_its_own_site(sizes, share)
     tables = {
         f"site {index}": pd.DataFrame({"row": np.arange(size) + 1000 * index}) for index, size in enumerate(sizes)
     }
-    kept, held = holdout.split(tables, share, SETTINGS)
+    sites = Sites(tables, SETTINGS.model_copy(update={"holdout": share}))
+    kept, held = sites.tables, sites.held_out
     for site, table in tables.items():
         assert sorted([*kept[site]["row"], *held[site]["row"]]) == table["row"].tolist()
         assert abs(len(held[site]) - share * len(table)) <= 1
@@ -44,9 +45,9 @@ def test_the_held_out_loss_is_that_of_the_true_density_in_the_columns_own_units(
     table = pd.DataFrame({"T": treated, "Y": 500 + 80 * treated + random.normal(0, 40, 4000)})
     overrides = [*quick, "dataset=csv", "dataset.sites=2", "holdout=0.25", "federation.rounds=30"]
     prepared, run, scores = scored(overrides, table, "T -> Y")
-    held = pd.concat(prepared.held_out.values())
+    held = pd.concat(prepared.sites.held_out.values())
     true = np.log(2) - stats.norm.logpdf(held["Y"], 500 + 80 * held["T"], 40).mean()
-    assert scores["holdout/loss"] == pytest.approx(true, abs=0.02) and run._trained.study.rows == 3000
+    assert scores["holdout/loss"] == pytest.approx(true, abs=0.02) and run._trained.agreement.rows == 3000
 
 
 def test_exact_distances_agree_with_those_of_samples(quick):

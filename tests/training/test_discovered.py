@@ -7,7 +7,8 @@ import pytest
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.data.synthetic import LinearSCM
-from fedcm_lightning.graph import ADMG, read_partial_graph
+from fedcm_lightning.discovery import advice_in
+from fedcm_lightning.graph import ADMG
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -30,7 +31,7 @@ def test_the_graph_file_warns_until_its_noise_is_stated_and_then_trains_alike(ta
         return any("discovered from noisy readings" in note for note in run.warnings)
 
     first = fit("discovered", noise, "anchored.error_variance=0.15", f"output_dir={tmp_path}")
-    stated = fit(tmp_path / "graph.txt", *shlex.split(read_partial_graph(tmp_path / "graph.txt").advice))
+    stated = fit(tmp_path / "graph.txt", *shlex.split(advice_in(tmp_path / "graph.txt")))
     assert warned(fit(tmp_path / "graph.txt")) and not warned(stated) and not warned(first)
     ours, theirs = (run.effect("C", "D", values=(0, 1)).estimate for run in (first, stated))
     assert theirs == pytest.approx(ours, abs=1e-3)

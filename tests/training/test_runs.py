@@ -9,7 +9,7 @@ import torch
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.data.synthetic import front_door_example
-from fedcm_lightning.training.stages import Stages
+from fedcm_lightning.training import callbacks
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -96,15 +96,18 @@ def test_a_folder_that_cant_be_read_says_why(run, tmp_path, damage, message):
 
 @pytest.mark.parametrize("stop", [("proxies", 2), ("latents", 1)])
 def test_a_run_that_was_cut_short_resumes_to_the_same_result(run, quick, tmp_path, monkeypatch, stop):
-    overrides, log = [*quick, f"output_dir={tmp_path}", "trainer.checkpoint_seconds=0", "report=false"], Stages.log
+    overrides, log = (
+        [*quick, f"output_dir={tmp_path}", "trainer.checkpoint_seconds=0", "report=false"],
+        callbacks.log_records,
+    )
 
-    def dying(self, record):
-        if (record["stage"], record["round"]) == stop:
+    def dying(records, *to):
+        if any((record["stage"], record["round"]) == stop for record in records):
             raise MemoryError
-        log(self, record)
+        log(records, *to)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Stages, "log", dying)
+        patch.setattr(callbacks, "log_records", dying)
         with pytest.raises(MemoryError):
             fedcm.fit(SITES, GRAPH, overrides=overrides)
     with pytest.raises(fedcm.FedcmError, match="unfinished run with other data"):

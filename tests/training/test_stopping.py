@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.models.pair import Schedule
-from fedcm_lightning.training.stages import Stages
+from fedcm_lightning.training import callbacks
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -35,10 +35,14 @@ def test_a_long_schedule_ends_early_at_the_least_squares_fit_and_resumes_to_it(q
 
     overrides, log = (
         [*quick, *LONG, f"output_dir={tmp_path}", "trainer.checkpoint_seconds=0", "report=false"],
-        Stages.log,
+        callbacks.log_records,
     )
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Stages, "log", lambda self, record: 1 / (record["round"] < rounds(run) - 5) and log(self, record))
+        patch.setattr(
+            callbacks,
+            "log_records",
+            lambda new, *to: 1 / all(each["round"] < rounds(run) - 5 for each in new) and log(new, *to),
+        )
         fedcm.fit(TABLE, "T -> Y", overrides=overrides)
     assert fedcm.fit(TABLE, "T -> Y", overrides=overrides).effect("T", "Y").estimate == effect
 

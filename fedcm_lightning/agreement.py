@@ -1,0 +1,152 @@
+"""What the sites agree on before any training. It is worked out from their summaries alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from fedcm_lightning.data import Discrete, Numeric, Schema, SiteSummary, agree
+from fedcm_lightning.errors import ConfigError, DataError, closest
+from fedcm_lightning.graph import ADMG, PartialGraph, agree_on_share
+from fedcm_lightning.settings import Federation
+
+MOST_ORIENTATIONS = 1024
+
+Noise = float | Mapping[str, float] | None
+
+
+@dataclass(frozen=True)
+class SiteCounts:
+    rows: int
+    observed: dict[str, int]  # the cells of each column that hold a value
+
+    @property
+    def absent(self) -> frozenset[str]:
+        return frozenset(name for name, cells in self.observed.items() if not cells)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    partial: PartialGraph
+    schema: Schema
+    shares: dict[str, list[float]]  # of each level of each discrete column, over all sites
+    shared: frozenset[str]  # columns
+    sites: dict[str, SiteCounts]
+    noise: dict[str, float]  # the variance of the added noise, in the user's units, of each column that has any
+
+    @cached_property
+    def graph(self) -> ADMG:
+        """The graph that the causal model is trained on: with undirected edges, one of the `orientations`."""
+        return self.partial.extension()
+
+    @cached_property
+    def orientations(self) -> tuple[ADMG, ...]:
+        return self.partial.orientations(MOST_ORIENTATIONS)
+
+    @property
+    def rows(self) -> int:
+        return sum(site.rows for site in self.sites.values())
+
+    @property
+    def incomplete(self) -> frozenset[str]:
+        return frozenset(
+            name for site in self.sites.values() for name in self.schema if site.observed[name] < site.rows
+        )
+
+    @property
+    def largest(self) -> int:
+        return max(site.rows for site in self.sites.values())
+
+    def contributions(self, column: str, inputs: Sequence[str]) -> dict[str, int]:
+        """The rows that each site brings to a column's proxy: none where it lacks one of the columns."""
+        needed = (column, *inputs)
+        rows = {name: site.rows * site.absent.isdisjoint(needed) for name, site in self.sites.items()}
+        if column in self.shared and not any(rows.values()):
+            raise DataError(
+                f'No site has all of {", ".join(needed)}, so the mechanism of "{column}" can\'t be learned. '
+                "At least one site must record these columns together."
+            )
+        return rows
+
+    def to_dict(self) -> dict[str, Any]:
+        """All but the graph, for JSON."""
+        sites = {name: asdict(site) for name, site in self.sites.items()}
+        return self.schema.to_dict() | {
+            "shares": self.shares,
+            "shared": sorted(self.shared),
+            "sites": sites,
+            "noise": self.noise,
+        }
+
+    @classmethod
+    def from_dict(cls, partial: PartialGraph, saved: Mapping[str, Any]) -> "Agreement":
+        sites = {name: SiteCounts(**site) for name, site in saved["sites"].items()}
+        return cls(partial, Schema.from_dict(saved), saved["shares"], frozenset(saved["shared"]), sites, saved["noise"])
+
+
+def agree_on_model(
+    partial: PartialGraph,
+    summaries: Mapping[str, SiteSummary],
+    federation: Federation,
+    types: Mapping[str, Any] | None = None,
+    noise: Noise = None,
+    kinds: int = 0,
+) -> Agreement:
+    graph = partial.extension()
+    nodes = agree_on_share(graph, federation.share, federation.accept_offer)
+    shared = frozenset(name for node in nodes for name in graph.columns(node))
+    schema = agree(summaries, graph.all_columns, types, kinds)
+    sites = {
+        site: SiteCounts(each.rows, {name: each.observed(name) for name in schema}) for site, each in summaries.items()
+    }
+    for name, site in sites.items():
+        if unshared := sorted(site.absent - shared):
+            raise DataError(
+                f'Site "{name}" has no values of "{unshared[0]}", and that mechanism isn\'t shared, so the site can\'t '
+                f'take it from the federation. Add "{graph.node_of(unshared[0])}" to federation.share, or supply the '
+                "column."
+            )
+    variances = _noise_variances(schema, noise)
+    # Noise carries readings past any limit, and hides whether the true values have one.
+    free: dict[str, Any] = {"kind": "continuous", "low": None, "high": None, "integer": False, "zero_spike": False}
+    schema = Schema(replace(column, **free) if name in variances else column for name, column in schema.items())
+    shares = {name: _level_shares(column, summaries) for name, column in schema.items() if isinstance(column, Discrete)}
+    return Agreement(partial, schema, shares, shared, sites, variances)
+
+
+def _level_shares(column: Discrete, summaries: Mapping[str, SiteSummary]) -> list[float]:
+    counts = [1.0] * len(column.levels)
+    for own in (each.columns[column.name] for each in summaries.values() if column.name in each.columns):
+        for level, count in zip(own.levels, own.counts, strict=True):
+            if (index := column.index(level)) is not None:
+                counts[index] += count
+    total = sum(counts)
+    return [count / total for count in counts]
+
+
+def _noise_variances(schema: Schema, noise: Noise) -> dict[str, float]:
+    """One value stands for every numeric column."""
+    if noise is None:
+        return {}
+    numeric = {name: column for name, column in schema.items() if isinstance(column, Numeric)}
+    stated = dict(noise) if isinstance(noise, Mapping) else dict.fromkeys(numeric, noise)
+    if noise and not stated:
+        raise ConfigError("dataset.noise_variance is set, but no column is continuous.")
+    for name, variance in stated.items():
+        if name not in schema:
+            raise ConfigError(
+                f'dataset.noise_variance names "{name}", which is not in the graph{closest(name, schema)}.'
+            )
+        if not isinstance(variance, int | float) or not variance >= 0:
+            raise ConfigError(f'dataset.noise_variance of "{name}" must be a number from 0 up, not {variance!r}.')
+        if variance and name not in numeric:
+            raise ConfigError(
+                f'dataset.noise_variance names "{name}", which is {schema[name].describe()}, not continuous.'
+            )
+        if variance and variance >= numeric[name].std ** 2:
+            raise DataError(
+                f'The stated noise variance of "{name}", {variance:g}, is at least its whole variance, '
+                f"{numeric[name].std ** 2:.3g}. Check dataset.noise_variance: it is a variance, in the column's own "
+                "units."
+            )
+    return {name: float(variance) for name, variance in stated.items() if variance}

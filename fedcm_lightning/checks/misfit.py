@@ -1,0 +1,131 @@
+"""Where a site's model generates rows that are unlike its real ones."""
+
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from fedcm_lightning.checks.comparison import Comparison, compare
+from fedcm_lightning.checks.metrics import level_counts
+from fedcm_lightning.checks.subsample import FALSE_ALARM, ROWS_IN_ALL, Subsample
+from fedcm_lightning.errors import some
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.federation.statistic import Computed, Statistic
+from fedcm_lightning.models.targets import SMALL_TABLE, c_factor, distance_to_proxies, proxy_chain
+from fedcm_lightning.randomness import seeded
+
+BINS, PAIR_BINS = 6, 3
+MATERIAL = 0.1  # total variation distance, beyond what sampling alone gives
+FAR_FROM_PROXIES = 0.15
+MOST_PAIRS = 400
+MOST_NAMED = 4
+
+
+class Misfit(Statistic):
+    """The distance of each confounded component from its proxies, and of each table of real rows from generated ones.
+
+    A distance is zero where it is small or chance explains it.
+    """
+
+    name = "misfit"
+
+    def __call__(self, sites: Sites) -> Computed:
+        subsample = Subsample.of(sites)
+        with seeded(sites.settings.seed, "misfit"):
+            confounded, comparisons = _confounded(subsample), compare(subsample)
+            tables = dict(_tables(subsample, comparisons))
+        surprise = math.log(len(tables) * len(sites.agreement.sites) / FALSE_ALARM)
+        found = {json.dumps(["confounded", *names]): each for names, each in confounded.items()}
+        for names, (real, generated) in tables.items():
+            observed = torch.stack([comparisons[name].observed for name in names]).amin(0)
+            found[json.dumps(["rows", *names])] = _beyond_chance(real, generated, observed, surprise)
+        return found
+
+
+def misfit_warnings(federation: Federation, blended: Collection[str]) -> list[str]:
+    """What follows from a `blended` node, or from a component that is far from its proxies, isn't reported again."""
+    graph, released = federation.agreement.graph, federation.by_site(Misfit())
+    found = {tuple(json.loads(key)): each for key, each in sorted(released.sums.items()) if each.any()}
+    confounded = {key[1:]: each for key, each in found.items() if key[0] == "confounded"}
+    faulty = [*blended, *(graph.node_of(names[0]) for names in confounded)]
+    explained = graph.descendants(node for each in faulty for node in graph.c_component(each))
+    unlike = {
+        key[1:]: each
+        for key, each in found.items()
+        if key[0] == "rows" and explained.isdisjoint(map(graph.node_of, key[1:]))
+    }
+    return _warning(
+        released.sites,
+        {some(names): each for names, each in confounded.items()},
+        "The model of {sites} fits the confounded {what} badly",
+        "The graph may be wrong there, or need more latents.steps or model.latent_classes.",
+    ) + _warning(
+        released.sites,
+        {" with ".join(f'"{name}"' for name in names): each for names, each in unlike.items()},
+        "The model fits the rows of {sites} badly in {what}",
+        "Check the columns' types, or train for longer (federation.rounds).",
+    )
+
+
+def _warning(names: Sequence[str], distances: Mapping[str, Tensor], sentence: str, advice: str) -> list[str]:
+    """`distances` are zero at the sites that fit."""
+    bad = sorted((what for what, each in distances.items() if each.any()), key=lambda what: -distances[what].max())
+    if not bad:
+        return []
+    worst = torch.stack([distances[what] for what in bad]).amax(0)
+    sites = some(names[index] for index in worst.argsort(descending=True, stable=True) if worst[index])
+    what = "; ".join(bad[:MOST_NAMED]) + (f" and {len(bad) - MOST_NAMED} more" if bad[MOST_NAMED:] else "")
+    return [f"{sentence.format(sites=sites, what=what)} (total variation distance up to {worst.max():.2f}). {advice}"]
+
+
+def _tables(
+    subsample: Subsample, comparisons: Mapping[str, Comparison]
+) -> Iterator[tuple[tuple[str, ...], tuple[Tensor, Tensor]]]:
+    """Real and generated counts, `(sites, bins, bins or 1)`, of each column and of the ends of each edge."""
+    for name, each in comparisons.items():
+        real, generated = (level_counts(bins, BINS)[..., None] for bins in each.binned(BINS))
+        yield (name,), (real, generated)
+    graph, coarse = subsample.agreement.graph, {name: each.binned(PAIR_BINS) for name, each in comparisons.items()}
+    edges = sorted(
+        {*graph.directed_edges, *graph.bidirected_edges}, key=lambda edge: (len(graph.columns(edge[0])), edge)
+    )
+    pairs = ((a, b) for cause, effect in edges for a in graph.columns(cause) for b in graph.columns(effect))
+    for a, b in islice((pair for pair in pairs if coarse.keys() >= {*pair}), MOST_PAIRS):
+        real, generated = (
+            level_counts(first * PAIR_BINS + second, PAIR_BINS**2).unflatten(-1, (PAIR_BINS, PAIR_BINS))
+            for first, second in zip(coarse[a], coarse[b], strict=True)
+        )
+        yield (a, b), (real, generated)
+
+
+def _beyond_chance(real: Tensor, generated: Tensor, observed: Tensor, surprise: float) -> Tensor:
+    """Each site's distance, or zero where it is small or chance explains it.
+
+    By McDiarmid's inequality, a distance passes its mean by t with a chance below exp(-2 n t²). For a pair of columns
+    only their dependence counts.
+    """
+    size = 1 / (1 / observed + 1 / generated.sum((1, 2)))
+    real, generated = (counts / counts.sum((1, 2), keepdim=True) for counts in (real, generated))
+    expected = (generated * (1 - generated) / (math.tau * size[:, None, None])).sqrt().sum((1, 2))
+    if real.shape[2] > 1:
+        real, generated = (each - each.sum(1, keepdim=True) * each.sum(2, keepdim=True) for each in (real, generated))
+    distance = (real - generated).abs().sum((1, 2)) / 2
+    return torch.where(distance - expected > (surprise / (2 * size)).sqrt().clamp(min=MATERIAL), distance, 0.0)
+
+
+def _confounded(subsample: Subsample) -> dict[tuple[str, ...], Tensor]:
+    """How far each component with latents is from the proxies that it was fitted to, where that is far."""
+    graph, found = subsample.agreement.graph, {}
+    size = min(SMALL_TABLE, max(64, ROWS_IN_ALL // len(subsample.agreement.sites)))
+    for component in (each for each in subsample.dcm.components if each.latents):
+        target = c_factor(graph, component, subsample.proxies, subsample.rows, size, any_level=0.0)
+        distance = distance_to_proxies(component, proxy_chain(graph, component, subsample.proxies), target)[:, 0]
+        rows = torch.tensor([subsample.agreement.sites[site].rows for site in subsample.sites])
+        behind = subsample.agreement.rows if component.columns[0] in subsample.agreement.shared else rows
+        limit = FAR_FROM_PROXIES + torch.as_tensor(1 / behind + 1 / size).sqrt()  # few rows make odd proxies
+        found[component.columns] = torch.where(distance > limit, distance, 0.0)
+    return found

@@ -1,0 +1,52 @@
+"""What a coordinator remembers beside Lightning's checkpoints: the sites' releases, and who took part in what."""
+
+import secrets
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedcm_lightning.errors import RunFolderError
+
+NAME = "coordinator.pt"
+
+
+@dataclass
+class Checkpoint:
+    """A resumed study runs again from its start. It finds what it asked before in `releases`, so it decides alike."""
+
+    fingerprint: str
+    name: str = field(default_factory=lambda: time.strftime("%Y-%m-%d_%H-%M-%S_") + secrets.token_hex(3))
+    releases: dict[str, dict[str, Any]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    attendance: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each round, its `sites` and the `missing`
+
+    @classmethod
+    def resumed(cls, folder: Path, fingerprint: str) -> "Checkpoint":
+        saved = torch.load(folder / NAME, weights_only=True) if (folder / NAME).exists() else {}
+        if saved.get("fingerprint") == fingerprint:
+            return cls(**saved)
+        if saved.get("attendance"):
+            raise RunFolderError(
+                f"{folder} holds a study with other settings, graph, sites or release. Repeat its command to resume "
+                "it, choose another output_dir, or start again with overwrite=true."
+            )
+        return cls(fingerprint)
+
+    def save(self, folder: Path) -> None:
+        torch.save(vars(self), draft := folder / f"{NAME}.draft")
+        draft.replace(folder / NAME)
+
+    @property
+    def warnings(self) -> list[str]:
+        """The `notes`, and one for each site and each reason for which it missed rounds."""
+        missed = Counter(each for round_ in self.attendance.values() for each in round_["missing"].items())
+        absences = [
+            f'Site "{site}" had no part in {count} of the {len(self.attendance)} rounds ({reason}). Its rows count '
+            "for less in the shared mechanisms."
+            for (site, reason), count in missed.items()
+        ]
+        return [*self.notes, *absences]

@@ -1,0 +1,91 @@
+"""Reaching the sites from the coordinator's machine, and putting questions to a study that they finished."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.deployment.flare.line import FlareLine
+from fedcm_lightning.deployment.kits import Kit
+from fedcm_lightning.deployment.remote import Remote
+from fedcm_lightning.deployment.roster import Roster
+from fedcm_lightning.errors import ConfigError, DeploymentError, QueryError, RunFolderError, some
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.graph import read_partial_graph
+from fedcm_lightning.planning import Say
+from fedcm_lightning.run import Run
+from fedcm_lightning.settings import Settings
+from fedcm_lightning.storage.folder import RESULT
+from fedcm_lightning.storage.format import read_json
+from fedcm_lightning.training.trained import Trained
+
+Connect = Callable[[Settings, Say], AbstractContextManager[Roster]]
+
+NO_ANSWERS = (
+    "No site adds its sums to an answer. That takes `answers: true` in a site's policy.yaml. Each site can still ask "
+    "its own run folder."
+)
+
+
+@contextmanager
+def over_flare(settings: Settings, say: Say) -> Iterator[Roster]:
+    if settings.deployment.kit is None:
+        raise ConfigError("Set deployment.kit to the coordinator's kit, the folder that fedcm-coordinator runs on.")
+    kit = Kit.open(settings.deployment.kit, coordinates=True)
+    with kit.used_by("fedcm-launch"), flare_roster(kit, settings, say) as roster:
+        if not kit.reaches_coordinator():
+            raise DeploymentError(f"Nothing answers at {kit.host}:{kit.port}. Start fedcm-coordinator kit={kit.folder}")
+        yield roster
+
+
+@contextmanager
+def flare_roster(kit: Kit, settings: Settings, say: Say) -> Iterator[Roster]:
+    with ExitStack() as stack:
+        lines = {site: stack.enter_context(closing(FlareLine(kit.admin, name))) for site, name in kit.sites.items()}
+        yield stack.enter_context(closing(Roster(lines, settings.deployment, say)))
+
+
+class LaunchedRun(Run):
+    """A finished study, at its coordinator. The models stay at the sites, which answer each question with sums."""
+
+    def __init__(self, folder: Path, connect: Connect = over_flare) -> None:
+        try:
+            result, self._history = read_json(folder / RESULT), read_json(folder / "history.json")
+            self._agreement = Agreement.from_dict(
+                read_partial_graph(folder / "graph.txt"), read_json(folder / "schema.json")
+            )
+            self._config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
+            self._sites, self._notes, self._task = result["finished"], result["warnings"], result["task"]
+        except (OSError, KeyError, ValueError) as error:
+            raise RunFolderError(
+                f"{folder} is the record of a launched study that can't be asked ({error}). Ask a site's run folder."
+            ) from error
+        self._connect, self._settings = connect, Settings.of(self._config)
+
+    @contextmanager
+    def _federation(self, site: str | None = None, consent: str = "answers") -> Iterator[Federation]:
+        if site is not None and site not in self._sites:
+            raise QueryError(f'The study has no site "{site}". It has: {", ".join(self._sites)}.')
+        with self._connect(self._settings, lambda text: None) as roster:
+            remote = Remote.of_finished(self._settings, self._agreement, self._task, roster, self._sites)
+            willing = remote.consenting(consent)
+            if consent == "answers" and (not willing.sites or site not in (None, *willing.sites)):
+                raise QueryError(NO_ANSWERS if site is None else f'Site "{site}" adds no sums to answers (`answers`).')
+            yield willing if site is None else willing.among([site])
+
+    def _part(self, site: str | None) -> Trained:
+        raise QueryError("A launched study's models stay at its sites. Draw samples from a site's own run folder.")
+
+    def _as_kinds(self, site: str | None, setting: Any) -> Any:
+        return setting
+
+    def _left_out(self, federation: Federation, site: str | None) -> list[str]:
+        others = [name for name in self._agreement.sites if name not in federation.sites]
+        note = (
+            f"The answer leaves out the people of {some(others)}: a site adds its sums only with `answers: true`, and "
+            "while it is reachable."
+        )
+        return [note] if others and site is None else []

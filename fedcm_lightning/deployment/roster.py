@@ -1,0 +1,108 @@
+"""Asking all sites at once, without letting a slow, dead or faulty one hold up the rest."""
+
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from fedcm_lightning.deployment.messages import BEHIND, FAILED, FINISH, REFUSED, Message
+from fedcm_lightning.errors import DeploymentError, PolicyError
+from fedcm_lightning.planning import Say
+from fedcm_lightning.settings import Deployment
+
+T = TypeVar("T")
+Transport = Callable[
+    [bytes], bytes
+]  # to one site; it blocks until the site has answered, however often it has to redial
+
+NO_ANSWER = "no answer"
+_REMINDER_SECONDS = 30.0
+
+
+@dataclass
+class Answers(Generic[T]):
+    accepted: dict[str, T] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)  # why each other site that was asked has no part
+
+
+class Roster:
+    def __init__(self, transports: Mapping[str, Transport], limits: Deployment, say: Say) -> None:
+        self.transports, self.limits, self.say = transports, limits, say
+        self._workers = {site: ThreadPoolExecutor(1) for site in transports}
+        self._overdue: dict[str, Future[bytes]] = {}
+
+    def ask(
+        self,
+        request: Message,
+        whole: Callable[[], Message],
+        sites: Collection[str],
+        accept: Callable[[str, Message], T],
+        enough: Callable[[Collection[str]], bool] = lambda sites: True,
+        joining: bool = False,
+    ) -> Answers[T]:
+        """`accept` raises ValueError to reject a reply. A site that is behind gets the `whole` request.
+
+        Once `min_sites` have answered and they are `enough`, the others have `patience`. A site that ran out of it
+        isn't waited for again until it has answered. A site that fails while `joining` stops the study.
+        """
+        payload, answers, fewest = request.to_bytes(), Answers[T](), min(self.limits.min_sites, len(sites))
+        pending = {self._workers[site].submit(self._exchange, site, payload, whole): site for site in sites}
+        deadline, quorate = time.monotonic() + self.limits.give_up, False
+        while (left := deadline - time.monotonic()) > 0 and self._awaited(pending, quorate, request.kind):
+            done, _ = wait(pending, min(left, _REMINDER_SECONDS), FIRST_COMPLETED)
+            if not done and left > _REMINDER_SECONDS:
+                self.say(f"Waiting for {', '.join(pending.values())}.")
+            for future in done:
+                self._receive(pending.pop(future), future.result(), request.kind, accept, answers, joining)
+            if not quorate and len(answers.accepted) >= fewest and enough(answers.accepted):
+                deadline, quorate = time.monotonic() + self.limits.patience, True
+        self._give_up_on(pending, answers)
+        if not quorate:
+            reasons = "; ".join(f'"{site}": {reason}' for site, reason in answers.missing.items())
+            raise DeploymentError(f"Too few sites answered to go on ({reasons}). Repeat the command to resume.")
+        answers.accepted = {site: answers.accepted[site] for site in sites if site in answers.accepted}
+        return answers
+
+    def close(self) -> None:
+        for worker in self._workers.values():
+            worker.shutdown(wait=False, cancel_futures=True)
+
+    def _exchange(self, site: str, payload: bytes, whole: Callable[[], Message]) -> bytes:
+        reply = self.transports[site](payload)
+        return self.transports[site](whole().to_bytes()) if reply == Message(BEHIND).to_bytes() else reply
+
+    def _awaited(self, pending: Mapping[Future[bytes], str], quorate: bool, kind: str) -> bool:
+        """The final proxies are worth waiting for, even for a site that is overdue."""
+        self._overdue = {site: future for site, future in self._overdue.items() if not future.done()}
+        return any(not quorate or kind == FINISH or site not in self._overdue for site in pending.values())
+
+    def _give_up_on(self, pending: Mapping[Future[bytes], str], answers: Answers[T]) -> None:
+        for future, site in pending.items():
+            answers.missing[site] = NO_ANSWER
+            if not future.cancel() and site not in self._overdue:
+                self._overdue[site] = future
+                self.say(f'"{site}" has not answered. The study goes on without it until it does.')
+
+    def _receive(
+        self,
+        site: str,
+        payload: bytes,
+        kind: str,
+        accept: Callable[[str, Message], T],
+        answers: Answers[T],
+        joining: bool,
+    ) -> None:
+        try:
+            reply = Message.from_bytes(payload)
+            if reply.kind == REFUSED:
+                raise PolicyError(f'The policy of site "{site}" refuses the study: {reply.body["reason"]}.')
+            if reply.kind == FAILED:
+                failure = f"it failed with a {reply.body['reason']}, which its own console explains"
+                if joining:
+                    raise DeploymentError(f'Site "{site}" can\'t join: {failure}.')
+                raise ValueError(failure)
+            answers.accepted[site] = accept(site, reply)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            answers.missing[site] = f"rejected: {error if isinstance(error, ValueError) else 'it is malformed'}"
+            self.say(f'The {kind} message of "{site}" was {answers.missing[site]}.')

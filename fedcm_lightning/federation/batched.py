@@ -1,0 +1,39 @@
+"""All sites in one process, along a tensor axis."""
+
+from collections.abc import Sequence
+
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.federation.decisions import Agreed, Decision
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.federation.statistic import BySite, Statistic, release
+from fedcm_lightning.training.stages import Stage, Stages
+from fedcm_lightning.training.trained import Trained
+
+
+class Batched(Federation):
+    def __init__(self, local: Sites) -> None:
+        self.local, self.sites, self.settings = local, local.names, local.settings
+
+    @classmethod
+    def of(cls, trained: Trained) -> "Batched":
+        """The sites of a finished run."""
+        federation = cls(Sites.of(trained))
+        federation.agreement = trained.agreement
+        return federation
+
+    def announce(self, decision: Decision) -> None:
+        self.local.follow(decision)
+        if isinstance(decision, Agreed):
+            self.agreement, self.settings = self.local.agreement, self.local.settings
+
+    def stage(self, name: str) -> Stage:
+        return self.local.stage(name)
+
+    def finish(self, stages: Stages, notes: Sequence[str]) -> None:
+        self.local.finish(stages)
+
+    def by_site(self, statistic: Statistic) -> BySite:
+        return release(statistic, self.local)
+
+    def among(self, sites: Sequence[str]) -> Federation:
+        return self if tuple(sites) == self.sites else Batched.of(self.local.trained.among(sites))

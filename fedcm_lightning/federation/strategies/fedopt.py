@@ -1,0 +1,21 @@
+"""FedOpt (Reddi et al., 2021): the coordinator takes the sites' mean change for a gradient, and adds momentum."""
+
+from torch import Tensor
+
+from fedcm_lightning.federation.strategy import Strategy
+
+
+class FedOpt(Strategy):
+    name = "fedopt"
+
+    def start_round(self) -> None:
+        self._before = {name: each.detach().clone() for name, each in self.weights.items()}
+
+    def aggregate(self, name: str, updates: Tensor, rows: Tensor) -> Tensor:
+        mean = super().aggregate(name, updates, rows)
+        if name not in self.weights:
+            return mean
+        before = self._before[name].unflatten(0, (len(mean), -1))[:, :1]
+        velocity = self.state[name].to(mean.device) if name in self.state else 0.0
+        self.state[name] = self.settings.server_momentum * velocity + mean - before
+        return before + self.settings.server_lr * self.state[name]

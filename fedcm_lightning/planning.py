@@ -1,0 +1,82 @@
+"""From the sites' summaries to the study that they train, in a simulation and at a coordinator alike."""
+
+from collections.abc import Callable, Mapping
+from itertools import product
+
+import anchored
+from fedcm_lightning.agreement import Agreement, agree_on_model
+from fedcm_lightning.data import Numeric, SiteSummary, check
+from fedcm_lightning.data.declared import image_columns
+from fedcm_lightning.discovery import require_known_options, unheeded_advice
+from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.graph import PartialGraph, agree_on_share
+from fedcm_lightning.privacy.plan import Plan
+from fedcm_lightning.privacy.summary import require_coverable
+from fedcm_lightning.queries.questions import check_question
+from fedcm_lightning.settings import Settings
+from fedcm_lightning.sources import configured_graph
+
+Say = Callable[[str], None]
+
+
+def checked_graph(settings: Settings) -> PartialGraph | None:
+    """The stated graph, after the checks that need no table. None if it is to be discovered."""
+    require_known_options(settings)
+    if (graph := configured_graph(settings)) is not None:
+        agree_on_share(graph.extension(), settings.federation.share, settings.federation.accept_offer)
+    obstacles = {
+        "a graph that is discovered or has undirected edges": graph is None or graph.undirected_edges,
+        "privacy.epsilon": settings.private,
+        "holdout, since a picture has no likelihood": settings.holdout,
+    }
+    for image, obstacle in product(image_columns(settings.dataset.types), filter(obstacles.get, obstacles)):
+        raise ConfigError(f'"{image}" is an image, and images can\'t be trained with {obstacle}.')
+    require_coverable(settings, graph.all_columns if graph else None)
+    return graph
+
+
+def settle(
+    settings: Settings,
+    graph: PartialGraph | anchored.Result,
+    summaries: Mapping[str, SiteSummary],
+    say: Say,
+) -> tuple[Agreement, list[str]]:
+    """The study on a stated or a discovered `graph`, and its warnings."""
+    types, noise = settings.dataset.types, settings.dataset.noise_variance
+    if isinstance(graph, PartialGraph):
+        agreement = agree_on_model(graph, summaries, settings.federation, types, noise, settings.images.kinds)
+        notes = unheeded_advice(settings)
+    else:
+        partial, notes = PartialGraph.parse(graph.to_text()), [f"Discovery: {each}" for each in graph.warnings]
+        say(f"Discovered, with an error variance of {graph.error_variance:.3g}:\n{graph.to_text()}")
+        agreement = agree_on_model(partial, summaries, settings.federation, types)
+        if noise != 0:
+            found = {str(name): each for name, each in graph.noise_variance.items()}
+            variances = {name: each for name, each in found.items() if isinstance(agreement.schema[name], Numeric)}
+            agreement = agree_on_model(partial, summaries, settings.federation, types, variances)
+    # The check's tests would take the privacy noise for disagreements.
+    notes += (
+        _check(agreement, summaries, say) if settings.privacy.epsilon is None else Plan.of(agreement, settings).notes
+    )
+    shared = [node for node in agreement.graph.nodes if agreement.graph.columns(node)[0] in agreement.shared]
+    say(f"Shared mechanisms: {', '.join(shared) or 'none'}.")
+    if settings.holdout and agreement.noise:
+        raise ConfigError(
+            f'The model describes the true values of "{next(iter(agreement.noise))}", so it can\'t be scored on noisy '
+            "readings. Set holdout=0, or train on the readings as they are with dataset.noise_variance=0."
+        )
+    if settings.holdout and int(settings.holdout * (agreement.largest + 1)) < 1:
+        raise ConfigError(f"holdout={settings.holdout} keeps no row of any site. Raise it.")
+    if settings.question:
+        check_question(agreement, settings.question)
+    return agreement, notes
+
+
+def _check(agreement: Agreement, summaries: Mapping[str, SiteSummary], say: Say) -> list[str]:
+    checked = check(summaries, agreement.schema)
+    say(str(checked))
+    missing = (
+        f"{checked.missing_cells:,} cells are missing. They are taken to be missing at random, and all "
+        f"{checked.rows:,} rows are used."
+    )
+    return [missing] * bool(checked.missing_cells) + checked.flags

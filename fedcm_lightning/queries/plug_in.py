@@ -1,0 +1,51 @@
+"""The model's own answer at each site, for the main copy and each bootstrap replica."""
+
+import torch
+
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
+from fedcm_lightning.graph import ADMG
+from fedcm_lightning.models.dcm import DCM
+from fedcm_lightning.queries.bounds import Bounding
+from fedcm_lightning.queries.expectation import expect
+from fedcm_lightning.queries.questions import Asked
+from fedcm_lightning.queries.support import near
+from fedcm_lightning.training.causal_model import CausalModelTraining
+from fedcm_lightning.training.stages import Stages
+from fedcm_lightning.training.trained import Trained
+
+
+class PlugIn(Statistic):
+    """The mean under each setting, or both bounds; and the weight of the rows that meet the condition."""
+
+    name, consent = "plug_in", "answers"
+
+    graph: str
+    asked: Asked
+    bounds: bool = False
+
+    def __call__(self, sites: Sites) -> Computed:
+        trained, graph, question = sites.trained, ADMG.parse(self.graph), self.asked.question
+        dcm, found = _model(trained, graph), {}
+        if self.bounds:
+            values, masses, distances = Bounding(trained, graph, dcm, self.asked).ends()
+            found["distances"] = distances.T
+        else:
+            values, masses = expect(graph, dcm, question, trained.rows, self.asked.settings)
+        found |= {"values": values.transpose(0, 1), "weights": masses * trained.rows.counts[:, None]}
+        rows = near(trained.rows, dcm.variables, question.given).sum((1, 2))
+        return {name: Sum(each, rows) for name, each in found.items()}
+
+
+def _model(trained: Trained, graph: ADMG) -> DCM:
+    """Another orientation's model is put together from the proxies, which were trained for all of them."""
+    if graph == trained.agreement.graph:
+        return trained.dcm
+    settings = trained.settings
+    training = CausalModelTraining(
+        trained.agreement, graph, trained.dcm.variables, trained.proxies, trained.rows, settings
+    )
+    with torch.enable_grad():
+        return training.by_likelihood(
+            Stages(settings.trainer.model_copy(update={"accelerator": "cpu"}), settings.seed)
+        ).eval()

@@ -1,0 +1,234 @@
+"""Writing a trained run as JSON, YAML and safetensors, and reading it back. Nothing is unpickled."""
+
+import json
+import re
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.classes import unlisted
+from fedcm_lightning.discovery import as_comment, noise_settings
+from fedcm_lightning.errors import RunFolderError
+from fedcm_lightning.graph import read_partial_graph
+from fedcm_lightning.images.model import ImageModel
+from fedcm_lightning.images.wiring import Wiring
+from fedcm_lightning.models.dcm import DCM, Component
+from fedcm_lightning.models.generator import Generator
+from fedcm_lightning.models.layers import one_site
+from fedcm_lightning.models.rows import Rows, side_by_side
+from fedcm_lightning.models.structure import Conditional
+from fedcm_lightning.models.variables import Variables
+from fedcm_lightning.randomness import seeded
+from fedcm_lightning.settings import Config, Settings
+from fedcm_lightning.storage import migrations
+from fedcm_lightning.storage.folder import MANIFEST, UNFINISHED, subfolders
+from fedcm_lightning.storage.stand_ins import stand_in_note, stand_in_rows
+from fedcm_lightning.training.images import TrainedImages
+from fedcm_lightning.training.networks import variables_for
+from fedcm_lightning.training.trained import Trained
+
+FORMAT = 2
+ROWS, PICTURES = "rows.safetensors", "pictures.safetensors"  # a W&B artifact has neither
+
+
+def write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) -> None:
+    """The manifest comes last: a folder that has one is whole."""
+    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    (folder / "graph.txt").write_text(graph_text(trained.agreement, trained.settings), encoding="utf-8")
+    write_json(folder / "schema.json", trained.agreement.to_dict())
+    write_json(folder / "model.json", _structure(trained))
+    write_json(folder / "history.json", trained.history)
+    weights = _modules(trained.dcm, trained.proxies.values(), trained.images.models.values()).state_dict()
+    names = subfolders(trained.sites)
+    for index, site in enumerate(trained.sites):
+        home, rows = folder / "sites" / names[site], trained.rows.site(index)
+        home.mkdir(parents=True, exist_ok=True)
+        _write_tensors(home / "model.safetensors", {key: each[index : index + 1] for key, each in weights.items()})
+        seen = trained.seen[index : index + 1, ..., : len(rows)]
+        _write_tensors(home / ROWS, {"seen": seen, "values": rows.values, "weights": rows.weights.byte()})
+        if real := trained.images.real:
+            _write_tensors(home / PICTURES, {key: each[index : index + 1] for key, each in real.items()})
+    draft = folder / UNFINISHED / MANIFEST
+    write_json(draft, {"format": FORMAT, "written_by": installed_version(), "sites": names, "warnings": list(notes)})
+    draft.replace(folder / MANIFEST)
+
+
+def read(folder: Path, allow: Collection[str] = ()) -> tuple[Trained, Config, list[str]]:
+    """The run, its config and its warnings. Sites whose subfolder was left behind are left out."""
+    if not (folder / MANIFEST).is_file():
+        reason = (
+            "holds an unfinished run: repeat its command to resume it"
+            if (folder / UNFINISHED).is_dir()
+            else f"is no run folder: it has no {MANIFEST}"
+        )
+        raise RunFolderError(f"{folder} {reason if folder.exists() else 'does not exist'}.")
+    try:
+        manifest = read_json(folder / MANIFEST)
+        if manifest["format"] not in range(1, FORMAT + 1):
+            raise RunFolderError(
+                f"{folder} has format {manifest['format']}, and this release reads formats 1 to {FORMAT}. "
+                "Upgrade fedcm-lightning."
+            )
+        config = migrations.config(
+            yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")), manifest["format"]
+        )
+        _require_allowed(folder, Settings.of(config), allow, manifest["format"])
+        homes = {site: folder / "sites" / Path(name).name for site, name in manifest["sites"].items()}
+        if not (homes := {site: home for site, home in homes.items() if home.is_dir()}):
+            raise RunFolderError(f"{folder / 'sites'} holds no site's subfolder.")
+        rowless = [site for site, home in homes.items() if not (home / ROWS).exists()]
+        notes = [*manifest["warnings"], *([stand_in_note(rowless)] if rowless else [])]
+        return _read_trained(folder, config, homes), config, notes
+    except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError, yaml.YAMLError) as error:
+        raise RunFolderError(f"The run folder {folder} is damaged: {type(error).__name__}: {error}") from error
+
+
+def gather(folders: Sequence[Path]) -> tuple[Trained, list[str]]:
+    """One run, and all its warnings, from the folders that the sites of one study wrote."""
+    manifests = [read_json(folder / MANIFEST) for folder in folders]
+    homes = {
+        site: folder / "sites" / name
+        for folder, manifest in zip(folders, manifests, strict=True)
+        for site, name in manifest["sites"].items()
+    }
+    config = yaml.safe_load((folders[0] / "config.yaml").read_text(encoding="utf-8"))
+    return _read_trained(folders[0], config, homes), [note for each in manifests for note in each["warnings"]]
+
+
+def amend(folder: Path, notes: Sequence[str]) -> None:
+    """Replace a finished run's warnings."""
+    write_json(draft := folder / f"{MANIFEST}.draft", read_json(folder / MANIFEST) | {"warnings": list(notes)})
+    draft.replace(folder / MANIFEST)
+
+
+def graph_text(agreement: Agreement, settings: Settings) -> str:
+    noise = {name: agreement.noise.get(name, 0.0) for name, column in agreement.schema.items() if not column.levels}
+    return agreement.partial.to_text() + as_comment(noise_settings(settings, noise) if settings.graph.discover else "")
+
+
+def _require_allowed(folder: Path, settings: Settings, allow: Collection[str], format_: int) -> None:
+    """Image networks opened unasked in format 1, and still do there, or where the caller has imported their module."""
+    images = [settings.images.encoder.network.target, settings.images.generator.network.target]
+    foreign = [each for each in images if format_ > 1 and re.split(r"[:.](?=\w+$)", str(each))[0] not in sys.modules]
+    if refused := unlisted([*(each.target for each in (settings.model.networks or {}).values()), *foreign], allow):
+        raise RunFolderError(
+            f"{folder} names the class {', '.join(refused)}, and opening it would import and run that code. If you "
+            f"trust it, allow it: fedcm.load(path, allow={refused!r}), or 'allow=[{','.join(refused)}]'."
+        )
+
+
+def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Trained:
+    settings = Settings.of(config)
+    agreement = Agreement.from_dict(read_partial_graph(folder / "graph.txt"), read_json(folder / "schema.json"))
+    structure = read_json(folder / "model.json")
+    with seeded(0):
+        dcm, proxies = _untrained(structure, agreement, settings)
+        images = _read_images(structure.get("images", ()), dcm.variables, settings, homes.values())
+    weights = [load_file(home / "model.safetensors") for home in homes.values()]
+    for key, parameter in _modules(dcm, proxies, images.models.values()).named_parameters():
+        stored = torch.cat([site[key] for site in weights])
+        if stored.shape[2:] != parameter.shape[2:]:
+            raise ValueError(f"the shape of {key} doesn't match config.yaml and schema.json")
+        parameter.data = stored
+    for generator in (*proxies, *(each for component in dcm.components for each in component.generators)):
+        generator.network.rest_if_unused()
+    sites = [
+        load_file(home / ROWS)
+        if (home / ROWS).exists()
+        else stand_in_rows(one_site(dcm, index), agreement.sites[site].rows, settings)
+        for index, (site, home) in enumerate(homes.items())
+    ]
+    seen, values, bootstrap = (
+        side_by_side([site[key].float() for site in sites]) for key in ("seen", "values", "weights")
+    )
+    rows = Rows(tuple(agreement.schema), values, bootstrap, torch.tensor([site["values"].shape[-1] for site in sites]))
+    by_conditional = {Conditional(each.column, each.inputs): each for each in proxies}
+    history = read_json(folder / "history.json")
+    for module in (dcm, *proxies):
+        module.eval()
+    return Trained(agreement, settings, tuple(homes), dcm, by_conditional, rows, seen, history, images)
+
+
+def _read_images(
+    wirings: Sequence[Mapping[str, Any]], variables: Variables, settings: Settings, homes: Iterable[Path]
+) -> TrainedImages:
+    """With their real pictures, and with networks that await their weights."""
+    if not wirings:
+        return TrainedImages()
+    real = [load_file(home / PICTURES) if (home / PICTURES).exists() else {} for home in homes]
+    return TrainedImages(
+        {each["column"]: ImageModel(Wiring(**each), variables, settings.images, 1).eval() for each in wirings},
+        {name: torch.cat([site[name] for site in real]) for name in real[0] if all(real)},
+    )
+
+
+def _structure(trained: Trained) -> dict[str, Any]:
+    """Spelt out rather than derived again from the graph, so that a later release may wire new models otherwise."""
+
+    def wiring(generators: Iterable[Generator]) -> list[dict[str, Any]]:
+        return [{"column": each.column, "inputs": each.inputs, "latents": each.scope} for each in generators]
+
+    components = [
+        {"parents": each.parents, "classes": each.classes, "generators": wiring(each.generators)}
+        for each in trained.dcm.components
+    ]
+    return {
+        "order": trained.dcm.order,
+        "components": components,
+        "proxies": wiring(trained.proxies.values()),
+        "images": [asdict(each.wiring) for each in trained.images.models.values()],
+    }
+
+
+def _untrained(structure: Mapping[str, Any], agreement: Agreement, settings: Settings) -> tuple[DCM, list[Generator]]:
+    variables = variables_for(agreement, settings)
+
+    def generators(wiring: Sequence[Mapping[str, Any]], classes: int) -> list[Generator]:
+        return [
+            Generator.untrained(
+                Conditional(each["column"], tuple(each["inputs"])),
+                variables,
+                tuple(each["latents"]),
+                classes,
+            )
+            for each in wiring
+        ]
+
+    components = [
+        Component(generators(each["generators"], each["classes"]), each["parents"], variables, each["classes"])
+        for each in structure["components"]
+    ]
+    return DCM(components, structure["order"]), generators(structure["proxies"], 1)
+
+
+def _modules(dcm: DCM, proxies: Iterable[Generator], images: Iterable[ImageModel]) -> nn.Module:
+    return nn.ModuleDict({"dcm": dcm, "proxies": nn.ModuleList(proxies), "images": nn.ModuleList(images)})
+
+
+def installed_version() -> str | None:
+    try:
+        return version("fedcm-lightning")
+    except PackageNotFoundError:  # a checkout that was never installed
+        return None
+
+
+def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    save_file({key: each.clone(memory_format=torch.contiguous_format) for key, each in tensors.items()}, path)
+
+
+def write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=1, ensure_ascii=False), encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))

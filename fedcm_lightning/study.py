@@ -1,0 +1,110 @@
+"""FeDCM (Rahman and Kocaoglu), from the sites' tables to a causal model at each site.
+
+This is the only statement of the sequence. It reaches the sites through a `Federation` alone, so a simulation and a
+deployment do the same, and neither brings two sites' rows together.
+"""
+
+import torch
+from torch import Tensor
+
+from fedcm_lightning import planning
+from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.checks import diagnose
+from fedcm_lightning.checks.holdout import held_out_loss
+from fedcm_lightning.data import SiteSummary
+from fedcm_lightning.discovery import discover
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.federation.callback import Aggregation
+from fedcm_lightning.federation.decisions import Agreed, Ended, Pooled, Sorted, Tuned
+from fedcm_lightning.federation.sums import Covariances, EncoderGains, HeldOutLosses, KindMoments, NoisyCounts, Summary
+from fedcm_lightning.graph import PartialGraph
+from fedcm_lightning.images.kinds import Moments, find_centres
+from fedcm_lightning.images.model import score_units
+from fedcm_lightning.images.wiring import wire
+from fedcm_lightning.privacy.counts import pool
+from fedcm_lightning.privacy.plan import Plan
+from fedcm_lightning.settings import Settings
+from fedcm_lightning.training.images import in_standard_errors, stage_name
+from fedcm_lightning.training.networks import tunes
+from fedcm_lightning.training.stages import Stages
+from fedcm_lightning.training.tuning import choose_strength
+
+
+class Study:
+    """Call `agree` and then `run`. Questions then go to the same federation: see `queries.effects`."""
+
+    def __init__(
+        self, federation: Federation, settings: Settings, graph: PartialGraph | None, say: planning.Say
+    ) -> None:
+        """Without a `graph`, it is discovered."""
+        self.federation, self.settings, self.graph, self.say = federation, settings, graph, say
+        self.notes: list[str] = []
+        self.scores: dict[str, float] = {}
+
+    def agree(self) -> Agreement:
+        """Section 4.1: a graph, a shared set that is a union of its c-components, and one schema for all sites."""
+        graph = self.graph or discover(self.settings, self._described(Covariances()))
+        summaries = {site: SiteSummary.from_dict(each) for site, each in self._described(Summary()).items()}
+        agreement, self.notes = planning.settle(self.settings, graph, summaries, self.say)
+        self.federation.announce(Agreed.on(agreement))
+        return agreement
+
+    def run(self, stages: Stages) -> None:
+        federation, agreement = self.federation, self.federation.agreement
+        for column in agreement.schema.images:
+            self._learn_image(column, stages)
+        if self.settings.private and (plan := Plan.of(agreement, self.settings)).tables:
+            federation.announce(Pooled(counts=pool(plan, federation.by_site(NoisyCounts()))))
+        if tunes(agreement, federation.settings):
+            self._tune(stages)
+
+        # Section 4.3: the proxies of equation 9, one for each column. Those of the shared set are averaged.
+        self._train("proxies", stages)
+
+        # Algorithm 2, at each site alone: its DCM learns from its own rows, and from the proxies' samples of each
+        # c-factor, against the observational and the interventional critics of equation 7.
+        federation.finish(stages, self.notes)
+
+        if not self.settings.private:  # no budget covers the checks, so each site then runs them for itself
+            self.notes += diagnose(federation, stages.history)
+        if self.settings.holdout:
+            self.scores |= held_out_loss(federation)
+
+    def _train(self, name: str, stages: Stages) -> None:
+        """Algorithm 1: in each round the sites take local steps, and the shared networks become their aggregate."""
+        stage = self.federation.stage(name)
+        rounds = stages.run(stage, [Aggregation(stage, self.settings)])
+        self.federation.announce(Ended(stage=name, rounds=rounds, plateau=stage.pair.schedule.plateau))
+
+    def _tune(self, stages: Stages) -> None:
+        """Not in the paper: how flexible each proxy may be, by its loss on held-out rows."""
+        self._train("tuning", stages)
+        sums, strengths = self.federation.total(HeldOutLosses()), {}
+        for index in {int(name.partition("/")[0]) for name in sums}:
+            rows = sums[f"{index}/rows"]
+            strengths[index] = choose_strength(sums[f"{index}/loss"] / rows[:, None], rows).tolist()
+        self.federation.announce(Tuned(strengths=dict(sorted(strengths.items()))))
+
+    def _learn_image(self, column: str, stages: Stages) -> None:
+        """An encoder sorts the pictures into kinds, which the proxies take for a discrete column."""
+        federation, agreement = self.federation, self.federation.agreement
+        wiring, taught = wire(agreement, federation.variables, column)
+        if taught:
+            self._train(stage_name(agreement, column, "encoder"), stages)
+
+        def moments(centres: Tensor) -> Moments:
+            sums = federation.total(KindMoments(column=column, centres=centres.tolist()))
+            return Moments(**{name: each.to(torch.float32) for name, each in sums.items()})
+
+        kinds = Sorted(column=column)
+        if wiring.common:
+            centres = find_centres(moments, len(score_units(wiring, federation.variables)), self.settings.images.kinds)
+            evidence = in_standard_errors(**federation.total(EncoderGains(column=column)))
+            kinds = Sorted(column=column, centres=centres.tolist(), evidence=float(evidence))
+        federation.announce(kinds)
+        for part in ("generator", "styles"):
+            self._train(stage_name(agreement, column, part), stages)
+
+    def _described(self, statistic: Summary | Covariances) -> dict:
+        released = self.federation.by_site(statistic)
+        return dict(zip(released.sites, released.described[statistic.name], strict=True))

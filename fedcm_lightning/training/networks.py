@@ -1,0 +1,112 @@
+"""A study's proxies through tuning and fitting, without any row. A coordinator has these, as each site does."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.models.pair import Pair
+from fedcm_lightning.models.proxies import Proxies, ProxyStack, Signature, group
+from fedcm_lightning.models.structure import Conditional, covariate_columns, proxy_conditionals
+from fedcm_lightning.models.variables import Variables, variables_of
+from fedcm_lightning.randomness import seeded
+from fedcm_lightning.settings import Settings
+from fedcm_lightning.training.optimizers import proxy_optimizer, proxy_schedule
+from fedcm_lightning.training.stages import Stage
+from fedcm_lightning.training.tuning import FOLDS, STRENGTHS, UNTUNED
+
+
+def variables_for(agreement: Agreement, settings: Settings) -> Variables:
+    return variables_of(agreement.schema, agreement.shares, settings.model)
+
+
+def conditionals_for(agreement: Agreement, variables: Variables) -> tuple[Conditional, ...]:
+    """The proxies of the study's graph, then those that only another orientation of its undirected edges needs."""
+    graphs = (agreement.graph, *agreement.orientations)
+    return tuple(dict.fromkeys(each for graph in graphs for each in proxy_conditionals(graph, variables)))
+
+
+def signatures(agreement: Agreement, variables: Variables) -> dict[Signature, list[Conditional]]:
+    unreplicated = () if agreement.partial.undirected_edges else covariate_columns(agreement.graph)
+    return group(conditionals_for(agreement, variables), variables, agreement.shared, unreplicated)
+
+
+def hidden_columns(agreement: Agreement, variables: Variables) -> list[str]:
+    """Those whose unseen values are drawn while training. A missing cell that no proxy reads says nothing."""
+    read = {name for each in conditionals_for(agreement, variables) for name in each.inputs}
+    return sorted((agreement.incomplete & read) | agreement.noise.keys())
+
+
+def tunes(agreement: Agreement, settings: Settings) -> bool:
+    replicated = any(each.replicated for each in signatures(agreement, variables_for(agreement, settings)))
+    return bool(settings.objective.likelihood and settings.federation.tuning_rounds and replicated)
+
+
+class ProxyNetworks:
+    """The proxies of `sites`, side by side."""
+
+    module = Proxies
+
+    def __init__(self, agreement: Agreement, settings: Settings, sites: Sequence[str], device: torch.device) -> None:
+        self.agreement, self.settings, self.sites, self.device = agreement, settings, list(sites), device
+        self.variables = variables_for(agreement, settings)
+        self.hidden, objective = hidden_columns(agreement, self.variables), settings.objective
+        if self.hidden and not objective.likelihood:
+            raise ConfigError(
+                f'Learning from the missing or noisy cells of "{self.hidden[0]}" takes a likelihood, which '
+                f"objective={objective.name} lacks. Use objective=hybrid or objective=likelihood."
+            )
+        with seeded(settings.seed, "proxies"):
+            stacks = [
+                ProxyStack(signature, members, self.variables, self._rows_behind(members))
+                for signature, members in signatures(agreement, self.variables).items()
+            ]
+            for stack in stacks:
+                stack.set_strength(torch.tensor(UNTUNED))
+                if not objective.likelihood:
+                    stack.add_critic(objective, settings.critics.hidden)
+        self.proxies = self.module(stacks).to(device)
+        self.proxies.objective, self.proxies.optimizer = objective, proxy_optimizer(settings.optimizer)
+        self.replicated = [stack for stack in stacks if stack.signature.replicated]
+        federation = settings.federation
+        rounds = {"tuning": federation.tuning_rounds, "proxies": federation.rounds}
+        self._schedules = {name: proxy_schedule(settings, each) for name, each in rounds.items()}
+
+    def stage(self, name: str) -> Stage:
+        """In "tuning", each copy is one strength of decay without one fold of the rows; in "proxies", one bootstrap."""
+        tuning, settings = name == "tuning", self.settings
+        strengths = torch.tensor(STRENGTHS, device=self.device).repeat_interleave(FOLDS)
+        for stack in self.replicated:
+            stack.replicate(len(strengths) if tuning else 1 + settings.intervals.replicas)
+            stack.share_of_rows = 1 - 1 / FOLDS if tuning else 1.0
+            if tuning:
+                stack.set_strength(strengths[:, None, None])
+        for stack in self.proxies.stacks:
+            if not stack.signature.replicated:  # it waits for the next stage, unless hidden cells are drawn from it
+                stack.requires_grad_(not tuning or bool(self.hidden))
+        self.proxies.schedule = self._schedules[name]
+        shared: dict[Pair, Tensor] = {stack: self.site_rows(stack) for stack in self.proxies.shared_stacks}
+        # The loss is no measure of fit against critics, nor while hidden cells are redrawn, and privacy hides it.
+        stops = not (tuning or self.hidden or settings.private) and settings.objective.likelihood
+        return Stage(name, self.proxies, shared=shared, stopping=settings.stopping if stops else None, validates=tuning)
+
+    def keep(self, strengths: Mapping[int, Tensor]) -> None:
+        """End the tuning of these stacks, by their number, with each conditional's choice, `(conditionals, sites)`."""
+        for index, strength in strengths.items():
+            stack = self.proxies.stacks[index]
+            stack.keep(strength.to(self.device).expand(-1, stack.sites).flatten() * FOLDS)
+
+    def site_rows(self, stack: ProxyStack) -> Tensor:
+        """The rows that weigh the study's sites in a shared stack's average, `(conditionals, sites)`."""
+        rows = [[*self.agreement.contributions(each.column, each.inputs).values()] for each in stack.conditionals]
+        return torch.tensor(rows, dtype=torch.float32, device=self.device)
+
+    def _rows_behind(self, conditionals: Sequence[Conditional]) -> Tensor:
+        def behind(each: Conditional) -> list[int]:
+            if each.column in self.agreement.shared:
+                return [sum(self.agreement.contributions(each.column, each.inputs).values())] * len(self.sites)
+            return [self.agreement.sites[site].rows for site in self.sites]
+
+        return torch.tensor([*map(behind, conditionals)])

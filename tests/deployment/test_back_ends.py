@@ -1,0 +1,153 @@
+"""A deployment gets what a simulation does."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from fedcm_lightning import pipeline
+from fedcm_lightning.errors import PolicyError, QueryError
+
+pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
+
+GRAPH = "W -> T -> Y\nW -> Y\nW -> A\nG -> Y"
+ASKED = ["query.treatment=T", "query.outcome=Y"]
+LONGER = ["federation.tuning_rounds=6", "federation.rounds=20", "federation.local_steps=5"]
+
+
+def table(rows, seed, effect=1.0):
+    """The graph lacks Y -> A, and only rows with a middling W are ever treated."""
+    random = np.random.default_rng(seed)
+    w, g = random.normal(size=rows), random.integers(2, size=rows)
+    t = (random.random(rows) < 0.6) & (w < 0.3)
+    y = effect * t + w + g + random.normal(size=rows)
+    return pd.DataFrame({"W": w, "G": g, "T": t * 1, "Y": y, "A": y + random.normal(size=rows)})
+
+
+TABLES = {"north": table(700, 0), "south": table(500, 1, effect=3.0), "west": table(600, 2)}
+
+
+def simulate(sites, graph, *overrides):
+    return pipeline.train(pipeline.prepare(sites.config(graph, *overrides), sites.tables))
+
+
+def numbers(effect):
+    return [number for each in (effect, *effect.sites.values()) for number in (each.estimate, *each.interval)]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["holdout=0.2"],
+        ["federation.share=[Y]", "federation.algorithm=fedopt", "query.given={G:1}"],
+        ["federation.rounds=80", "stopping.patience=3", "stopping.tolerance=0.05", "federation.local_steps=2"],
+    ],
+    ids=["holdout", "subgroup", "early stop"],
+)
+def test_both_back_ends_give_the_same_warnings_scores_and_answers(consortium, overrides):
+    sites, overrides = consortium(TABLES, smallest_count=1, answers=True), [*LONGER, *ASKED, *overrides]
+    result = sites.launch(GRAPH, *overrides)
+    run, effect, scores = simulate(sites, GRAPH, *overrides)
+    assert sites.effect.warnings == effect.warnings
+    assert all(
+        any(words in each for each in effect.warnings) for words in ('differs at "south"', "contradict", "overlap")
+    )
+    assert numbers(sites.effect) == pytest.approx(numbers(effect), abs=0.01)
+    assert json.loads((sites.study / "effect.json").read_text())["estimate"] == sites.effect.estimate
+    assert result["scores"] == pytest.approx(scores, abs=0.01) and ("holdout=0.2" in overrides) == bool(scores)
+    rounds = [record for record in run._history if record["stage"] in ("tuning", "proxies")]
+    assert len(result["rounds"]) == len(rounds) < 60
+    assert set(run.warnings) <= set(sites.run("north").warnings)
+
+
+def test_a_finished_study_answers_more_without_training_and_only_from_willing_sites(consortium):
+    sites = consortium(TABLES)
+    sites.launch(GRAPH, *ASKED, "report=true")
+    assert not (sites.study / "effect.json").exists() and "answers: true" in sites.warnings[-1]
+    with pytest.raises(QueryError, match="answers: true"):
+        sites.finished().effect("T", "Y")
+    assert not {"plug_in", "rows_near"} & {each["kind"] for each in sites.sent("north")}
+
+    for site in ("north", "west"):
+        sites.set_policy(site, answers=True)
+        sites.restart(site)
+    effect = sites.finished().effect("G", "Y")
+    assert list(effect.sites) == ["north", "west"] and 'leaves out the people of "south"' in effect.warnings[0]
+    assert any(each["sums"] for each in sites.sent("north")[-2:])
+
+    sites.launch(GRAPH, *ASKED, "report=true")
+    sites.launch(GRAPH, "query.treatment=G", "query.outcome=Y", "report=true")
+    assert sum(each["kind"] == "round" for each in sites.sent("north")) == len(sites.result["rounds"])
+    first, second = (json.loads((sites.study / name).read_text()) for name in ("effect_1.json", "effect.json"))
+    assert "of T" in first["query"] and second["estimate"] == pytest.approx(effect.estimate)
+    assert sites.effect.summary in (sites.study / "report.html").read_text()
+
+
+def test_a_subgroup_under_the_smallest_count_adds_nothing(consortium):
+    few = TABLES["south"].assign(G=np.arange(500) < 7).astype({"G": int})
+    sites = consortium({"north": TABLES["north"], "south": few}, answers=True)
+    sites.launch(GRAPH)
+    assert sites.finished().effect("T", "Y", given={"G": 1}).sites["south"].estimate is not None
+    sites.set_policy("south", answers=True, smallest_count=8)
+    before = len(sites.sent("south"))
+    assert sites.finished().effect("T", "Y", given={"G": 1}).sites["south"].estimate is None
+    sums = [
+        each for line in sites.sent("south")[before:] if line["kind"] != "rows_near" for each in line["sums"].items()
+    ]
+    assert sums and not any(np.any(value) for name, value in sums if name != "treated")
+
+
+def test_a_site_that_sends_no_checks_runs_its_own(consortium):
+    sites = consortium({"north": TABLES["north"]}, checks=False)
+    sites.launch(GRAPH, *LONGER)
+    assert {each["kind"] for each in sites.sent("north")} == {
+        "offer",
+        "summary",
+        "round",
+        "held_out",
+        "finish",
+        "consent",
+        "close",
+    }
+    assert not any(each["content"].get("losses") for each in sites.sent("north"))
+    assert not sites.warnings and any("contradict" in each for each in sites.run("north").warnings)
+
+
+def test_a_class_is_imported_at_a_site_only_if_its_policy_allows_it(consortium, tmp_path, monkeypatch):
+    (tmp_path / "theirs.py").write_text(
+        "import torch\nopen('imported', 'w')\nclass Net(torch.nn.Linear):\n    def __init__(self, inputs, "
+        "outputs):\n        super().__init__(inputs, outputs)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    sites, own = (
+        consortium({"north": TABLES["north"], "west": TABLES["west"]}, answers=True),
+        "+model.networks.Y._target_=theirs.Net",
+    )
+    with pytest.raises(PolicyError, match=r"name the class .theirs.Net. \(`allow`\)"):
+        sites.launch(GRAPH, own)
+    assert not (tmp_path / "imported").exists()
+    for site in sites.tables:
+        sites.set_policy(site, answers=True, allow=["theirs.Net"])
+    sites.launch(GRAPH, own, *LONGER, *ASKED)
+    assert sites.effect.estimate == pytest.approx(1, abs=0.25)
+
+
+def test_pictures_stay_at_their_sites_and_give_the_effect_through_them(consortium, tmp_path):
+    random, tables = np.random.default_rng(0), {}
+    for site in ("north", "south"):
+        x = random.integers(2, size=500)
+        bright = random.random(500) < 0.2 + 0.6 * x
+        paths = [tmp_path / f"{site}{row}.png" for row in range(500)]
+        for path, each in zip(paths, bright, strict=True):
+            Image.fromarray(random.normal(60 + 120 * each, 20, (8, 8)).clip(0, 255).astype(np.uint8)).save(path)
+        tables[site] = pd.DataFrame({"X": x, "I": paths, "Y": random.random(500) < 0.1 + 0.8 * bright})
+    small = ["images.kinds=3", "images.styles.hidden=[8]", "images.styles.width=2", "images.local_steps=5"]
+    rounds = ["images.encoder.rounds=8", "images.generator.rounds=4", "images.styles.rounds=2", *LONGER]
+    sites = consortium(tables, answers=True)
+    sites.launch("X -> I -> Y", "dataset.types={I:image}", *small, *rounds, "query.treatment=X", "query.outcome=Y")
+    assert sites.effect.estimate == pytest.approx(0.48, abs=0.07)
+    assert sites.run("south").sample(2)["I"][0].shape == (8, 8)
+    north, south = (sites.run(site)._trained.images.models["I"].centres for site in tables)
+    assert north.equal(south)
