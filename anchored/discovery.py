@@ -12,7 +12,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from anchored.confounders import equivalence_class
-from anchored.doubts import about_estimate, about_noise
+from anchored.diagnostics import about_estimate, about_noise
 from anchored.errors import DiscoveryError, DiscoveryWarning, listed
 from anchored.frugal import most_frugal
 from anchored.knowledge import Groups, knowledge_of

@@ -16,7 +16,7 @@ _RIDGE = 1e-9  # gives a parameter that the data don't determine a huge variance
 _MOST_STEPS = 40
 _MOST_DAMPING = 100.0
 _CONVERGED = 0.02  # in units of deviance
-_LEAST_VARIANCE = 1e-4  # as a share of the ceiling
+_LEAST_VARIANCE = 1e-4  # as a share of eta's bound
 
 Factors = tuple[np.ndarray, np.ndarray]  # for each parameter, which columns u and v are
 
@@ -55,7 +55,7 @@ class Model:
         """The score statistic of adding each absent edge, [cause, effect]; zero for all but the `most` promising."""
         causes, effects = np.nonzero(absent)
         u, v = effects, causes + self.problem.width
-        gradient, own = self._pull[u, v], self._gram[u, u] * self._gram[v, v] + self._gram[u, v] ** 2
+        gradient, own = self._derivatives[u, v], self._gram[u, u] * self._gram[v, v] + self._gram[u, v] ** 2
         best = np.argsort(-(gradient**2) / own, kind="stable")[:most]
         cross = self._cross_information((u[best], v[best]))
         explained = self.problem.rows * ((cross @ self.uncertainty) * cross).sum(axis=1)
@@ -126,7 +126,7 @@ class Model:
     @cached_property
     def _floor(self) -> np.ndarray:
         u, v = self._factors
-        return np.append(np.where(u == v, _LEAST_VARIANCE * self.problem.ceiling, -np.inf), 0)
+        return np.append(np.where(u == v, _LEAST_VARIANCE * self.problem.eta_bound, -np.inf), 0)
 
     @property
     def _movable(self) -> np.ndarray:
@@ -154,14 +154,14 @@ class Model:
         return self._columns.T @ self._weighted
 
     @cached_property
-    def _pull(self) -> np.ndarray:
+    def _derivatives(self) -> np.ndarray:
         """[u, v]: the derivative of one row's log-likelihood along uv' + vu'."""
         return self._weighted.T @ (self.problem.moments.sampled - self._covariance) @ self._weighted
 
     @cached_property
     def _gradient(self) -> np.ndarray:
         along_eta = ((self._precision @ (self.problem.moments.sampled - self._covariance)) * self._precision).sum() / 2
-        return np.append(self._pull[self._factors], along_eta)
+        return np.append(self._derivatives[self._factors], along_eta)
 
     def _cross_information(self, factors: Factors) -> np.ndarray:
         """One row's information between these parameters and the model's own."""

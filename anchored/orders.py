@@ -23,13 +23,13 @@ def first_order(problem: Problem) -> list[int]:
 
 
 def search_orders(
-    problem: Problem, eta: float, order: list[int], caution: float = 1, thorough: bool = False
+    problem: Problem, eta: float, order: list[int], penalty_factor: float = 1, thorough: bool = False
 ) -> tuple[list[int], np.ndarray]:
     """The best order reached by moving one node at a time, and its DAG.
 
-    `caution` multiplies the penalty. A `thorough` search goes on to reverse each edge in turn and descend from there.
+    `penalty_factor` multiplies the penalty. A `thorough` search goes on to reverse each edge in turn and descend from there.
     """
-    search = _Search(ParentChooser(problem, eta, caution), problem.knowledge.before.tolist(), order)
+    search = _Search(ParentChooser(problem, eta, penalty_factor), problem.knowledge.before.tolist(), order)
     while search.descend(search.order) or (thorough and search.escape()):
         pass
     dag = np.zeros((problem.width, problem.width), dtype=bool)

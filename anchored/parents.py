@@ -9,7 +9,7 @@ import numpy as np
 from anchored.problem import Problem
 
 _MOST_EDGES = 4000  # bounds the information matrix of a fit
-_MOST_WIDENING = 8
+_MOST_INFLATION = 8
 
 
 class Family(NamedTuple):
@@ -45,12 +45,12 @@ def members(mask: int) -> list[int]:
 class ParentChooser:
     """Minimises n ln(residual variance) + penalty * parents on the covariance of X at one error variance."""
 
-    def __init__(self, problem: Problem, eta: float, caution: float) -> None:
+    def __init__(self, problem: Problem, eta: float, penalty_factor: float) -> None:
         latent = problem.latent(eta)
         scale = np.sqrt(np.diag(latent))
         self._correlation = latent / np.outer(scale, scale)
         self._rows, self._most_parents = problem.rows, most_parents(problem)
-        self._penalty = caution * problem.penalty * _widening(problem)
+        self._penalty = penalty_factor * problem.penalty * _inflation(problem)
         self._worthwhile = -expm1(
             -self._penalty / problem.rows
         )  # the squared partial correlation that pays for an edge
@@ -97,7 +97,7 @@ class ParentChooser:
         return regression
 
 
-def _widening(problem: Problem) -> float:
+def _inflation(problem: Problem) -> float:
     """About how many times larger the known noise makes a squared partial correlation that is truly zero."""
     log_ratio = np.linalg.slogdet(problem.moments.sampled)[1] - np.linalg.slogdet(problem.moments.covariance)[1]
-    return min(float(np.exp(2 * log_ratio / problem.width)), _MOST_WIDENING)
+    return min(float(np.exp(2 * log_ratio / problem.width)), _MOST_INFLATION)

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from anchored.completion import with_lost_information
 from anchored.errors import DiscoveryError, listed
+from anchored.imputation import with_lost_information
 from anchored.matrices import collinear
 from anchored.noise import Dropout, Moments, MomentTransform
 from anchored.summary import Summary, moments_of, summarize

@@ -37,17 +37,17 @@ class Problem:
         return 2 * float(np.log(self.rows))
 
     @cached_property
-    def ceiling(self) -> float:
+    def eta_bound(self) -> float:
         """The smallest eigenvalue, which bounds eta. Taken through the inverse, it survives widely differing scales."""
         return float(1 / np.linalg.eigvalsh(np.linalg.inv(self.moments.covariance))[-1])
 
     def grid(self, points: int) -> list[float]:
-        """The values of eta to try, from zero up to but not including the ceiling."""
-        return [self.ceiling * step / points for step in range(points if self.estimates_eta else 1)]
+        """The values of eta to try, from zero up to but not including its bound."""
+        return [self.eta_bound * step / points for step in range(points if self.estimates_eta else 1)]
 
     def latent(self, eta: float) -> np.ndarray:
-        """The covariance of X. A fitted eta may pass the sample's ceiling, and is then held just below it."""
-        return self.moments.covariance - min(eta, 0.99 * self.ceiling) * np.eye(self.width)
+        """The covariance of X. A fitted eta may pass the sample's bound, and is then held just below it."""
+        return self.moments.covariance - min(eta, 0.99 * self.eta_bound) * np.eye(self.width)
 
     def critical(self, given: int) -> float:
         """The squared partial correlation above which Fisher's z rejects independence given this many columns."""
@@ -65,5 +65,5 @@ class Estimate(NamedTuple):
     eta: float
     eta_range: tuple[float, float]  # the values that fit about as well
     grid: list[GridPoint]
-    doubts: tuple[str, ...]
+    warnings: tuple[str, ...]
     rivals: tuple[np.ndarray, ...] = ()  # DAGs that fit about as well

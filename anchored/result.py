@@ -59,7 +59,8 @@ class Result:
         """The graph, beside the edge count and the score along the grid."""
         from anchored.plot import figure_of  # matplotlib is slow to import
 
-        return figure_of(self)
+        edges = {"->": self.directed, "--": self.undirected, "<->": self.confounded}
+        return figure_of(self.cpdag, edges, self.grid, self.error_variance)
 
 
 def _written(node: Hashable) -> str:

@@ -8,13 +8,13 @@ from anchored.confounders import without_confounded_edges
 from anchored.model import Model, least_eta, regressed
 from anchored.orders import first_order, search_orders
 from anchored.parents import most_parents
-from anchored.polish import polished
 from anchored.problem import Estimate, GridPoint, Problem, Progress
+from anchored.refinement import refined
 
 _GRID_POINTS = 10
-_CAUTIONS = (4, 2, 1)
+_PENALTY_FACTORS = (4, 2, 1)
 _TIE = 1.1  # in edge penalties
-_HIGHEST_SEARCH = 0.95  # as a share of the ceiling, where the covariance turns singular
+_HIGHEST_SEARCH = 0.95  # as a share of eta's bound, where the covariance turns singular
 _TOO_DENSE = "Some columns have as many parents as the search permits, so edges may be missing. Use fewer columns."
 
 
@@ -25,13 +25,13 @@ def score(problem: Problem, progress: Progress) -> Estimate:
     beat the grid's graph by more than one edge is worth; otherwise it is only reported as a rival.
     """
     grid, order, start = _along_grid(problem, progress)
-    best, tie = polished(start), _TIE * problem.penalty
+    best, tie = refined(start), _TIE * problem.penalty
     lead = tie if len(grid) > 1 else 0  # A single quick search deserves no benefit of the doubt.
     seen = [(best.dag, best.score)]
-    for caution in progress(_CAUTIONS, "Refining"):
-        eta = min(best.eta, _HIGHEST_SEARCH * problem.ceiling)
-        order, dag = search_orders(problem, eta, order, caution, thorough=True)
-        model = polished(_fit(problem, dag, eta))
+    for penalty_factor in progress(_PENALTY_FACTORS, "Refining"):
+        eta = min(best.eta, _HIGHEST_SEARCH * problem.eta_bound)
+        order, dag = search_orders(problem, eta, order, penalty_factor, thorough=True)
+        model = refined(_fit(problem, dag, eta))
         seen.append((model.dag, model.score))
         if model.score < best.score - lead:
             best = model
@@ -42,7 +42,7 @@ def score(problem: Problem, progress: Progress) -> Estimate:
         eta=least_eta(best),
         eta_range=(best.eta - margin, best.eta + margin),
         grid=grid,
-        doubts=(_TOO_DENSE,) if crowded else (),
+        warnings=(_TOO_DENSE,) if crowded else (),
         rivals=tuple(dag for dag, value in seen if value < best.score + tie / 2),
     )
 

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from anchored.completion import can_complete, complete
 from anchored.errors import DiscoveryError, listed
+from anchored.imputation import can_impute, em_moments
 from anchored.noise import Dropout, Moments, MomentTransform
 
 _MOST_COLUMNS = 500
@@ -43,8 +43,8 @@ def summarize(table: pd.DataFrame, noise: MomentTransform | None = None, *, site
     table = table.iloc[:, np.argsort([str(name) for name in table.columns])]
     columns, values = table.columns.tolist(), _numbers(table, site)
     keep = noise.rates(columns) if isinstance(noise, Dropout) else np.ones(len(columns))
-    completed = bool(keep.min() < 1) and can_complete(values, keep, columns, site)
-    mean, covariance = complete(values, keep) if completed else _mean_and_covariance(values)
+    completed = bool(keep.min() < 1) and can_impute(values, keep, columns, site)
+    mean, covariance = em_moments(values, keep) if completed else _mean_and_covariance(values)
     return Summary(
         columns=columns,
         count=len(values),

@@ -80,7 +80,7 @@ def test_numbers_in_other_dtypes_give_the_same_summary(table):
     ],
 )
 @pytest.mark.parametrize("method", ["score", "frugal_pc"])
-def test_doubts_are_raised_and_kept_in_the_result(table, method, change, message):
+def test_warnings_are_raised_and_kept_in_the_result(table, method, change, message):
     with pytest.warns(anchored.DiscoveryWarning) as raised:
         result = anchored.discover(change(table), method)
     assert tuple(str(each.message) for each in raised) == result.warnings

@@ -37,7 +37,7 @@ def about_estimate(problem: Problem, estimate: Estimate) -> Iterator[str]:
     if problem.estimates_eta:
         yield from _about_scales(problem.moments)
         yield from _about_eta(problem, estimate)
-    yield from estimate.doubts
+    yield from estimate.warnings
     yield from _about_rivals(problem, estimate)
     yield from _about_confounders(problem, estimate)
 
@@ -56,15 +56,15 @@ def _about_scales(moments: Moments) -> Iterator[str]:
 
 def _about_eta(problem: Problem, estimate: Estimate) -> Iterator[str]:
     """Whether the data pin the error variance down."""
-    low, high = np.clip(estimate.eta_range, 0, max(problem.ceiling, estimate.eta))
-    if high - low > _WIDEST_RANGE * problem.ceiling:
+    low, high = np.clip(estimate.eta_range, 0, max(problem.eta_bound, estimate.eta))
+    if high - low > _WIDEST_RANGE * problem.eta_bound:
         yield f"{_POOR}values from {low:.3g} to {high:.3g} fit about equally well.{_REMEDY}"
     elif estimate.eta > 0 and estimate.grid[0].edges - estimate.dag.sum() <= 1:
         yield (
             f"{_POOR}{estimate.eta:.3g} saves at most one edge, which a wrong value often can. The graph with that "
             f"edge and no measurement error may be the true one.{_REMEDY}"
         )
-    elif estimate.eta > 0.95 * problem.ceiling:
+    elif estimate.eta > 0.95 * problem.eta_bound:
         yield f"{_POOR}{estimate.eta:.3g} lies at the upper end of what the data allow.{_REMEDY}"
 
 

@@ -13,7 +13,7 @@ _TRIED = 3  # additions that are fitted before giving up
 _GAIN = 0.5  # A smaller one may be no more than a fit's tolerance.
 
 
-def polished(model: Model) -> Model:
+def refined(model: Model) -> Model:
     """Delete edges by Wald test and add them by score test, until neither helps."""
     while True:
         fits = (start.fitted() for start in _neighbours(model))

@@ -20,7 +20,7 @@ _MOST_STEPS = 300
 _TOLERANCE = 0.02  # in standard errors of a correlation
 
 
-def can_complete(values: np.ndarray, keep: np.ndarray, columns: Sequence[Hashable], site: str) -> bool:
+def can_impute(values: np.ndarray, keep: np.ndarray, columns: Sequence[Hashable], site: str) -> bool:
     """Whether dropout explains all the zeros, and enough cells are left to fill them in."""
     rows, width = values.shape
     surplus = np.where(keep < 1, (values != 0).mean(axis=0) - keep, 0)
@@ -36,7 +36,7 @@ def can_complete(values: np.ndarray, keep: np.ndarray, columns: Sequence[Hashabl
     return bool(np.ma.ptp(kept, axis=0).filled(0).all()) and not collinear(values.T @ values).any()
 
 
-def complete(values: np.ndarray, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def em_moments(values: np.ndarray, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The maximum-likelihood mean and covariance of the values before dropout."""
     dropped = (values == 0) & (keep < 1)
     kept = np.ma.masked_array(values, dropped)
