@@ -27,7 +27,7 @@ def search_orders(
 ) -> tuple[list[int], np.ndarray]:
     """The best order reached by moving one node at a time, and its DAG.
 
-    `penalty_factor` multiplies the penalty. A `thorough` search goes on to reverse each edge in turn and descend from there.
+    `penalty_factor` multiplies the penalty. A `thorough` search also reverses each edge and descends from there.
     """
     search = _Search(ParentChooser(problem, eta, penalty_factor), problem.knowledge.before.tolist(), order)
     while search.descend(search.order) or (thorough and search.escape()):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from copy import copy
 from itertools import pairwise
 
+from anchored.equivalence import extension_ranks
 from fedcm_lightning.graph.admg import ADMG
 from fedcm_lightning.graph.sketch import Edge
 
@@ -86,20 +87,11 @@ class Extensions:
         return False
 
     def _find_order(self, fixed: frozenset[Edge]) -> dict[str, int] | None:
-        """The rank of each node in one extension, found by taking off possible sinks (Dor and Tarsi)."""
+        """The rank of each node in one extension; None if there is none."""
         children = {node: set(self._known.children(node)) for node in self._neighbours}
         for a, b in fixed:
             children[a].add(b)
-        left, rank = set(children), {}
-        pending = dict.fromkeys(children)
-        while pending:
-            node, _ = pending.popitem()
-            if not children[node].isdisjoint(left):
-                continue
-            neighbours = self._neighbours[node] & left
-            parents = neighbours.union(self._known.parents(node))
-            if not self.equivalent or all(parents <= self._adjacent[other] for other in neighbours):
-                left.remove(node)
-                rank[node] = len(left)
-                pending.update(dict.fromkeys(sorted(parents)))
-        return None if left else rank
+        parents = {node: set(self._known.parents(node)) for node in children}
+        adjacent = self._adjacent if self.equivalent else dict.fromkeys(children, set(children))
+        rank, consistent = extension_ranks(children, parents, self._neighbours, adjacent)
+        return rank if consistent else None
