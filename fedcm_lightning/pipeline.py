@@ -16,20 +16,13 @@ from fedcm_lightning.discovery import advice_in, as_comment
 from fedcm_lightning.errors import ConfigError, FedcmWarning
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.graph import as_partial_graph
 from fedcm_lightning.planning import Say, checked_graph
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.recording import digest, record
 from fedcm_lightning.run import Run
 from fedcm_lightning.settings import Config, Settings
-from fedcm_lightning.sources import (
-    Frames,
-    GraphSource,
-    Source,
-    configured_graph,
-    known_types,
-    read_graph_source,
-    read_source,
-)
+from fedcm_lightning.sources import Frames, Source, configured_graph, known_types, read_source
 from fedcm_lightning.study import Study
 from fedcm_lightning.sweeps import truth
 from fedcm_lightning.threads import one_thread
@@ -53,7 +46,7 @@ class Prepared:
 
 def fit(
     data: Frames | str | Path,
-    graph: GraphSource,
+    graph: object,
     share: str | Sequence[str] | None = None,
     seed: int | None = None,
     overrides: Sequence[str] = (),
@@ -62,7 +55,7 @@ def fit(
 
     Args:
         data: A DataFrame for each site, by name or in a list; one DataFrame; or the path of a folder or table.
-        graph: Edge text, dagitty, DOT or GML; the path of such a file; or "discovered".
+        graph: Edge text, dagitty, DOT or GML; the path of such a file; a graph object; or "discovered".
         share: The variables whose mechanisms the sites share: a list, "all" (the default) or [].
         seed: The same seed gives the same run on a CPU.
         overrides: Settings as on the command line, such as `["objective=wgan", "dataset.sites=5"]`.
@@ -71,7 +64,7 @@ def fit(
         The trained run, which answers questions.
     """
     discovered = isinstance(graph, str) and graph == "discovered"
-    stated = None if discovered else read_graph_source(graph)
+    stated = None if discovered else as_partial_graph(graph)
     overrides = [overrides] if isinstance(overrides, str) else overrides
     config = compose_config(["dataset=csv", *["graph=discovered"] * discovered, *overrides])
     if stated is not None:

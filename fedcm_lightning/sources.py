@@ -12,10 +12,8 @@ from fedcm_lightning.data.drawn import scan_example, with_scans
 from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM, front_door_example
 from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.graph import ADMG, PartialGraph, read_partial_graph
-from fedcm_lightning.graph.formats import names_a_file
 from fedcm_lightning.settings import Config, Dataset, Inputs
 
-GraphSource = str | Path | ADMG | PartialGraph
 Frames: TypeAlias = Mapping[str, pd.DataFrame] | Sequence[pd.DataFrame] | pd.DataFrame
 Truth = Callable[[str, str, tuple[Any, Any]], float | None]
 
@@ -26,18 +24,6 @@ class Source:
 
     tables: dict[str, pd.DataFrame]
     truth: Truth | None = None
-
-
-def read_graph_source(source: GraphSource) -> PartialGraph:
-    if isinstance(source, PartialGraph):
-        return source
-    if isinstance(source, ADMG):
-        return PartialGraph(source)
-    if not isinstance(source, str | Path):
-        raise ConfigError(f"Give the graph as edge text or as a file's path, not as {type(source).__name__}.")
-    return (
-        read_partial_graph(source) if isinstance(source, Path) or names_a_file(source) else PartialGraph.parse(source)
-    )
 
 
 def configured_graph(settings: Inputs) -> PartialGraph | None:

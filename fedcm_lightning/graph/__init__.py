@@ -2,7 +2,7 @@
 
 from fedcm_lightning.graph.admg import ADMG, as_graph, read_graph
 from fedcm_lightning.graph.identification import Identification, identify
-from fedcm_lightning.graph.partial import Orientation, PartialGraph, read_partial_graph
+from fedcm_lightning.graph.partial import Orientation, PartialGraph, as_partial_graph, read_partial_graph
 from fedcm_lightning.graph.sharing import agree_on_share, shared_set
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "PartialGraph",
     "agree_on_share",
     "as_graph",
+    "as_partial_graph",
     "identify",
     "read_graph",
     "read_partial_graph",

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import networkx as nx
 
 from fedcm_lightning.errors import GraphError, closest
 from fedcm_lightning.graph.edge_text import write_edge_text
-from fedcm_lightning.graph.formats import names_a_file, parse_sketch, read_file
+from fedcm_lightning.graph.formats import parse_sketch, read_file, read_source
 from fedcm_lightning.graph.sketch import MAX_EDGES, Edge, Sketch, sorted_pair, topological_order
 
-Names = str | Iterable[str]
+Names = str | int | Iterable[str | int]
 
 
 class ADMG:
@@ -196,16 +197,16 @@ def read_graph(path: str | Path) -> ADMG:
     return read_file(path, ADMG.from_sketch)
 
 
-def as_graph(source: str | Path | ADMG) -> ADMG:
-    """The graph that a user gave as an object, as a file or as text."""
-    if isinstance(source, ADMG):
-        return source
-    return read_graph(source) if isinstance(source, Path) or names_a_file(source) else ADMG.parse(source)
+def as_graph(source: Any) -> ADMG:
+    """The graph that a user gave in any form that `as_partial_graph` takes. Every edge needs a direction."""
+    return source if isinstance(source, ADMG) else read_source(source, ADMG.from_sketch)
 
 
 def as_names(names: Names) -> tuple[str, ...]:
-    """One name or several, without repeats."""
-    return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
+    """One name or several, as text and without repeats."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        return (str(names),)
+    return tuple(dict.fromkeys(map(str, names)))
 
 
 def _closure(

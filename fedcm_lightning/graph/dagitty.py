@@ -10,7 +10,7 @@ from fedcm_lightning.graph.sketch import Sketch
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _TOKEN = re.compile(
     rf"""(?P<skip>[\s;,]+|(?:\#|//)[^\n]*)
-    |(?P<name>{_QUOTED}|-?[\w.][\w.\u0300-\u036f]*)
+    |(?P<name>{_QUOTED}|(?:[+-]?[\d.]+[eE][+-]|\+)[\d.]+|-?[\w.][\w.\u0300-\u036f]*)
     |(?P<arrow><->|->|<-|--)
     |(?P<mark>[][{{}}=])
     |(?P<stray>.)""",
@@ -115,7 +115,7 @@ class _Parser:
             raise GraphError("The code ends too early. Close every bracket and brace.")
         self._position = token.start()
         text = token.group()
-        is_glued = text.startswith("-") and self._text[self._position - 1].isalnum()  # a hyphen inside a name
+        is_glued = text.startswith(("-", "+")) and self._text[self._position - 1].isalnum()  # a hyphen inside a name
         if not self._at(kind) or (kind == "name" and is_glued):
             raise GraphError(
                 f"{text!r} is unexpected here. Edges are ->, <-, <-> and --; a name with spaces or hyphens goes in "

@@ -1,7 +1,8 @@
 """DOT and GML, where an edge's meaning lies in the arrowheads that it is drawn with."""
 
+import html
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from itertools import accumulate, product
 from typing import Any
 
@@ -18,39 +19,60 @@ MAX_DOT_CHARACTERS = 100_000
 MAX_DOT_DEPTH = 4
 
 _DOT_STRING = r'"(?:[^"\\]|\\.)*+"?'
-_DOT_TEXT = re.compile(rf"{_DOT_STRING}|(?://|#)[^\n]*|/\*.*?(?:\*/|$)", re.DOTALL)
-_DOT_NODE = re.compile(rf"{_DOT_STRING}|[^:]*", re.DOTALL)  # what comes before a port
+_DOT_HTML = r"<(?!-)(?:[^<>]|<[^<>]*+>)*+>"
+_DOT_TEXT = re.compile(rf"{_DOT_STRING}|{_DOT_HTML}|(?://|#)[^\n]*|/\*.*?(?:\*/|$)", re.DOTALL)
+_DOT_NODE = re.compile(rf"{_DOT_STRING}|{_DOT_HTML}|[^:]*", re.DOTALL)  # what comes before a port
 _ARROWS = {(False, True): "->", (True, False): "<-", (True, True): "<->", (False, False): "--"}
 
 
-class _Drawing:
+class Drawing:
     """Nodes and edges by identifier, with their attributes."""
 
-    def __init__(self, directed: bool) -> None:
-        self.directed = directed
-        self.nodes: dict[str, Attributes] = {}
-        self.edges: list[tuple[str, str, Attributes]] = []
+    def __init__(self, directed: bool, strict: bool = False) -> None:
+        self.directed, self.strict = directed, strict
+        self.nodes: dict[Hashable, Attributes] = {}
+        self.edges: list[tuple[Hashable, Hashable, Attributes]] = []
+        self._drawn: dict[Hashable, Attributes] = {}
 
-    def sketch(self, names: Mapping[str, str]) -> Sketch:
+    def draw(self, a: str, b: str, defaults: Attributes, attributes: Attributes) -> None:
+        """Add a DOT edge. Naming it again in a strict graph, or by the same key, changes it instead."""
+        key = None if self.strict else attributes.get("key", len(self.edges))
+        identity = ((a, b) if self.directed else frozenset((a, b)), key)
+        if identity not in self._drawn:
+            self.edges.append((a, b, self._drawn.setdefault(identity, dict(defaults))))
+        self._drawn[identity].update(attributes)
+
+    def sketch(self, names: Mapping[Hashable, str]) -> Sketch:
+        """What the drawing shows. Invisible nodes and edges only place the others."""
         sketch = Sketch()
-        for name in names.values():
+        shown = {key: name for key, name in names.items() if not _is_invisible(self.nodes[key])}
+        for name in shown.values():
             if name in sketch.nodes:
                 raise GraphError(f'Two nodes are both called "{name}". Give each the name of its own column.')
             sketch.add_node(name)
         for a, b, attributes in self.edges:
-            sketch.add_edge(names[a], self._arrow(f'"{names[a]}" and "{names[b]}"', attributes), names[b])
-        return project(sketch, {names[key] for key, attributes in self.nodes.items() if _is_hidden(attributes)})
+            if arrow := self.arrow(names[a], names[b], attributes):
+                if unseen := [names[end] for end in (a, b) if end not in shown]:
+                    raise GraphError(
+                        f'A visible edge ends at the invisible node "{unseen[0]}". If that is an unobserved variable, '
+                        "mark it with latent=true instead; otherwise draw the edge between the variables themselves."
+                    )
+                sketch.add_edge(names[a], arrow, names[b])
+        return project(sketch, {name for key, name in shown.items() if _is_hidden(self.nodes[key])})
 
-    def _arrow(self, ends: str, attributes: Attributes) -> str:
+    def arrow(self, a: str, b: str, attributes: Attributes) -> str | None:
+        """The arrow of edge text that an edge is drawn as; None if it can't be seen."""
+        if _is_invisible(attributes) or attributes.get("color", "").lower() in ("invis", "none", "transparent"):
+            return None
         direction = attributes.get("dir", "forward" if self.directed else "none").lower()
         tail = attributes.get("arrowtail", "normal") if direction in ("back", "both") else "none"
         head = attributes.get("arrowhead", "normal") if direction in ("forward", "both") else "none"
         arrow = _ARROWS[tail != "none", head != "none"]
-        is_dashed_line = arrow == "--" and attributes.get("style") in ("dashed", "dotted")
+        is_dashed_line = arrow == "--" and not _styles(attributes).isdisjoint({"dashed", "dotted"})
         if direction not in ("forward", "back", "both", "none") or "odot" in (tail, head) or is_dashed_line:
             raise GraphError(
-                f"The edge between {ends} is drawn ambiguously. Draw a cause as a plain arrow, a hidden common cause "
-                "with dir=both, and an unknown direction as a solid line with dir=none."
+                f'The edge between "{a}" and "{b}" is drawn ambiguously. Draw a cause as a plain arrow, a hidden '
+                "common cause with dir=both, and an unknown direction as a solid line with dir=none."
             )
         return arrow
 
@@ -76,7 +98,7 @@ def parse_dot(text: str) -> Sketch:
         ) from None
     if others:
         raise GraphError("The DOT text holds several graphs. Keep one.")
-    drawing = _Drawing(directed=graph.get_type() == "digraph")
+    drawing = Drawing(directed=graph.get_type() == "digraph", strict=graph.get_strict())
     if wrong := re.search("<->?|--" if drawing.directed else "<->?|->", bare):  # pydot misreads these silently
         line = bare.count("\n", 0, wrong.start()) + 1
         raise GraphError(
@@ -84,9 +106,7 @@ def parse_dot(text: str) -> Sketch:
             "and add [dir=none] for an unknown direction or [dir=both] for a hidden common cause."
         )
     _add_dot_statements(drawing, graph.obj_dict, {"graph": {}, "node": {}, "edge": {}})
-    return drawing.sketch(
-        {key: each.get("label", key) if key.isdigit() else key for key, each in drawing.nodes.items()}
-    )
+    return drawing.sketch({key: _dot_name(str(key), each) for key, each in drawing.nodes.items()})
 
 
 def parse_gml(text: str) -> Sketch:
@@ -95,29 +115,30 @@ def parse_gml(text: str) -> Sketch:
         graph = nx.parse_gml(text.encode("ascii", "xmlcharrefreplace").decode(), label=None)
     except (nx.NetworkXError, AttributeError, TypeError, IndexError) as error:  # networkx trusts the nesting
         raise GraphError(f"The GML can't be read: {error}") from None
-    drawing = _Drawing(graph.is_directed())
+    drawing = Drawing(graph.is_directed())
     drawing.nodes = {str(key): _plain(attributes) for key, attributes in graph.nodes(data=True)}
     drawing.edges = [(str(a), str(b), _plain(each) | _yed_arrows(each)) for a, b, each in graph.edges(data=True)]
-    return drawing.sketch({key: each.get("label") or each.get("name", key) for key, each in drawing.nodes.items()})
+    return drawing.sketch({key: each.get("label") or each.get("name", str(key)) for key, each in drawing.nodes.items()})
 
 
-def _add_dot_statements(drawing: _Drawing, scope: Mapping[str, Any], defaults: dict[str, Attributes]) -> list[str]:
+def _add_dot_statements(drawing: Drawing, scope: Mapping[str, Any], defaults: dict[str, Attributes]) -> list[str]:
     """Add the statements of a pydot graph in their written order, on which defaults depend. Return their nodes."""
     defaults, members = dict(defaults), []
 
     def nodes_of(end: str | Mapping[str, Any]) -> list[str]:
         if not isinstance(end, str):
             return _add_dot_statements(drawing, end, defaults)
-        key = _unquote(_DOT_NODE.findall(end)[0])
+        key = unquote(_DOT_NODE.findall(end)[0])
         drawing.nodes.setdefault(key, dict(defaults["node"]))
         return [key]
 
     statements = [each for kind in ("nodes", "edges", "subgraphs") for same in scope[kind].values() for each in same]
     for statement in sorted(statements, key=lambda each: each["sequence"]):
-        attributes = {key: _unquote(value or "true") for key, value in statement["attributes"].items()}
+        attributes = {key: unquote(value or "true") for key, value in statement["attributes"].items()}
         if statement["type"] == "edge":
             tails, heads = map(nodes_of, statement["points"])
-            drawing.edges += [(a, b, defaults["edge"] | attributes) for a, b in product(tails, heads)]
+            for a, b in product(tails, heads):
+                drawing.draw(a, b, defaults["edge"], attributes)
             members += tails + heads
         elif statement["type"] != "node":
             members += nodes_of(statement)
@@ -129,7 +150,14 @@ def _add_dot_statements(drawing: _Drawing, scope: Mapping[str, Any], defaults: d
     return list(dict.fromkeys(members))
 
 
-def _unquote(text: str) -> str:
+def _dot_name(key: str, node: Attributes) -> str:
+    return node.get("label", key).replace("\\N", key) if key.isdigit() else key
+
+
+def unquote(text: str) -> str:
+    """The text of a DOT identifier, which is the same bare, in quotes and in angle brackets."""
+    if re.fullmatch(_DOT_HTML, text):
+        return html.unescape(re.sub("<[^<>]*>", "", text[1:-1])).strip()
     return text[1:-1].replace('\\"', '"') if text.startswith('"') else text
 
 
@@ -143,6 +171,14 @@ def _yed_arrows(edge: Mapping[str, Any]) -> Attributes:
     if not isinstance(drawn, dict) or drawn.keys().isdisjoint({"sourceArrow", "targetArrow"}):
         return {}
     return {"dir": "both", "arrowtail": drawn.get("sourceArrow", "none"), "arrowhead": drawn.get("targetArrow", "none")}
+
+
+def _styles(attributes: Attributes) -> set[str]:
+    return set(re.findall(r"\w+", attributes.get("style", "").lower()))
+
+
+def _is_invisible(attributes: Attributes) -> bool:
+    return not _styles(attributes).isdisjoint({"invis", "invisible"})
 
 
 def _is_hidden(node: Attributes) -> bool:

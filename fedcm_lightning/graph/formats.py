@@ -1,15 +1,17 @@
-"""Choose the reader for a graph's text or file."""
+"""Choose the reader for a graph's text, file or object."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fedcm_lightning.errors import GraphError
 from fedcm_lightning.graph.dagitty import parse_dagitty
 from fedcm_lightning.graph.drawings import parse_dot, parse_gml
 from fedcm_lightning.graph.edge_text import parse_edge_text
+from fedcm_lightning.graph.objects import object_sketch
 from fedcm_lightning.graph.sketch import Sketch
 
 Graph = TypeVar("Graph")
@@ -39,9 +41,14 @@ def parse_sketch(text: str, suffix: str = "") -> Sketch:
         sketch = next(shown, _SUFFIXES.get(suffix.lower(), parse_edge_text))(text) if text.strip() else Sketch()
     except RecursionError:
         raise GraphError("The graph's brackets are nested too deeply. List its edges one a line.") from None
-    if not sketch.nodes:
-        raise GraphError("The graph has no observed variable. Write one edge a line, such as: treatment -> outcome")
-    return sketch
+    return _with_nodes(sketch)
+
+
+def read_source(source: Any, build: Callable[[Sketch], Graph]) -> Graph:
+    """Read a graph's text, file or object, and check it with `build`."""
+    if isinstance(source, os.PathLike) or names_a_file(source):
+        return read_file(Path(source), build)
+    return build(parse_sketch(source) if isinstance(source, str) else _with_nodes(object_sketch(source)))
 
 
 def read_file(path: str | Path, build: Callable[[Sketch], Graph]) -> Graph:
@@ -60,3 +67,9 @@ def read_file(path: str | Path, build: Callable[[Sketch], Graph]) -> Graph:
 def names_a_file(text: str) -> bool:
     """Whether a string ends like a graph file's name and holds no edge."""
     return isinstance(text, str) and bool(_FILE_NAME.fullmatch(text))
+
+
+def _with_nodes(sketch: Sketch) -> Sketch:
+    if not sketch.nodes:
+        raise GraphError("The graph has no observed variable. Write one edge a line, such as: treatment -> outcome")
+    return sketch

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations, groupby, pairwise
-from pathlib import Path
+from typing import Any
 
 import networkx as nx
 
@@ -58,7 +58,7 @@ class Identification:
         )
 
 
-def identify(graph: str | Path | ADMG, treatment: Names, outcome: Names, given: Names = ()) -> Identification:
+def identify(graph: Any, treatment: Names, outcome: Names, given: Names = ()) -> Identification:
     """Decide P(outcome | do(treatment), given) from the graph alone. Names are nodes, or columns of a group.
 
     >>> identify("Z -> X -> Y; Z <-> Y", "Z", "Y").formula

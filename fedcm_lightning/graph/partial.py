@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from fedcm_lightning.errors import GraphError
 from fedcm_lightning.graph.admg import ADMG, Names
 from fedcm_lightning.graph.edge_text import write_edge_text
 from fedcm_lightning.graph.extensions import Extensions
-from fedcm_lightning.graph.formats import parse_sketch, read_file
+from fedcm_lightning.graph.formats import parse_sketch, read_file, read_source
 from fedcm_lightning.graph.identification import columns_of
 from fedcm_lightning.graph.sketch import Edge, Sketch, sorted_pair
 
@@ -141,6 +142,22 @@ class PartialGraph:
 def read_partial_graph(path: str | Path) -> PartialGraph:
     """Read a graph file that may hold undirected edges."""
     return read_file(path, PartialGraph._from_sketch)
+
+
+def as_partial_graph(source: Any) -> PartialGraph:
+    """The graph that a user gave, in any form.
+
+    Args:
+        source: Edge text, dagitty, DOT or GML; the path of such a file; a list of edges; a graph of networkx, pgmpy
+            or y0; the result of `anchored.discover`; an `ADMG` or a `PartialGraph`.
+
+    Returns:
+        The graph over the observed variables, each named by `str(node)`.
+
+    >>> as_partial_graph([("Z", "X"), ("X", "--", "Y")]).to_text()
+    'Z -> X\\nX -- Y\\n'
+    """
+    return source if isinstance(source, PartialGraph) else read_source(source, PartialGraph._from_sketch)
 
 
 def _first_steps(state: Extensions, sources: frozenset[str], targets: frozenset[str]) -> Iterator[Edge]:
