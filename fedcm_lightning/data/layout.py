@@ -9,12 +9,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.data import files
 from fedcm_lightning.data.declared import entry_for
 from fedcm_lightning.data.labels import as_level, level_key, listing, name_key, tidy
 from fedcm_lightning.data.limits import enforce_size
+from fedcm_lightning.data.readers.delimited import HEAD_ROWS, TEXT, read_delimited
+from fedcm_lightning.data.readers.frames import ARROW, PARQUET, read_arrow, to_pandas
+from fedcm_lightning.data.readers.workbooks import WORKBOOKS, read_workbook
 from fedcm_lightning.data.settings import TableSettings, as_list
 from fedcm_lightning.errors import DataError
+
+SUFFIXES = (*TEXT, *WORKBOOKS, *PARQUET, *ARROW)
 
 _RULER = " \t\n-=\N{NO-BREAK SPACE}\N{EN DASH}\N{EM DASH}\N{IDEOGRAPHIC SPACE}"
 _TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average)\W*", re.IGNORECASE)
@@ -33,16 +37,16 @@ class RawTable:
 
 def read_table(path: Path, settings: TableSettings, wanted: Sequence[str] | None) -> RawTable:
     """The table in a file, without what lies above its header and without empty rows."""
-    if path.suffix.lower() in files.PARQUET:
-        frame = files.read_parquet(path)
+    if path.suffix.lower() in (*PARQUET, *ARROW):
+        frame = read_arrow(path)
         numbered = frame.set_axis(frame.index + 1) if _numbered(frame.index) else frame
         return replace(from_frame(numbered, path.name), folder=path.parent)
     widths, separator = None, None
-    if path.suffix.lower() in files.WORKBOOKS:
-        grid = _find_sheet(files.read_workbook(path, settings.sheet), settings, wanted, path.name)
+    if path.suffix.lower() in WORKBOOKS:
+        grid = _find_sheet(read_workbook(path, settings.sheet), settings, wanted, path.name)
         enforce_size(path.name, *grid.shape)
     else:
-        grid, widths, separator = files.read_delimited(path, settings)
+        grid, widths, separator = read_delimited(path, settings)
     grid = grid[~_all_blank(grid)]
     if grid.empty:
         raise DataError(f"{path.name} is empty. Remove it, or export it again.")
@@ -53,10 +57,9 @@ def read_table(path: Path, settings: TableSettings, wanted: Sequence[str] | None
     return RawTable(path.name, body.set_axis(header, axis="columns"), separator, path.parent)
 
 
-def from_frame(frame: pd.DataFrame, origin: str) -> RawTable:
-    """A DataFrame as a table; named index levels count as columns."""
-    if not isinstance(frame, pd.DataFrame):
-        raise DataError(f"{origin} is a {type(frame).__name__}, not a pandas DataFrame.")
+def from_frame(table: object, origin: str) -> RawTable:
+    """A frame of any library as a table; named index levels count as columns."""
+    frame = to_pandas(table, origin)
     enforce_size(origin, *frame.shape)
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     return RawTable(origin, frame.reset_index(level=levels).set_axis(frame.index) if levels else frame)
@@ -118,7 +121,7 @@ def _all_blank(grid: pd.DataFrame) -> np.ndarray:
 def _matches(grid: pd.DataFrame, settings: TableSettings, wanted: Sequence[str] | None) -> np.ndarray:
     """How many of the wanted names each of the first rows holds."""
     keys = set(map(name_key, wanted or ()))
-    rows = grid.head(files.HEAD_ROWS).to_numpy()
+    rows = grid.head(HEAD_ROWS).to_numpy()
     return np.array([len(keys & {name_key(_renamed(as_level(cell), settings)) for cell in row}) for row in rows])
 
 
@@ -148,7 +151,7 @@ def _split_header(
         header += [""] * (grid.shape[1] - len(header))
         body = grid.loc[(row or 0) + 1 :]
     else:
-        row = row or _find_header(grid.head(files.HEAD_ROWS), settings, wanted, origin)
+        row = row or _find_header(grid.head(HEAD_ROWS), settings, wanted, origin)
         header = [str(as_level(cell)) for cell in grid.loc[row]]
         body = grid.loc[row + 1 :]
     return header, _without_repeats(body, header)

@@ -5,22 +5,22 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.data import files
 from fedcm_lightning.data.cleaning import clean
 from fedcm_lightning.data.declared import declared_type, require_known
 from fedcm_lightning.data.labels import BLANKS, as_level, in_order, is_placeholder, level_key, listing, name_key, tidy
-from fedcm_lightning.data.layout import RawTable, from_frame, header_names, read_table, select
+from fedcm_lightning.data.layout import SUFFIXES, RawTable, from_frame, header_names, read_table, select
 from fedcm_lightning.data.limits import enforce_sites
+from fedcm_lightning.data.readers.frames import is_frame
 from fedcm_lightning.data.settings import TableSettings, as_list, for_sites, validate
 from fedcm_lightning.errors import ConfigError, DataError, FedcmWarning, closest
 
-_SUFFIXES = (*files.TEXT, *files.WORKBOOKS, *files.PARQUET)
 _NOTES = {"readme", "license", "licence", "notes", "codebook", "graph"}  # words in the name of a .txt that is no site
-_UNREAD = {".dta", ".sav", ".sas7bdat", ".rds", ".rdata", ".feather", ".numbers", ".gz", ".zip", ".jsonl"}
+_UNREAD = {".dta", ".sav", ".sas7bdat", ".rds", ".rdata", ".numbers", ".gz", ".zip", ".jsonl"}
 
 
 def read_sites(
@@ -37,7 +37,7 @@ def read_sites(
 
 
 def prepare_sites(
-    tables: Mapping[str, pd.DataFrame] | Sequence[pd.DataFrame] | pd.DataFrame,
+    tables: Any,
     settings: TableSettings,
     columns: Sequence[str] | None = None,
     seed: int | None = 0,
@@ -50,7 +50,7 @@ def prepare_sites(
     1   NaN
     """
     validate(settings)
-    if isinstance(tables, pd.DataFrame):
+    if is_frame(tables):
         tables = [tables]
     if isinstance(tables, str) or not isinstance(tables, Mapping | Sequence) or not tables:
         raise DataError("Give the sites' tables as a dict of DataFrames by site name, a list of them, or one.")
@@ -70,8 +70,8 @@ def _site_files(given: str | None) -> dict[str, Path]:
         beside = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
         raise DataError(f"dataset.path: {path} doesn't exist{closest(path.name, beside)}.")
     paths = sorted(filter(_is_table, path.iterdir())) if path.is_dir() else [path]
-    if not paths or paths[0].suffix.lower() not in _SUFFIXES:
-        raise DataError(f"dataset.path: {path} holds no table. Tables end in {', '.join(_SUFFIXES)}.")
+    if not paths or paths[0].suffix.lower() not in SUFFIXES:
+        raise DataError(f"dataset.path: {path} holds no table. Tables end in {', '.join(SUFFIXES)}.")
     enforce_sites(str(path), len(paths))
     seen: dict[str, Path] = {}
     for each in paths:
@@ -92,7 +92,7 @@ def _warn_of_unread(folder: Path, sites: Collection[str]) -> None:
 def _is_table(path: Path) -> bool:
     suffix = path.suffix.lower()
     note = suffix == ".txt" and not _NOTES.isdisjoint(re.split(r"[\W_]", path.stem.casefold()))
-    return suffix in _SUFFIXES and not (note or path.is_dir() or path.name.startswith((".", "~$")))
+    return suffix in SUFFIXES and not (note or path.is_dir() or path.name.startswith((".", "~$")))
 
 
 def _numbered(count: int) -> list[str]:
