@@ -38,6 +38,11 @@ class Federation(ABC):
     def among(self, sites: Sequence[str]) -> "Federation":
         """Some of the sites of a finished study."""
 
+    @property
+    def per_site(self) -> bool:
+        """Whether `by_site` can be asked. Under secure aggregation it can't, and callers make do with `total`."""
+        return True
+
     def consenting(self, consent: str) -> "Federation":
         """The sites of a finished study whose policy admits statistics of this kind."""
         return self

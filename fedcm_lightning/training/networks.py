@@ -94,8 +94,8 @@ class ProxyNetworks:
 
     def keep(self, strengths: Mapping[int, Tensor]) -> None:
         """End the tuning of these stacks, by their number, with each conditional's choice, `(conditionals, sites)`."""
-        for index, strength in strengths.items():
-            stack = self.proxies.stacks[index]
+        for stack in self.replicated:  # a coordinator isn't told the choice for a stack that stays at the sites
+            strength = strengths.get(self.proxies.stacks.index(stack), torch.zeros(len(stack.conditionals), 1).long())
             stack.keep(strength.to(self.device).expand(-1, stack.sites).flatten() * FOLDS)
 
     def site_rows(self, stack: ProxyStack) -> Tensor:
