@@ -112,6 +112,11 @@ class Consortium:
             raise RuntimeError(output)
         return json.loads((self.network.folder / folder / "result.json").read_text())
 
+    def effect(self, folder: str) -> dict[str, Any]:
+        """Wait for the study's answer."""
+        self.result(folder)
+        return json.loads((self.network.folder / folder / "effect.json").read_text())
+
     def rounds_sent(self, site: str, study: str | None = None) -> list[tuple[str, int]]:
         log = self.kits / site / "sent.jsonl"
         lines = log.read_text().split("\n")[:-1] if log.exists() else []  # the last may be half written

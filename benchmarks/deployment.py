@@ -24,10 +24,14 @@ MARKER = 47.1234567
 
 @contextmanager
 def consortium_of(table: pd.DataFrame, seed: int) -> Iterator[tuple[Consortium, dict[str, pd.DataFrame]]]:
+    """The rows are dealt at random, unless a column `site` says where each belongs."""
     shuffled = table.sample(frac=1, random_state=seed)
-    tables = {site: shuffled[index :: len(SITES)] for index, site in enumerate(SITES)}
+    tables = {
+        site: table[table["site"] == site].drop(columns="site") if "site" in table else shuffled[index :: len(SITES)]
+        for index, site in enumerate(SITES)
+    }
     with tempfile.TemporaryDirectory() as folder, Network(Path(folder)) as network:
-        yield Consortium(network, tables, share="all", keep_payloads=True), tables
+        yield Consortium(network, tables, share="all", answers=True, keep_payloads=True), tables
 
 
 def synthetic(rows: int) -> pd.DataFrame:
@@ -52,6 +56,20 @@ def nhefs(bench: Bench) -> None:
         (home,) = (site for site in SITES if 0 in tables[site].index)
         markers = [str(MARKER).encode(), np.float64(MARKER).tobytes(), b", 77]"]
         show("marker", files_that_hold_it=len(consortium.files_that_hold(markers, home, "study")))
+
+
+def odd_site(bench: Bench) -> None:
+    """The study's answer against the simulation's, where one site's outcome has another slope in the confounder."""
+    random, site = np.random.default_rng(bench.first_seed), np.repeat(SITES, 800)
+    w = random.normal(size=len(site))
+    t = (w + random.logistic(size=len(site)) > 0) * 1
+    y = t + np.where(site == "south", 2.0, 1.0) * w + random.normal(size=len(site))
+    with consortium_of(pd.DataFrame({"site": site, "W": w, "T": t, "Y": y}), 0) as (consortium, tables):
+        consortium.launch(GRAPH, "study", "query.treatment=T", "query.outcome=Y", *bench.overrides)
+        deployed, simulated = consortium.effect("study"), bench.fit(tables, GRAPH).effect("T", "Y")
+    show("effect", deployed=deployed["estimate"], simulated=simulated.estimate)
+    show("width of the interval", deployed=np.ptp(deployed["interval"]), simulated=np.ptp(simulated.interval))
+    print(*deployed["warnings"], sep="\n")
 
 
 def cost(bench: Bench) -> None:
@@ -114,4 +132,4 @@ def faults(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {each.__name__: each for each in (nhefs, cost, faults)})
+    main(__doc__, {each.__name__: each for each in (nhefs, odd_site, cost, faults)})

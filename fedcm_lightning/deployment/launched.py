@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.deployment.flare.line import FlareLine
+from fedcm_lightning.deployment.flare.transport import FlareTransport
 from fedcm_lightning.deployment.kits import Kit
 from fedcm_lightning.deployment.remote import Remote
 from fedcm_lightning.deployment.roster import Roster
@@ -44,8 +44,10 @@ def over_flare(settings: Settings, say: Say) -> Iterator[Roster]:
 @contextmanager
 def flare_roster(kit: Kit, settings: Settings, say: Say) -> Iterator[Roster]:
     with ExitStack() as stack:
-        lines = {site: stack.enter_context(closing(FlareLine(kit.admin, name))) for site, name in kit.sites.items()}
-        yield stack.enter_context(closing(Roster(lines, settings.deployment, say)))
+        transports = {
+            site: stack.enter_context(closing(FlareTransport(kit.admin, name))) for site, name in kit.sites.items()
+        }
+        yield stack.enter_context(closing(Roster(transports, settings.deployment, say)))
 
 
 class LaunchedRun(Run):

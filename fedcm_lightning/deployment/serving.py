@@ -25,7 +25,7 @@ def serve_coordinator(kit: Kit, say: Callable[[str], None]) -> NoReturn:
 def serve_site(kit: Kit, answer: Callable[[bytes], bytes], say: Callable[[str], None]) -> NoReturn:
     """The site only dials out. FLARE's client is started again whenever it ends."""
     (name,) = kit.sites.values()
-    with kit.used_by("fedcm-site"), closing(processes.Door()) as door:
+    with kit.used_by("fedcm-site"), closing(processes.LocalSocket()) as listener:
         processes.configure_client(kit.workspace)
         while True:
             if not kit.reaches_coordinator():
@@ -33,9 +33,9 @@ def serve_site(kit: Kit, answer: Callable[[bytes], bytes], say: Callable[[str], 
                 while not kit.reaches_coordinator():
                     time.sleep(_CHECK_SECONDS)
             say(f"Reached the coordinator at {kit.host}:{kit.port}. Waiting for a study.")
-            with processes.client(kit.workspace, name, door.path) as client:
+            with processes.client(kit.workspace, name, listener.path) as client:
                 while client.poll() is None:
-                    if connection := door.accept(_CHECK_SECONDS):
+                    if connection := listener.accept(_CHECK_SECONDS):
                         _serve_one(connection, answer)
 
 

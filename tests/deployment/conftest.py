@@ -41,7 +41,7 @@ class Consortium:
     def __init__(self, folder, tables, **policy):
         self.folder, self.tables, self.said, self.consoles = folder, tables, [], {site: [] for site in tables}
         self.sites, self._one_at_a_time = {}, threading.Lock()  # the sites share torch's random state
-        self.lines = {site: lambda request, site=site: self.call(site, request) for site in tables}
+        self.transports = {site: lambda request, site=site: self.call(site, request) for site in tables}
         for site, table in tables.items():
             (folder / site).mkdir()
             table.to_csv(folder / site / "table.csv", index=False)
@@ -65,7 +65,7 @@ class Consortium:
 
     @contextmanager
     def connect(self, settings, say):
-        with closing(Roster(self.lines, settings.deployment, self.said.append)) as self.roster:
+        with closing(Roster(self.transports, settings.deployment, self.said.append)) as self.roster:
             yield self.roster
 
     def launch(self, graph, *overrides, log=None, folder="study"):

@@ -12,7 +12,7 @@ import fedcm_lightning as fedcm
 from benchmarks.consortium import PORT, Consortium, Network, NoNamespaceError, until
 from fedcm_lightning.data.synthetic import LinearSCM
 from fedcm_lightning.deployment.flare.jobs import write_job
-from fedcm_lightning.deployment.flare.processes import DOORWAY
+from fedcm_lightning.deployment.flare.processes import SITE_RELAY
 from fedcm_lightning.graph import ADMG
 
 pytestmark = [
@@ -70,8 +70,8 @@ def test_a_study_beyond_the_policy_is_refused(consortium):
 def test_a_job_that_carries_code_is_refused_by_the_site(consortium):
     job, evidence = consortium.network.folder / "job", consortium.network.folder / "ran"
     write_job(job, "site-1", job / "socket")
-    (job / "doorway" / "custom").mkdir()
-    (job / "doorway" / "custom" / "sitecustomize.py").write_text(f"open({str(evidence)!r}, 'w')")
+    (job / "site_relay" / "custom").mkdir()
+    (job / "site_relay" / "custom" / "sitecustomize.py").write_text(f"open({str(evidence)!r}, 'w')")
     arguments = [str(consortium.kits / "coordinator" / "admin"), str(job), "site-1"]
     code, output = consortium.network.run("fedcm_lightning.deployment.flare.jobs", *arguments)
     assert code == 1
@@ -82,8 +82,8 @@ def test_a_job_that_carries_code_is_refused_by_the_site(consortium):
 
 def test_a_job_that_names_another_installed_class_is_refused_by_the_site(consortium):
     write_job(job := consortium.network.folder / "borrowed", "site-1", job / "socket")
-    config = job / "doorway" / "config" / "config_fed_client.json"
-    config.write_text(config.read_text().replace(DOORWAY, "nvflare.app_common.np.np_trainer.NPTrainer"))
+    config = job / "site_relay" / "config" / "config_fed_client.json"
+    config.write_text(config.read_text().replace(SITE_RELAY, "nvflare.app_common.np.np_trainer.NPTrainer"))
     arguments = [str(consortium.kits / "coordinator" / "admin"), str(job), "site-1"]
     consortium.network.run("fedcm_lightning.deployment.flare.jobs", *arguments)
     until(lambda: "is not in allow_list" in (consortium.kits / "north" / "flare" / "console.txt").read_text(), 60)

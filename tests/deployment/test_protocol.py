@@ -75,7 +75,7 @@ def test_restarts_of_a_site_and_of_the_coordinator_change_nothing(consortium):
         if (record["stage"], record["round"]) == ("proxies", 1):
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(SystemExit):  # what Lightning makes of an interrupt
         sites.launch(GRAPH, share, log=crash)
     with pytest.raises(RunFolderError, match="other settings"):
         sites.launch(GRAPH, share, "seed=1")
@@ -98,7 +98,7 @@ def test_a_slow_site_is_waited_for_once_and_then_rejoins(consortium):
             wake.wait()
         return sites.call("south", request)
 
-    sites.lines["south"] = slow
+    sites.transports["south"] = slow
 
     def log(record):
         sites.roster.limits = sites.roster.limits.model_copy(update={"patience": 3 if record["round"] == 0 else 600})
@@ -132,7 +132,7 @@ def test_a_bad_update_is_rejected_and_named(consortium, fault):
         reply = sites.call("south", request)
         return SPOILERS[fault](Message.from_bytes(reply)).to_bytes() if in_round(request, 1) else reply
 
-    sites.lines["south"] = spoiling
+    sites.transports["south"] = spoiling
     sites.launch("T -> Y", "federation.tuning_rounds=0")
     (note,) = [each for each in sites.warnings if "had no part" in each]
     assert '"south" had no part in 1 of the 4 rounds (rejected' in note
@@ -142,7 +142,7 @@ def test_a_bad_update_is_rejected_and_named(consortium, fault):
 
 def test_a_site_with_an_impossible_summary_is_left_out(consortium):
     sites = consortium(tables((60, 60)))
-    sites.lines["south"] = lambda request: Message("summary", {"summary": {"rows": -4, "columns": {}}}).to_bytes()
+    sites.transports["south"] = lambda request: Message("summary", {"summary": {"rows": -4, "columns": {}}}).to_bytes()
     with pytest.raises(DeploymentError, match=r'"south": rejected: its row count, -4'):
         sites.launch("T -> Y", "deployment.min_sites=2")
     assert sites.launch("T -> Y")["finished"] == ["north"]
@@ -176,7 +176,7 @@ def test_the_policy_holds_against_a_coordinator_that_changes_the_study(consortiu
             message.body["decisions"]["0"]["agreed"]["shared"].append("Y")
         return sites.call("north", message.to_bytes())
 
-    sites.lines["north"] = widening
+    sites.transports["north"] = widening
     with pytest.raises(PolicyError, match='mechanism of "Y"'):
         sites.launch("T -> Y", "federation.share=[T]")
 
@@ -194,7 +194,7 @@ def test_a_marker_in_one_row_stays_at_its_site(consortium):
     sites.launch(GRAPH)
     kit = sites.folder / "south"
     payloads = [each.read_bytes() for each in (kit / "sent").iterdir()]
-    assert len(payloads) == len(sites.sent("south"))
+    assert len(payloads) == len({each["sha256"] for each in sites.sent("south")})
     markers = [b"MARKER", b"7.654321", np.float32(7.654321).tobytes(), np.float64(7.654321).tobytes()]
     assert not [marker for marker in markers for each in payloads if marker in each]
     assert any('"G" is taken as missing in 1 of' in each for each in sites.run("south").warnings)
@@ -234,7 +234,7 @@ def test_a_private_study_is_charged_once_and_never_releases_twice(consortium):
         requests.append((request, sites.call("north", request)))
         return requests[-1][1]
 
-    sites.lines["north"] = recording
+    sites.transports["north"] = recording
     with pytest.raises(QueryError):
         sites.launch(GRAPH, *PRIVATE, "query.treatment=T", "query.outcome=Z")
     sites.set_policy("south", share=[])
@@ -244,20 +244,18 @@ def test_a_private_study_is_charged_once_and_never_releases_twice(consortium):
 
     sites.set_policy("south")
     sites.launch(GRAPH, *PRIVATE)
-    assert [each["kind"] for each in sites.sent("north")][-8:] == [
-        "summary",
-        "counts",
-        *["round"] * 4,
-        "finish",
-        "close",
+    kinds = [Message.from_bytes(reply).kind for _, reply in requests]
+    assert [each for each in kinds if each not in ("offer", "consent")] == [
+        *("summary", "counts", *["round"] * 4, "finish", "close")
     ]
     assert all(not each["content"].get("losses") for each in sites.sent("north"))
     assert sites.run("north").effect("T", "Y").interval is None
     sites.restart("north")
-    assert all(sites.call("north", request) == reply for request, reply in requests[-8:])
+    assert all(sites.call("north", request) == reply for request, reply in requests[kinds.index("summary") :])
 
     shutil.rmtree(sites.folder / "north" / "runs")
-    agreed, last = Message.from_bytes(requests[-7][0]).body["decisions"]["0"], Message.from_bytes(requests[-3][0])
+    agreed = Message.from_bytes(requests[kinds.index("counts")][0]).body["decisions"]["0"]
+    last = Message.from_bytes(requests[kinds.index("finish") - 1][0])
     first = last.body | {"journal": [""], "decisions": {"0": agreed}}
     for beyond in (
         replace(last, body=first | {"round": 4}),

@@ -1,13 +1,15 @@
-"""The job that opens a line to one site. As a script, `... ADMIN_FOLDER JOB_FOLDER SITE` submits one."""
+"""The job that carries messages to one site. As a script, `... ADMIN_FOLDER JOB_FOLDER SITE` submits one."""
 
 import sys
 import time
 from pathlib import Path
 
-from fedcm_lightning.deployment.flare.processes import ADMIN, DOORWAY, RELAY, write_json
+from fedcm_lightning.deployment.flare.processes import ADMIN, RELAY, SITE_RELAY, write_json
 
 TASK = "message"
 POLL_SECONDS = 0.05
+CLIENT_CONFIG_FILE = "config/config_fed_client.json"
+CLIENT_CONFIG = {"format_version": 2, "executors": [{"tasks": [TASK], "executor": {"path": SITE_RELAY, "args": {}}}]}
 _STATUS_SECONDS = 0.5
 
 
@@ -15,11 +17,10 @@ def write_job(folder: Path, site: str, socket: Path) -> None:
     """Configuration alone: the classes are those of the installed package."""
     relay = {"id": "relay", "path": RELAY, "args": {"socket": str(socket), "site": site}}
     server = {"server": {"task_request_interval": POLL_SECONDS}, "workflows": [relay]}
-    client = {"executors": [{"tasks": [TASK], "executor": {"path": DOORWAY, "args": {}}}]}
-    meta = {"name": site, "min_clients": 1, "deploy_map": {"relay": ["server"], "doorway": [site]}}
+    meta = {"name": site, "min_clients": 1, "deploy_map": {"relay": ["server"], "site_relay": [site]}}
     write_json(folder / "meta.json", meta)
     write_json(folder / "relay" / "config" / "config_fed_server.json", {"format_version": 2} | server)
-    write_json(folder / "doorway" / "config" / "config_fed_client.json", {"format_version": 2} | client)
+    write_json(folder / "site_relay" / CLIENT_CONFIG_FILE, CLIENT_CONFIG)
 
 
 def submit(admin: str, job: str, site: str) -> str | None:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,24 +12,54 @@ from contextlib import AbstractContextManager, contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 from socket import AF_UNIX, socket
-from typing import Any
+
+from fedcm_lightning.errors import DeploymentError
 
 ADMIN = "launcher@fedcm.invalid"
 ORGANISATION = "consortium"
+PROJECT = "fedcm"
+SERVER = "coordinator"
+GUARDED = "fedcm_lightning.deployment.flare.guarded"
 RELAY = "fedcm_lightning.deployment.flare.relay.Relay"
-DOORWAY = "fedcm_lightning.deployment.flare.relay.Doorway"
+SITE_RELAY = "fedcm_lightning.deployment.flare.relay.SiteRelay"
 SOCKET_VARIABLE = "FEDCM_SITE_SOCKET"
 
 _ROOT = Path(__file__).parents[3]
-_SITE_RIGHTS = {"submit_job": "any", "manage_job": "any", "view": "any"}
-_NO_RIGHTS = dict.fromkeys(("byoc", "shell_commands", "operate"), "none")
+_OWN_WORKSPACE = "client"
+_CREDENTIALS = {"ssl_private_key": "client.key", "ssl_cert": "client.crt", "ssl_root_cert": "rootCA.pem"}
+_NO_RIGHTS = {"format_version": "1.0", "permissions": {"project_admin": "none"}}
+_RESOURCE_MANAGER = "nvflare.app_common.resource_managers.list_resource_manager.ListResourceManager"
+_CLIENT_RESOURCES = {
+    "format_version": 2,
+    "class_allow_list": [SITE_RELAY],
+    "class_list_enforcement_mode": "enforce",
+    "allow_log_streaming": False,
+    "components": [
+        {"id": "resource_manager", "path": _RESOURCE_MANAGER, "args": {"resources": {}, "expiration_period": 300}},
+        {"id": "process_launcher", "path": f"{GUARDED}.JobLauncher", "args": {}},
+    ],
+}
+_CLIENT_LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"dated": {"format": "%(asctime)s - %(name)s - %(levelname)s - %(message)s"}},
+    "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "dated"}},
+    "loggers": {"root": {"level": "INFO", "handlers": ["console"]}},
+}
 
 
 @contextmanager
 def running(
-    module: str, arguments: Sequence[str], log: Path, environment: Mapping[str, str] | None = None
+    module: str,
+    arguments: Sequence[str],
+    log: Path,
+    environment: Mapping[str, str] | None = None,
+    folder: Path | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """A Python module in a process that lasts no longer than the block, or than this process."""
+    """A Python module in a process that lasts no longer than the block, or than this process.
+
+    It runs in `folder`, by default the log's, and can import what lies there.
+    """
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_ROOT)]))
     with log.open("ab") as output:
         process = subprocess.Popen(
@@ -35,7 +67,7 @@ def running(
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            cwd=log.parent,
+            cwd=folder or log.parent,
             env={**os.environ, "PYTHONPATH": path, **(environment or {})},
             start_new_session=True,
         )
@@ -48,14 +80,16 @@ def server(workspace: Path) -> AbstractContextManager[subprocess.Popen[bytes]]:
 
 
 def client(workspace: Path, name: str, site_socket: Path) -> AbstractContextManager[subprocess.Popen[bytes]]:
-    arguments = [*_arguments(workspace, "client"), f"uid={name}"]
-    module = "nvflare.private.fed.app.client.client_train"
-    return running(module, arguments, _log(workspace), {SOCKET_VARIABLE: str(site_socket)})
+    """Behind the allow-list, in the workspace that `configure_client` made."""
+    own, uid = workspace / _OWN_WORKSPACE, _from_kit("the site's name", name, r"(?!server$)\w[\w-]*")
+    arguments = ["nvflare.private.fed.app.client.client_train", *_arguments(own, "client"), f"uid={uid}"]
+    return running(GUARDED, arguments, _log(workspace), {SOCKET_VARIABLE: str(site_socket)}, own)
 
 
 def configure_server(workspace: Path, sites: int) -> None:
     """FLARE's defaults keep jobs in a shared temporary folder, run four at most, and retry one that can't start."""
-    resources = _default_resources(workspace, RELAY)
+    resources = json.loads((workspace / "local" / "resources.json.default").read_bytes())
+    resources |= {"class_allow_list": [RELAY], "class_list_enforcement_mode": "enforce"}
     resources["servers"][0] |= {"heart_beat_timeout": 30, "max_num_clients": 2 * sites}
     resources["snapshot_persistor"]["args"]["storage"]["args"]["root_dir"] = str(workspace / "snapshots")
     arguments = {each["id"]: each.setdefault("args", {}) for each in resources["components"]}
@@ -65,16 +99,32 @@ def configure_server(workspace: Path, sites: int) -> None:
 
 
 def configure_client(workspace: Path) -> None:
-    """Done by the site at each start, so it doesn't rest on the word of whoever made the kit."""
-    resources = _default_resources(workspace, DOORWAY)
-    resources["allow_log_streaming"] = False
-    resources["components"] = [each for each in resources["components"] if each["id"] != "site_log_streamer"]
-    write_json(workspace / "local" / "resources.json", resources)
-    rights = {"format_version": "1.0", "permissions": {"project_admin": _SITE_RIGHTS | _NO_RIGHTS}}
-    write_json(workspace / "local" / "authorization.json", rights)
+    """Make the client a workspace of the site's own, taking from the kit only the credentials and the address.
+
+    The coordinator made the kit, and FLARE would import the modules, and build the classes, that a workspace names.
+    """
+    issued, own = workspace / "startup", workspace / _OWN_WORKSPACE
+    if links := [each for each in (workspace, *workspace.iterdir(), *issued.iterdir()) if each.is_symlink()]:
+        raise DeploymentError(f"{links[0]} is a link, which could lead out of the kit. Put the real thing there.")
+    target = json.loads((issued / "fed_client.json").read_bytes())["servers"][0]["service"]["target"]
+    service = {"target": _from_kit("the coordinator's address", target, r"\w[\w.-]*:\d+"), "scheme": "http"}
+    startup = {
+        "format_version": 2,
+        "servers": [{"name": PROJECT, "service": service, "identity": SERVER}],
+        "client": _CREDENTIALS | {"connection_security": "mtls"},
+        "require_signed_jobs": False,  # the only app that FLARE is handed is the site's own
+    }
+    if own.exists():
+        shutil.rmtree(own)
+    write_json(own / "startup" / "fed_client.json", startup)
+    for name in _CREDENTIALS.values():
+        (own / "startup" / name).symlink_to((issued / name).resolve())
+    write_json(own / "local" / "resources.json", _CLIENT_RESOURCES)
+    write_json(own / "local" / "authorization.json", _NO_RIGHTS)
+    write_json(own / "local" / "log_config.json", _CLIENT_LOGGING)
 
 
-class Door:
+class LocalSocket:
     """A Unix socket in a folder that only this user can enter."""
 
     def __init__(self) -> None:
@@ -105,11 +155,17 @@ def _log(workspace: Path) -> Path:
     return workspace / "console.txt"
 
 
-def _default_resources(workspace: Path, allowed: str) -> dict[str, Any]:
-    default = json.loads((workspace / "local" / "resources.json.default").read_bytes())
-    return default | {"class_allow_list": [allowed], "class_list_enforcement_mode": "enforce"}
+def _from_kit(what: str, value: str, pattern: str) -> str:
+    """FLARE splits such a value into a job's command line, and fills braces in it from the environment."""
+    if not re.fullmatch(pattern, value):
+        raise DeploymentError(f"The kit gives {value!r} as {what}, which fedcm-provision never does. Get a new kit.")
+    return value
+
+
+def as_json(content: object) -> str:
+    return json.dumps(content, indent=1)
 
 
 def write_json(path: Path, content: object) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(content, indent=1), encoding="utf-8")
+    path.write_text(as_json(content), encoding="utf-8")

@@ -18,7 +18,7 @@ from nvflare.apis.signal import Signal
 from fedcm_lightning.deployment.flare.jobs import POLL_SECONDS, TASK
 from fedcm_lightning.deployment.flare.processes import SOCKET_VARIABLE
 
-_PING = "fedcm.ping"
+PING = "fedcm.ping"
 _PING_SECONDS = 2.0
 _SILENCE_SECONDS = 15.0  # after which a site's half is taken for dead, and the launcher submits another job
 
@@ -62,18 +62,18 @@ class Relay(Controller):
 
     def _answers_ping(self, fl_ctx: FLContext) -> bool:
         replies = fl_ctx.get_engine().send_aux_request(
-            [self.site], _PING, Shareable(), _PING_SECONDS, fl_ctx, optional=True
+            [self.site], PING, Shareable(), _PING_SECONDS, fl_ctx, optional=True
         )
         return any(each.get_return_code() == ReturnCode.OK for each in (replies or {}).values())
 
 
-class Doorway(Executor):
+class SiteRelay(Executor):
     """At the site. It takes no arguments, so the coordinator has no say in where the bytes go."""
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
             fl_ctx.get_engine().register_aux_message_handler(
-                _PING, lambda topic, request, fl_ctx: make_reply(ReturnCode.OK)
+                PING, lambda topic, request, fl_ctx: make_reply(ReturnCode.OK)
             )
 
     def execute(self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal) -> Shareable:
