@@ -38,21 +38,21 @@ def test_pieces_give_the_whole_banks_loss_and_gradient(monkeypatch):
 @pytest.mark.parametrize("side", ["generator", "critic"])
 def test_critics_of_different_widths_batched_equal_each_alone(side):
     torch.manual_seed(0)
-    critic_batches = [
+    batches = [
         CriticBatch(members(Critic(width, [6, 6]), 3, 2), *torch.randn(2, 3, 1, width, 8), torch.rand(3, 2, 8))
         for width in (2, 5)
     ]
     torch.manual_seed(1)
     share, expected = torch.rand(8), 0
-    for critic, real, fake, weights in critic_batches:
+    for critic, real, fake, weights in batches:
         between = torch.lerp(real, fake, share).expand(3, 2, -1, -1).requires_grad_()
         (slope,) = torch.autograd.grad(critic.mlp(between).sum(), between, create_graph=True)
         gap = critic.mlp(fake) - critic.mlp(real) + PENALTY * slope.square().sum(2, keepdim=True)
         expected = expected + (weights * (gap if side == "critic" else -0.5 * critic.mlp(fake))[:, :, 0]).sum(-1)
     torch.manual_seed(1)
     found, parameters = (
-        adversarial_loss(critic_batches, 0.5)[side],
-        [p for each in critic_batches for p in each.critic.parameters()],
+        adversarial_loss(batches, 0.5)[side],
+        [p for each in batches for p in each.critic.parameters()],
     )
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(gradients(found, parameters), gradients(expected, parameters))

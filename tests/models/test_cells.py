@@ -6,13 +6,14 @@ from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.cells import Cells
 from fedcm_lightning.models.critic import TableCritic
 from fedcm_lightning.models.dcm import Component, ancestral
+from fedcm_lightning.models.mechanisms.default import Default
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.variables import DiscreteVariable
 from fedcm_lightning.randomness import seeded
 
 LEVELS = {"P": 3, "A": 2, "B": 4}
 VARIABLES = {
-    name: DiscreteVariable(Discrete(name, "categorical", tuple(range(size)), None), (1 / size,) * size)
+    name: DiscreteVariable(Discrete(name, "categorical", tuple(range(size)), None), Default((4,)), (1 / size,) * size)
     for name, size in LEVELS.items()
 }
 
@@ -21,7 +22,7 @@ VARIABLES = {
 def test_the_cells_probabilities_are_the_frequencies_of_samples():
     draws = 60_000
     with seeded(0):
-        component = Component.confounded(ADMG.parse("P -> A -> B; A <-> B"), ["A", "B"], VARIABLES, [4], classes=3)
+        component = Component.confounded(ADMG.parse("P -> A -> B; A <-> B"), ["A", "B"], VARIABLES, classes=3)
         for parameter in component.parameters():
             parameter += 0.3 * torch.randn_like(parameter)
         parent = VARIABLES["P"].code((torch.arange(draws) % 3).float()[None, None])

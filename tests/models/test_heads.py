@@ -7,6 +7,7 @@ from scipy import stats
 
 from fedcm_lightning.data import Numeric
 from fedcm_lightning.models.heads import Categorical, Mixture
+from fedcm_lightning.models.mechanisms.default import Default
 from fedcm_lightning.models.variables import NumericVariable
 
 seeded = settings(derandomize=True, deadline=None, max_examples=15)
@@ -48,7 +49,7 @@ def test_mixture_draws_follow_its_density_and_centre_on_the_lead(components, see
 @given(st.booleans(), st.sampled_from([None, 9.0]), st.integers(0, 999))
 def test_draws_have_the_stated_mean_and_samples_are_possible(spike, high, seed):
     column = Numeric("x", "continuous", 3.0, 2.5, low=0.0, high=high, integer=False, zero_spike=spike)
-    variable = NumericVariable(column, components=3)
+    variable = NumericVariable(column, Default((4,)), components=3)
     params = random_params(variable.head, seed)
     code = variable.head.draw(params, LOG_SCALE, noise(8192))
     assert float(variable.mean(params)) == pytest.approx(float(variable.value(code).mean()), abs=0.005)
@@ -60,5 +61,5 @@ def test_draws_have_the_stated_mean_and_samples_are_possible(spike, high, seed):
 
 def test_a_value_survives_its_code():
     column = Numeric("x", "continuous", 3.0, 2.5, low=0.0, high=9.0, integer=False, zero_spike=True)
-    variable, values = NumericVariable(column, 3), (torch.tensor([0.0, 0.01, 1.0, 5.0, 8.99]) - 3) / 2.5
+    variable, values = NumericVariable(column, Default((4,)), 3), (torch.tensor([0.0, 0.01, 1.0, 5.0, 8.99]) - 3) / 2.5
     assert variable.value(variable.code(values)) == pytest.approx(values, abs=1e-5)
