@@ -9,7 +9,7 @@ from fedcm_lightning.checks.misfit import misfit_warnings
 from fedcm_lightning.checks.subsample import examined
 from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
-from fedcm_lightning.training.callbacks import Record
+from fedcm_lightning.training.trained import Record
 
 
 def diagnose(federation: Federation, history: Sequence[Record] = ()) -> list[str]:

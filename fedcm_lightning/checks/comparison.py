@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedcm_lightning.checks.basis import level_groups
 from fedcm_lightning.checks.metrics import TotalVariation, Wasserstein
 from fedcm_lightning.checks.subsample import MOST_ROWS, Subsample
 from fedcm_lightning.data import Numeric
+from fedcm_lightning.models.basis import level_groups
 from fedcm_lightning.models.variables import DiscreteVariable
 
 GENERATED_PER_REAL = 4

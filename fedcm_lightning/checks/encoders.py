@@ -7,8 +7,8 @@ from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Statistic
 from fedcm_lightning.images.wiring import wire
-from fedcm_lightning.training.callbacks import Record
 from fedcm_lightning.training.images import stage_name
+from fedcm_lightning.training.trained import Record
 
 EVIDENCE = 2.0  # standard errors
 LATE = 0.2  # the share of the held-out loss's fall that may come in the second half of the rounds

@@ -11,13 +11,13 @@ import torch
 from scipy.stats import norm
 from torch import Tensor
 
-from fedcm_lightning.checks.basis import terms
 from fedcm_lightning.checks.residuals import GROUPS, Residuals, residuals
 from fedcm_lightning.checks.subsample import FALSE_ALARM, Subsample
 from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Statistic, Sum, Sums
+from fedcm_lightning.models.basis import terms
 from fedcm_lightning.models.structure import proxy_conditionals
 from fedcm_lightning.models.variables import Variable
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedcm_lightning.checks.basis import CLIP, curves, indicators, terms
 from fedcm_lightning.checks.subsample import Subsample
 from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.models.basis import CLIP, curves, indicators, terms
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH
 from fedcm_lightning.models.variables import DiscreteVariable, Features

@@ -30,7 +30,6 @@ def main(config: Config) -> None:
 
     from fedcm_lightning.data import write_table
     from fedcm_lightning.loading import load
-    from fedcm_lightning.report.standalone import write_report
 
     run = load(str(config["run"]), config["allow"] or ())
     images = [name for name, kind in run.types.items() if samples and kind.startswith("image")]
@@ -55,6 +54,8 @@ def main(config: Config) -> None:
             if out:
                 out.write_text(json.dumps(effect.to_dict(), indent=2, ensure_ascii=False), encoding="utf-8")
     if page:
+        from fedcm_lightning.report.standalone import write_report
+
         write_report(run, page, effects, overwrite=True, site=config["site"])
     warn(dict.fromkeys([*run.warnings, *(str(each.message) for each in caught)]))
 

@@ -1,16 +1,20 @@
 """The one interface between a study and its sites, whatever carries the messages."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.federation.decisions import Decision
 from fedcm_lightning.federation.statistic import BySite, Statistic, Sums
-from fedcm_lightning.models.variables import Variables
+from fedcm_lightning.models.variables import Variables, variables_for
 from fedcm_lightning.settings import Settings
-from fedcm_lightning.training.networks import variables_for
-from fedcm_lightning.training.stages import Stage, Stages
+
+if TYPE_CHECKING:  # a finished run answers questions without Lightning
+    from fedcm_lightning.training.stages import Stage, Stages
 
 
 class Federation(ABC):
@@ -35,7 +39,7 @@ class Federation(ABC):
     def by_site(self, statistic: Statistic) -> BySite: ...
 
     @abstractmethod
-    def among(self, sites: Sequence[str]) -> "Federation":
+    def among(self, sites: Sequence[str]) -> Federation:
         """Some of the sites of a finished study."""
 
     @property
@@ -43,7 +47,7 @@ class Federation(ABC):
         """Whether `by_site` can be asked. Under secure aggregation it can't, and callers make do with `total`."""
         return True
 
-    def consenting(self, consent: str) -> "Federation":
+    def consenting(self, consent: str) -> Federation:
         """The sites of a finished study whose policy admits statistics of this kind."""
         return self
 

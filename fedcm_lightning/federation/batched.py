@@ -1,13 +1,18 @@
 """All sites in one process, along a tensor axis."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.decisions import Agreed, Decision
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import BySite, Statistic, release
-from fedcm_lightning.training.stages import Stage, Stages
 from fedcm_lightning.training.trained import Trained
+
+if TYPE_CHECKING:  # a finished run answers questions without Lightning
+    from fedcm_lightning.training.stages import Stage, Stages
 
 
 class Batched(Federation):
@@ -15,7 +20,7 @@ class Batched(Federation):
         self.local, self.sites, self.settings = local, local.names, local.settings
 
     @classmethod
-    def of(cls, trained: Trained) -> "Batched":
+    def of(cls, trained: Trained) -> Batched:
         """The sites of a finished run."""
         federation = cls(Sites.of(trained))
         federation.agreement = trained.agreement

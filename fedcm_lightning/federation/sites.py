@@ -1,8 +1,10 @@
 """The parties of a study, as they follow its decisions: a coordinator, which has no rows, and the sites."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,15 +16,16 @@ from fedcm_lightning.discovery import without_dropped_cells
 from fedcm_lightning.errors import ConfigError, DataError
 from fedcm_lightning.federation.decisions import Agreed, Decision, Pooled, Sorted, Tuned
 from fedcm_lightning.federation.strategy import STRATEGIES, Strategy
-from fedcm_lightning.privacy.plan import Plan
-from fedcm_lightning.privacy.training import PrivateTraining, gaps_note
+from fedcm_lightning.images.model import TrainedImages
 from fedcm_lightning.randomness import derive
 from fedcm_lightning.settings import Settings
-from fedcm_lightning.training.images import ImageNetworks, ImageTraining, TrainedImages, stage_name
-from fedcm_lightning.training.networks import ProxyNetworks
-from fedcm_lightning.training.proxies import LocalTraining
-from fedcm_lightning.training.stages import Stage, Stages, find_device
-from fedcm_lightning.training.trained import Trained, train_causal_models
+from fedcm_lightning.training.trained import Trained
+
+if TYPE_CHECKING:  # what trains is imported where it is built, so that a finished run answers without Lightning
+    from fedcm_lightning.training.images import ImageNetworks, ImageTraining
+    from fedcm_lightning.training.networks import ProxyNetworks
+    from fedcm_lightning.training.proxies import LocalTraining
+    from fedcm_lightning.training.stages import Stage, Stages
 
 T = TypeVar("T")
 
@@ -42,6 +45,9 @@ class Party:
         self.names, self.settings = tuple(names), settings
 
     def follow(self, decision: Decision) -> None:
+        from fedcm_lightning.privacy.plan import Plan
+        from fedcm_lightning.training.stages import find_device
+
         if isinstance(decision, Agreed):
             self.agreement = decision.agreement()
             self.plan = Plan.of(self.agreement, self.settings) if self.settings.private else None
@@ -52,6 +58,8 @@ class Party:
 
     def stage(self, name: str) -> Stage:
         """`federation.algorithm` is for the proxies. The networks of images are plainly averaged."""
+        from fedcm_lightning.training.images import stage_name
+
         images = {stage_name(self.agreement, each, part): (each, part) for each in self.images for part in IMAGE_STAGES}
         self._prepare(images[name][0] if name in images else None)
         stage = self.images[images[name][0]].stage(images[name][1]) if name in images else self.proxies.stage(name)
@@ -60,6 +68,9 @@ class Party:
         return stage
 
     def _build(self, device: torch.device) -> None:
+        from fedcm_lightning.training.images import ImageNetworks
+        from fedcm_lightning.training.networks import ProxyNetworks
+
         agreement, settings, one = self.agreement, self.settings, [*self.agreement.sites][:1]
         self.images = {name: ImageNetworks(agreement, name, settings, one, device) for name in agreement.schema.images}
         self.proxies = ProxyNetworks(agreement, settings, one, device)
@@ -86,13 +97,15 @@ class Sites(Party):
         self._cache: dict[str, tuple[Hashable, Any]] = {}
 
     @classmethod
-    def of(cls, trained: Trained) -> "Sites":
+    def of(cls, trained: Trained) -> Sites:
         """The sites of a finished run, which have their encoded rows and no tables."""
         sites = cls({}, trained.settings)
         sites.names, sites.agreement, sites.trained = trained.sites, trained.agreement, trained
         return sites
 
     def follow(self, decision: Decision) -> None:
+        from fedcm_lightning.privacy.training import PrivateTraining, gaps_note
+
         super().follow(decision)
         if isinstance(decision, Agreed):
             self.tables = {site: self._with_agreed_labels(site, table) for site, table in self.tables.items()}
@@ -109,6 +122,8 @@ class Sites(Party):
         return self.images[column]
 
     def finish(self, stages: Stages) -> None:
+        from fedcm_lightning.training.causal_model import train_causal_models
+
         finished = {name: each.finish() for name, each in self.images.items()}
         images = TrainedImages(*({name: each[part] for name, each in finished.items()} for part in (0, 1)))  # type: ignore[arg-type]
         self.trained = replace(train_causal_models(self.proxies, stages), images=images)
@@ -120,6 +135,10 @@ class Sites(Party):
         return self._cache[slot][1]
 
     def _build(self, device: torch.device) -> None:
+        from fedcm_lightning.privacy.training import PrivateTraining
+        from fedcm_lightning.training.images import ImageTraining
+        from fedcm_lightning.training.proxies import LocalTraining
+
         agreement, settings, names = self.agreement, self.settings, self.names
         self.images = {
             name: ImageTraining(agreement, name, settings, names, device) for name in agreement.schema.images

@@ -92,6 +92,6 @@ class Extensions:
         for a, b in fixed:
             children[a].add(b)
         parents = {node: set(self._known.parents(node)) for node in children}
-        adjacent = self._adjacent if self.equivalent else dict.fromkeys(children, set(children))
+        adjacent = self._adjacent if self.equivalent else dict.fromkeys(children, set(children))  # noqa: RUF024
         rank, consistent = extension_ranks(children, parents, self._neighbours, adjacent)
         return rank if consistent else None

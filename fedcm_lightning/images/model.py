@@ -1,6 +1,7 @@
 """What each site keeps of an image's networks: the way from a picture to its kind, and from a kind to a picture."""
 
 import math
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from fedcm_lightning.images.kinds import nearest
 from fedcm_lightning.images.sitewise import build
 from fedcm_lightning.images.wiring import Wiring
 from fedcm_lightning.models.heads import Head, Mixture, constant
-from fedcm_lightning.models.layers import MLP, concatenate, spread
+from fedcm_lightning.models.layers import MLP, concatenate, some_sites, spread
 from fedcm_lightning.models.variables import Features, Variables
 from fedcm_lightning.settings import Images
 
@@ -103,3 +104,15 @@ class ImageModel(nn.Module):
             time = condition.new_full((1, 1, 1, 1), (step + 0.5) / FLOW_STEPS)
             style = style + self.velocity(style, time, condition) / FLOW_STEPS
         return self.grainy(self.decode(style, condition))
+
+
+@dataclass(frozen=True)
+class TrainedImages:
+    """By column, on the CPU. `real` holds a few of each site's pictures, `(sites, n, channels, size, size)`."""
+
+    models: dict[str, ImageModel] = field(default_factory=dict)
+    real: dict[str, Tensor] = field(default_factory=dict)
+
+    def among(self, sites: list[int]) -> "TrainedImages":
+        models = {name: some_sites(each, sites) for name, each in self.models.items()}
+        return TrainedImages(models, {name: each[sites] for name, each in self.real.items()})

@@ -31,15 +31,14 @@ class CriticBatch(NamedTuple):
     weights: Tensor
 
 
-def adversarial_loss(critic_batches: Sequence[CriticBatch], weight: float = 1.0) -> dict[str, Tensor]:
-    """Both sides' losses per member, summed over critic_batches of equally many rows. Their critics run as one
-    perceptron.
+def adversarial_loss(batches: Sequence[CriticBatch], weight: float = 1.0) -> dict[str, Tensor]:
+    """Both sides' losses per member, summed over batches of equally many rows. Their critics run as one perceptron.
 
     The gradient penalty is centred on zero, so that a critic goes flat once the two distributions agree.
     """
     members, width = (
-        critic_batches[0].critic.mlp.weights[0].shape[:2],
-        max(each.real.shape[2] for each in critic_batches),
+        batches[0].critic.mlp.weights[0].shape[:2],
+        max(each.real.shape[2] for each in batches),
     )
 
     def joined(tensors: Iterable[Tensor]) -> Tensor:
@@ -48,16 +47,16 @@ def adversarial_loss(critic_batches: Sequence[CriticBatch], weight: float = 1.0)
     def widened(rows: Tensor) -> Tensor:
         return pad(rows, (0, 0, 0, width - rows.shape[2]))
 
-    first, *later = zip(*(each.critic.mlp.weights for each in critic_batches), strict=True)
+    first, *later = zip(*(each.critic.mlp.weights for each in batches), strict=True)
     layers = [joined(pad(each, (0, width - each.shape[3])) for each in first), *map(joined, later)]
-    biases = [*map(joined, zip(*(each.critic.mlp.biases for each in critic_batches), strict=True))]
+    biases = [*map(joined, zip(*(each.critic.mlp.biases for each in batches), strict=True))]
 
     def score(rows: Tensor) -> Tensor:
         return perceptron(layers, biases, rows)[:, :, 0]
 
     real, fake = (
-        joined(widened(each.real) for each in critic_batches),
-        joined(widened(each.fake) for each in critic_batches),
+        joined(widened(each.real) for each in batches),
+        joined(widened(each.fake) for each in batches),
     )
     between = torch.lerp(real, fake.detach(), torch.rand(real.shape[-1], device=real.device)).requires_grad_()
     (slope,) = torch.autograd.grad(score(between).sum(), between, create_graph=True)
@@ -65,7 +64,7 @@ def adversarial_loss(critic_batches: Sequence[CriticBatch], weight: float = 1.0)
         "generator": -weight * score(fake),
         "critic": score(fake.detach()) - score(real) + PENALTY * slope.square().sum(2),
     }
-    weights = joined(each.weights for each in critic_batches)
+    weights = joined(each.weights for each in batches)
     return {side: (weights * loss).sum(-1).view(-1, *members).sum(0) for side, loss in by_row.items()}
 
 

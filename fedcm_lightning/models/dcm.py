@@ -1,22 +1,20 @@
-"""The deep causal model (FeDCM, definition 3.4), as one generator/critic pair per c-component."""
+"""The deep causal model (FeDCM, definition 3.4), with one module of generators per c-component.
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+`dcm_pairs` trains them. A trained model needs neither critics nor Lightning.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.cells import Cells
-from fedcm_lightning.models.critic import Critic, CriticBatch, TableCritic, adversarial_loss
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import LOGIT_GAIN, NOISE_WIDTH, choose
 from fedcm_lightning.models.latents import Factor, Scope, class_count, marginalise
-from fedcm_lightning.models.layers import concatenate, map_members, spread, zeros
+from fedcm_lightning.models.layers import concatenate, map_members, zeros
 from fedcm_lightning.models.mechanisms.default import WideAndDeep
-from fedcm_lightning.models.pair import Losses, Pair, add_losses
-from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import (
     Conditional,
     component_columns,
@@ -24,18 +22,14 @@ from fedcm_lightning.models.structure import (
     input_parts,
     input_width,
     outside_parents,
-    small_table,
 )
 from fedcm_lightning.models.variables import Codes, Features, Variables
-from fedcm_lightning.settings import Objective
 
 Classes = dict[int, Tensor]
 
-SIMILAR_WIDTHS = 32
 
-
-class Component(Pair):
-    """The generators of a c-component S, its latents, and the critic of P(S | do(Pa(S)))."""
+class Component(nn.Module):
+    """The generators of a c-component S and its latents: a model of P(S | do(Pa(S)))."""
 
     def __init__(
         self, generators: Sequence[Generator], parents: Sequence[str], variables: Variables, classes: int = 1
@@ -47,8 +41,6 @@ class Component(Pair):
         self.latents = sorted({latent for each in generators for latent in each.scope})
         self.class_logits = zeros(len(self.latents), classes) if self.latents else None
         self.selectors = nn.ModuleDict()
-        self.critic: Critic | None = None
-        self.cells: Cells | None = None  # those of a critic that is a table
 
     @classmethod
     def confounded(cls, graph: ADMG, nodes: Sequence[str], variables: Variables, classes: int) -> "Component":
@@ -122,25 +114,6 @@ class Component(Pair):
         return marginalise([*priors, *factors], self.classes)
 
 
-def component_losses(components: Sequence[Component], targets: Sequence[Rows], objective: Objective) -> Losses:
-    """Summed over the components. Critics that read rows of a similar shape are batched together."""
-    parts, critic_batches = [], defaultdict(list)
-    for each, target in zip(components, targets, strict=True):
-        if each.cells is not None:
-            parts.append(exact_adversarial_loss(each, [each], target, objective.interventional))
-            continue
-        real = Features(each.variables, target.codes(each.variables))
-        if objective.likelihood:
-            parts.append({"generator": -objective.likelihood * (target.shares * each.log_prob(real)).sum(-1)})
-        if each.critic is not None:
-            fake = ancestral([each], each.columns, {name: real.codes[name] for name in each.parents}, len(target))
-            found = critic_batch(each.critic, real, fake, target)
-            critic_batches[len(target), found.real.shape[2] // SIMILAR_WIDTHS].append(found)
-    return add_losses(
-        [*parts, *(adversarial_loss(alike, objective.interventional) for alike in critic_batches.values())]
-    )
-
-
 def ancestral(components: Sequence[Component], order: Sequence[str], fixed: Codes, rows: int) -> Features:
     """Sample the columns of `order` that are not `fixed`, each after its parents (FeDCM, definition 3.6)."""
     owners = {each.column: (component, each) for component in components for each in component.generators}
@@ -158,38 +131,13 @@ def ancestral(components: Sequence[Component], order: Sequence[str], fixed: Code
     return features
 
 
-def critic_batch(critic: Critic, real: Features, fake: Features, batch: Rows) -> CriticBatch:
-    real_rows, fake_rows = (concatenate(each[name] for name in batch.columns) for each in (real, fake))
-    return CriticBatch(critic, real_rows, fake_rows, batch.shares)
-
-
-def exact_adversarial_loss(
-    judge: "Component | DCM", components: Sequence[Component], counted: Rows, weight: float
-) -> Losses:
-    critic, cells = judge.critic, judge.cells
-    assert isinstance(critic, TableCritic) and cells is not None
-    first, *rest = (each.cell_log_prob(cells) for each in components)
-    real, generated = (each.unflatten(-1, (-1, cells.conditions)) for each in (counted.shares, sum(rest, first).exp()))
-    return critic.adversarial_loss(real, generated, weight)
-
-
-class DCMBatch(NamedTuple):
-    """One step's rows: the site's own, and the proxies' samples for each component that learns."""
-
-    own: Rows | None
-    targets: Sequence[Rows]
-
-
-class DCM(Pair):
-    """Components in one causal order, with the observational critic over all their columns."""
+class DCM(nn.Module):
+    """Components in one causal order."""
 
     def __init__(self, components: Sequence[Component], order: Sequence[str]) -> None:
         super().__init__()
         self.components, self.order = list(components), tuple(order)
         self.pairs = nn.ModuleList(components)
-        self.critic: Critic | None = None
-        self.cells: Cells | None = None
-        self.given: frozenset[str] = frozenset()
 
     @classmethod
     def from_proxies(
@@ -215,62 +163,8 @@ class DCM(Pair):
     def variables(self) -> Variables:
         return self.components[0].variables
 
-    @property
-    def generated(self) -> list[Component]:
-        return [each for each in self.components if self.given.isdisjoint(each.columns)]
-
-    @property
-    def learners(self) -> list[Component]:
-        """The components that have a loss of their own."""
-        return [each for each in self.generated if self.objective.likelihood or each.critic is not None]
-
     def owner(self, name: str) -> tuple[Component, Generator]:
         return next((pair, each) for pair in self.components for each in pair.generators if each.column == name)
 
-    def add_critics(
-        self, objective: Objective, hidden: Sequence[int], shared: Collection[str], given: frozenset[str]
-    ) -> None:
-        """Equation 7: the observational critic judges all generators, an interventional one each shared component.
-
-        The generators of the `given` columns stay as they are, and the site's rows stand in for their samples.
-        Where no likelihood helps the critics, those of small discrete tables judge every cell instead of samples.
-        """
-        members = torch.broadcast_shapes(*(p.shape[:2] for p in self.parameters()))
-        device = next(self.parameters()).device
-
-        def critic(judged: Sequence[Component], conditions: Sequence[str]) -> tuple[Critic, Cells | None]:
-            generators = [each for component in judged for each in component.generators]
-            names = [*conditions, *(each.column for each in generators)]
-            exact = not objective.likelihood and small_table(self.variables, names)
-            cells = Cells(generators, conditions, self.variables) if exact else None
-            width = sum(self.variables[name].width for name in names)
-            return spread(TableCritic(len(cells)) if cells else Critic(width, hidden), *members).to(device), cells
-
-        self.objective, self.given = objective, given
-        self.critic, self.cells = critic(self.generated, sorted(given))
-        for component in self.components:
-            component.objective = objective
-            if not given.isdisjoint(component.columns):
-                component.requires_grad_(False)
-            elif component.columns[0] in shared:
-                component.critic, component.cells = critic([component], component.parents)
-
-    def remove_critics(self) -> None:
-        self.critic = self.cells = None
-        for component in self.components:
-            component.critic = component.cells = None
-
     def sample(self, fixed: Codes, rows: int) -> Features:
         return ancestral(self.components, self.order, fixed, rows)
-
-    def losses(self, batch: DCMBatch) -> Losses:
-        parts = [component_losses(self.learners, batch.targets, self.objective)]
-        if self.cells is not None and batch.own is not None:
-            parts.append(exact_adversarial_loss(self, self.generated, batch.own, self.objective.observational))
-        elif self.critic is not None and batch.own is not None:
-            real = Features(self.variables, batch.own.codes(self.variables))
-            fake = self.sample({name: real.codes[name] for name in self.given}, len(batch.own))
-            parts.append(
-                adversarial_loss([critic_batch(self.critic, real, fake, batch.own)], self.objective.observational)
-            )
-        return add_losses(parts)

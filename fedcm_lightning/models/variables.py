@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.data import ColumnType, Discrete, Numeric
 from fedcm_lightning.errors import ConfigError, closest
 from fedcm_lightning.models.heads import Categorical, Head, Mixture, constant
 from fedcm_lightning.models.mechanism import MECHANISMS, Mechanism
 from fedcm_lightning.models.mechanisms.custom import Custom
-from fedcm_lightning.settings import Model
+from fedcm_lightning.settings import Model, Settings
 
 Codes = dict[str, Tensor]
 
@@ -221,3 +222,7 @@ class Features(dict[str, Tensor]):
     def __missing__(self, name: str) -> Tensor:
         self[name] = self.variables[name].features(self.codes[name])
         return self[name]
+
+
+def variables_for(agreement: Agreement, settings: Settings) -> Variables:
+    return variables_of(agreement.schema, agreement.shares, settings.model)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.models.dcm import DCM, Component, DCMBatch
+from fedcm_lightning.models.dcm import DCM, Component
+from fedcm_lightning.models.dcm_pairs import DCMBatch, DCMPair
 from fedcm_lightning.models.layers import join_members, main_copy, map_members, pick_copies, spread
 from fedcm_lightning.models.pair import Losses, Pair
 from fedcm_lightning.models.rows import Rows
@@ -45,11 +46,11 @@ class Ends(NamedTuple):
 
 
 class Search(Pair):
-    """Replicas with a `sign` of 1 lower the effect, and those with -1 raise it."""
+    """Copies with a `sign` of 1 lower the effect, and those with -1 raise it."""
 
     def __init__(self, graph: ADMG, free: DCM, fixed: Sequence[Component], asked: Asked, sign: Tensor) -> None:
         super().__init__()
-        self.free, self.graph, self.asked, self.sign = free, graph, asked, sign
+        self.free, self.graph, self.asked, self.sign = DCMPair(free), graph, asked, sign
         self.whole = DCM([*free.components, *fixed], graph.all_columns)
         self._plan: Expectation | None = None
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pandas as pd
 import torch
-from scipy.stats import t as student
+from scipy.special import stdtrit
 from torch import Tensor
 
 from fedcm_lightning.errors import QueryError
@@ -154,10 +154,10 @@ def _answer(query: str, ends: Tensor, distances: Tensor | None) -> Effect:
 
 
 def _interval(low: Tensor, high: Tensor) -> Range | None:
-    """Replica 0 is the answer and the others are its bootstrap. Student's t allows for their being few."""
+    """Copy 0 is the answer and the others are its replicas. Student's t allows for their being few."""
     if (replicas := len(low) - 1) < 2:
         return None
-    factor = float(student.ppf(0.975, replicas - 1))
+    factor = float(stdtrit(replicas - 1, 0.975))
     return float(low[0]) - factor * float(low[1:].std()), float(high[0]) + factor * float(high[1:].std())
 
 

@@ -10,16 +10,16 @@ from typing import Literal
 import numpy as np
 import torch
 from scipy.optimize import minimize
-from scipy.stats import gamma
+from scipy.special import gammaincinv
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from fedcm_lightning.checks.basis import curves, terms
 from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Sum, Sums
 from fedcm_lightning.graph import ADMG
+from fedcm_lightning.models.basis import curves, terms
 from fedcm_lightning.models.rows import Rows, take, tally
 from fedcm_lightning.models.structure import component_columns
 from fedcm_lightning.models.variables import Variable, Variables
@@ -185,7 +185,7 @@ def _with_propensity(federation: Federation, test: Overlap, moments: Sums) -> Ov
 def _last_bare(rows: Tensor, hits: Tensor, discrete: bool) -> int | None:
     """From cumulative counts: the most bins, from the lowest score up, among which the treatment is surely rare."""
     share = rows / rows[-1]
-    at_most = torch.from_numpy(gamma.ppf(0.95, hits + 1))  # the upper limit of a Poisson mean
+    at_most = torch.from_numpy(gammaincinv(hits.numpy() + 1, 0.95))  # the upper limit of a Poisson mean
     limit = ((LEVEL_SLOPE if discrete else DOSE_SLOPE) * share).clamp(max=MOST_RATIO)
     sure = (at_most <= limit * share * hits[-1]).nonzero()
     return int(sure.max()) if len(sure) else None

@@ -6,12 +6,9 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM
-from fedcm_lightning.queries.bounds import Bounding
 from fedcm_lightning.queries.expectation import expect
 from fedcm_lightning.queries.questions import Asked
 from fedcm_lightning.queries.support import near
-from fedcm_lightning.training.causal_model import CausalModelTraining
-from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.trained import Trained
 
 
@@ -28,6 +25,8 @@ class PlugIn(Statistic):
         trained, graph, question = sites.trained, ADMG.parse(self.graph), self.asked.question
         dcm, found = _model(trained, graph), {}
         if self.bounds:
+            from fedcm_lightning.queries.bounds import Bounding  # it trains, and so imports Lightning
+
             values, masses, distances = Bounding(trained, graph, dcm, self.asked).ends()
             found["distances"] = distances.T
         else:
@@ -41,6 +40,9 @@ def _model(trained: Trained, graph: ADMG) -> DCM:
     """Another orientation's model is put together from the proxies, which were trained for all of them."""
     if graph == trained.agreement.graph:
         return trained.dcm
+    from fedcm_lightning.training.causal_model import CausalModelTraining
+    from fedcm_lightning.training.stages import Stages
+
     settings = trained.settings
     training = CausalModelTraining(
         trained.agreement, graph, trained.dcm.variables, trained.proxies, trained.rows, settings

@@ -10,7 +10,7 @@ from fedcm_lightning.data import ColumnType, Numeric
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.report.fit import bin_edges
 from fedcm_lightning.report.style import BLUE, GREY, INK, ORANGE, PALE, WIDTH, panels, short
-from fedcm_lightning.training.callbacks import Record
+from fedcm_lightning.training.trained import Record
 
 MOST_BARS = 32
 

@@ -20,21 +20,19 @@ from fedcm_lightning.classes import unlisted
 from fedcm_lightning.discovery import as_comment, noise_settings
 from fedcm_lightning.errors import RunFolderError
 from fedcm_lightning.graph import read_partial_graph
-from fedcm_lightning.images.model import ImageModel
+from fedcm_lightning.images.model import ImageModel, TrainedImages
 from fedcm_lightning.images.wiring import Wiring
 from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import one_site
 from fedcm_lightning.models.rows import Rows, side_by_side
 from fedcm_lightning.models.structure import Conditional
-from fedcm_lightning.models.variables import Variables
+from fedcm_lightning.models.variables import Variables, variables_for
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.storage import migrations
 from fedcm_lightning.storage.folder import MANIFEST, UNFINISHED, subfolders
 from fedcm_lightning.storage.stand_ins import stand_in_note, stand_in_rows
-from fedcm_lightning.training.images import TrainedImages
-from fedcm_lightning.training.networks import variables_for
 from fedcm_lightning.training.trained import Trained
 
 FORMAT = 2

@@ -17,12 +17,11 @@ from tqdm.auto import tqdm
 from fedcm_lightning.errors import TrainingError
 from fedcm_lightning.models.pair import Pair
 from fedcm_lightning.settings import Stopping
+from fedcm_lightning.training.trained import Record
 
 LARGEST_LOSS, LARGEST_WEIGHT = 1e6, 50.0
 ALIASES = {"train_loss": "generator_loss", "val_loss": "held_out_loss"}  # for callbacks to monitor in any stage
 _NO_LOSSES = ("bytes_sent", "sites", "seconds")
-
-Record = dict[str, Any]
 
 
 def metric_names(stage: str, validates: bool) -> list[str]:

@@ -7,9 +7,10 @@ import torch
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.models.dcm import DCM, Component, DCMBatch
+from fedcm_lightning.models.dcm import DCM, Component
+from fedcm_lightning.models.dcm_pairs import DCMBatch, DCMPair
 from fedcm_lightning.models.generator import Generator
-from fedcm_lightning.models.layers import main_copy, set_main_copy, spread
+from fedcm_lightning.models.layers import main_copy, map_members, set_main_copy, spread
 from fedcm_lightning.models.pair import Schedule
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import Conditional, covariate_columns
@@ -17,8 +18,9 @@ from fedcm_lightning.models.targets import SMALL_TABLE, c_factor
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Settings
-from fedcm_lightning.training.proxies import batch_size
-from fedcm_lightning.training.stages import Batches, Stage, Stages
+from fedcm_lightning.training.proxies import LocalTraining, batch_size
+from fedcm_lightning.training.stages import Stage, Stages
+from fedcm_lightning.training.trained import Trained
 
 STEPS_PER_ROUND = 10
 FEWEST_SAMPLES, MOST_SAMPLES = 2**13, 2**16
@@ -57,20 +59,19 @@ class CausalModelTraining:
         self.batch_size = batch_size(agreement, settings)
 
     def by_likelihood(self, stages: Stages) -> DCM:
-        """The latents are fitted for the main replica first. The others start from it and have little left to learn."""
-        latents, components = self.settings.latents, self._untrained(replicas=1)
+        """The latents are fitted for the main copy first. The replicas start from it and have little left to learn."""
+        latents, components = self.settings.latents, self._untrained(copies=1)
         replicas, stopping = self.rows.weights.shape[1], self.settings.stopping
         if components:
             dcm = DCM(components, ())
-            dcm.schedule = schedule(latents.steps, latents.lr)
-            stages.run(
-                Stage("latents", dcm, self._batches(dcm, main=True, size=2 * self.batch_size), stopping=stopping)
-            )
+            stage = self._stage("latents", DCMPair(dcm), main=True, size=2 * self.batch_size)
+            stage.pair.schedule, stage.stopping = schedule(latents.steps, latents.lr), stopping
+            stages.run(stage)
             if replicas > 1:
                 main, dcm = dcm, spread(dcm, -1, replicas)
-                dcm.schedule = schedule(latents.steps // 4 + 1, latents.lr / 4)
-                batches = self._batches(dcm, main=False, size=self.batch_size // 2 + 1)
-                stages.run(Stage("replicas", dcm, batches, stopping=stopping))
+                stage = self._stage("replicas", DCMPair(dcm), main=False, size=self.batch_size // 2 + 1)
+                stage.pair.schedule, stage.stopping = schedule(latents.steps // 4 + 1, latents.lr / 4), stopping
+                stages.run(stage)
                 set_main_copy(dcm, main)
             components = dcm.components
         return DCM.from_proxies(self.graph, self.variables, self.proxies, components)
@@ -89,18 +90,17 @@ class CausalModelTraining:
         return dcm
 
     def _against_critics(self, dcm: DCM, stages: Stages, main: bool) -> DCM:
-        critics, given = self.settings.critics, covariate_columns(self.graph)
+        critics, pair = self.settings.critics, DCMPair(dcm, self.settings.objective, covariate_columns(self.graph))
         with seeded(self.settings.seed, "critics"):
-            dcm.add_critics(self.settings.objective, critics.hidden, self.agreement.shared, given)
-        dcm.schedule = schedule(critics.steps, critics.generator_lr, critics.lr)
-        stages.run(Stage("critics", dcm, self._batches(dcm, main, self.batch_size)))
-        dcm.remove_critics()
+            pair.add_critics(critics.hidden, self.agreement.shared)
+        pair.schedule = schedule(critics.steps, critics.generator_lr, critics.lr)
+        stages.run(self._stage("critics", pair, main, self.batch_size))
         return dcm
 
-    def _untrained(self, replicas: int) -> list[Component]:
+    def _untrained(self, copies: int) -> list[Component]:
         with seeded(self.settings.seed, "latents"):
             components = untrained_components(self.graph, self.variables, self.settings)
-        return [spread(each, len(self.rows.counts), replicas).to(self.rows.values.device) for each in components]
+        return [spread(each, len(self.rows.counts), copies).to(self.rows.values.device) for each in components]
 
     def targets(self, components: Sequence[Component], main: bool, any_level: float = 0.05) -> list[Rows]:
         """Enough samples of each c-factor that their own noise is small beside that of the real rows."""
@@ -112,14 +112,32 @@ class CausalModelTraining:
         with seeded(self.settings.seed, "targets"), torch.no_grad():
             return [c_factor(self.graph, each, proxies, self.rows, size, any_level) for each in components]
 
-    def _batches(self, dcm: DCM, main: bool, size: int) -> Batches:
-        learners = zip(dcm.learners, self.targets(dcm.learners, main), strict=True)
+    def _stage(self, name: str, pair: DCMPair, main: bool, size: int) -> Stage:
+        learners = zip(pair.learners, self.targets([each.component for each in pair.learners], main), strict=True)
         targets = [each.cells.counted(target) if each.cells else target for each, target in learners]
-        own = None if dcm.critic is None else self.rows.main() if main else self.rows
-        own = dcm.cells.counted(self.rows) if dcm.cells else own
+        own = None if pair.critic is None else self.rows.main() if main else self.rows
+        own = pair.cells.counted(self.rows) if pair.cells else own
 
         def batches(round_: int) -> Iterator[DCMBatch]:
             first = round_ * STEPS_PER_ROUND
             return (dcm_batch(own, targets, step, size) for step in range(first, first + STEPS_PER_ROUND))
 
-        return batches
+        return Stage(name, pair, batches)
+
+
+def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
+    """What the sites of `local` do on their own, once their proxies are fitted."""
+    agreement, settings = local.agreement, local.settings
+    proxies, rows = local.proxies.generators(), local.imputed_rows()
+    dcm = CausalModelTraining(agreement, agreement.graph, local.variables, proxies, rows, settings).train(stages)
+    at_home = {key: map_members(each).cpu().eval() for key, each in proxies.items()}
+    return Trained(
+        agreement,
+        settings,
+        tuple(local.sites),
+        dcm.cpu().eval(),
+        at_home,
+        rows.to("cpu"),
+        local.seen.values.cpu(),
+        stages.history,
+    )

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,13 +18,11 @@ from fedcm_lightning.images.generator import GeneratorBatch, GeneratorTraining, 
 from fedcm_lightning.images.kinds import Moments, find_centres, moments, nearest
 from fedcm_lightning.images.model import ImageModel
 from fedcm_lightning.images.wiring import wire
-from fedcm_lightning.models.layers import some_sites
 from fedcm_lightning.models.pair import Pair, Schedule
 from fedcm_lightning.models.rows import side_by_side, take
-from fedcm_lightning.models.variables import Features
+from fedcm_lightning.models.variables import Features, variables_for
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Settings
-from fedcm_lightning.training.networks import variables_for
 from fedcm_lightning.training.stages import Stage
 
 SMALLEST_BATCH = 8  # per site
@@ -32,18 +30,6 @@ STYLES_PER_PICTURE = 4  # a style is so much cheaper that its batches are larger
 HELD_OUT_SHARE, HELD_OUT_BATCHES = 1 / 6, 6
 FASTEST = 3.0  # times the stated learning rates; see `pace`
 SHOWN = 12  # real pictures that a site keeps for its report
-
-
-@dataclass(frozen=True)
-class TrainedImages:
-    """By column, on the CPU. `real` holds a few of each site's pictures, `(sites, n, channels, size, size)`."""
-
-    models: dict[str, ImageModel] = field(default_factory=dict)
-    real: dict[str, Tensor] = field(default_factory=dict)
-
-    def among(self, sites: list[int]) -> "TrainedImages":
-        models = {name: some_sites(each, sites) for name, each in self.models.items()}
-        return TrainedImages(models, {name: each[sites] for name, each in self.real.items()})
 
 
 def stage_name(agreement: Agreement, column: str, stage: str) -> str:

@@ -15,7 +15,7 @@ SMALLEST_BATCH = 64
 
 
 class Loader:
-    """Banks of small discrete conditionals get their whole table of counts at each step, and the others get rows."""
+    """Stacks of small discrete conditionals get their whole table of counts at each step, and the others get rows."""
 
     def __init__(self, stacks: Sequence[ProxyStack], rows: Rows, size: int, counted: dict[str, Tensor]) -> None:
         """`counted` marks, `(sites, 1, rows)`, the rows to learn a column from, where that isn't all of them."""

@@ -10,16 +10,12 @@ from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.models.pair import Pair
 from fedcm_lightning.models.proxies import Proxies, ProxyStack, Signature, group
 from fedcm_lightning.models.structure import Conditional, covariate_columns, proxy_conditionals
-from fedcm_lightning.models.variables import Variables, variables_of
+from fedcm_lightning.models.variables import Variables, variables_for
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.training.optimizers import proxy_optimizer, proxy_schedule
 from fedcm_lightning.training.stages import Stage
 from fedcm_lightning.training.tuning import FOLDS, STRENGTHS, UNTUNED
-
-
-def variables_for(agreement: Agreement, settings: Settings) -> Variables:
-    return variables_of(agreement.schema, agreement.shares, settings.model)
 
 
 def conditionals_for(agreement: Agreement, variables: Variables) -> tuple[Conditional, ...]:

@@ -31,7 +31,7 @@ HELD_OUT_BATCHES = 32
 
 
 def encode(agreement: Agreement, site: str, table: pd.DataFrame, settings: Settings) -> Rows:
-    """A site's rows, shuffled once and NaN where missing. Each replica but the first is a Poisson bootstrap."""
+    """A site's rows, shuffled once and NaN where missing. Each copy but the first has Poisson weights."""
     random = np.random.default_rng(derive(settings.seed, "rows", site))
     values = agreement.schema.encode(table)[random.permutation(len(table))]
     weights = random.poisson(1.0, (1 + settings.intervals.replicas, len(table))).astype(np.float32)

@@ -2,22 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.errors import QueryError, closest
+from fedcm_lightning.images.model import TrainedImages
 from fedcm_lightning.models.dcm import DCM
 from fedcm_lightning.models.generator import Generator
-from fedcm_lightning.models.layers import map_members, some_sites
+from fedcm_lightning.models.layers import some_sites
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.settings import Settings
-from fedcm_lightning.training.callbacks import Record
-from fedcm_lightning.training.causal_model import CausalModelTraining
-from fedcm_lightning.training.images import TrainedImages
-from fedcm_lightning.training.proxies import LocalTraining
-from fedcm_lightning.training.stages import Stages
+
+Record = dict[str, Any]  # one round of a stage: its number and its losses
 
 
 @dataclass(frozen=True)
@@ -50,21 +49,3 @@ class Trained:
         rows, proxies = self.rows.among(which), {key: some_sites(each, which) for key, each in self.proxies.items()}
         seen, dcm, images = self.seen[which, ..., : len(rows)], some_sites(self.dcm, which), self.images.among(which)
         return replace(self, sites=tuple(names), dcm=dcm, proxies=proxies, rows=rows, seen=seen, images=images)
-
-
-def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
-    """What the sites of `local` do on their own, once their proxies are fitted."""
-    agreement, settings = local.agreement, local.settings
-    proxies, rows = local.proxies.generators(), local.imputed_rows()
-    dcm = CausalModelTraining(agreement, agreement.graph, local.variables, proxies, rows, settings).train(stages)
-    at_home = {key: map_members(each).cpu().eval() for key, each in proxies.items()}
-    return Trained(
-        agreement,
-        settings,
-        tuple(local.sites),
-        dcm.cpu().eval(),
-        at_home,
-        rows.to("cpu"),
-        local.seen.values.cpu(),
-        stages.history,
-    )

@@ -1,4 +1,4 @@
-"""Choosing how flexible each proxy may be, by cross-validation on the replica axis."""
+"""Choosing how flexible each proxy may be, by cross-validation on the axis of copies."""
 
 import math
 
@@ -14,7 +14,7 @@ EVIDENCE = 3.0  # nats over all rows, which each step toward more flexibility ha
 
 
 def fold_weights(rows: Rows, held_out: bool) -> Tensor:
-    """`(sites, strengths * folds, rows)`: the rows in or out of each replica's fold, weighted to stand for all."""
+    """`(sites, strengths * folds, rows)`: the rows in or out of each copy's fold, weighted to stand for all."""
     position = torch.arange(len(rows), device=rows.counts.device)
     in_fold = position % FOLDS == torch.arange(FOLDS, device=position.device)[:, None]
     weights = in_fold * float(FOLDS) if held_out else ~in_fold * FOLDS / (FOLDS - 1)
