@@ -1,5 +1,6 @@
 """What the commands have in common: Hydra, and errors without a traceback."""
 
+import gc
 import os
 import sys
 import warnings
@@ -42,6 +43,19 @@ def command(config_name: str) -> Callable[[Task], Callable[[], None]]:
         return _in_our_words()(hydra.main(str(CONF), config_name, version_base="1.3")(guarded))
 
     return decorate
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For large imports. Their objects last to the end, so the garbage collector needn't walk them, now or at exit."""
+    loaded = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > loaded:  # a sweep's later jobs import nothing, and their garbage must stay collectable
+            gc.freeze()
+        gc.enable()
 
 
 def in_sweep() -> bool:

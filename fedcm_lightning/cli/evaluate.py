@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedcm_lightning.cli.command import command, new_file, warn
+from fedcm_lightning.cli.command import command, importing, new_file, warn
 from fedcm_lightning.errors import ConfigError, FedcmWarning
 from fedcm_lightning.settings import Config
 
@@ -28,8 +28,9 @@ def main(config: Config) -> None:
     out = new_file(config, TABLES if samples or config["curve"] else (".json",))
     page, effects = new_file(config, (".html",), key="report"), []
 
-    from fedcm_lightning.data import write_table
-    from fedcm_lightning.loading import load
+    with importing():
+        from fedcm_lightning.data import write_table
+        from fedcm_lightning.loading import load
 
     run = load(str(config["run"]), config["allow"] or ())
     images = [name for name, kind in run.types.items() if samples and kind.startswith("image")]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from fedcm_lightning.cli.command import command, in_sweep, warn
+from fedcm_lightning.cli.command import command, importing, in_sweep, warn
 from fedcm_lightning.cli.job import finished_before, sweep_job
 from fedcm_lightning.errors import DataError
 from fedcm_lightning.settings import Config
@@ -34,8 +34,9 @@ def main(config: Config) -> float | None:
 
 
 def _train(config: Config) -> float | None:
-    from fedcm_lightning import pipeline
-    from fedcm_lightning.checks.holdout import LOSS
+    with importing():
+        from fedcm_lightning import pipeline
+        from fedcm_lightning.checks.holdout import LOSS
 
     try:
         prepared = pipeline.prepare(config, say=print)

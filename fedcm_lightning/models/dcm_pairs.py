@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import nn
 
 from fedcm_lightning.models.cells import Cells
@@ -111,7 +111,7 @@ class DCMPair(JudgedPair):
 
     def add_critics(self, hidden: Sequence[int], shared: Collection[str]) -> None:
         """The observational critic judges all generators, and an interventional one each shared component."""
-        members = torch.broadcast_shapes(*(p.shape[:2] for p in self.parameters()))
+        members = np.broadcast_shapes(*(p.shape[:2] for p in self.parameters()))
         self.add_critic(self.given, hidden, members)
         for pair in (each for each in self.pairs if each.component.columns[0] in shared):
             pair.add_critic(pair.component.parents, hidden, members)

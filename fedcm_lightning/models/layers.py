@@ -5,6 +5,7 @@ from copy import deepcopy
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
@@ -150,5 +151,7 @@ def per_member(tensor: Tensor) -> Tensor:
 def concatenate(tensors: Iterable[Tensor]) -> Tensor:
     """Join along the width axis, broadcasting the others."""
     parts = list(tensors)
-    *members, rows = torch.broadcast_shapes(*((*part.shape[:2], part.shape[-1]) for part in parts))
+    *members, rows = np.broadcast_shapes(
+        *((*part.shape[:2], part.shape[-1]) for part in parts)
+    )  # torch's imports sympy
     return torch.cat([part.expand(*members, -1, rows) for part in parts], -2)

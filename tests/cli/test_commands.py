@@ -47,6 +47,10 @@ def test_train_then_evaluate_on_a_folder_of_tables(tmp_path, quick):
         assert each["interval"][0] < each["estimate"] < each["interval"][1]
         assert each["identifiable"] is True and each["bounds"] is None
 
+    asked = python("-X", "importtime", ROOT / "evaluate.py", "run=run", "treatment=Z", "outcome=Y", cwd=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in asked.stderr.splitlines()}
+    assert "torch" in imported and not imported & {"lightning", "torchmetrics", "matplotlib", "sympy", "scipy.stats"}
+
     python(ROOT / "evaluate.py", "run=run", "do={Z:1}", "samples=100", "out=samples.csv", cwd=tmp_path)
     assert pd.read_csv(tmp_path / "samples.csv")["Z"].tolist() == [1] * 100
 

@@ -138,7 +138,7 @@ def test_a_whole_training_step_runs_on_the_meta_device(objective, quick, monkeyp
     """A stray CPU tensor or a read of a value raises there, as it would fail or stall on a GPU."""
     tables = SITES | ({"a": SITES["a"].mask(np.eye(40, 3, dtype=bool))} if objective == "hybrid" else {})
     agreement, settings = agreed(tables, [*quick, f"objective={objective}"])
-    monkeypatch.setattr("fedcm_lightning.federation.sites.find_device", lambda hardware: torch.device("meta"))
+    monkeypatch.setattr("fedcm_lightning.training.stages.find_device", lambda hardware: torch.device("meta"))
     stages, (local, stage) = OneRound(settings.trainer, 0), fitting(agreement, settings, tables)
     stages.run(stage)
     for name, update in stage.update([]).items():

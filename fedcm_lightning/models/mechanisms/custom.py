@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
@@ -66,7 +67,7 @@ class Stacked(Network):
         self.module = [module]  # in a list, so that its own weights are none of ours
 
     def unbiased(self, x: Tensor) -> Tensor:
-        (module,), members = self.module, torch.broadcast_shapes(self.bias.shape[:2], x.shape[:2])
+        (module,), members = self.module, np.broadcast_shapes(self.bias.shape[:2], x.shape[:2])
         module.train(self.training and torch.is_grad_enabled())
         weights = [
             *(gain * each for each, gain in zip(self.weights, self.gains, strict=True)),
