@@ -17,5 +17,6 @@ class FedOpt(Strategy):
             return mean
         before = self._before[name].unflatten(0, (len(mean), -1))[:, :1]
         velocity = self.state[name].to(mean.device) if name in self.state else 0.0
-        self.state[name] = self.settings.server_momentum * velocity + mean - before
-        return before + self.settings.server_lr * self.state[name]
+        change = mean - before
+        self.state[name] = self.settings.server_momentum * velocity + change
+        return mean + (self.settings.server_lr * self.state[name] - change)  # exactly the mean, where it is FedAvg
