@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
 from fedcm_lightning.checks.comparison import Comparison, compare
@@ -33,12 +34,14 @@ class Misfit(Statistic):
 
     name = "misfit"
 
+    examined: PositiveInt = 1  # the sites that share the chance of a false alarm
+
     def __call__(self, sites: Sites) -> Computed:
         subsample = Subsample.of(sites)
         with seeded(sites.settings.seed, "misfit"):
             confounded, comparisons = _confounded(subsample), compare(subsample)
             tables = dict(_tables(subsample, comparisons))
-        surprise = math.log(len(tables) * len(sites.agreement.sites) / FALSE_ALARM)
+        surprise = math.log(len(tables) * self.examined / FALSE_ALARM)
         found = {json.dumps(["confounded", *names]): each for names, each in confounded.items()}
         for names, (real, generated) in tables.items():
             observed = torch.stack([comparisons[name].observed for name in names]).amin(0)
@@ -48,7 +51,7 @@ class Misfit(Statistic):
 
 def misfit_warnings(federation: Federation, blended: Collection[str]) -> list[str]:
     """What follows from a `blended` node, or from a component that is far from its proxies, isn't reported again."""
-    graph, released = federation.agreement.graph, federation.by_site(Misfit())
+    graph, released = federation.agreement.graph, federation.by_site(Misfit(examined=len(federation.sites)))
     found = {tuple(json.loads(key)): each for key, each in sorted(released.sums.items()) if each.any()}
     confounded = {key[1:]: each for key, each in found.items() if key[0] == "confounded"}
     faulty = [*blended, *(graph.node_of(names[0]) for names in confounded)]

@@ -6,9 +6,10 @@ import torch
 from sklearn.cluster import KMeans
 
 from fedcm_lightning.errors import ConfigError
-from fedcm_lightning.images.kinds import find_centres, nearest
+from fedcm_lightning.images.kinds import Moments, find_centres, moments, nearest
 from fedcm_lightning.images.networks import ConvDecoder, ConvEncoder
 from fedcm_lightning.images.sitewise import SiteWise, build
+from fedcm_lightning.settings import Target
 from fedcm_lightning.training.images import pace
 
 
@@ -17,11 +18,18 @@ class Normed(torch.nn.Sequential):
         super().__init__(torch.nn.Linear(3, outputs), torch.nn.BatchNorm1d(outputs))
 
 
+def centres_of(scores, present, kinds):
+    def total(centres):
+        return Moments(*(each.sum(0) for each in moments(scores, present, centres)))
+
+    return find_centres(total, scores.shape[-1], kinds)
+
+
 def test_kinds_from_the_sites_sums_are_as_tight_as_pooled_k_means():
     torch.manual_seed(0)
     scores = torch.randn(3, 400, 2) * torch.tensor([2.0, 0.5]) + torch.randn(3, 1, 2)
     present = torch.arange(400) < torch.tensor([[400], [250], [30]])
-    centres = find_centres(scores.masked_fill(~present[..., None], 99.0), present, 12)
+    centres = centres_of(scores.masked_fill(~present[..., None], 99.0), present, 12)
     pooled = scores[present]
     spread = (pooled - centres[nearest(pooled, centres)]).square().sum()
     assert spread < 1.1 * KMeans(12, n_init=3, random_state=0).fit(pooled.numpy()).inertia_
@@ -37,7 +45,7 @@ def test_the_pace_makes_up_for_the_noise_that_averaging_removes(rows):
 
 def test_fewer_distinct_pictures_than_kinds():
     scores = torch.tensor([0.0, 0, 1, 1, 5]).view(1, 5, 1)
-    centres = find_centres(scores, torch.ones(1, 5), 8)
+    centres = centres_of(scores, torch.ones(1, 5), 8)
     assert torch.allclose(centres[nearest(scores, centres)], scores)
 
 
@@ -61,7 +69,7 @@ def test_the_default_networks_take_any_size(size):
 @pytest.mark.parametrize(
     ("network", "message"),
     [
-        ({"_target_": "builtins.print"}, "no torch.nn.Module"),
+        ({"_target_": "builtins.print"}, "no torch Module"),
         ({"_target_": "nowhere.Net"}, "must be importable"),
         ({"_target_": "torch.nn.Identity"}, r"into \(2,\), not \(3,\)"),
         ({"_target_": f"{__name__}:Normed"}, "batch norm"),
@@ -69,4 +77,4 @@ def test_the_default_networks_take_any_size(size):
 )
 def test_an_unusable_network_is_refused(network, message):
     with pytest.raises(ConfigError, match=message):
-        build("images.encoder.network", network, 2, (3,), (2,), outputs=2)
+        build("images.encoder.network", Target(**network), 2, (3,), (2,), outputs=2)
