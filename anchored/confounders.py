@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from anchored.equivalence import cpdag_of, extend
+from anchored.knowledge import Knowledge
 from anchored.model import regressed
 from anchored.problem import Estimate, Problem
 
@@ -18,13 +19,12 @@ def equivalence_class(problem: Problem, estimate: Estimate) -> np.ndarray:
     return cpdag_of(estimate.dag, knowledge)
 
 
-def without_confounded_edges(problem: Problem, dag: np.ndarray) -> np.ndarray:
+def without_confounded_edges(knowledge: Knowledge, dag: np.ndarray) -> np.ndarray:
     """A search that knows no hidden confounders stands an edge in for each. Take those edges out again.
 
     Of the equivalent DAGs, the one whose edges leave the confounded nodes is used: an edge into such a node would
     form a collider with the confounder, and the search would have seen that.
     """
-    knowledge = problem.knowledge
     if not knowledge.confounded.any():
         return dag
     cpdag = cpdag_of(dag, replace(knowledge, confounded=np.zeros_like(dag)))

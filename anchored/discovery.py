@@ -1,8 +1,9 @@
 """From tables or summaries to a result."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,21 +12,24 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from anchored.confounders import equivalence_class
-from anchored.diagnostics import about_estimate, about_noise
+from anchored import ancestral
+from anchored.diagnostics import about_confounders, about_sites
 from anchored.errors import DiscoveryError, DiscoveryWarning, listed
+from anchored.fci import partial_ancestral_graph
 from anchored.frugal import most_frugal
 from anchored.knowledge import Groups, knowledge_of
-from anchored.noise import Additive, Moments, MomentTransform
+from anchored.linear import Method
+from anchored.noise import Additive, MomentTransform
 from anchored.pc import pc
-from anchored.pooling import Data, check_noise, pool, positive_definite, summaries_of
-from anchored.problem import Estimate, Problem, Progress
+from anchored.pooling import check_spread
 from anchored.result import Result
 from anchored.score import score
+from anchored.selection import MODELS, Search, Selection
+from anchored.sites import Data, Sites, sites_of
 from anchored.sparsest import sparsest_permutation
-from anchored.stability import edge_frequencies, resampled
+from anchored.stability import edge_frequencies
 
-_METHODS: dict[str, Callable[[Problem, Progress], Estimate]] = {
+_METHODS: dict[str, Method] = {
     "score": score,
     "frugal_pc": partial(most_frugal, pc),
     "anchored_sp": partial(most_frugal, sparsest_permutation),
@@ -45,6 +49,8 @@ def discover(
     forbidden: Groups = (),
     tiers: Groups = (),
     confounded: Groups = (),
+    hidden: bool = False,
+    model: str = "auto",
     resamples: int = 0,
     seed: int = 0,
     progress: bool | None = None,
@@ -56,11 +62,13 @@ def discover(
         method: "score", "frugal_pc", "anchored_sp", or "pc", which estimates no error variance.
         noise: The randomisation f: `Additive`, `Dropout`, or any function from `Moments` to `Moments`.
         error_variance: The variance of E where it is known; otherwise it is estimated.
-        alpha: The level of the independence tests. "score" makes none.
+        alpha: The level of the independence tests. "score" makes none, unless `hidden` is set.
         required: Edges (cause, effect) that the graph has.
         forbidden: Edges (cause, effect) that it has not.
         tiers: Lists of columns, earliest first. No column causes one of an earlier tier.
         confounded: Pairs of columns with a hidden common cause.
+        hidden: Whether other pairs may have one too. The result then has a partial ancestral graph.
+        model: "linear", "copula" or "additive". With "auto" it is the linear one wherever that fits.
         resamples: How often to repeat the search for `Result.stability`.
         seed: For the resamples; nothing else is random.
         progress: Whether to show a progress bar. By default one appears when a search takes long.
@@ -71,41 +79,51 @@ def discover(
     b -> c
     """
     _check_settings(method, noise, error_variance, alpha, resamples, seed)
-    summaries = summaries_of(data, noise)
-    stated = pool(summaries, noise).minus(error_variance or 0)
-    check_noise(stated)
-    moments, columns = positive_definite(stated), stated.columns
-    knowledge = knowledge_of(columns, required, forbidden, tiers, confounded)
+    _check_model(model, hidden)
+    check_spread(sites := sites_of(data, noise))
+    columns, knowledge = sites.columns, knowledge_of(sites.columns, required, forbidden, tiers, confounded)
+    noise = _on_numbers(noise, sites)
     estimates_eta = error_variance is None and method != "pc"
-
-    def search(sample: Moments, shown: bool | None) -> tuple[Problem, Estimate]:
-        problem = Problem(sample, knowledge, alpha, estimates_eta)
-        return problem, _METHODS[method](problem, partial(_bar, shown))
-
-    problem, estimate = search(moments, progress)
-    cpdag, generator = equivalence_class(problem, estimate), np.random.default_rng(seed)
-    repeats = [
-        equivalence_class(*search(positive_definite(resampled(moments, generator)), False))
-        for _ in _bar(progress, range(resamples), "Resampling")
-    ]
-    reasons = (*about_noise(summaries, noise, stated, moments), *about_estimate(problem, estimate))
+    selection = Selection(
+        sites, knowledge, model, _METHODS[method], noise, error_variance, estimates_eta, alpha, partial(_bar, progress)
+    )
+    search, generator = selection.chosen, np.random.default_rng(seed)
+    estimate, marks = search.estimate, _marks(search, hidden)
+    repeats = [_marks(search.resampled(generator), hidden) for _ in _bar(progress, range(resamples), "Resampling")]
+    reasons = (*about_sites(sites), *selection.warnings, *about_confounders(knowledge, estimate.dag, columns))
     for reason in reasons:
         warnings.warn(reason, DiscoveryWarning, stacklevel=2)
 
-    known = float(error_variance or 0)
-    added = noise.variances(columns) if isinstance(noise, Additive) else np.zeros(len(columns))
+    known, arcs = float(error_variance or 0), ancestral.possibly_directed
     graph = nx.DiGraph()
     graph.add_nodes_from(columns)
-    graph.add_edges_from(_named(cpdag, columns))
+    graph.add_edges_from(_named(arcs(marks), columns))
+    variances = selection.known_variance + estimate.eta * selection.measured
     return Result(
         cpdag=graph,
-        confounded=_named(np.triu(knowledge.confounded), columns),
+        confounded=_named(np.triu(knowledge.confounded | ancestral.bidirected(marks)), columns),
         error_variance=known + estimate.eta,
-        noise_variance=dict(zip(columns, (added + known + estimate.eta).tolist(), strict=True)),
+        noise_variance=dict(zip(columns, variances.tolist(), strict=True)),
         grid=pd.DataFrame([point._replace(error_variance=known + point.error_variance) for point in estimate.grid]),
-        stability=edge_frequencies(cpdag, repeats, columns) if repeats else None,
+        stability=edge_frequencies(arcs(marks), [arcs(each) for each in repeats], columns) if repeats else None,
         warnings=reasons,
+        model=search.model,
+        rows=int(sites.rows.sum()),
+        pag=ancestral.edges_of(marks, columns) if hidden else None,
+        possibly_confounded=_named(np.triu(ancestral.possibly_confounded(marks)), columns) if hidden else (),
     )
+
+
+def _on_numbers(noise: MomentTransform | None, sites: Sites) -> MomentTransform | None:
+    """One variance stands for all columns that can have had Gaussian noise added."""
+    numbers = np.isin(sites.kinds, ("continuous", "ordinal"))
+    if isinstance(noise, Additive) and not isinstance(noise.variance, Mapping) and numbers.any():
+        return Additive(dict.fromkeys(compress(sites.columns, numbers), noise.variance))
+    return noise
+
+
+def _marks(search: Search, hidden: bool) -> np.ndarray:
+    return partial_ancestral_graph(search, search.estimate.dag) if hidden else ancestral.marks_of(search.cpdag)
 
 
 def _named(pairs: np.ndarray, columns: Sequence[Hashable]) -> tuple[tuple[Hashable, Hashable], ...]:
@@ -130,3 +148,10 @@ def _check_settings(method: str, noise: Any, error_variance: Any, alpha: Any, re
     for name, value in (("resamples", resamples), ("seed", seed)):
         if not isinstance(value, Integral) or int(value) < 0:
             raise DiscoveryError(f"{name} is {value!r}. Give a whole number, 0 or more.")
+
+
+def _check_model(model: Any, hidden: Any) -> None:
+    if model not in MODELS:
+        raise DiscoveryError(f'There is no model "{model}". Choose one of {listed(MODELS)}.')
+    if not isinstance(hidden, bool):
+        raise DiscoveryError(f"hidden is {hidden!r}. Give true or false; known confounders go in `confounded`.")

@@ -74,7 +74,7 @@ def extension_ranks(
     Returns:
         The places, which lack some nodes if `later` has a cycle, and whether the order adds no cycle and no collider.
     """
-    left, pending, rank, consistent = set(later), dict.fromkeys(later), {}, True
+    left, pending, rank, consistent = set(later), dict.fromkeys(later), dict[Node, int](), True
 
     def new_colliders(node: Node) -> int:
         neighbours = left & undirected[node]

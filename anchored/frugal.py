@@ -36,6 +36,6 @@ def most_frugal(learn: Learner, problem: Problem, progress: Progress) -> Estimat
 
 def _with_confounders(problem: Problem, dag: np.ndarray, eta: float) -> np.ndarray:
     """Independence tests take hidden confounding for edges, so the likelihood judges the edges beside it."""
-    dag = without_confounded_edges(problem, dag)
+    dag = without_confounded_edges(problem.knowledge, dag)
     local = replace(problem, knowledge=problem.knowledge.fixed_outside(dag, beside_confounders(problem)))
     return refined(regressed(local, dag, eta).fitted()).dag

@@ -1,87 +1,130 @@
-"""A site's moments with dropped cells treated as missing, by EM (Dempster, Laird and Rubin, 1977).
+"""Means and covariances where cells or whole columns are missing, by EM (Dempster, Laird and Rubin, 1977)."""
 
-This is much more precise than the moment transform, but holds only where every zero is a dropped cell.
-"""
-
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
-from itertools import compress
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy.linalg import block_diag
 
-from anchored.errors import DiscoveryError, listed
-from anchored.matrices import collinear
-from anchored.noise import Moments
+from anchored.matrices import orthonormal, raised
 
-_PAIRS_PER_COLUMN = 5  # With fewer jointly kept cells, a site's own maximum likelihood is too biased to pool.
-_RATE_SLACK = 0.03  # Users round their keep rates.
+ROWS_PER_TERM = 4  # With fewer, a site's own maximum likelihood is too biased to pool.
+
 _BATCH_CELLS = 2_000_000
 _MOST_STEPS = 300
-_TOLERANCE = 0.02  # in standard errors of a correlation
 
 
-def can_impute(values: np.ndarray, keep: np.ndarray, columns: Sequence[Hashable], site: str) -> bool:
-    """Whether dropout explains all the zeros, and enough cells are left to fill them in."""
-    rows, width = values.shape
-    surplus = np.where(keep < 1, (values != 0).mean(axis=0) - keep, 0)
-    slack = _RATE_SLACK + 5 * np.sqrt(keep * (1 - keep) / rows)
-    if (surplus > slack).any():
-        raise DiscoveryError(
-            f"{site} has far fewer zeros in {listed(compress(columns, surplus > slack))} than the keep rate implies. "
-            "Give the share of cells that were kept, for each column if it differs."
-        )
-    if (surplus < -slack).any() or rows * keep.min() ** 2 < _PAIRS_PER_COLUMN * width:
-        return False
-    kept = np.ma.masked_array(values, (values == 0) & (keep < 1))
-    return bool(np.ma.ptp(kept, axis=0).filled(0).all()) and not collinear(values.T @ values).any()
+def suits_em(blocks: Sequence[np.ndarray]) -> bool:
+    """Whether a typical pair of columns is observed in enough rows for this many terms."""
+    observed = np.array([~np.isnan(block[:, 0]) for block in blocks], dtype=np.float32)
+    return bool(np.mean(observed @ observed.T) >= ROWS_PER_TERM * sum(block.shape[1] for block in blocks))
 
 
-def em_moments(values: np.ndarray, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The maximum-likelihood mean and covariance of the values before dropout."""
-    dropped = (values == 0) & (keep < 1)
-    kept = np.ma.masked_array(values, dropped)
-    centre, scale = kept.mean(axis=0).data, kept.std(axis=0).data
-    standard = ((kept - centre) / scale).filled(0)
-    batches = list(_batches(dropped))
-    mean, covariance = np.zeros(len(keep)), np.eye(len(keep))
+def site_moments(blocks: Sequence[np.ndarray], tolerance: float = 0.02) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the covariance (divided by the rows) of all terms, from one (rows, terms) block for each column.
+
+    Missing cells are handled by EM, to a `tolerance` in standard errors, or with few rows by pairwise deletion.
+    """
+    if not any(np.isnan(block[:, 0]).any() for block in blocks):
+        return _complete_moments(np.vstack([block.T for block in blocks]).T)
+    # Terms of one column are missing together, and nearly collinear. EM runs on an orthonormal basis of each block.
+    centres, bases, loadings = [], [], []
+    for block in blocks:
+        centre, covariance = _complete_moments(block[~np.isnan(block[:, 0])])
+        weights = orthonormal(covariance, 1e-8)
+        centres.append(centre)
+        bases.append((block - centre) @ weights)
+        loadings.append(covariance @ weights)
+    values, loading = np.hstack(bases), block_diag(*loadings)
+    mean, covariance = _em(values, tolerance) if suits_em(blocks) and values.size else _pairwise(values)
+    return np.concatenate(centres) + loading @ mean, loading @ covariance @ loading.T
+
+
+def filled_in(covariances: np.ndarray, shares: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+    """Each site's covariance, with what it lacks or seldom observes taken from the other sites.
+
+    A site counts as nested groups of rows: one for each share of observed cells, rounded to a power of two, which
+    observes the terms with at least that share. EM then needs only the covariances.
+
+    Shapes: covariances and the result (sites, terms, terms), shares (sites, terms), freedom (sites,).
+    """
+    rounded = np.where(shares > 0, 2 ** np.round(np.log2(np.maximum(shares, 1e-9))), 0)
+    if (rounded == rounded[0]).all():
+        return covariances
+    weights = rounded * freedom[:, None]
+    scale = np.sqrt(np.einsum("st,stt->t", weights, covariances) / weights.sum(axis=0))
+    scale = np.outer(scale, scale)
+    observed, pooled = covariances / scale, np.eye(len(scale))
+    for _ in range(_MOST_STEPS):
+        expected = np.array([_expected(*site, pooled) for site in zip(observed, rounded, strict=True)])
+        previous, pooled = pooled, np.average(expected, axis=0, weights=freedom)
+        if np.abs(pooled - previous).max() < 0.01 / np.sqrt(freedom.sum()):
+            break
+        pooled = raised(pooled, 1e-9)
+    return expected * scale
+
+
+def _expected(covariance: np.ndarray, shares: np.ndarray, pooled: np.ndarray) -> np.ndarray:
+    total, steps = np.zeros_like(pooled), np.unique([0, 1, *shares])
+    for step, weight in zip(steps[1:], np.diff(steps), strict=True):
+        seen = shares >= step
+        among = np.ix_(seen, seen)
+        slopes = np.linalg.solve(pooled[among], pooled[seen])
+        total += weight * (pooled + slopes.T @ (covariance[among] - pooled[among]) @ slopes)
+    return total
+
+
+def _complete_moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    centred = values - values[0]  # leaves a constant column exactly zero
+    shift = centred.mean(axis=0)
+    centred -= shift
+    return values[0] + shift, centred.T @ centred / len(values)
+
+
+def _pairwise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each covariance from the rows that have both terms, about those rows' means, which leaves it unbiased."""
+    seen, filled = (~np.isnan(values)).astype(float), np.nan_to_num(values)
+    counts, sums = seen.T @ seen, filled.T @ seen
+    products = filled.T @ filled - sums * sums.T / np.maximum(counts, 1)
+    return np.zeros(len(counts)), products / np.maximum(counts - 1, 1) * (1 - 1 / len(values))
+
+
+def _em(values: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
+    missing = np.isnan(values)
+    batches, ridge = list(_batches(missing)), np.diag(missing.mean(axis=0) / (~missing).sum(axis=0))
+    mean, covariance = np.zeros(values.shape[1]), np.eye(values.shape[1])
     for _ in range(_MOST_STEPS):
         previous = covariance
-        mean, covariance = _step(standard, dropped, batches, mean, covariance)
-        if np.abs(covariance - previous).max() < _TOLERANCE / np.sqrt(len(values)):
+        mean, covariance = _step(
+            values, missing, batches, mean, np.linalg.inv(covariance + ridge + 1e-9 * np.eye(len(mean)))
+        )
+        if np.abs(covariance - previous).max() < tolerance / np.sqrt(len(values)):
             break
-    return centre + scale * mean, covariance * np.outer(scale, scale)
+    return mean, covariance
 
 
-def with_lost_information(completed: Moments, keep: np.ndarray) -> Moments:
-    """Completed moments with their sampling error: each column's residual is known from only `keep` of the rows."""
-    residual_variance = 1 / np.diag(np.linalg.inv(completed.covariance))
-    return replace(completed, removed_variance=(1 / keep - 1) * residual_variance)
-
-
-def _batches(dropped: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Rows that lost equally many cells, (rows,), with the columns that each lost, (rows, lost)."""
-    counts = dropped.sum(axis=1)
+def _batches(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Rows that lack equally many terms, (rows,), with the terms that each lacks, (rows, lost)."""
+    counts = missing.sum(axis=1)
     for count in np.unique(counts[counts > 0]):
         alike = np.flatnonzero(counts == count)
         for rows in np.array_split(alike, 1 + len(alike) * count**2 // _BATCH_CELLS):
-            yield rows, np.nonzero(dropped[rows])[1].reshape(-1, count)
+            yield rows, np.nonzero(missing[rows])[1].reshape(-1, count)
 
 
 def _step(
     values: np.ndarray,
-    dropped: np.ndarray,
+    missing: np.ndarray,
     batches: list[tuple[np.ndarray, np.ndarray]],
     mean: np.ndarray,
-    covariance: np.ndarray,
+    precision: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    precision = np.linalg.inv(covariance)
-    filled = np.where(dropped, 0, values - mean)
-    pull = filled @ precision
+    filled = np.where(missing, 0, values - mean)
+    gradient = filled @ precision
     spread = np.zeros(precision.size)
     for rows, lost in batches:
         cells = lost[:, :, None] * len(mean) + lost[:, None, :]
         conditional = np.linalg.inv(precision.take(cells))  # (rows, lost, lost)
-        filled[rows[:, None], lost] = -np.einsum("rij,rj->ri", conditional, pull[rows[:, None], lost])
+        filled[rows[:, None], lost] = -np.einsum("rij,rj->ri", conditional, gradient[rows[:, None], lost])
         spread += np.bincount(cells.ravel(), conditional.ravel(), minlength=precision.size)
     shift = filled.mean(axis=0)
     second = (filled.T @ filled + spread.reshape(precision.shape)) / len(values)

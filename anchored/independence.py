@@ -14,7 +14,7 @@ def dependence(problem: Problem, eta: float, nodes: np.ndarray, given: np.ndarra
 
     Shapes: nodes (tests,), given (tests, size), others and the result (tests, others).
     """
-    latent, noise = problem.latent(eta), problem.moments.removed_variance + eta
+    latent, noise = problem.latent(eta), problem.noise(eta)
     ends = np.column_stack([nodes, others])
     starts = given[:, :, None] * problem.width
     cross = latent.take(starts + ends[:, None, :])  # (tests, size, 1 + others)
@@ -24,7 +24,8 @@ def dependence(problem: Problem, eta: float, nodes: np.ndarray, given: np.ndarra
     residual = latent.take(nodes[:, None] * problem.width + others) - (slopes[:, None, :, 0] @ cross)[:, 0, 1:]
     shared = (slopes[:, None, :, 0] @ leak)[:, 0, 1:]
     # An "other" that is itself conditioned on has no residual; the floor keeps its meaningless ratio finite.
-    return residual**2 / np.maximum(variance[:, :1] * variance[:, 1:] + shared**2, np.finfo(float).tiny)
+    evidence = residual**2 * problem.weights[nodes[:, None], others]
+    return evidence / np.maximum(variance[:, :1] * variance[:, 1:] + shared**2, np.finfo(float).tiny)
 
 
 def dependence_given_rest(problem: Problem, eta: float, members: np.ndarray) -> np.ndarray:
@@ -33,7 +34,7 @@ def dependence_given_rest(problem: Problem, eta: float, members: np.ndarray) -> 
     Shapes: members (sets, size), the result (sets, size, size), with a zero diagonal.
     """
     precision = np.linalg.inv(problem.latent(eta)[members[:, :, None], members[:, None, :]])
-    noise = (problem.moments.removed_variance + eta)[members]
+    noise = problem.noise(eta)[members]
     # With P the precision and M = PNP, a and b are the columns of P[:, pair] P[pair, pair]^-1.
     # They are scaled here by that block's determinant, which cancels in the ratio.
     spread = (precision * noise[:, None, :]) @ precision
@@ -44,7 +45,7 @@ def dependence_given_rest(problem: Problem, eta: float, members: np.ndarray) -> 
     shared = (p_i * p_j + precision**2) * spread - precision * (p_j * m_i + p_i * m_j)
     pairs = ~np.eye(members.shape[1], dtype=bool)
     return np.divide(
-        (precision * determinant) ** 2,
+        (precision * determinant) ** 2 * problem.weights[members[:, :, None], members[:, None, :]],
         variance * variance.swapaxes(1, 2) + shared**2,
         out=np.zeros_like(precision),
         where=pairs,

@@ -22,3 +22,31 @@ def closure(arcs: np.ndarray) -> np.ndarray:
     while not np.array_equal(longer := arcs | chained(arcs, arcs), arcs):
         arcs = longer
     return longer
+
+
+def independent_terms(covariance: np.ndarray, least: float) -> np.ndarray:
+    """Which terms have more than this share of their variance left, given the earlier ones that do."""
+    left, kept = covariance.copy(), np.zeros(len(covariance), dtype=bool)
+    for term in range(len(left)):
+        if left[term, term] > least * covariance[term, term] > 0:
+            kept[term] = True
+            left -= np.outer(left[term], left[term] / left[term, term])
+    return kept
+
+
+def orthonormal(covariance: np.ndarray, least: float) -> np.ndarray:
+    """Weights, (terms, kept), that make the `independent_terms` orthonormal in turn."""
+    kept = independent_terms(covariance, least)
+    scale = np.sqrt(np.diag(covariance)[kept])
+    root = np.linalg.cholesky(covariance[np.ix_(kept, kept)] / np.outer(scale, scale))
+    return np.eye(len(kept))[:, kept] / scale @ np.linalg.inv(root).T
+
+
+def raised(covariance: np.ndarray, least: float) -> np.ndarray:
+    """The matrix with no eigenvalue below `least`, which pairwise deletion doesn't ensure."""
+    try:
+        np.linalg.cholesky(covariance - least * np.eye(len(covariance)))
+    except np.linalg.LinAlgError:
+        values, vectors = np.linalg.eigh(covariance)
+        return (vectors * np.maximum(values, least)) @ vectors.T
+    return covariance

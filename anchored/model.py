@@ -39,7 +39,7 @@ class Model:
         except np.linalg.LinAlgError:
             return np.inf
         misfit = log_determinant + (self._precision * self.problem.moments.sampled).sum()
-        return float(self.problem.rows * misfit + self.problem.penalty * self.dag.sum())
+        return float(self.problem.rows * misfit + self.problem.penalty * (1 / self.problem.weights[self.dag]).sum())
 
     @cached_property
     def uncertainty(self) -> np.ndarray:
@@ -62,7 +62,7 @@ class Model:
         statistics = np.zeros(absent.shape)
         unexplained = np.maximum(own[best] - explained, 1e-3 * own[best])
         statistics[causes[best], effects[best]] = self.problem.rows * gradient[best] ** 2 / unexplained
-        return statistics
+        return statistics * self.problem.weights
 
     def significant_confounders(self) -> np.ndarray:
         """The declared pairs whose residual covariance passes the Wald test that an edge has to pass."""
@@ -139,7 +139,7 @@ class Model:
 
     @cached_property
     def _covariance(self) -> np.ndarray:
-        return self._columns[:, self.problem.width :] + np.diag(self.problem.moments.removed_variance + self.eta)
+        return self._columns[:, self.problem.width :] + np.diag(self.problem.noise(self.eta))
 
     @cached_property
     def _precision(self) -> np.ndarray:
@@ -160,7 +160,8 @@ class Model:
 
     @cached_property
     def _gradient(self) -> np.ndarray:
-        along_eta = ((self._precision @ (self.problem.moments.sampled - self._covariance)) * self._precision).sum() / 2
+        rows = self._precision[self.problem.measured]
+        along_eta = ((rows @ (self.problem.moments.sampled - self._covariance)) * rows).sum() / 2
         return np.append(self._derivatives[self._factors], along_eta)
 
     def _cross_information(self, factors: Factors) -> np.ndarray:
@@ -169,12 +170,13 @@ class Model:
         gram_u, gram_v = self._gram[u], self._gram[v]
         between = gram_u.take(own_u, axis=1) * gram_v.take(own_v, axis=1)
         between += gram_u.take(own_v, axis=1) * gram_v.take(own_u, axis=1)
-        return np.column_stack([between, (self._weighted[:, u] * self._weighted[:, v]).sum(axis=0)])
+        return np.column_stack([between, self.problem.measured @ (self._weighted[:, u] * self._weighted[:, v])])
 
     @cached_property
     def _information(self) -> np.ndarray:
         cross = self._cross_information(self._factors)
-        return np.vstack([cross, np.append(cross[:, -1], (self._precision**2).sum() / 2)])
+        measured = self.problem.measured
+        return np.vstack([cross, np.append(cross[:, -1], measured @ self._precision**2 @ measured / 2)])
 
 
 def regressed(problem: Problem, dag: np.ndarray, eta: float) -> Model:

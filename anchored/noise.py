@@ -73,6 +73,11 @@ class Dropout:
         """The probability that a cell was kept, for each of these columns."""
         return _per_column(self.keep, columns, "The keep rate", unnamed=1.0)
 
+    def rates_among(self, columns: Sequence[Hashable]) -> np.ndarray:
+        """The same as `rates` for a site that may lack some of the named columns."""
+        named = list(self.keep) if isinstance(self.keep, Mapping) else []
+        return self.rates([*columns, *named])[: len(columns)]
+
     def __call__(self, moments: Moments) -> Moments:
         # Z / keep is X + E plus uncorrelated noise of variance (1 - keep) E[Z^2] / keep^2.
         keep = self.rates(moments.columns)

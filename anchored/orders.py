@@ -4,17 +4,17 @@ from math import fsum
 
 import numpy as np
 
+from anchored.knowledge import Knowledge
 from anchored.parents import ParentChooser, members
-from anchored.problem import Problem
 
 _GAIN = 1e-3  # Equivalent orders differ by rounding alone.
 
 
-def first_order(problem: Problem) -> list[int]:
+def first_order(covariance: np.ndarray, knowledge: Knowledge) -> list[int]:
     """An order that the knowledge permits: last comes, each time, the node with the largest residual variance."""
-    precision, left, order = np.linalg.inv(problem.moments.covariance), np.ones(problem.width, dtype=bool), []
+    precision, left, order = np.linalg.inv(covariance), np.ones(len(covariance), dtype=bool), []
     while left.any():
-        free = left & ~problem.knowledge.before[:, left].any(axis=1)
+        free = left & ~knowledge.before[:, left].any(axis=1)
         node = int(np.where(free, np.diag(precision), np.inf).argmin())
         precision = precision - np.outer(precision[node], precision[node] / precision[node, node])
         left[node] = False
@@ -22,17 +22,15 @@ def first_order(problem: Problem) -> list[int]:
     return order[::-1]
 
 
-def search_orders(
-    problem: Problem, eta: float, order: list[int], penalty_factor: float = 1, thorough: bool = False
-) -> tuple[list[int], np.ndarray]:
+def search_orders(chooser: ParentChooser, order: list[int], thorough: bool = False) -> tuple[list[int], np.ndarray]:
     """The best order reached by moving one node at a time, and its DAG.
 
-    `penalty_factor` multiplies the penalty. A `thorough` search also reverses each edge and descends from there.
+    A `thorough` search goes on to reverse each edge in turn and descend from there.
     """
-    search = _Search(ParentChooser(problem, eta, penalty_factor), problem.knowledge.before.tolist(), order)
+    search = _Search(chooser, chooser.knowledge.before.tolist(), order)
     while search.descend(search.order) or (thorough and search.escape()):
         pass
-    dag = np.zeros((problem.width, problem.width), dtype=bool)
+    dag = np.zeros((len(order), len(order)), dtype=bool)
     for cause, effect in search.edges():
         dag[cause, effect] = True
     return search.order, dag

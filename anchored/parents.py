@@ -1,11 +1,13 @@
 """A node's parents among its predecessors, by cached grow-shrink (Andrews et al., 2023). Sets are bit masks."""
 
+from abc import ABC, abstractmethod
 from itertools import compress
-from math import expm1, log
+from math import log
 from typing import NamedTuple
 
 import numpy as np
 
+from anchored.knowledge import Knowledge
 from anchored.problem import Problem
 
 _MOST_EDGES = 4000  # bounds the information matrix of a fit
@@ -18,15 +20,15 @@ class Family(NamedTuple):
     sensitive: int  # the nodes whose coming or going among the predecessors could change the parents
 
 
-class _Regression(NamedTuple):
+class Regression(NamedTuple):
     cost: float
-    additions: list[int]  # the nodes that would lower the cost, best first
+    additions: list[int]  # the nodes that would lower the cost, best first, as bits
     removal: int  # the parent whose loss would lower the cost most, if any
 
 
-def most_parents(problem: Problem) -> int:
+def most_parents(width: int) -> int:
     """The number of parents at which the search stops adding more."""
-    return _MOST_EDGES // problem.width
+    return _MOST_EDGES // width
 
 
 def members(mask: int) -> list[int]:
@@ -42,29 +44,21 @@ def members(mask: int) -> list[int]:
     return nodes
 
 
-class ParentChooser:
-    """Minimises n ln(residual variance) + penalty * parents on the covariance of X at one error variance."""
+class ParentChooser(ABC):
+    """Grow-shrink over the regressions of one model."""
 
-    def __init__(self, problem: Problem, eta: float, penalty_factor: float) -> None:
-        latent = problem.latent(eta)
-        scale = np.sqrt(np.diag(latent))
-        self._correlation = latent / np.outer(scale, scale)
-        self._rows, self._most_parents = problem.rows, most_parents(problem)
-        self._penalty = penalty_factor * problem.penalty * _inflation(problem)
-        self._worthwhile = -expm1(
-            -self._penalty / problem.rows
-        )  # the squared partial correlation that pays for an edge
-        self._bits = [1 << node for node in range(problem.width)]
-        self._allowed = problem.knowledge.allowed.T.copy()
-        self._required = [sum(compress(self._bits, column)) for column in problem.knowledge.required.T.tolist()]
-        self._known: list[dict[int, _Regression]] = [{} for _ in self._bits]
+    def __init__(self, knowledge: Knowledge) -> None:
+        self.knowledge, self._most_parents = knowledge, most_parents(len(knowledge.allowed))
+        self._bits = [1 << node for node in range(len(knowledge.allowed))]
+        self._required = [sum(compress(self._bits, column)) for column in knowledge.required.T.tolist()]
+        self._known: list[dict[int, Regression]] = [{} for _ in self._bits]
 
     def choose(self, node: int, predecessors: int) -> Family:
         """Add the best predecessor while one helps, then drop the weakest parent while that helps."""
         known, parents, sensitive = self._known[node], self._required[node], 0
         growing = True
         while growing:
-            regression = known.get(parents) or self._regress(node, parents)
+            regression = known.get(parents) or known.setdefault(parents, self._regress(node, parents))
             growing = False
             for bit in regression.additions:
                 sensitive |= bit
@@ -73,28 +67,46 @@ class ParentChooser:
                     break
         while regression.removal:
             parents ^= regression.removal
-            regression = known.get(parents) or self._regress(node, parents)
+            regression = known.get(parents) or known.setdefault(parents, self._regress(node, parents))
         return Family(regression.cost, parents, sensitive)
 
-    def _regress(self, node: int, parents: int) -> _Regression:
-        given = members(parents)
+    @abstractmethod
+    def _regress(self, node: int, parents: int) -> Regression: ...
+
+    def _ranked(self, node: int, given: list[int], cost: float, gains: np.ndarray, losses: np.ndarray) -> Regression:
+        """From what each other node would add and each parent adds, in units of what pays for its edge."""
+        useful = (gains > 1).nonzero()[0]
+        ranked = useful[(-gains[useful]).argsort()].tolist() if len(given) < self._most_parents else []
+        free = (pair for pair in zip(losses.tolist(), given, strict=True) if not self._required[node] >> pair[1] & 1)
+        loss, weakest = min(free, default=(np.inf, 0))
+        return Regression(cost, [self._bits[other] for other in ranked], self._bits[weakest] if loss < 1 else 0)
+
+
+class LinearChooser(ParentChooser):
+    """Minimises n ln(residual variance) + penalty * parents on the covariance of X at one error variance."""
+
+    def __init__(self, problem: Problem, eta: float, penalty_factor: float = 1) -> None:
+        super().__init__(problem.knowledge)
+        latent = problem.latent(eta)
+        scale = np.sqrt(np.diag(latent))
+        self._correlation, self._rows = latent / np.outer(scale, scale), problem.rows
+        penalties = penalty_factor * problem.penalty * _inflation(problem) / problem.weights
+        self._penalties = penalties.tolist()
+        # One over the squared partial correlation that pays for an edge: [effect, cause].
+        self._worth = problem.knowledge.allowed.T / -np.expm1(-penalties / problem.rows)
+
+    def _regress(self, node: int, parents: int) -> Regression:
+        given, worth = members(parents), self._worth[node]
         cross = self._correlation.take(given, axis=0)
         inverse = np.linalg.inv(cross.take(given, axis=1))
         slopes = inverse @ cross
         variances = 1 - (slopes * cross).sum(axis=0)
         own, variance = slopes[:, node], float(variances[node])
         variances.put(given, np.inf)
-        explained = (self._correlation[node] - own @ cross) ** 2 / variances * self._allowed[node]
-        useful = (explained > self._worthwhile * variance).nonzero()[0]
-        ranked = useful[(-explained[useful]).argsort()].tolist() if len(given) < self._most_parents else []
-        losses = zip((own**2 / inverse.diagonal()).tolist(), given, strict=True)
-        loss, weakest = min((pair for pair in losses if not self._required[node] >> pair[1] & 1), default=(np.inf, 0))
-        regression = self._known[node][parents] = _Regression(
-            cost=self._rows * log(variance) + self._penalty * len(given),
-            additions=[self._bits[other] for other in ranked],
-            removal=self._bits[weakest] if loss < self._worthwhile * (variance + loss) else 0,
-        )
-        return regression
+        gains = (self._correlation[node] - own @ cross) ** 2 * worth / (variances * variance)
+        losses = own**2 / inverse.diagonal()
+        cost = self._rows * log(variance) + sum(self._penalties[node][parent] for parent in given)
+        return self._ranked(node, given, cost, gains, losses * worth.take(given) / (variance + losses))
 
 
 def _inflation(problem: Problem) -> float:

@@ -1,48 +1,56 @@
-"""From the sites' summaries to one checked covariance of X + E."""
+"""From the sites' moments to one checked covariance of X + E."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 
 from anchored.errors import DiscoveryError, listed
-from anchored.imputation import with_lost_information
-from anchored.matrices import collinear
+from anchored.matrices import collinear, raised
 from anchored.noise import Dropout, Moments, MomentTransform
-from anchored.summary import Summary, moments_of, summarize
-
-Site: TypeAlias = pd.DataFrame | Summary
-Data: TypeAlias = Site | Sequence[Site] | Mapping[Any, Site]
+from anchored.sites import Sites
 
 _SPARE_ROWS = 2  # Fisher's z needs them when all other columns are conditioned on.
 _MOST_NOISE_SHARE = 0.98
 
 
-def summaries_of(data: Data, noise: MomentTransform | None) -> dict[str, Mapping[str, Any]]:
-    """Each site's summary, under the words that messages use for the site."""
-    sites: dict[str, Any]
-    if isinstance(data, Mapping) and "cross_products" not in data:
-        sites = {f'Site "{name}"': site for name, site in data.items()}
-    elif isinstance(data, list | tuple):
-        sites = {f"Site {number}": site for number, site in enumerate(data, start=1)}
-    else:
-        sites = {"The table": data}
-    if not sites:
-        raise DiscoveryError("There are no sites. Give a DataFrame, or one DataFrame or summary for each site.")
-    return {
-        name: site if isinstance(site, Mapping) else summarize(site, noise, site=name) for name, site in sites.items()
-    }
+def pool(sites: Sites, noise: MomentTransform | None) -> Moments:
+    """The corrected within-site moments of columns with one linear term each.
+
+    Their `rows` are the degrees of freedom plus one, as for a single table.
+    """
+    each = zip(sites.summaries.items(), sites.rows.tolist(), sites.linear.means, sites.linear.covariances, strict=True)
+    exact = np.zeros(len(sites.columns))
+    corrected = [
+        _corrected(Moments(sites.columns, rows, mean, covariance, exact), bool(summary.get("completed")), noise, site)
+        for (site, summary), rows, mean, covariance in each
+    ]
+    pooled = _average(corrected)
+    return replace(pooled, covariance=repaired(sites, pooled.sampled) - np.diag(pooled.removed_variance))
 
 
-def pool(summaries: Mapping[str, Mapping[str, Any]], noise: MomentTransform | None) -> Moments:
-    """The corrected within-site moments. Their `rows` are the degrees of freedom plus one, as for a single table."""
-    observed = {site: moments_of(summary, site) for site, summary in summaries.items()}
-    _check_same_columns(observed)
-    _check_spread(_average(list(observed.values())))
-    return _average([_corrected(observed[site], summaries[site], noise, site) for site in summaries])
+def repaired(sites: Sites, covariance: np.ndarray) -> np.ndarray:
+    """Where cells are missing, the covariance with no direction narrower than pairwise deletion can measure."""
+    if not sites.pairwise:
+        return covariance
+    scale = np.sqrt(np.diag(covariance))
+    scale = np.outer(scale, scale)
+    return raised(covariance / scale, 1 / np.sqrt(sites.rows.sum())) * scale
+
+
+def with_lost_information(moments: Moments, sites: Sites) -> tuple[Moments, np.ndarray]:
+    """The moments with the sampling error that missing cells add, and each pair's weight in a test.
+
+    A column that is observed in a share k of the rows is known as well as one with noise of 1 / k - 1 times its
+    residual variance, or of its whole variance under pairwise deletion. That holds where columns are missing
+    independently. The weights correct it for pairs that are observed together more or less often.
+    """
+    kept, variance = np.diag(sites.shares), np.diag(moments.sampled)
+    residual = sites.pairwise * variance + (1 - sites.pairwise) / np.diag(np.linalg.inv(moments.sampled))
+    lost = (1 / kept - 1) * residual
+    least_inflation = np.outer(1 + lost / variance, 1 + lost / variance)
+    weights = np.minimum(sites.shares / np.outer(kept, kept), np.maximum(least_inflation * sites.shares, 1))
+    return replace(moments, removed_variance=moments.removed_variance + lost), np.maximum(weights, 1e-6)
 
 
 def _noise_share(moments: Moments) -> tuple[float, np.ndarray]:
@@ -80,11 +88,11 @@ def positive_definite(moments: Moments) -> Moments:
     return moments.minus((_MOST_NOISE_SHARE / share - 1) * moments.removed_variance)
 
 
-def _corrected(moments: Moments, summary: Mapping[str, Any], noise: MomentTransform | None, site: str) -> Moments:
-    if summary.get("completed"):
+def _corrected(moments: Moments, completed: bool, noise: MomentTransform | None, site: str) -> Moments:
+    if completed:
         if not isinstance(noise, Dropout):
             raise DiscoveryError(f"{site} was summarized under dropout. Give discover the same noise.")
-        return with_lost_information(moments, noise.rates(moments.columns))
+        return moments
     if noise is None:
         return moments
     corrected = noise(moments)
@@ -113,26 +121,16 @@ def _average(sites: list[Moments]) -> Moments:
     )
 
 
-def _check_same_columns(sites: Mapping[str, Moments]) -> None:
-    every = {str(name) for moments in sites.values() for name in moments.columns}
-    for site, moments in sites.items():
-        if absent := sorted(every.difference(map(str, moments.columns))):
-            raise DiscoveryError(f"{site} lacks {listed(absent)}, which another site has. Give all the same columns.")
-
-
-def _check_spread(moments: Moments) -> None:
-    columns = moments.columns
-    if moments.rows < len(columns) + _SPARE_ROWS:
+def check_spread(sites: Sites) -> None:
+    """Refuse too few rows, and columns that determine each other."""
+    columns, owners = sites.columns, sites.linear.owners
+    if (lacking := len(owners) + _SPARE_ROWS - (sites.rows - 1).sum() - 1) > 0:
         raise DiscoveryError(
             f"There are too few rows for the {len(columns)} columns {listed(columns)}: discovery needs at least "
-            f"{len(columns) + _SPARE_ROWS - moments.rows} more. Add rows or leave columns out."
+            f"{lacking} more. Add rows or leave columns out."
         )
-    if (constant := np.diag(moments.covariance) <= 0).any():
+    if (related := collinear(repaired(sites, sites.pooled(sites.linear)))).any():
         raise DiscoveryError(
-            f"These columns are constant within each site: {listed(compress(columns, constant))}. Leave them out."
-        )
-    if (related := collinear(moments.covariance)).any():
-        raise DiscoveryError(
-            f"These columns are collinear: {listed(compress(columns, related))}. "
+            f"These columns are collinear: {listed(columns[at] for at in np.unique(owners[related]))}. "
             "Leave out those that are computed from the others."
         )

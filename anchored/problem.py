@@ -22,6 +22,8 @@ class Problem:
     knowledge: Knowledge
     alpha: float
     estimates_eta: bool
+    measured: np.ndarray  # which columns have the error E
+    weights: np.ndarray  # how much of the evidence for each edge counts, where cells are missing
 
     @property
     def width(self) -> int:
@@ -39,7 +41,9 @@ class Problem:
     @cached_property
     def eta_bound(self) -> float:
         """The smallest eigenvalue, which bounds eta. Taken through the inverse, it survives widely differing scales."""
-        return float(1 / np.linalg.eigvalsh(np.linalg.inv(self.moments.covariance))[-1])
+        precision = np.linalg.inv(self.moments.covariance)
+        among = precision[np.ix_(self.measured, self.measured)] if self.measured.any() else precision
+        return float(1 / np.linalg.eigvalsh(among)[-1])
 
     def grid(self, points: int) -> list[float]:
         """The values of eta to try, from zero up to but not including its bound."""
@@ -47,7 +51,11 @@ class Problem:
 
     def latent(self, eta: float) -> np.ndarray:
         """The covariance of X. A fitted eta may pass the sample's bound, and is then held just below it."""
-        return self.moments.covariance - min(eta, 0.99 * self.eta_bound) * np.eye(self.width)
+        return self.moments.covariance - min(eta, 0.99 * self.eta_bound) * np.diag(self.measured)
+
+    def noise(self, eta: float) -> np.ndarray:
+        """The variance that each column has beyond that of X, as far as the sampling error goes."""
+        return self.moments.removed_variance + eta * self.measured
 
     def critical(self, given: int) -> float:
         """The squared partial correlation above which Fisher's z rejects independence given this many columns."""

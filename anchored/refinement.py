@@ -43,11 +43,15 @@ def _weak_edges(model: Model) -> list[tuple[int, int]]:
     """The edges that fail their Wald test, weakest first, each tested as if those before it were gone."""
     edges, weights = np.argwhere(model.dag), model.weights[model.dag]
     uncertainty = model.uncertainty[: len(edges), : len(edges)]
-    suspect = (weights**2 < model.problem.penalty * np.diag(uncertainty)) & ~model.problem.knowledge.required[model.dag]
+    counted = model.problem.weights[model.dag]
+    suspect = counted * weights**2 < model.problem.penalty * np.diag(uncertainty)
+    suspect &= ~model.problem.knowledge.required[model.dag]
     edges, weights, uncertainty = edges[suspect], weights[suspect], uncertainty[np.ix_(suspect, suspect)]
     left, weak = np.ones(len(edges), dtype=bool), []
     while left.any():
-        wald = np.divide(weights**2, np.diag(uncertainty), out=np.full(len(edges), np.inf), where=left)
+        wald = np.divide(
+            counted[suspect] * weights**2, np.diag(uncertainty), out=np.full(len(edges), np.inf), where=left
+        )
         at = wald.argmin()
         if wald[at] >= model.problem.penalty:
             break

@@ -21,12 +21,16 @@ class Result:
 
     Attributes:
         cpdag: The graph over the column names. An undirected edge is both arcs.
-        confounded: The declared pairs with a hidden confounder. They are no arcs of `cpdag`.
+        confounded: The pairs with a hidden confounder, declared or found. They are no arcs of `cpdag`.
         error_variance: The variance eta of the measurement error.
         noise_variance: For each column, eta plus the variance of any `Additive` noise.
         grid: The `edges` and the `score` (lower is better) at each `error_variance` that was tried.
         stability: For each pair, the share of resamples that join it, and how; None without resamples.
         warnings: Reasons to doubt the graph.
+        model: The model that the graph was found under: "linear", "copula" or "additive".
+        rows: The rows that it rests on.
+        pag: With `hidden`, the partial ancestral graph's edges: (a, "->", b), or with "<->", "o->" or "o-o".
+        possibly_confounded: With `hidden`, the pairs for which the data don't rule out a hidden confounder.
     """
 
     cpdag: nx.DiGraph
@@ -36,6 +40,10 @@ class Result:
     grid: pd.DataFrame
     stability: pd.DataFrame | None
     warnings: tuple[str, ...]
+    model: str = "linear"
+    rows: int = 0
+    pag: tuple[tuple[Hashable, str, Hashable], ...] | None = None
+    possibly_confounded: tuple[tuple[Hashable, Hashable], ...] = ()
 
     @property
     def directed(self) -> list[tuple[Hashable, Hashable]]:
@@ -48,8 +56,12 @@ class Result:
         return [(a, b) for a, b in self.cpdag.edges if self.cpdag.has_edge(b, a) and str(a) < str(b)]
 
     def to_text(self) -> str:
-        """Edge text: one `A -> B`, `A -- B`, `A <-> B` or lone node a line. Unusual names are JSON strings."""
-        kinds = {"->": self.directed, "--": self.undirected, "<->": self.confounded}
+        """Edge text: one `A -> B`, `A -- B`, `A <-> B` or lone node a line. Unusual names are JSON strings.
+
+        With `hidden`, each pair that may be confounded has a `<->`, so that the graph claims nothing that isn't known.
+        """
+        confounded = dict.fromkeys((*self.confounded, *self.possibly_confounded))
+        kinds = {"->": self.directed, "--": self.undirected, "<->": list(confounded)}
         lines = [f"{_written(a)} {arrow} {_written(b)}" for arrow, edges in kinds.items() for a, b in edges]
         paired = {node for pair in self.confounded for node in pair}
         lines += [_written(node) for node in nx.isolates(self.cpdag) if node not in paired]

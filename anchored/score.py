@@ -7,7 +7,7 @@ import numpy as np
 from anchored.confounders import without_confounded_edges
 from anchored.model import Model, least_eta, regressed
 from anchored.orders import first_order, search_orders
-from anchored.parents import most_parents
+from anchored.parents import LinearChooser, most_parents
 from anchored.problem import Estimate, GridPoint, Problem, Progress
 from anchored.refinement import refined
 
@@ -30,13 +30,13 @@ def score(problem: Problem, progress: Progress) -> Estimate:
     seen = [(best.dag, best.score)]
     for penalty_factor in progress(_PENALTY_FACTORS, "Refining"):
         eta = min(best.eta, _HIGHEST_SEARCH * problem.eta_bound)
-        order, dag = search_orders(problem, eta, order, penalty_factor, thorough=True)
+        order, dag = search_orders(LinearChooser(problem, eta, penalty_factor), order, thorough=True)
         model = refined(_fit(problem, dag, eta))
         seen.append((model.dag, model.score))
         if model.score < best.score - lead:
             best = model
     margin = 2 * float(np.sqrt(best.uncertainty[-1, -1]))
-    crowded = most_parents(problem) <= best.dag.sum(axis=0).max() < problem.width - 1
+    crowded = most_parents(problem.width) <= best.dag.sum(axis=0).max() < problem.width - 1
     return Estimate(
         dag=best.dag,
         eta=least_eta(best),
@@ -49,9 +49,9 @@ def score(problem: Problem, progress: Progress) -> Estimate:
 
 def _along_grid(problem: Problem, progress: Progress) -> tuple[list[GridPoint], list[int], Model]:
     """One candidate for each error variance, each search starting from the last; and the best one's order and fit."""
-    order, grid, candidates = first_order(problem), [], []
+    order, grid, candidates = first_order(problem.moments.covariance, problem.knowledge), [], []
     for eta in progress(problem.grid(_GRID_POINTS), "Searching the grid"):
-        order, dag = search_orders(problem, eta, order)
+        order, dag = search_orders(LinearChooser(problem, eta), order)
         model = _fit(problem, dag, eta)
         grid.append(GridPoint(eta, int(model.dag.sum()), model.score))
         candidates.append((order, replace(model)))  # a copy, which lets go of the fit's large cached matrices
@@ -59,4 +59,4 @@ def _along_grid(problem: Problem, progress: Progress) -> tuple[list[GridPoint], 
 
 
 def _fit(problem: Problem, dag: np.ndarray, eta: float) -> Model:
-    return regressed(problem, without_confounded_edges(problem, dag), eta).fitted()
+    return regressed(problem, without_confounded_edges(problem.knowledge, dag), eta).fitted()

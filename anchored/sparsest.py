@@ -6,6 +6,7 @@ import numpy as np
 
 from anchored.independence import dependence_given_rest
 from anchored.orders import first_order, search_orders
+from anchored.parents import LinearChooser
 from anchored.problem import Problem
 
 _MOST_EXACT = 10
@@ -16,7 +17,12 @@ _INEXACT = f"With more than {_MOST_EXACT} columns not every order is tried, so a
 def sparsest_permutation(problem: Problem, eta: float) -> tuple[np.ndarray, tuple[str, ...]]:
     """The sparsest DAG at this error variance, and reasons to doubt it."""
     exact = problem.width <= _MOST_EXACT
-    order = _best_order(problem, eta) if exact else search_orders(problem, eta, first_order(problem), thorough=True)[0]
+    if exact:
+        order = _best_order(problem, eta)
+    else:
+        order, _ = search_orders(
+            LinearChooser(problem, eta), first_order(problem.moments.covariance, problem.knowledge), thorough=True
+        )
     dag = np.zeros((problem.width, problem.width), dtype=bool)
     for place, node in enumerate(order[1:], start=1):
         members = np.array([order[: place + 1]])

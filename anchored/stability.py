@@ -13,13 +13,19 @@ import pandas as pd
 from anchored.noise import Moments
 
 
-def resampled(moments: Moments, generator: np.random.Generator) -> Moments:
-    """The moments of as many new rows, by Bartlett's decomposition."""
-    width, freedom, noise = len(moments.columns), moments.rows - 1, np.diag(moments.removed_variance)
+def wishart(covariance: np.ndarray, freedom: float, generator: np.random.Generator) -> np.ndarray:
+    """The covariance of new rows, by Bartlett's decomposition."""
+    width = len(covariance)
     triangle = np.tril(generator.standard_normal((width, width)), k=-1)
-    triangle += np.diag(np.sqrt(generator.chisquare(freedom - np.arange(width))))
-    root = np.linalg.cholesky(moments.sampled) @ triangle
-    return replace(moments, covariance=root @ root.T / freedom - noise)
+    triangle += np.diag(np.sqrt(generator.chisquare(np.maximum(freedom - np.arange(width), 1))))
+    root = np.linalg.cholesky(covariance) @ triangle
+    return np.asarray(root @ root.T / freedom)
+
+
+def resampled(moments: Moments, generator: np.random.Generator) -> Moments:
+    """The moments of as many new rows."""
+    drawn = wishart(moments.sampled, moments.rows - 1, generator)
+    return replace(moments, covariance=drawn - np.diag(moments.removed_variance))
 
 
 def edge_frequencies(cpdag: np.ndarray, resamples: Sequence[np.ndarray], columns: Sequence[Hashable]) -> pd.DataFrame:

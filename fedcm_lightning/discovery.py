@@ -4,18 +4,25 @@ import inspect
 import re
 import shlex
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import anchored
+from fedcm_lightning.data.declared import declared_type
+from fedcm_lightning.data.labels import as_level, level_key, name_key
+from fedcm_lightning.data.settings import as_list
 from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.graph.formats import names_a_file
+from fedcm_lightning.privacy.small_counts import require_rows_for_covariances
 from fedcm_lightning.settings import Inputs
 
 _COMMENT = "# The readings are noisy. Train with: "
+_LEAVE_OUT = re.compile(r"[Ll]eave (out those|them|the column|these columns|columns|the labels)")
 
 
 def require_known_options(settings: Inputs) -> None:
@@ -24,26 +31,74 @@ def require_known_options(settings: Inputs) -> None:
         raise ConfigError(f'Nothing reads the setting "anchored.{key}"{closest(key, known)}. Remove it.')
 
 
-def discover(settings: Inputs, tables: Mapping[str, Any]) -> anchored.Result:
-    """From each site's table or its `anchored.summarize`. The result holds its own warnings."""
+def summary_of(settings: Inputs, site: str, table: pd.DataFrame, smallest_count: int = 1) -> dict[str, Any]:
+    """What a site sends for discovery, with each column taken as its declared type."""
+    if smallest_count > 1:
+        require_rows_for_covariances(table, smallest_count)
+    typed = pd.DataFrame({name: _typed(settings, cells) for name, cells in table.items()})
+    keep = settings.anchored.get("keep")
+    with _as_data_error():
+        noise = None if keep is None else anchored.Dropout(keep=keep)
+        return dict(anchored.summarize(typed, noise, site=f'Site "{site}"', smallest_count=smallest_count))
+
+
+def discover(settings: Inputs, summaries: Mapping[str, Any]) -> anchored.Result:
+    """From each site's `summary_of`. The result holds its own warnings."""
     options = {key: value for key, value in settings.anchored.items() if value is not None}
     variance, keep = options.pop("variance", settings.dataset.noise_variance), options.pop("keep", None)
     if variance and keep is not None:
         raise ConfigError(
             "Discovery corrects for added noise or for dropout: set anchored.keep or a variance, not both."
         )
+    with _as_data_error(), warnings.catch_warnings(action="ignore", category=anchored.DiscoveryWarning):
+        noise: Any = anchored.Additive(variance) if variance else None if keep is None else anchored.Dropout(keep)
+        return anchored.discover(summaries, noise=noise, seed=settings.seed, **options)
+
+
+def described(result: anchored.Result) -> str:
+    """How the graph was found, in one sentence."""
+    error = f", with an error variance of {result.error_variance:.3g}" if result.model == "linear" else ""
+    return f"Discovered from {result.rows:,} rows under the {result.model} model{error}."
+
+
+def assumptions(result: anchored.Result) -> list[str]:
+    """What every answer from this graph rests on."""
+    note = (
+        "The graph was discovered on the assumption that no two variables have an undeclared hidden confounder. If "
+        "some have, effects can be wrong beyond their intervals. anchored.hidden=true allows for them."
+    )
+    return [note] if result.pag is None else []
+
+
+@contextmanager
+def _as_data_error() -> Iterator[None]:
     try:
-        noise = (
-            anchored.Dropout(keep=keep)
-            if keep is not None
-            else anchored.Additive(variance=variance)
-            if variance
-            else None
-        )
-        with warnings.catch_warnings(action="ignore", category=anchored.DiscoveryWarning):
-            return anchored.discover(tables, noise=noise, seed=settings.seed, **options)
+        yield
     except anchored.DiscoveryError as error:
-        raise DataError(str(error)) from error
+        hint = " dataset.exclude leaves columns out." if _LEAVE_OUT.search(str(error)) else ""
+        raise DataError(f"{error}{hint}") from error
+
+
+def _typed(settings: Inputs, cells: pd.Series) -> pd.Series:
+    """Numbers, an ordered categorical, or labels that are spelt as every other site spells them."""
+    name = str(cells.name)
+    declared = declared_type(name, settings.dataset.types)
+    if declared.type and not (declared.numeric or declared.discrete):
+        raise ConfigError(
+            f'Discovery takes numbers and labels, but "{name}" is declared {declared.type}. Leave it out with '
+            "dataset.exclude, and add it to the graph file that fedcm-discover writes."
+        )
+    categorical, values = isinstance(cells.dtype, pd.CategoricalDtype), pd.Series(np.asarray(cells)).infer_objects()
+    if declared.type == "ordinal" and declared.levels and any(isinstance(each, str) for each in declared.levels):
+        return values.map(level_key, na_action="ignore").map({level_key(v): at for at, v in enumerate(declared.levels)})
+    if categorical and cells.cat.ordered and declared.type in (None, "ordinal"):
+        return cells.reset_index(drop=True)
+    labelled = declared.type == "categorical" or (categorical and declared.type is None)
+    if pd.api.types.is_numeric_dtype(values) and not labelled:
+        return values
+    cased = name_key(name) in map(name_key, as_list(getattr(settings.dataset, "keep_case", None)))
+    spelling = {value: as_level(value) if cased else level_key(value) for value in values.dropna().unique()}
+    return values.map(spelling).astype("category")
 
 
 def noise_settings(settings: Inputs, noise: Mapping[Any, float]) -> str:

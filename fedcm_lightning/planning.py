@@ -7,7 +7,7 @@ import anchored
 from fedcm_lightning.agreement import Agreement, agree_on_model
 from fedcm_lightning.data import Numeric, SiteSummary, check
 from fedcm_lightning.data.declared import image_columns
-from fedcm_lightning.discovery import require_known_options, unheeded_advice
+from fedcm_lightning.discovery import assumptions, described, require_known_options, unheeded_advice
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.graph import PartialGraph, agree_on_share
 from fedcm_lightning.privacy.plan import Plan
@@ -48,7 +48,8 @@ def settle(
         notes = unheeded_advice(settings)
     else:
         partial, notes = PartialGraph.parse(graph.to_text()), [f"Discovery: {each}" for each in graph.warnings]
-        say(f"Discovered, with an error variance of {graph.error_variance:.3g}:\n{graph.to_text()}")
+        notes += assumptions(graph)
+        say(f"{described(graph)}\n{graph.to_text()}")
         agreement = agree_on_model(partial, summaries, settings.federation, types)
         if noise != 0:
             found = {str(name): each for name, each in graph.noise_variance.items()}

@@ -8,4 +8,6 @@ required: []          # [[cause, effect], ...]
 forbidden: []         # [[cause, effect], ...]
 tiers: []             # [[earliest columns], [later columns], ...]
 confounded: []        # pairs with a hidden common cause: [[A, B], ...]
+hidden: null          # true allows for undeclared hidden confounders
+model: null           # linear, copula or additive; by default the linear one wherever it fits
 resamples: null       # repeats of the search, for the stability of each edge

@@ -10,18 +10,24 @@ from fedcm_lightning.settings import Config, Inputs
 def main(config: Config) -> None:
     out, plot = new_file(config), new_file(config, (".png", ".svg", ".pdf"), key="plot")
 
-    from fedcm_lightning.discovery import as_comment, discover, noise_settings, require_known_options
+    from fedcm_lightning import discovery
     from fedcm_lightning.sources import read_source
 
-    require_known_options(settings := Inputs.of(config))
-    result = discover(settings, read_source(settings, graph=None).tables)
-    print(f"{result.to_text()}Error variance: {result.error_variance:.4g}")
+    discovery.require_known_options(settings := Inputs.of(config))
+    tables = read_source(settings, graph=None).tables
+    summaries = {site: discovery.summary_of(settings, site, table) for site, table in tables.items()}
+    result = discovery.discover(settings, summaries)
+    print(
+        f"{result.to_text()}Error variance: {result.error_variance:.4g}\nModel: {result.model}, on {result.rows:,} rows"
+    )
+    if result.pag is not None:
+        print("Partial ancestral graph:", *(f"  {a} {edge} {b}" for a, edge, b in result.pag), sep="\n")
     if result.stability is not None:
         print(result.stability.to_string(index=False))
-    warn(result.warnings)
+    warn([*result.warnings, *discovery.assumptions(result)])
     if out:
-        advice = noise_settings(settings, result.noise_variance)
-        out.write_text(result.to_text() + as_comment(advice), encoding="utf-8")
+        advice = discovery.noise_settings(settings, result.noise_variance)
+        out.write_text(result.to_text() + discovery.as_comment(advice), encoding="utf-8")
         print(f"To train on it, give fedcm-train: graph=file {shlex.quote(f'graph.path={out}')} {advice}")
     if plot:
         result.plot().savefig(plot)

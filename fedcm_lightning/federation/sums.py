@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 
-import anchored
 from fedcm_lightning.data import SiteSummary, summarise
 from fedcm_lightning.data.limits import MAX_ROWS
-from fedcm_lightning.errors import DataError
+from fedcm_lightning.discovery import summary_of
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
 from fedcm_lightning.images.kinds import moments
 from fedcm_lightning.privacy.counts import noisy_counts
-from fedcm_lightning.privacy.small_counts import guarded_summary, require_wide_covariances
+from fedcm_lightning.privacy.small_counts import guarded_summary
 from fedcm_lightning.privacy.summary import private_summary
 from fedcm_lightning.training.callbacks import LARGEST_LOSS
 
@@ -53,15 +52,8 @@ class Covariances(Statistic):
     name, consent = "covariances", "discovery"
 
     def __call__(self, sites: Sites) -> Computed:
-        keep, summaries = sites.settings.anchored.get("keep"), []
-        for site, table in sites.as_read.items():
-            try:
-                summaries.append(dict(anchored.summarize(table, None if keep is None else anchored.Dropout(keep=keep))))
-            except anchored.DiscoveryError as error:
-                raise DataError(f'Site "{site}": {error}') from error
-            if sites.smallest_count > 1:
-                require_wide_covariances(table, sites.smallest_count)
-        return {"covariances": summaries}
+        tables, smallest = sites.as_read.items(), sites.smallest_count
+        return {"covariances": [summary_of(sites.settings, site, table, smallest) for site, table in tables]}
 
 
 class NoisyCounts(Statistic):

@@ -7,7 +7,6 @@ import pandas as pd
 
 from fedcm_lightning.data import SiteSummary, agree, summarise
 from fedcm_lightning.data.declared import Types, declared_type
-from fedcm_lightning.data.labels import listing
 from fedcm_lightning.data.summary import ColumnSummary
 from fedcm_lightning.errors import PolicyError
 
@@ -21,16 +20,9 @@ def guarded_summary(table: pd.DataFrame, types: Types, smallest: int) -> SiteSum
     return SiteSummary(len(table), columns)
 
 
-def require_wide_covariances(table: pd.DataFrame, smallest: int) -> None:
-    """Cross-products give away the few rows in which a column varies, and the four counts of two binary columns."""
-    varies = table.ne(table.mode().iloc[0])
+def require_rows_for_covariances(table: pd.DataFrame, smallest: int) -> None:
+    """With hardly more rows than columns, the cross-products come close to giving the rows."""
     _require(len(table) >= smallest + table.shape[1], "the table has too few rows for its covariances", smallest)
-    narrow = varies.columns[_is_small(varies.sum(), smallest)]
-    _require(narrow.empty, f"{listing(narrow)} varies in fewer rows than that", smallest)
-    binary = varies.loc[:, table.nunique() == 2]
-    sides = pd.concat([binary, ~binary], axis=1).astype(float)
-    rare = sides.columns[_is_small(sides.T.to_numpy() @ sides.to_numpy(), smallest).any(axis=0)].unique()
-    _require(rare.empty, f"a combination of {listing(rare)} occurs in fewer rows than that", smallest)
 
 
 def _guarded(column: pd.DataFrame, types: Types, smallest: int) -> ColumnSummary:

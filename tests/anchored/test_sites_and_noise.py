@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 
 import anchored
-from anchored.pooling import pool, summaries_of
+from anchored.pooling import pool
+from anchored.sites import sites_of
 
 KEEP = {"A": 0.9, "C": 0.6, "E": 0.8}
 
@@ -41,7 +42,7 @@ def test_one_summary_stands_for_its_table(table):
 
 def test_many_tiny_sites_give_an_unbiased_covariance(table):
     assert np.allclose(
-        pool(summaries_of(split(table[:1200], 300), None), None).covariance.trace(), table[:1200].var().sum(), rtol=0.05
+        pool(sites_of(split(table[:1200], 300), None), None).covariance.trace(), table[:1200].var().sum(), rtol=0.05
     )
 
 
@@ -69,14 +70,14 @@ def test_both_corrections_for_dropout_restore_the_covariance(table, completed, t
     noise = anchored.Dropout(KEEP)
     summary = anchored.summarize(dropped(table, KEEP), noise if completed else None)
     assert summary["completed"] == completed
-    moments = pool({"site": summary}, noise)
+    moments = pool(sites_of(summary, noise), noise)
     assert np.allclose(moments.covariance, table.sort_index(axis=1).cov(), atol=tolerance)
     assert np.allclose(moments.mean, 2, atol=0.05)
 
 
 def test_true_zeros_are_not_taken_for_dropped_cells(table):
     counts, noise = table.round().clip(lower=0), anchored.Dropout(KEEP)
-    moments = pool(summaries_of(dropped(counts, KEEP), noise), noise)
+    moments = pool(sites_of(dropped(counts, KEEP), noise), noise)
     assert np.allclose(moments.covariance, counts.sort_index(axis=1).cov(), atol=0.1)
     with pytest.warns(anchored.DiscoveryWarning, match="from the moments alone"):
         anchored.discover(dropped(counts, KEEP), noise=noise, error_variance=0.3)

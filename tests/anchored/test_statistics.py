@@ -10,15 +10,18 @@ from anchored.independence import dependence, dependence_given_rest
 from anchored.knowledge import knowledge_of
 from anchored.model import regressed
 from anchored.orders import first_order, search_orders
-from anchored.pooling import pool, summaries_of
+from anchored.parents import LinearChooser
+from anchored.pooling import pool
 from anchored.problem import Problem
+from anchored.sites import sites_of
 from anchored.sparsest import sparsest_permutation
 from benchmarks.discovery_data import Simulation
 
 
 def problem_of(table, alpha=0.01, **known):
-    moments = pool(summaries_of(table, None), None)
-    return Problem(moments, knowledge_of(moments.columns, **known), alpha, estimates_eta=True)
+    moments = pool(sites_of(table, None), None)
+    everywhere = np.ones(moments.covariance.shape)
+    return Problem(moments, knowledge_of(moments.columns, **known), alpha, True, everywhere[0] > 0, everywhere)
 
 
 def strength(problem, eta, node, given, other):
@@ -95,7 +98,8 @@ def test_the_sparsest_permutation_is_the_sparsest_of_all(seed):
 def test_the_thorough_search_leaves_a_local_optimum():
     def gain(seed):
         problem = problem_of(Simulation.draw(20, 3, seed).table(5000, error_variance=0))
-        dags = (search_orders(problem, 0, first_order(problem), thorough=each)[1] for each in (False, True))
+        order = first_order(problem.moments.covariance, problem.knowledge)
+        dags = (search_orders(LinearChooser(problem, 0), order, thorough=each)[1] for each in (False, True))
         quick, thorough = (regressed(problem, dag, 0).score for dag in dags)
         return quick - thorough
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fedcm_lightning.data import summarise
 from fedcm_lightning.errors import DataError, PolicyError
-from fedcm_lightning.privacy.small_counts import guarded_summary, require_wide_covariances
+from fedcm_lightning.privacy.small_counts import guarded_summary, require_rows_for_covariances
 
 VALUES = st.sampled_from([[0.0, 1.0, 2.0, -1.0, 0.5, np.nan], ["a", "b", "c", "d", "e", None]])
 
@@ -58,10 +58,8 @@ def test_mostly_rare_labels_are_refused_without_naming_one():
     assert "secret" not in str(raised.value)
 
 
-def test_covariances_that_single_out_rows_are_refused():
-    table = pd.DataFrame({"y": np.arange(40.0), "a": [0, 1] * 20, "b": [0, 0, 1, 1] * 10})
-    require_wide_covariances(table, 5)
-    with pytest.raises(PolicyError, match='"c" varies in fewer rows'):
-        require_wide_covariances(table.assign(c=[1] + [0] * 39), 5)
-    with pytest.raises(PolicyError, match='a combination of "a", "c"'):
-        require_wide_covariances(table.assign(c=[1, *table["a"][1:]]), 5)
+def test_covariances_of_hardly_more_rows_than_columns_are_refused():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(8, 3)))
+    require_rows_for_covariances(table, 5)
+    with pytest.raises(PolicyError, match="too few rows for its covariances"):
+        require_rows_for_covariances(table[:7], 5)

@@ -1,0 +1,131 @@
+"""The additive model: each column is a sum of smooth functions of its parents (Bühlmann, Peters and Ernest, 2014)."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from anchored.basis import Basis, Fit, rare_chi_square
+from anchored.confounders import without_confounded_edges
+from anchored.equivalence import cpdag_of
+from anchored.knowledge import Knowledge
+from anchored.matrices import closure
+from anchored.orders import first_order, search_orders
+from anchored.parents import ParentChooser, Regression, members
+from anchored.problem import Estimate, GridPoint, Progress
+from anchored.stability import wishart
+
+_TRUSTED_ROWS = 50  # how many rows' worth of likelihood the second search heeds
+
+
+@dataclass(frozen=True, eq=False)
+class AdditiveSearch:
+    """Two order searches on a basis. They estimate no error variance.
+
+    The first is by the Gaussian likelihood. Where residuals are skewed or discrete, that likelihood will pay for false
+    edges to turn a true one round, so the second search goes mostly by the number of edges.
+    """
+
+    basis: Basis
+    knowledge: Knowledge
+    alpha: float
+    progress: Progress
+    model: str = "additive"
+    _fits: dict[tuple[int, ...], Fit] = field(default_factory=dict, init=False)
+
+    @property
+    def penalty(self) -> float:
+        return 2 * float(np.log(self.basis.rows.sum() * self.basis.scale)) / self.basis.scale
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        first = np.arange(self.basis.width) * self.basis.length
+        order = first_order(self.basis.covariances.mean(axis=0)[np.ix_(first, first)], self.knowledge)
+        knowledge = self.knowledge
+        for weight in self.progress((1.0, self._weight), "Searching the orders"):
+            chooser = AdditiveChooser(self, knowledge, weight=weight)
+            order, dag = search_orders(chooser, order, thorough=weight == self._weight)
+            knowledge = self._one_way(dag)
+        cost = sum(AdditiveChooser(self, self.knowledge).cost(node, dag) for node in order)
+        dag = without_confounded_edges(self.knowledge, dag)
+        return Estimate(dag, 0.0, (0.0, 0.0), [GridPoint(0.0, int(dag.sum()), cost)], ())
+
+    @cached_property
+    def cpdag(self) -> np.ndarray:
+        return cpdag_of(self.estimate.dag, self.knowledge)
+
+    @property
+    def bends(self) -> np.ndarray:
+        """[cause, effect]: the evidence that an edge is no straight line. Above 1 is clear."""
+        dag = self.estimate.dag
+        fits = [self.fit(node, np.flatnonzero(column).tolist()) for node, column in enumerate(dag.T)]
+        return np.array([(fit.statistics[-1] - fit.statistics[-2]) / fit.prices[-1] for fit in fits]).T * dag
+
+    def fit(self, node: int, parents: Iterable[int]) -> Fit:
+        if (key := (node, *sorted(parents))) not in self._fits:
+            self._fits[key] = self.basis.regress(node, key[1:])
+        return self._fits[key]
+
+    def chooser(self, eta: float, penalty_factor: float) -> "AdditiveChooser":
+        return AdditiveChooser(self, self._one_way(self.estimate.dag), penalty_factor, self._weight)
+
+    def dependence(self, a: int, b: int, given: np.ndarray) -> np.ndarray:
+        """A bend may show in one direction only, so both are tested."""
+
+        def directed(node: int, other: int, parents: list[int]) -> float:
+            fit = self.fit(node, parents)
+            return float((fit.statistics / fit.prices * self._stricter[node])[:, other].max())
+
+        return np.array([max(directed(a, b, each), directed(b, a, each)) for each in given.tolist()])
+
+    def resampled(self, generator: np.random.Generator) -> "AdditiveSearch":
+        basis = self.basis
+        groups = zip(basis.covariances, basis.rows, strict=True)
+        real = (np.arange(basis.length) < basis.sizes[:, None]).ravel()
+        drawn = [np.where(np.outer(real, real), wishart(each, rows, generator), each) for each, rows in groups]
+        return replace(self, basis=replace(basis, covariances=np.array(drawn)), progress=lambda steps, _: steps)
+
+    @property
+    def _weight(self) -> float:
+        return min(1.0, _TRUSTED_ROWS / float(self.basis.rows.sum() * self.basis.scale))
+
+    def _one_way(self, dag: np.ndarray) -> Knowledge:
+        """The knowledge that an edge which a regression the other way would hardly see keeps its direction."""
+        fixed = np.zeros_like(dag)
+        for cause, effect in np.argwhere(dag).tolist():
+            parents = np.flatnonzero(dag[:, effect]).tolist()
+            others = {*parents, *np.flatnonzero(dag[:, cause]).tolist()} - {cause}
+            forward, backward = self.fit(effect, parents).evidence[cause], self.fit(cause, others).evidence[effect]
+            fixed[cause, effect] = backward < forward / 2
+        return replace(self.knowledge, before=closure(self.knowledge.before | fixed))
+
+    @cached_property
+    def _stricter(self) -> np.ndarray:
+        """How much more evidence an edge takes than a test at level alpha."""
+        return self.basis.critical / rare_chi_square(self.basis.freedom, self.alpha / 2)
+
+
+class AdditiveChooser(ParentChooser):
+    """A parent counts if it passes any of its tests, and costs what it leaves unused beside that test's price."""
+
+    def __init__(
+        self, search: AdditiveSearch, knowledge: Knowledge, penalty_factor: float = 1, weight: float = 1
+    ) -> None:
+        super().__init__(knowledge)
+        self._search, self._factor, self._weight = search, penalty_factor, weight
+        self._floor = search.basis.freedom if penalty_factor < 1 else np.zeros_like(search.basis.freedom)
+
+    def cost(self, node: int, dag: np.ndarray) -> float:
+        return self._regress(node, sum(1 << parent for parent in np.flatnonzero(dag[:, node]).tolist())).cost
+
+    def _regress(self, node: int, parents: int) -> Regression:
+        given = members(parents)
+        fit = self._search.fit(node, given)
+        prices = self._factor * fit.prices + (1 - self._factor) * self._floor[node]
+        evidence = (fit.statistics / prices).max(axis=0)
+        cost = fit.deviance + float((prices + fit.statistics[-1] - fit.statistics).min(axis=0)[given].sum())
+        cost = self._weight * cost + (1 - self._weight) * self._factor * self._search.penalty * len(given)
+        losses = evidence[given]
+        evidence[given] = 0
+        return self._ranked(node, given, cost, evidence * self.knowledge.allowed[:, node], losses)
