@@ -22,14 +22,14 @@ class Checkpoint:
     name: str = field(default_factory=lambda: time.strftime("%Y-%m-%d_%H-%M-%S_") + secrets.token_hex(3))
     releases: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    attendance: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each round, its `sites` and the `missing`
+    participation: dict[str, dict[str, Any]] = field(default_factory=dict)  # each round's `sites` and `missing`
 
     @classmethod
     def resumed(cls, folder: Path, fingerprint: str) -> "Checkpoint":
         saved = torch.load(folder / NAME, weights_only=True) if (folder / NAME).exists() else {}
         if saved.get("fingerprint") == fingerprint:
             return cls(**saved)
-        if saved.get("attendance"):
+        if saved.get("participation"):
             raise RunFolderError(
                 f"{folder} holds a study with other settings, graph, sites or release. Repeat its command to resume "
                 "it, choose another output_dir, or start again with overwrite=true."
@@ -43,9 +43,9 @@ class Checkpoint:
     @property
     def warnings(self) -> list[str]:
         """The `notes`, and one for each site and each reason for which it missed rounds."""
-        missed = Counter(each for round_ in self.attendance.values() for each in round_["missing"].items())
+        missed = Counter(each for round_ in self.participation.values() for each in round_["missing"].items())
         absences = [
-            f'Site "{site}" had no part in {count} of the {len(self.attendance)} rounds ({reason}). Its rows count '
+            f'Site "{site}" had no part in {count} of the {len(self.participation)} rounds ({reason}). Its rows count '
             "for less in the shared mechanisms."
             for (site, reason), count in missed.items()
         ]

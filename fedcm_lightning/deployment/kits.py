@@ -19,8 +19,8 @@ from fedcm_lightning.storage.folder import subfolders
 COORDINATOR = "coordinator"
 POLICY = "policy.yaml"
 TEMPLATE = Path(__file__).with_name(POLICY)
-_CARD = "kit.json"
-_DIAL_SECONDS = 5
+_MANIFEST = "kit.json"
+_CONNECT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Kit:
     def open(cls, folder: str | Path, coordinates: bool) -> "Kit":
         require_flare()
         folder = Path(folder).expanduser().resolve()
-        if not (folder / _CARD).is_file():
-            raise DeploymentError(f"{folder} is no kit: it has no {_CARD}. Name a folder that fedcm-provision made.")
-        kit = cls(folder, **json.loads((folder / _CARD).read_bytes()))
+        if not (folder / _MANIFEST).is_file():
+            raise DeploymentError(f"{folder} is no kit: it has no {_MANIFEST}. Name one that fedcm-provision made.")
+        kit = cls(folder, **json.loads((folder / _MANIFEST).read_bytes()))
         if kit.coordinates != coordinates:
             owner, other = ("the coordinator's", "a site's")[:: 1 if kit.coordinates else -1]
             raise DeploymentError(f"{folder} is {owner} kit, and this command needs {other}.")
@@ -70,7 +70,7 @@ class Kit:
         context.load_cert_chain(keys / "client.crt", keys / "client.key")
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         try:
-            with create_connection((self.host, self.port), _DIAL_SECONDS) as plain:
+            with create_connection((self.host, self.port), _CONNECT_SECONDS) as plain:
                 context.wrap_socket(plain, server_hostname=self.host).close()
         except ssl.SSLCertVerificationError as error:
             raise DeploymentError(
@@ -107,6 +107,6 @@ def provision(sites: Sequence[str], host: str, port: int, out: Path) -> dict[str
 def _write(kit: Kit, workspace: Path) -> Kit:
     kit.folder.mkdir(0o700, parents=True)
     shutil.move(workspace, kit.workspace)
-    card = {key: value for key, value in vars(kit).items() if key != "folder"}
-    (kit.folder / _CARD).write_text(json.dumps(card, indent=1), encoding="utf-8")
+    manifest = {key: value for key, value in vars(kit).items() if key != "folder"}
+    (kit.folder / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
     return kit

@@ -53,7 +53,7 @@ def launch(config: Config, say: Say, connect: Connect = over_flare) -> tuple[lis
         raise ConfigError("logger.artifact is for fedcm-train. Here, each site keeps its own model.")
     graph = checked_graph(settings)
     with connect(settings, say) as roster:
-        _make_room(folder, settings.overwrite)
+        _prepare_folder(folder, settings.overwrite)
         remote = Remote(settings, graph, roster, folder)
         say(
             f"Study {remote.checkpoint.name}. If it is cut short, repeat the command with output_dir={folder} to "
@@ -113,7 +113,7 @@ def _write_record(folder: Path, config: Config, study: Study, remote: Remote, st
     (folder / "graph.txt").write_text(graph_text(remote.agreement, remote.settings), encoding="utf-8")
     write_json(folder / "schema.json", remote.agreement.to_dict())
     write_json(folder / "history.json", stages.history)
-    rounds = [*remote.checkpoint.attendance.values()]
+    rounds = [*remote.checkpoint.participation.values()]
     result = {"study": remote.checkpoint.name, "finished": remote.sites, "warnings": notes, "scores": study.scores}
     write_json(folder / RESULT, result | {"task": remote.task, "rounds": rounds})
 
@@ -134,7 +134,7 @@ def _refuse_reading_settings(settings: Settings) -> None:
             raise ConfigError(f"dataset.{key} is each site's own choice. It goes in that site's policy.yaml.")
 
 
-def _make_room(folder: Path, overwrite: bool) -> None:
+def _prepare_folder(folder: Path, overwrite: bool) -> None:
     taken = [name for name in _OURS if (folder / name).exists()]
     if taken and not (overwrite or {checkpoint.NAME, RESULT} & {*taken}):
         raise RunFolderError(

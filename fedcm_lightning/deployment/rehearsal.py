@@ -48,10 +48,13 @@ def rehearse(
     with tempfile.TemporaryDirectory(prefix="fedcm-", ignore_cleanup_errors=True) as scratch:
         kits = provision(list(tables), "localhost", _free_port(), Path(scratch) / "kits")
         for site, table in tables.items():
-            _furnish(kits[site], table, settings)
+            _write_site(kits[site], table, settings)
         say(f"Starting a coordinator and {len(tables)} sites.")
         kit, stages.checkpoints = Kit.open(kits[COORDINATOR], coordinates=True), stages.checkpoints or Path(scratch)
-        with _services(kits, settings, scratch) as services, flare_roster(kit, settings, _watching(services)) as roster:
+        with (
+            _services(kits, settings, scratch) as services,
+            flare_roster(kit, settings, _liveness_check(services)) as roster,
+        ):
             remote = Remote(settings, graph, roster, stages.checkpoints)
             run_study(study := agreed_study(remote, graph, lambda _: None), remote, stages)
         trained, notes = storage.gather([kits[site] / RUNS / remote.checkpoint.name for site in tables])
@@ -76,7 +79,7 @@ def _numbered_categories(tables: Mapping[str, pd.DataFrame]) -> dict[str, str]:
     }
 
 
-def _furnish(kit: Path, table: pd.DataFrame, settings: Settings) -> None:
+def _write_site(kit: Path, table: pd.DataFrame, settings: Settings) -> None:
     """The policy shares everything, but keeps its smallest count."""
     for number, name in enumerate(name for name in table if declared_type(name, settings.dataset.types).image):
         files = {row: kit / f"{number}_{row}.png" for row, cell in table[name].items() if isinstance(cell, bytes)}
@@ -104,15 +107,15 @@ def _services(kits: Mapping[str, Path], settings: Settings, scratch: str) -> Ite
         try:
             yield services
         except (DeploymentError, PolicyError) as error:  # the consoles are about to be deleted
-            raise type(error)("\n".join([str(error), *map(_last_words, services)])) from error
+            raise type(error)("\n".join([str(error), *map(_console_tail, services)])) from error
 
 
-def _last_words(kit: Path) -> str:
+def _console_tail(kit: Path) -> str:
     lines = (kit / _CONSOLE).read_text(encoding="utf-8").splitlines()[-_LINES_SHOWN:]
     return "\n".join(f"{kit.name}: {line}" for line in lines)
 
 
-def _watching(services: Mapping[Path, Popen[bytes]]) -> Say:
+def _liveness_check(services: Mapping[Path, Popen[bytes]]) -> Say:
     """The roster speaks up when it has waited for a while, which is the time to see whether the services still run."""
 
     def check(_: str) -> None:

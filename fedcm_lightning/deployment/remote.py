@@ -49,7 +49,7 @@ class Remote(Federation):
         )
         self.task = terms | {"name": self.checkpoint.name}
         self.finished: Answers[None] | None = None
-        self._party, self._journal, self._told = Party([], settings), list[tuple[Any, Mapping[str, Tensor]]](), 0
+        self._party, self._journal, self._announced = Party([], settings), list[tuple[Any, Mapping[str, Tensor]]](), 0
         self._save()
 
     @classmethod
@@ -65,7 +65,7 @@ class Remote(Federation):
             roster,
             tuple(sites),
         )
-        remote.finished, remote._journal, remote._told = Answers(), [], 0
+        remote.finished, remote._journal, remote._announced = Answers(), [], 0
         return remote
 
     def offer(self) -> None:
@@ -111,7 +111,7 @@ class Remote(Federation):
 
         def vetted(site: str, reply: Message) -> Message:
             statistic.vet(reply.body)
-            _require_sane(reply.tensors.values())
+            _require_finite(reply.tensors.values())
             return reply
 
         if self.finished is None:
@@ -137,7 +137,7 @@ class Remote(Federation):
         def vetted(site: str, reply: Message) -> Message:
             if _layout(reply.tensors) != _layout(own):
                 raise ValueError("its tensors have the wrong shape or type")
-            _require_sane(reply.tensors.values())
+            _require_finite(reply.tensors.values())
             if reply.body["rows"] != (rows := self.agreement.sites[site].rows):
                 raise ValueError(f"its row count, {reply.body['rows']!r}, isn't the {rows} of its summary")
             if any(bool((each < 0).any()) for name, each in reply.tensors.items() if name.endswith(_SQUARES)):
@@ -152,7 +152,7 @@ class Remote(Federation):
         where = {"stage": stage.name, "round": number}
         answers = self._ask(ROUND, where | {"plateau": plateau}, asked, vetted, own if number else {}, enough)
         replies = answers.accepted
-        self.checkpoint.attendance[repr(where)] = where | {"sites": [*replies], "missing": answers.missing}
+        self.checkpoint.participation[repr(where)] = where | {"sites": [*replies], "missing": answers.missing}
         self._save()
         losses = [each.body["losses"] for each in replies.values()]
         means = {
@@ -168,7 +168,7 @@ class Remote(Federation):
 
     def _join(self, kind: str, body: dict[str, Any], accept: Callable[[str, Message], T]) -> dict[str, T]:
         """A request that is made once. The study goes on without the sites that miss it."""
-        answers = self._ask(kind, body, self.sites, accept, joining=not self.checkpoint.attendance)
+        answers = self._ask(kind, body, self.sites, accept, joining=not self.checkpoint.participation)
         self.checkpoint.notes += [
             f'The study goes without the {kind} message of site "{site}" ({reason}), so its rows are left out of that.'
             for site, reason in answers.missing.items()
@@ -196,12 +196,12 @@ class Remote(Federation):
             head = {"task": self.task, "journal": [digest(each) for each, _ in journal], "decisions": decisions}
             return Message(kind, head | body, weights | now)
 
-        first, self._told = self._told, len(journal)
+        first, self._announced = self._announced, len(journal)
         return self.roster.ask(request(first), lambda: request(0), sites, accept, enough, joining)
 
     def _save(self) -> None:
         """Until its first round, only a private study has something to lose: the budget that it was charged."""
-        if self.settings.private or self.checkpoint.attendance:
+        if self.settings.private or self.checkpoint.participation:
             self.checkpoint.save(self.folder)
 
 
@@ -227,7 +227,7 @@ def _layout(tensors: Mapping[str, Tensor]) -> tuple[Any, ...]:
     return tuple((name, each.shape, each.dtype) for name, each in tensors.items())
 
 
-def _require_sane(tensors: Iterable[Tensor]) -> None:
+def _require_finite(tensors: Iterable[Tensor]) -> None:
     if not all(bool((each.abs() < _LARGEST_ENTRY).all()) for each in tensors):
         raise ValueError("it holds NaN or an enormous number")
 

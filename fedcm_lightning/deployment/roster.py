@@ -14,7 +14,7 @@ from fedcm_lightning.settings import Deployment
 T = TypeVar("T")
 Transport = Callable[
     [bytes], bytes
-]  # to one site; it blocks until the site has answered, however often it has to redial
+]  # to one site; it blocks until the site has answered, however often it has to reconnect
 
 NO_ANSWER = "no answer"
 _REMINDER_SECONDS = 30.0
@@ -48,17 +48,17 @@ class Roster:
         """
         payload, answers, fewest = request.to_bytes(), Answers[T](), min(self.limits.min_sites, len(sites))
         pending = {self._workers[site].submit(self._exchange, site, payload, whole): site for site in sites}
-        deadline, quorate = time.monotonic() + self.limits.give_up, False
-        while (left := deadline - time.monotonic()) > 0 and self._awaited(pending, quorate, request.kind):
+        deadline, has_quorum = time.monotonic() + self.limits.give_up, False
+        while (left := deadline - time.monotonic()) > 0 and self._awaited(pending, has_quorum, request.kind):
             done, _ = wait(pending, min(left, _REMINDER_SECONDS), FIRST_COMPLETED)
             if not done and left > _REMINDER_SECONDS:
                 self.say(f"Waiting for {', '.join(pending.values())}.")
             for future in done:
                 self._receive(pending.pop(future), future.result(), request.kind, accept, answers, joining)
-            if not quorate and len(answers.accepted) >= fewest and enough(answers.accepted):
-                deadline, quorate = time.monotonic() + self.limits.patience, True
+            if not has_quorum and len(answers.accepted) >= fewest and enough(answers.accepted):
+                deadline, has_quorum = time.monotonic() + self.limits.patience, True
         self._give_up_on(pending, answers)
-        if not quorate:
+        if not has_quorum:
             reasons = "; ".join(f'"{site}": {reason}' for site, reason in answers.missing.items())
             raise DeploymentError(f"Too few sites answered to go on ({reasons}). Repeat the command to resume.")
         answers.accepted = {site: answers.accepted[site] for site in sites if site in answers.accepted}
@@ -72,10 +72,10 @@ class Roster:
         reply = self.transports[site](payload)
         return self.transports[site](whole().to_bytes()) if reply == Message(BEHIND).to_bytes() else reply
 
-    def _awaited(self, pending: Mapping[Future[bytes], str], quorate: bool, kind: str) -> bool:
+    def _awaited(self, pending: Mapping[Future[bytes], str], has_quorum: bool, kind: str) -> bool:
         """The final proxies are worth waiting for, even for a site that is overdue."""
         self._overdue = {site: future for site, future in self._overdue.items() if not future.done()}
-        return any(not quorate or kind == FINISH or site not in self._overdue for site in pending.values())
+        return any(not has_quorum or kind == FINISH or site not in self._overdue for site in pending.values())
 
     def _give_up_on(self, pending: Mapping[Future[bytes], str], answers: Answers[T]) -> None:
         for future, site in pending.items():

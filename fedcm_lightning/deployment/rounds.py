@@ -24,12 +24,12 @@ class Rounds:
 
     def train(self, number: int, plateau: int | None, aggregate: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Round `number`, and the update that it gives."""
-        self._reach(number, self.stage.pair.schedule.rounds - 1, plateau, aggregate, self.update())
+        self._advance_to(number, self.stage.pair.schedule.rounds - 1, plateau, aggregate, self.update())
         self._step()
         return self.update()
 
     def end(self, rounds: int, plateau: int | None, weights: Mapping[str, Tensor]) -> None:
-        self._reach(rounds, self.stage.pair.schedule.rounds, plateau, weights, self.stage.update(()))
+        self._advance_to(rounds, self.stage.pair.schedule.rounds, plateau, weights, self.stage.update(()))
         if not all(map(math.isfinite, self.losses.values())):
             raise TrainingError(f'The loss of this site diverged in the stage "{self.stage.name}". Lower its rate.')
 
@@ -37,7 +37,7 @@ class Rounds:
         return self.stage.update(self._optimizers)
 
     @torch.no_grad()
-    def _reach(
+    def _advance_to(
         self, goal: int, last: int, plateau: int | None, given: Mapping[str, Tensor], own: Mapping[str, Tensor]
     ) -> None:
         if type(goal) is not int or not self.done <= goal <= last:

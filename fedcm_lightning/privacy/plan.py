@@ -14,7 +14,7 @@ from fedcm_lightning.training.networks import signatures
 
 # The mean count of a table's cells, over the noise's standard deviation. Below it, many cells are clipped at zero,
 # which biases the fit by more than the replicas show.
-CLEAR_COUNT = 3.0
+LEAST_SIGNAL_TO_NOISE = 3.0
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ class Plan:
     @property
     def notes(self) -> list[str]:
         """What was spent, and what that does to the answers."""
-        doubt = f"There are no intervals, and estimates may be far off: {self._uncovered}."
-        return [self.statement, doubt] if self._uncovered else [self.statement]
+        warning = f"There are no intervals, and estimates may be far off: {self._uncovered}."
+        return [self.statement, warning] if self._uncovered else [self.statement]
 
     @property
     def _uncovered(self) -> str | None:
@@ -86,9 +86,9 @@ class Plan:
             return (
                 f"{_names(self.by_rows)} learned from clipped, noisy gradients, whose bias and noise no replica shows"
             )
-        clear = CLEAR_COUNT * self.count_sd * math.sqrt(len(self.agreement.sites))
-        if faint := [each for each, shape in self.tables.items() if self.agreement.rows / math.prod(shape) < clear]:
-            return f"the privacy noise drowns the counts behind {_names(faint)}. Use fewer levels or a larger epsilon"
+        clear = LEAST_SIGNAL_TO_NOISE * self.count_sd * math.sqrt(len(self.agreement.sites))
+        if noisy := [each for each, shape in self.tables.items() if self.agreement.rows / math.prod(shape) < clear]:
+            return f"the privacy noise drowns the counts behind {_names(noisy)}. Use fewer levels or a larger epsilon"
         return None
 
 

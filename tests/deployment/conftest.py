@@ -15,7 +15,7 @@ from fedcm_lightning.deployment.roster import Roster
 from fedcm_lightning.deployment.site import Site
 from fedcm_lightning.training.callbacks import History, Resumable
 
-BRIEF = [
+QUICK = [
     "dataset=csv",
     "objective=likelihood",
     "federation.tuning_rounds=2",
@@ -53,14 +53,14 @@ class Consortium:
         (self.folder / site / "policy.yaml").write_text(yaml.safe_dump(stated))
 
     def restart(self, site):
-        self.sites[site] = Site(site, self.folder / site, compose_config(BRIEF), self.consoles[site].append)
+        self.sites[site] = Site(site, self.folder / site, compose_config(QUICK), self.consoles[site].append)
 
     def call(self, site, request):
         with self._one_at_a_time:
             return self.sites[site].answer(request)
 
     def config(self, graph, *overrides):
-        config = compose_config([*BRIEF, *["graph=discovered"] * (graph is None), *overrides])
+        config = compose_config([*QUICK, *["graph=discovered"] * (graph is None), *overrides])
         return config | {"graph": {"edges": graph, "path": None}} if graph else config
 
     @contextmanager

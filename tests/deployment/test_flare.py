@@ -29,7 +29,7 @@ WANDB = [
     "logger.settings={x_disable_stats:true,x_disable_meta:true,x_disable_machine_info:true}",
 ]
 MARKER = 3.14159265
-KNOCK = f"""
+TLS_CLIENT = f"""
 import http.client, ssl, sys
 context = ssl.create_default_context(cafile="kits/north/flare/startup/rootCA.pem")
 context.verify_flags &= ~ssl.VERIFY_X509_STRICT
@@ -100,9 +100,9 @@ def test_a_certificate_of_another_consortium_is_refused(consortium):
     assert "aren't of one consortium" in output
 
     # The other way round: a client that trusts our coordinator gets an answer only with one of our certificates.
-    (network.folder / "knock.py").write_text(KNOCK)
-    assert network.run("knock", "kits/north/flare/startup")[0] == 0
-    assert network.run("knock", "other/north/flare/startup")[0] == 1
+    (network.folder / "tls_client.py").write_text(TLS_CLIENT)
+    assert network.run("tls_client", "kits/north/flare/startup")[0] == 0
+    assert network.run("tls_client", "other/north/flare/startup")[0] == 1
 
 
 def test_a_study_outlives_a_site_and_the_coordinator_and_leaks_no_marker(consortium):

@@ -19,7 +19,7 @@ ADMIN = "launcher@fedcm.invalid"
 ORGANISATION = "consortium"
 PROJECT = "fedcm"
 SERVER = "coordinator"
-GUARDED = "fedcm_lightning.deployment.flare.guarded"
+RESTRICTED = "fedcm_lightning.deployment.flare.restricted"
 RELAY = "fedcm_lightning.deployment.flare.relay.Relay"
 SITE_RELAY = "fedcm_lightning.deployment.flare.relay.SiteRelay"
 SOCKET_VARIABLE = "FEDCM_SITE_SOCKET"
@@ -36,7 +36,7 @@ _CLIENT_RESOURCES = {
     "allow_log_streaming": False,
     "components": [
         {"id": "resource_manager", "path": _RESOURCE_MANAGER, "args": {"resources": {}, "expiration_period": 300}},
-        {"id": "process_launcher", "path": f"{GUARDED}.JobLauncher", "args": {}},
+        {"id": "process_launcher", "path": f"{RESTRICTED}.JobLauncher", "args": {}},
     ],
 }
 _CLIENT_LOGGING = {
@@ -63,7 +63,7 @@ def running(
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_ROOT)]))
     with log.open("ab") as output:
         process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "fedcm_lightning.deployment.flare.tether", module, *arguments],
+            [sys.executable, "-u", "-m", "fedcm_lightning.deployment.flare.supervisor", module, *arguments],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -83,7 +83,7 @@ def client(workspace: Path, name: str, site_socket: Path) -> AbstractContextMana
     """Behind the allow-list, in the workspace that `configure_client` made."""
     own, uid = workspace / _OWN_WORKSPACE, _from_kit("the site's name", name, r"(?!server$)\w[\w-]*")
     arguments = ["nvflare.private.fed.app.client.client_train", *_arguments(own, "client"), f"uid={uid}"]
-    return running(GUARDED, arguments, _log(workspace), {SOCKET_VARIABLE: str(site_socket)}, own)
+    return running(RESTRICTED, arguments, _log(workspace), {SOCKET_VARIABLE: str(site_socket)}, own)
 
 
 def configure_server(workspace: Path, sites: int) -> None:

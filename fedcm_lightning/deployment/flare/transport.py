@@ -10,7 +10,7 @@ from fedcm_lightning.deployment.flare.processes import LocalSocket, running
 
 _CHECK_SECONDS = 0.2
 _START_SECONDS = 30.0  # for a job that FLARE says is running to call back
-_REDIAL_SECONDS = 1.0
+_RECONNECT_SECONDS = 1.0
 
 
 class FlareTransport:
@@ -24,21 +24,21 @@ class FlareTransport:
     def __call__(self, request: bytes) -> bytes:
         while not self._closed:
             with suppress(EOFError, OSError):
-                if connection := self._connection or self._dial():
+                if connection := self._connection or self._connect():
                     self._connection = connection
                     connection.send_bytes(request)
                     while not self._closed:
                         if connection.poll(_CHECK_SECONDS):
                             return connection.recv_bytes()
             self._connection = None
-            time.sleep(_REDIAL_SECONDS)
+            time.sleep(_RECONNECT_SECONDS)
         raise EOFError(f"The transport to {self.site} was closed.")
 
     def close(self) -> None:
         """Dropping the connection ends the job."""
         self._closed, self._connection = True, None
 
-    def _dial(self) -> Connection | None:
+    def _connect(self) -> Connection | None:
         """FLARE's admin session runs in a process of its own, because it doesn't survive the server's restart."""
         with closing(LocalSocket()) as listener:
             write_job(job := listener.path.with_name("job"), self.site, listener.path)

@@ -1,4 +1,4 @@
-"""`python -m ...guarded MODULE ARGUMENTS` runs FLARE's client, or one of its job processes, behind the allow-list."""
+"""`python -m ...restricted MODULE ARGUMENTS` runs FLARE's client, or one of its jobs, behind the allow-list."""
 
 import runpy
 import sys
@@ -9,7 +9,7 @@ from nvflare.apis.job_launcher_spec import JobProcessArgs
 from nvflare.app_common.job_launcher.client_process_launcher import ClientProcessJobLauncher
 
 from fedcm_lightning.deployment.flare import allow_list
-from fedcm_lightning.deployment.flare.processes import GUARDED
+from fedcm_lightning.deployment.flare.processes import RESTRICTED
 
 
 class JobLauncher(ClientProcessJobLauncher):
@@ -18,7 +18,7 @@ class JobLauncher(ClientProcessJobLauncher):
     def get_command(self, job_meta: dict[str, object], fl_ctx: FLContext) -> str:
         arguments = fl_ctx.get_prop(FLContextKey.JOB_PROCESS_ARGS)
         flag, worker = arguments[JobProcessArgs.EXE_MODULE]
-        arguments[JobProcessArgs.EXE_MODULE] = (flag, f"{GUARDED} {worker}")
+        arguments[JobProcessArgs.EXE_MODULE] = (flag, f"{RESTRICTED} {worker}")
         return super().get_command(job_meta, fl_ctx)
 
 

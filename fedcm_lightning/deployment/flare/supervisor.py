@@ -1,4 +1,4 @@
-"""`python -m ...tether MODULE ARGUMENTS` runs a module, and ends it and all it started when standard input closes.
+"""`python -m ...supervisor MODULE ARGUMENTS` runs a module, and ends it and all it started when standard input closes.
 
 The parent holds the other end of that pipe, so even a parent that is killed outright leaves nothing running.
 """
