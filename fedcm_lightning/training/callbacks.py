@@ -65,6 +65,11 @@ class History(Callback):
         self.records: list[Record] = []
         self.finished = False
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Callbacks that follow read the rates of the round that is about to run."""
+        assert isinstance(pl_module, Pair)
+        pl_module.set_rates(trainer.optimizers, len(self.records))
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
