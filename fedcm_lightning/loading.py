@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedcm_lightning.run import Run
 from fedcm_lightning.storage import format as storage
-from fedcm_lightning.storage.folder import MANIFEST, RESULT
+from fedcm_lightning.storage.folder import MANIFEST, RESULT, current
 
 
 def load(path: str | Path, allow: Collection[str] = ()) -> Run:
@@ -16,7 +16,7 @@ def load(path: str | Path, allow: Collection[str] = ()) -> Run:
         allow: The classes of your own that the run may import, such as `["mine.Net"]`.
     """
     folder = Path(path)
-    if (folder / RESULT).is_file() and not (folder / MANIFEST).exists():
+    if (folder / RESULT).is_file() and not (current(folder) / MANIFEST).exists():
         from fedcm_lightning.deployment.launched import LaunchedRun
 
         return LaunchedRun(folder)

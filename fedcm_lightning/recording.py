@@ -16,7 +16,7 @@ from fedcm_lightning.report import publish
 from fedcm_lightning.run import Run
 from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.storage import format as storage
-from fedcm_lightning.storage.folder import claim, has_checkpoints, subfolders
+from fedcm_lightning.storage.folder import MANIFEST, claim, has_checkpoints, subfolders
 from fedcm_lightning.threads import one_thread
 from fedcm_lightning.training.loggers import open_loggers, upload_model, user_callbacks, wants
 from fedcm_lightning.training.stages import Stages
@@ -39,19 +39,19 @@ def record(
     folder = None if settings.output_dir is None else Path(settings.output_dir)
     if wants(settings, "artifact") and folder is None:
         raise ConfigError("logger.artifact=true uploads files of the run folder. Set output_dir too.")
-    with ExitStack() as logging:
-        with ExitStack() as writing:
-            checkpoints = folder and writing.enter_context(claim(folder, settings.overwrite, fingerprint))
-            if checkpoints and has_checkpoints(checkpoints):
-                say(f"Resuming the unfinished run in {folder}.")
-            if settings.private:  # a second try has other noise, so nothing carries over
-                checkpoints = None
-            loggers = logging.enter_context(open_loggers(settings, config, folder))
-            trained, notes = work(stages_for(settings, loggers, checkpoints))
-            config = config | trained.settings.model_dump(include={"federation", "intervals"})
-            run = Run(trained, config, list(dict.fromkeys(notes)))
-            if folder:
-                storage.write(trained, config, run.warnings, folder)
+    # A second try of a private study has other noise. The user's own networks may have been edited since the first.
+    resumes = not (settings.private or (settings.overwrite and settings.model.networks))
+    with ExitStack() as stack:
+        unfinished = folder and stack.enter_context(claim(folder, settings.overwrite, fingerprint, resumes))
+        if unfinished and has_checkpoints(unfinished):
+            say(f"Resuming the unfinished run in {folder}.")
+        aside = unfinished if folder and (folder / MANIFEST).exists() else None
+        loggers = stack.enter_context(open_loggers(settings, config, folder, aside))
+        trained, notes = work(stages_for(settings, loggers, None if settings.private else unfinished))
+        config = config | trained.settings.model_dump(include={"federation", "intervals"})
+        run = Run(trained, config, list(dict.fromkeys(notes)))
+        if folder:
+            storage.write(trained, config, run.warnings, folder)
         effect = answer(run, settings)
         for logger in loggers if score and (scores := score(trained, effect)) else ():
             logger.log_metrics(dict(scores), step=len(trained.history))

@@ -1,16 +1,20 @@
 """What the commands have in common: Hydra, and errors without a traceback."""
 
 import gc
+import io
 import os
+import re
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import wraps
 from pathlib import Path
 from typing import NoReturn
 
 import hydra
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException, MissingConfigException
 from hydra.types import RunMode
@@ -19,10 +23,15 @@ from omegaconf import DictConfig
 from fedcm_lightning.config import CONF, explained, plain
 from fedcm_lightning.errors import ConfigError, FedcmError
 from fedcm_lightning.settings import Config
+from fedcm_lightning.storage.folder import make_folder, remove_empty
 
 PLUGINS = ("hydra/launcher/joblib", "hydra/launcher/submitit_", "hydra/sweeper/optuna")
 
 Task = Callable[[Config], float | None]
+
+# Of the running command, or of the running job of a sweep.
+_warned: dict[str, None] = {}
+_new_folders: list[Path] = []
 
 
 def command(config_name: str) -> Callable[[Task], Callable[[], None]]:
@@ -31,6 +40,8 @@ def command(config_name: str) -> Callable[[Task], Callable[[], None]]:
     def decorate(task: Task) -> Callable[[], None]:
         @wraps(task)
         def guarded(config: DictConfig) -> float | None:
+            _warned.clear()
+            _new_folders.clear()
             try:
                 with warnings.catch_warnings():
                     warnings.showwarning = lambda message, *_, **__: warn([str(message)])
@@ -39,8 +50,11 @@ def command(config_name: str) -> Callable[[Task], Callable[[], None]]:
                 _fail(str(error))
             except OSError as error:
                 _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+            finally:
+                remove_empty(_new_folders)
 
-        return _in_our_words()(hydra.main(str(CONF), config_name, version_base="1.3")(guarded))
+        application = hydra.main(str(CONF), config_name, version_base="1.3")(guarded)
+        return _in_our_words()(_own_groups_in_help(config_name)(application))
 
     return decorate
 
@@ -79,11 +93,44 @@ def _in_our_words() -> Iterator[None]:
         if isinstance(error, MissingConfigException) and (error.missing_cfg_file or "").startswith(PLUGINS):
             sys.exit(f"Error: {error.missing_cfg_file} is a plugin. Install it: pip install 'fedcm-lightning[sweeps]'")
         sys.exit(f"Error: {explained(error)}")
+    except KeyboardInterrupt as error:
+        print("\nInterrupted.", *getattr(error, "__notes__", ()), file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+
+
+@contextmanager
+def _own_groups_in_help(config_name: str) -> Iterator[None]:
+    """Hydra lists every group in `conf/`, whether the command reads it or not."""
+    if {"--help", "-h"}.isdisjoint(sys.argv):
+        yield
+        return
+    unused = {path.name for path in CONF.iterdir() if path.is_dir()} - _groups(config_name)
+    try:
+        with redirect_stdout(printed := io.StringIO()):
+            yield
+    finally:
+        groups, mark, rest = printed.getvalue().partition("== Config ==")
+        groups = re.sub(r"(?m)^(\w+): .*\n", lambda line: "" if line[1] in unused else line[0], groups)
+        print(re.sub(r"== Configuration groups ==\n.*\n\s*$", "", groups), mark, rest, sep="", end="")
+
+
+def _groups(config_name: str) -> set[str]:
+    """Those in the command's defaults list. Discovery has no choice of graph."""
+    defaults = yaml.safe_load((CONF / f"{config_name}.yaml").read_text(encoding="utf-8"))["defaults"]
+    own = {name for entry in defaults if isinstance(entry, dict) and entry != {"graph": "discovered"} for name in entry}
+    return own | (_groups("train") if "train" in defaults else set())
 
 
 def warn(notes: Iterable[str]) -> None:
+    """Print each note that hasn't been printed before."""
     for note in notes:
-        print(f"Warning: {note}", file=sys.stderr)
+        if note not in _warned:
+            _warned[note] = None
+            print(f"Warning: {note}", file=sys.stderr)
+
+
+def warned() -> list[str]:
+    return list(_warned)
 
 
 def new_file(config: Config, suffixes: tuple[str, ...] = (), key: str = "out") -> Path | None:
@@ -95,5 +142,5 @@ def new_file(config: Config, suffixes: tuple[str, ...] = (), key: str = "out") -
         raise ConfigError(f"{key}={path} must end in {' or '.join(suffixes)}.")
     if path.is_dir() or (path.exists() and not config["overwrite"]):
         raise ConfigError(f"{path} already exists. Set {key}= to another name, or replace it with overwrite=true.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    _new_folders.extend(make_folder(path.parent))
     return path

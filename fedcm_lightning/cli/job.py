@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 
+from fedcm_lightning.cli.command import warned
 from fedcm_lightning.settings import Config
 from fedcm_lightning.storage.folder import MANIFEST
 from fedcm_lightning.sweeps.jobs import RECORD, Figure, Job, read_jobs, tracked
@@ -25,15 +26,17 @@ def sweep_job(config: Config) -> Iterator[None]:
     if config["logger"].get("name") == "wandb":
         config["logger"]["group"] = config["logger"].get("group") or _sweep_name(Path(hydra.sweep.dir))
     with ExitStack() as stack:
-        if config["overwrite"] or not (folder / MANIFEST).exists():  # a finished run keeps its record
-            figure, federated = Figure.of(config.get("figure")), bool(config["federation"]["share"])
-            stack.enter_context(tracked(Job(settings=stated, figure=figure, federated=federated), folder))
+        job = Job(
+            settings=stated, figure=Figure.of(config.get("figure")), federated=bool(config["federation"]["share"])
+        )
+        stack.enter_context(tracked(job, folder))
         if (hardware := config["trainer"]).get("accelerator") == "gpu":
             from fedcm_lightning.sweeps.devices import free_gpu
 
             wanted = hardware["device"] if hardware["device"] or "trainer.device" in stated else None
             hardware["device"] = stack.enter_context(free_gpu(wanted, print))
         yield
+        job.warnings = warned()
 
 
 def finished_before(folder: Path) -> bool:

@@ -21,6 +21,7 @@ def main(config: Config) -> None:
     )
     left_out = summary.jobs.drop(summary.finished.index)
     warn(f"Job {job.job} is left out: {job.error or 'it has not finished.'}" for job in left_out.itertuples())
+    warn(f"Job{'s' * (len(jobs) > 1)} {', '.join(jobs)}: {note}" for note, jobs in summary.warnings().items())
 
     folder = sweep / "summary" if config["out"] is None else Path(str(config["out"]))
     for name in (*tables, "plot.png"):

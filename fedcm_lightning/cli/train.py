@@ -1,6 +1,6 @@
 """`fedcm-train`."""
 
-import tempfile
+import secrets
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -81,8 +81,7 @@ def run_folder(config: Config) -> str:
         return str(stated if varies else Path(str(stated)) / str(hydra.job.num))
     if stated is not None:
         return str(stated)
-    Path("runs").mkdir(exist_ok=True)
-    return str(Path("runs") / Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir="runs")).name)
+    return str(Path("runs") / (time.strftime("%Y-%m-%d_%H-%M-%S_") + secrets.token_hex(4)))
 
 
 def _print_association(prepared: "Prepared") -> None:

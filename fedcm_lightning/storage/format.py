@@ -30,17 +30,22 @@ from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.models.variables import Variables, variables_for
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Config, Settings
-from fedcm_lightning.storage import migrations
-from fedcm_lightning.storage.folder import MANIFEST, UNFINISHED, subfolders
+from fedcm_lightning.storage import checksums, migrations
+from fedcm_lightning.storage.checksums import PICTURES, ROWS
+from fedcm_lightning.storage.folder import MANIFEST, UNFINISHED, current, replacing, subfolders
 from fedcm_lightning.storage.stand_ins import stand_in_note, stand_in_rows
 from fedcm_lightning.training.trained import Trained
 
 FORMAT = 2
-ROWS, PICTURES = "rows.safetensors", "pictures.safetensors"  # a W&B artifact has neither
 
 
 def write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) -> None:
-    """The manifest comes last: a folder that has one is whole."""
+    """Into a folder that the caller has claimed. Each file that `_write` makes gets a checksum."""
+    with replacing(folder) as draft:
+        _write(trained, config, notes, draft)
+
+
+def _write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) -> None:
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
     (folder / "graph.txt").write_text(graph_text(trained.agreement, trained.settings), encoding="utf-8")
     write_json(folder / "schema.json", trained.agreement.to_dict())
@@ -56,13 +61,13 @@ def write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) 
         _write_tensors(home / ROWS, {"seen": seen, "values": rows.values, "weights": rows.weights.byte()})
         if real := trained.images.real:
             _write_tensors(home / PICTURES, {key: each[index : index + 1] for key, each in real.items()})
-    draft = folder / UNFINISHED / MANIFEST
-    write_json(draft, {"format": FORMAT, "written_by": installed_version(), "sites": names, "warnings": list(notes)})
-    draft.replace(folder / MANIFEST)
+    manifest = {"format": FORMAT, "written_by": installed_version(), "sites": names, "warnings": list(notes)}
+    write_json(folder / MANIFEST, manifest)
 
 
 def read(folder: Path, allow: Collection[str] = ()) -> tuple[Trained, Config, list[str]]:
     """The run, its config and its warnings. Sites whose subfolder was left behind are left out."""
+    folder = current(folder)
     if not (folder / MANIFEST).is_file():
         reason = (
             "holds an unfinished run: repeat its command to resume it"
@@ -77,6 +82,7 @@ def read(folder: Path, allow: Collection[str] = ()) -> tuple[Trained, Config, li
                 f"{folder} has format {manifest['format']}, and this release reads formats 1 to {FORMAT}. "
                 "Upgrade fedcm-lightning."
             )
+        checksums.verify(folder, manifest)
         config = migrations.config(
             yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")), manifest["format"]
         )
@@ -105,8 +111,7 @@ def gather(folders: Sequence[Path]) -> tuple[Trained, list[str]]:
 
 def amend(folder: Path, notes: Sequence[str]) -> None:
     """Replace a finished run's warnings."""
-    write_json(draft := folder / f"{MANIFEST}.draft", read_json(folder / MANIFEST) | {"warnings": list(notes)})
-    draft.replace(folder / MANIFEST)
+    checksums.write_manifest(folder, read_json(folder / MANIFEST) | {"warnings": list(notes)})
 
 
 def graph_text(agreement: Agreement, settings: Settings) -> str:

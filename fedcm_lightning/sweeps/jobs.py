@@ -1,5 +1,6 @@
 """`job.json`: what one job of a sweep was asked, and how it ended."""
 
+import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from fedcm_lightning.errors import ConfigError, RunFolderError
+from fedcm_lightning.storage.checksums import MANIFEST
 
 RECORD = "job.json"
 
@@ -39,6 +41,8 @@ class Job(BaseModel):
     status: Literal["unfinished", "finished", "failed"] = "unfinished"
     error: str = ""
     seconds: float | None = None
+    warnings: list[str] = []
+    run: str | None = None  # the SHA-256 of the manifest that the job wrote
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -49,15 +53,22 @@ class Job(BaseModel):
 
 @contextmanager
 def tracked(job: Job, folder: Path) -> Iterator[None]:
-    """A job that is killed stays "unfinished"."""
-    job.write(folder)
-    started = time.monotonic()
+    """A job that is killed stays "unfinished". A finished run keeps its record until another run has replaced it."""
+    before, started = _run_in(folder), time.monotonic()
+    if before is None:
+        job.write(folder)
     try:
         yield
     except Exception as error:
-        job.model_copy(update={"status": "failed", "error": str(error) or repr(error)}).write(folder)
+        if before is None or _run_in(folder) != before:
+            job.model_copy(update={"status": "failed", "error": str(error) or repr(error)}).write(folder)
         raise
-    job.model_copy(update={"status": "finished", "seconds": time.monotonic() - started}).write(folder)
+    ending = {"status": "finished", "seconds": time.monotonic() - started, "run": _run_in(folder)}
+    job.model_copy(update=ending).write(folder)
+
+
+def _run_in(folder: Path) -> str | None:
+    return hashlib.sha256((folder / MANIFEST).read_bytes()).hexdigest() if (folder / MANIFEST).exists() else None
 
 
 def read_jobs(sweep: Path) -> dict[Path, Job]:
@@ -65,7 +76,9 @@ def read_jobs(sweep: Path) -> dict[Path, Job]:
     jobs = {}
     for path in sorted(sweep.rglob(RECORD), key=lambda path: [(len(part), part) for part in path.parts]):
         try:
-            jobs[path.parent] = Job.model_validate_json(path.read_bytes())
+            jobs[path.parent] = job = Job.model_validate_json(path.read_bytes())
+            if job.run and _run_in(path.parent) not in (None, job.run):
+                job.status, job.error = "failed", f"another run has replaced the one that {path} describes."
         except ValidationError:
             jobs[path.parent] = Job(settings={}, status="failed", error=f"{path} is damaged.")
     if not jobs:

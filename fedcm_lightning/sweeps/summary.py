@@ -1,12 +1,15 @@
 """A sweep's jobs as tables."""
 
+import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from fedcm_lightning.errors import ConfigError, RunFolderError, closest
+from fedcm_lightning.storage.checksums import MANIFEST
 from fedcm_lightning.sweeps.jobs import Figure, Job, read_jobs
 
 REPEATS = ("seed", "dataset.replicate")  # jobs that differ in these alone are averaged
@@ -20,7 +23,7 @@ _SITE_BOUND = re.compile(r"effect/sites/(.*)/bounds_low")
 
 @dataclass(frozen=True)
 class Summary:
-    jobs: pd.DataFrame  # one row each: its folder, status, the settings that vary, and its results
+    jobs: pd.DataFrame  # one row each: its folder, status, the settings that vary, its results and its warnings
     settings: list[str]  # those that vary, but for the repeats
     figure: Figure
 
@@ -40,11 +43,17 @@ class Summary:
             for folder, job in jobs.items()
         )
         table = pd.concat([about, stated[varied], results], axis=1)
+        table["warnings"] = ["\n".join(_warnings(folder, job)) for folder, job in jobs.items()]
         return cls(table, [key for key in varied if key not in REPEATS], figure)
 
     @property
     def finished(self) -> pd.DataFrame:
         return self.jobs[self.jobs["status"] == "finished"]
+
+    def warnings(self) -> dict[str, list[str]]:
+        """Each warning, with the finished jobs that gave it."""
+        notes = self.finished.set_index("job")["warnings"].str.split("\n").explode()
+        return {str(note): list(each.index) for note, each in notes.groupby(notes.to_numpy(), sort=False) if note}
 
     def table(self) -> pd.DataFrame:
         """One row for each combination of settings: the mean of its repeats, and the figure's metric's spread."""
@@ -54,6 +63,7 @@ class Summary:
         table = groups[[name for name in wanted if name in done]].mean()
         table.insert(0, "jobs", groups.size())
         table.insert(2, "sd", groups[figure.metric].std())
+        table["warned"] = groups["warnings"].agg(lambda notes: notes.ne("").sum()).astype(int)
         table = table.reset_index(drop=not self.settings)
         if figure.paper and figure.axis in table:
             table.insert(len(self.settings) + 3, "paper", table[figure.axis].map(figure.paper))
@@ -74,6 +84,14 @@ class Summary:
 def logged_results(folder: Path) -> dict[str, float]:
     logged = pd.read_csv(folder / "metrics.csv", usecols=lambda name: name.startswith(_RESULTS))
     return {str(name): float(value) for name, value in logged.ffill().iloc[-1].items()}
+
+
+def _warnings(folder: Path, job: Job) -> list[str]:
+    """The record of a job of format 1 has none, but its manifest has the run's."""
+    notes = job.warnings
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        notes = [*json.loads((folder / MANIFEST).read_bytes())["warnings"], *notes]
+    return [" ".join(note.split()) for note in dict.fromkeys(notes)]
 
 
 def _results(folder: Path, job: Job) -> dict[str, float | None]:

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from fedcm_lightning.errors import TrainingError
 from fedcm_lightning.models.pair import Pair
 from fedcm_lightning.settings import Stopping
+from fedcm_lightning.storage.checkpoints import keep
 from fedcm_lightning.training.trained import Record
 
 LARGEST_LOSS, LARGEST_WEIGHT = 1e6, 50.0
@@ -132,7 +133,7 @@ class Resumable(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.save_checkpoint(draft := self.path.with_suffix(".draft"), weights_only=False)
-        draft.replace(self.path)
+        keep(draft, self.path)
         self._saved_at = time.monotonic()
 
 

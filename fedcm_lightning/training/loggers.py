@@ -69,12 +69,14 @@ def user_callbacks(settings: Settings) -> list[Callback]:
 
 
 @contextmanager
-def open_loggers(settings: Settings, config: Config, folder: Path | None) -> Iterator[list[Logger]]:
-    """`metrics.csv` if there is a run folder, and the loggers that the settings name. They are told the `config`."""
+def open_loggers(
+    settings: Settings, config: Config, folder: Path | None, aside: Path | None = None
+) -> Iterator[list[Logger]]:
+    """`metrics.csv` in the run folder or `aside`, and the loggers that the settings name, told the `config`."""
     loggers: list[Logger] = []
     if folder is not None:
-        (folder / "metrics.csv").unlink(missing_ok=True)  # a resumed run logs its finished rounds again
-        table = CSVLogger(folder, name="", version="", flush_logs_every_n_steps=20)
+        ((aside or folder) / "metrics.csv").unlink(missing_ok=True)  # a resumed run logs its finished rounds again
+        table = CSVLogger(aside or folder, name="", version="", flush_logs_every_n_steps=20)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the folder holds other files
             _ = table.experiment
         loggers.append(table)

@@ -23,6 +23,7 @@ from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.models.pair import Pair, Round
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Hardware, Stopping
+from fedcm_lightning.storage.checkpoints import last_whole
 from fedcm_lightning.training.callbacks import History, Record, Resumable, RoundBar, metric_names
 
 Batches = Callable[[int], Iterable[Any]]
@@ -100,6 +101,7 @@ class Stages:
     callbacks: Callable[[], list[Callback]] = list  # the user's, made anew for each stage
     folder: Path | None = None
     history: list[Record] = field(default_factory=list)
+    _passed: list[Path] = field(default_factory=list, init=False)
 
     def run(self, stage: Stage, callbacks: Sequence[Callback] = ()) -> int:
         """Train until the schedule ends or something stops it, and give the number of rounds."""
@@ -110,7 +112,9 @@ class Stages:
         if hardware.progress_bar and not any(isinstance(each, ProgressBar) for each in own):
             own.append(RoundBar(stage.name))
         stage.pair.precision = hardware.precision
-        with _quiet_lightning():
+        resumed = path and last_whole(path, self._passed)
+        self._passed += [path] if path else []
+        with _quiet_lightning(), _interruptible():
             trainer = Trainer(
                 accelerator=hardware.accelerator,
                 devices=[hardware.device] if hardware.accelerator == "gpu" else 1,
@@ -133,12 +137,8 @@ class Stages:
                 enable_progress_bar=any(isinstance(each, ProgressBar) for each in own),
                 enable_model_summary=any(isinstance(each, ModelSummary) for each in own),
             )
-            resumed = path if path and path.exists() else None
-            try:
-                rounds = _Rounds(stage, self.seed, history, restored=bool(resumed))
-                trainer.fit(stage.pair.train(), rounds, [0], ckpt_path=resumed, weights_only=True)
-            except SIGTERMException:  # Lightning would exit with status 0, as if the run were finished
-                raise SystemExit(128 + signal.SIGTERM) from None
+            rounds = _Rounds(stage, self.seed, history, restored=bool(resumed))
+            trainer.fit(stage.pair.train(), rounds, [0], ckpt_path=resumed, weights_only=True)
         rounds.settle()
         stage.pair.trainer = None
         return len(history.records)
@@ -169,6 +169,23 @@ class _Rounds:
             with seeded(self.seed, self.stage.name, "restored"):
                 self.stage.after_restoring()
         self.restored = False
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Lightning exits with status 0 on SIGTERM, as if the run were finished. On Ctrl-C it exits even from a notebook,
+    and ignores each later one.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SIGTERMException:
+        raise SystemExit(128 + signal.SIGTERM) from None
+    except SystemExit as error:
+        if not isinstance(error.__context__, KeyboardInterrupt):
+            raise
+        signal.signal(signal.SIGINT, handler)
+        raise KeyboardInterrupt from None
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from fedcm_lightning.config import CONF, compose_config
 from fedcm_lightning.data.synthetic import front_door_example
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.sweeps import devices
-from fedcm_lightning.sweeps.jobs import Figure, Job, tracked
+from fedcm_lightning.sweeps.jobs import Figure, Job, read_jobs, tracked
 
 FIGURE = Figure(title="Error", metric="truth/error", label="error", axis="dataset.rows", paper={"50": 0.4})
 
@@ -46,6 +46,30 @@ def test_seeds_are_averaged_and_a_failed_job_is_named_and_left_out(tmp_path, mon
         summarised(monkeypatch, tmp_path)
     with pytest.raises(SystemExit, match="truth/error"):
         summarised(monkeypatch, tmp_path, "metric=truth/eror")
+
+
+def test_a_job_that_warned_stands_out(tmp_path, monkeypatch, capsys):
+    for job, notes in enumerate([[], ["No overlap.", "A misfit."], ["No overlap."]]):
+        with tracked(Job(settings={"seed": str(job)}, warnings=notes), tmp_path / str(job)):
+            (tmp_path / str(job) / "metrics.csv").write_text("effect/estimate\n1\n")
+    assert summarised(monkeypatch, tmp_path)[["jobs", "warned"]].to_numpy().tolist() == [[3, 2]]
+    assert capsys.readouterr().err.splitlines() == ["Warning: Jobs 1, 2: No overlap.", "Warning: Job 1: A misfit."]
+    assert pd.read_csv(tmp_path / "summary" / "jobs.csv")["warnings"].notna().tolist() == [False, True, True]
+
+
+def test_a_record_stays_with_the_run_that_it_describes(tmp_path):
+    with tracked(Job(settings={"seed": "0"}), tmp_path):
+        (tmp_path / "manifest.json").write_text("old")
+    with pytest.raises(ValueError), tracked(Job(settings={"seed": "1"}), tmp_path):
+        raise ValueError("It diverged.")
+    assert read_jobs(tmp_path)[tmp_path].model_dump(include={"settings", "status"}) == {
+        "settings": {"seed": "0"},
+        "status": "finished",
+    }
+    with pytest.raises(KeyboardInterrupt), tracked(Job(settings={"seed": "1"}), tmp_path):
+        (tmp_path / "manifest.json").write_text("new")
+        raise KeyboardInterrupt
+    assert "another run has replaced" in read_jobs(tmp_path)[tmp_path].error
 
 
 def test_bounds_are_listed_by_site(tmp_path, monkeypatch):
