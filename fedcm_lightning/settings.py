@@ -19,6 +19,7 @@ from pydantic import (
 from fedcm_lightning.errors import ConfigError, closest
 
 MOST_HELD_OUT = 0.9
+MOST_JOBS_PER_GPU = 24
 
 Config = dict[str, Any]
 Widths = Annotated[list[Annotated[int, Field(gt=0, le=4096)]], Field(min_length=1)]
@@ -144,6 +145,7 @@ class Hardware(Section):
     accelerator: Literal["cpu", "gpu"]
     device: NonNegativeInt
     precision: Literal["32-true", "bf16-mixed"] = "32-true"  # as it was for a file that has no such key
+    jobs_per_gpu: Annotated[int, Field(ge=1, le=MOST_JOBS_PER_GPU)] = 1
     progress_bar: bool
     checkpoint_seconds: NonNegativeFloat
 

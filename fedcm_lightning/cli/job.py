@@ -8,7 +8,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 
 from fedcm_lightning.cli.command import warned
-from fedcm_lightning.settings import Config
+from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.storage.folder import MANIFEST
 from fedcm_lightning.sweeps.jobs import RECORD, Figure, Job, read_jobs, tracked
 
@@ -34,7 +34,7 @@ def sweep_job(config: Config) -> Iterator[None]:
             from fedcm_lightning.sweeps.devices import free_gpu
 
             wanted = hardware["device"] if hardware["device"] or "trainer.device" in stated else None
-            hardware["device"] = stack.enter_context(free_gpu(wanted, print))
+            hardware["device"] = stack.enter_context(free_gpu(wanted, print, Settings.of(config).trainer.jobs_per_gpu))
         yield
         job.warnings = warned()
 

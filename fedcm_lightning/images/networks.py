@@ -19,6 +19,11 @@ def widths(width: int, layers: int) -> list[int]:
     return [width * min(2**layer, WIDEST) for layer in range(layers)]
 
 
+def channels_last(maps: Tensor) -> Tensor:
+    """The layout in which convolutions are fastest. `torch.vmap` doesn't take `memory_format`."""
+    return maps.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 class ConvEncoder(nn.Module):
     """Pictures `(n, channels, size, size)` to `(n, outputs)`.
 
@@ -45,7 +50,7 @@ class ConvEncoder(nn.Module):
 
     def _features(self, pictures: Tensor) -> Tensor:
         placed = torch.cat([pictures, self.places.expand(len(pictures), -1, -1, -1)], 1)
-        found = self.body(placed.contiguous(memory_format=torch.channels_last))
+        found = self.body(channels_last(placed))
         return torch.cat([found.mean((2, 3)), found.amax((2, 3))], 1) if self.pooled else found.flatten(1)
 
 
@@ -66,5 +71,5 @@ class ConvDecoder(nn.Module):
         self.body.extend([nn.Conv2d(sizes[-1], 4 * channels, 3, 1, 1), nn.PixelShuffle(2)])
 
     def forward(self, x: Tensor) -> Tensor:
-        pictures = self.body(self.layout(x).contiguous(memory_format=torch.channels_last))
+        pictures = self.body(channels_last(self.layout(x)))
         return OUTPUT_GAIN * pictures[..., : self.size, : self.size]

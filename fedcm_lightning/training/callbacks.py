@@ -85,6 +85,8 @@ class History(Callback):
         trainer.progress_bar_metrics.update({name: named[name] for name in ALIASES if name in named})
         log_records([record], trainer.loggers, self.history)
         self.records.append(record)
+        # A round is one `global_step`. While that stands still, Lightning's ModelCheckpoint saves nothing.
+        trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
         self._review(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

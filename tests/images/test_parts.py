@@ -18,6 +18,14 @@ class Normed(torch.nn.Sequential):
         super().__init__(torch.nn.Linear(3, outputs), torch.nn.BatchNorm1d(outputs))
 
 
+class Branching(torch.nn.Linear):
+    def __init__(self, outputs):
+        super().__init__(3, outputs)
+
+    def forward(self, x):
+        return super().forward(x) * (1 if x.sum() > 0 else 0)
+
+
 def centres_of(scores, present, kinds):
     def total(centres):
         return Moments(*(each.sum(0) for each in moments(scores, present, centres)))
@@ -57,6 +65,26 @@ def test_each_site_runs_its_own_weights_on_its_own_rows():
     assert torch.allclose(network(x), x @ weight.mT + bias[:, None], atol=1e-6)
     network(x)[1].sum().backward()
     assert weight.grad.flatten(1).any(1).tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("make", "takes"),
+    [(lambda: ConvEncoder(3, 16, 2, 4, True, True), (3, 16, 16)), (lambda: ConvDecoder(5, 1, 16, 4), (5,))],
+)
+def test_batched_convolutions_give_each_sites_own_outputs_and_gradients(make, takes):
+    torch.manual_seed(0)
+    alone, together, x = [make() for _ in range(3)], SiteWise(make(), 3), torch.randn(3, 4, *takes)
+    together.module.load_state_dict(torch.func.stack_module_state(alone)[0])
+    expected = torch.stack([network(rows) for network, rows in zip(alone, x, strict=True)])
+    torch.testing.assert_close(found := together(x), expected)
+    (found.square().sum() + expected.square().sum()).backward()
+    for joint, *own in zip(together.parameters(), *(each.parameters() for each in alone), strict=True):
+        torch.testing.assert_close(joint.grad, torch.stack([each.grad for each in own]), atol=1e-4, rtol=1e-4)
+
+
+def test_a_network_that_branches_on_values_still_runs():
+    network = build("images.encoder.network", Target(_target_=f"{__name__}:Branching"), 2, (3,), (2,), outputs=2)
+    assert network(torch.stack([torch.ones(1, 3), -torch.ones(1, 3)])).any(-1).tolist() == [[True], [False]]
 
 
 @pytest.mark.parametrize("size", [8, 9, 24, 28, 33, 100])

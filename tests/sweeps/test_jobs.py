@@ -1,6 +1,7 @@
 """Jobs, the GPUs that they hold, and their summary."""
 
 import shutil
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pandas as pd
@@ -100,6 +101,16 @@ def test_each_job_gets_a_gpu_of_its_own_and_the_next_waits(tmp_path, monkeypatch
         assert (first, second.__enter__()) == (0, 1)
         with devices.free_gpu(None, say=lambda waiting: second.__exit__(None, None, None)) as third:
             assert third == 1
+
+    def busy(waiting):
+        raise TimeoutError
+
+    with ExitStack() as running:
+        assert [running.enter_context(devices.free_gpu(None, pytest.fail, 3)) for _ in range(5)] == [0, 1, 0, 1, 0]
+        for wanted, jobs_per_gpu in ((0, 3), (None, 1), (1, 2)):
+            with pytest.raises(TimeoutError), devices.free_gpu(wanted, busy, jobs_per_gpu):
+                pass
+        assert running.enter_context(devices.free_gpu(None, pytest.fail, 3)) == 1
 
 
 @pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
