@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from fedcm_lightning.data import Discrete, Numeric, Schema, SiteSummary, agree
+from fedcm_lightning.data.types.date import Date
 from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.graph import ADMG, PartialGraph, agree_on_share
 from fedcm_lightning.settings import Federation
@@ -108,8 +109,13 @@ def agree_on_model(
             )
     variances = _noise_variances(schema, noise)
     # Noise carries readings past any limit, and hides whether the true values have one.
-    free: dict[str, Any] = {"kind": "continuous", "low": None, "high": None, "integer": False, "zero_spike": False}
-    schema = Schema(replace(column, **free) if name in variances else column for name, column in schema.items())
+    free: dict[str, Any] = {"low": None, "high": None, "integer": False, "zero_spike": False}
+    schema = Schema(
+        replace(column, **free | {"kind": column.kind if isinstance(column, Date) else "continuous"})
+        if name in variances
+        else column
+        for name, column in schema.items()
+    )
     shares = {name: _level_shares(column, summaries) for name, column in schema.items() if isinstance(column, Discrete)}
     return Agreement(partial, schema, shares, shared, sites, variances)
 

@@ -16,6 +16,7 @@ import anchored
 from fedcm_lightning.data.declared import declared_type
 from fedcm_lightning.data.labels import as_level, level_key, name_key
 from fedcm_lightning.data.settings import as_list
+from fedcm_lightning.data.types.date import Date, days
 from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.graph.formats import names_a_file
 from fedcm_lightning.privacy.small_counts import require_rows_for_covariances
@@ -83,6 +84,8 @@ def _typed(settings: Inputs, cells: pd.Series) -> pd.Series:
     """Numbers, an ordered categorical, or labels that are spelt as every other site spells them."""
     name = str(cells.name)
     declared = declared_type(name, settings.dataset.types)
+    if Date.recognise(cells):
+        return days(cells).reset_index(drop=True)
     if declared.type and not (declared.numeric or declared.discrete):
         raise ConfigError(
             f'Discovery takes numbers and labels, but "{name}" is declared {declared.type}. Leave it out with '

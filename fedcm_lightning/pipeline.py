@@ -11,6 +11,7 @@ import pandas as pd
 from fedcm_lightning.checks import diagnose
 from fedcm_lightning.checks.subsample import examined
 from fedcm_lightning.config import compose_config
+from fedcm_lightning.data.cleaning import reading_notes
 from fedcm_lightning.deployment import require_flare
 from fedcm_lightning.discovery import advice_in, as_comment
 from fedcm_lightning.errors import ConfigError, FedcmWarning
@@ -75,8 +76,9 @@ def fit(
         config["seed"] = seed
     if isinstance(data, str | Path):
         config["dataset"]["path"] = str(data)
-    run, _, _ = train(prepare(config, None if isinstance(data, str | Path) else data))
-    for note in run.warnings:
+    run, _, _ = train(prepared := prepare(config, None if isinstance(data, str | Path) else data))
+    said = reading_notes(prepared.source.tables.values())
+    for note in (note for note in run.warnings if note not in said):
         warnings.warn(note, FedcmWarning, stacklevel=2)
     return run
 
@@ -107,6 +109,7 @@ def prepare(config: Config, frames: Frames | None = None, say: Say = lambda text
 def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect | None, truth.Scores]:
     """Train, write the run folder if the config names one, and answer the config's query if it has one."""
     study, settings, scores = prepared.study, prepared.settings, prepared.study.scores
+    read = reading_notes(prepared.source.tables.values())
 
     def work(stages: Stages) -> tuple[Trained, list[str]]:
         if settings.federation.engine == "flare":
@@ -114,7 +117,7 @@ def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect
 
             trained, notes, held_out = rehearse(settings, prepared.source.tables, stages, say)
             scores.update(held_out)
-            return trained, notes
+            return trained, [*read, *notes]
         study.run(stages)
         alone = [
             study.federation.among([site])
@@ -122,6 +125,7 @@ def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect
             if settings.private
         ]
         return prepared.sites.trained, [
+            *read,
             *study.notes,
             *prepared.sites.notes,
             *(note for each in alone for note in diagnose(each)),

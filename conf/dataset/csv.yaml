@@ -11,6 +11,7 @@ header_row: null    # the header's row, counted from 1; found if null
 sheet: null         # a workbook's sheet, by name or counted from 1; needed if several hold data
 separator: null     # found if null
 decimal: null       # "." or ","; found if null
+date_order: null    # dmy, mdy or ymd, for dates such as 01/04/2020; found if null
 encoding: utf-8-sig
 
 missing: null       # more markers of a missing cell, in any column: [-999, unknown]

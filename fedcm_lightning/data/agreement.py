@@ -33,7 +33,10 @@ def _column(name: str, parts: Parts, declared: Declared) -> ColumnType:
     kind: str | None
     if len(named := {part.type for part in parts.values()}) > 1:
         kind, site = next((part.type, site) for site, part in parts.items() if part.type)
-        raise DataError(f'Column "{name}" is of the type {kind} at "{site}", but not at every site. Save it alike.')
+        raise DataError(
+            f'Column "{name}" is of the type {kind} at "{site}", but not at every site. Save it alike, or declare its '
+            "type in dataset.types."
+        )
     if kind := named.pop():
         return COLUMN_TYPES[kind].agree(name, parts, declared)
     labelled = [site for site, part in parts.items() if not part.numeric or part.categorical]

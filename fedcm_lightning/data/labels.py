@@ -15,9 +15,17 @@ BOOLEANS = {"false": False, "true": True}
 EXACT_INTEGERS = 2**53  # beyond this every float is whole
 
 # Missing in any column.
-BLANKS = frozenset({"", "?", "nan", "#n/a", "<na>"})
+BLANKS = frozenset(
+    {"", "?", "nan", "<na>"}
+    # A spreadsheet's errors, as its CSV files spell them in several languages.
+    | {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!", "#spill!", "#calc!", "#error!"}
+    | {"#nv", "#wert!", "#bezug!", "#zahl!", "#valeur!", "#nom?", "#nombre!", "#n/d", "#¡div/0!", "#¡valor!", "#¡ref!"}
+    | {"#valor!", "#valore!", "#rif!", "#n/b", "#deel/0!", "#waarde!"}
+    | {f"err:{number}" for number in range(501, 541)}
+)
 _PLACEHOLDERS = frozenset(
     {"na", "n/a", "n.a.", "null", "none", "missing", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}"}
+    | {"nat", *(f".{letter}" for letter in "abcdefghijklmnopqrstuvwxyz")}  # of pandas, and of Stata and SAS
 )
 
 FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}  # as East Asian keyboards type ASCII
@@ -57,7 +65,7 @@ def as_level(value: Any) -> Level:
     if isinstance(value, Real):
         number = float(value)
         return int(number) if number.is_integer() and abs(number) < EXACT_INTEGERS else number
-    return tidy(str(value))
+    return tidy(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
 
 
 def level_key(value: Any) -> float | str:

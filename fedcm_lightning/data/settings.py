@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from fedcm_lightning.data.dates import ORDERS
 from fedcm_lightning.data.labels import listing, tidy
 from fedcm_lightning.errors import ConfigError, closest
 
@@ -23,6 +24,7 @@ class TableSettings:
     sheet: int | str | None = None
     separator: str | None = None
     decimal: str | None = None
+    date_order: str | None = None
     encoding: str = "utf-8-sig"
     missing: list[Any] | None = None
     missing_in: dict[str, Any] | None = None
@@ -58,6 +60,8 @@ def validate(settings: TableSettings) -> None:
         raise ConfigError("Set dataset.site_column or dataset.sites, not both.")
     if settings.decimal not in (None, ".", ","):
         raise ConfigError(f'dataset.decimal must be "." or ",", not {settings.decimal!r}.')
+    if settings.date_order not in (None, *ORDERS):
+        raise ConfigError(f"dataset.date_order must be one of {', '.join(ORDERS)}, not {settings.date_order!r}.")
 
 
 def for_sites(settings: TableSettings, sites: Collection[str]) -> dict[str, TableSettings]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.checks import diagnose
+from fedcm_lightning.data.cleaning import reading_notes
 from fedcm_lightning.deployment.messages import CLOSE, FINISH, ROUND, Message
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.rounds import Rounds
@@ -103,7 +104,7 @@ class Participation:
             log_records(request.body["history"], stages.loggers, stages.history)
             self.sites.finish(stages)
             own = [] if self.consents("checks") else diagnose(Batched.of(self.sites.trained), stages.history)
-            return self.sites.trained, [*request.body["notes"], *self.sites.notes, *own]
+            return self.sites.trained, [*request.body["notes"], *reading_notes([self.table]), *self.sites.notes, *own]
 
         if self.run is None:
             terms = {"settings": digest([self.task.model_dump(), self.journal])}

@@ -8,6 +8,7 @@ import pandas as pd
 from fedcm_lightning.data import SiteSummary, agree, summarise
 from fedcm_lightning.data.declared import Types, declared_type
 from fedcm_lightning.data.summary import ColumnSummary
+from fedcm_lightning.data.types.date import Date, days
 from fedcm_lightning.errors import PolicyError
 
 MOST_HIDDEN = 0.05  # of a column's cells, which may be taken as missing because their labels are rare
@@ -30,6 +31,8 @@ def _guarded(column: pd.DataFrame, types: Types, smallest: int) -> ColumnSummary
     cells, exact = column[name].dropna(), summarise(column, types)
     if cells.empty:
         return exact.columns[name]
+    if (kind := exact.columns[name].type) in Date.declared_as:
+        return replace(_guarded(days(column[name]).to_frame(), {name: "continuous"}, smallest), type=kind)
     if exact.columns[name].type:  # its `ColumnType` sends nothing about single rows
         _require(len(cells) >= smallest, f'"{name}" has too few values', smallest)
         return replace(exact.columns[name], observed=rows - _at_least(rows - len(cells), smallest))

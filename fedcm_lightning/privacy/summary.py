@@ -11,6 +11,7 @@ from fedcm_lightning.data.columns import Declared
 from fedcm_lightning.data.declared import Types, declared_type
 from fedcm_lightning.data.labels import listing
 from fedcm_lightning.data.summary import ColumnSummary
+from fedcm_lightning.data.types.date import Date, days
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.privacy.budget import summary_multiplier
 from fedcm_lightning.privacy.noise import gaussian
@@ -72,7 +73,7 @@ def _statistics(cells: pd.Series, declared: Declared) -> np.ndarray:
         codes = Discrete(str(cells.name), "categorical", levels, None).encode(cells.dropna())
         return np.bincount(codes.astype(int), minlength=len(levels)).astype(float)
     centre, radius = _span(declared)
-    values = ((cells.dropna().to_numpy(np.float64) - centre) / radius).clip(-1, 1)
+    values = ((days(cells).dropna().to_numpy() - centre) / radius).clip(-1, 1)
     return np.array([len(values), values.sum(), np.square(values).sum()])
 
 
@@ -88,7 +89,12 @@ def _moments(sums: np.ndarray, declared: Declared, rows: int, sd: float) -> Colu
     mean = float(np.clip(sums[1] / count, -1, 1))
     variance = float(np.clip(sums[2] / count - mean**2, sd / count, 1))
     return ColumnSummary(
-        rows, numeric=True, mean=centre + radius * mean, variance=radius**2 * variance, whole=declared.type == "count"
+        rows,
+        numeric=True,
+        mean=centre + radius * mean,
+        variance=radius**2 * variance,
+        whole=declared.type == "count",
+        type=declared.type if declared.type in Date.declared_as else None,
     )
 
 

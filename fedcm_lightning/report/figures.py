@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
 from fedcm_lightning.data import ColumnType, Numeric
@@ -34,6 +35,9 @@ def distributions(columns: Sequence[ColumnType], shares: Mapping[str, tuple[np.n
     for axes, column in zip(grid, columns, strict=True):
         if isinstance(column, Numeric):
             _outline(axes, *shares[column.name], bin_edges(column))
+            if column.kind == "date":  # matplotlib, too, counts days from 1970
+                axes.xaxis.set_major_locator(ticks := AutoDateLocator(minticks=2, maxticks=5))
+                axes.xaxis.set_major_formatter(ConciseDateFormatter(ticks))
         else:
             _levels(axes, column, *shares[column.name])
         axes.set_title(short(column.name))

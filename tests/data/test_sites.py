@@ -106,7 +106,7 @@ def test_frames_are_left_unchanged_and_incomplete_rows_kept():
         ({"n": FRAME.to_numpy()}, {}, DataError, "not a pandas DataFrame"),
         ({}, {}, DataError, "dict of DataFrames"),
         (FRAME.assign(age=[1, np.inf, 2]), {}, DataError, 'column "age", row 1: inf is infinite'),
-        (FRAME.assign(age=pd.Timestamp(0)), {}, DataError, "date"),
+        (FRAME.assign(age=[pd.Timestamp(0), 1, 2]), {}, DataError, "date"),
         (FRAME.assign(age=[[1], [2], [3]]), {}, DataError, "lists"),
         (FRAME.assign(ward=["a", None, "b"]), {"site_column": "ward"}, DataError, "row 1 names no site"),
         (FRAME, {"site_column": "wards"}, DataError, 'closest: "ward"'),

@@ -8,6 +8,7 @@ from fedcm_lightning.data.labels import listing
 from fedcm_lightning.errors import DataError, closest
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+UNCOMPUTED = object()  # stands for a formula that has no value yet
 
 
 def read_workbook(path: Path, sheet: int | str | None) -> dict[str, pd.DataFrame]:
