@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from benchmarks.harness import WARM_UP, Bench, main, show
-from benchmarks.speed import studies
+from benchmarks.overhead import studies
 
 
 def measure(bench: Bench, table: pd.DataFrame, graph: str, sites: int, overrides: Sequence[str]) -> tuple[float, float]:

@@ -16,6 +16,7 @@ import pandas as pd
 import fedcm_lightning as fedcm
 from fedcm_lightning.checks import diagnose
 from fedcm_lightning.data.synthetic import DiscreteSCM, front_door_example
+from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.graph import ADMG
 
 Random = np.random.Generator
@@ -113,7 +114,7 @@ def main(seeds: int) -> None:
             start = time.process_time()
             run = case.fit(seed)
             fitted = time.process_time()
-            notes = diagnose(run._trained)
+            notes = diagnose(Batched.of(run._trained))
             fitting, diagnosing = fitting + fitted - start, diagnosing + time.process_time() - fitted
             notes += run.effect(*case.question).warnings if case.question else ()
             kinds = {kind for kind, words in KINDS.items() if any(words in note for note in notes)}

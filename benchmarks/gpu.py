@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.accuracy import FRONT_DOOR
 from benchmarks.harness import Bench, main, show
-from benchmarks.speed import prepare, train
+from benchmarks.overhead import prepare, train
 from fedcm_lightning.data.synthetic import LinearSCM, front_door_example
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.training.stages import Stages

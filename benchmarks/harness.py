@@ -2,6 +2,11 @@
 
 import argparse
 import ctypes
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +22,8 @@ from fedcm_lightning.graph import ADMG
 
 T = TypeVar("T")
 
+ROOT = Path(__file__).parents[1]
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 WARM_UP = ("federation.rounds=1", "federation.tuning_rounds=1", "latents.steps=1", "critics.steps=1")
 
 
@@ -26,6 +33,7 @@ class Bench:
     overrides: Sequence[str]
     share_of_repeats: float
     first_seed: int
+    baseline: Path | None = None  # a checkout of an earlier release
 
     def seeds(self, repeats: int) -> range:
         return range(self.first_seed, self.first_seed + max(1, round(repeats * self.share_of_repeats)))
@@ -87,6 +95,20 @@ def peak_memory(work: Callable[[], T]) -> tuple[T, float]:
     return work(), megabytes("VmHWM") - before
 
 
+def in_new_process(checkout: Path, work: Callable[..., T], *arguments: Any) -> T:
+    """A function of these benchmarks, run on one thread with the `fedcm_lightning` of `checkout`."""
+    start = (
+        "import benchmarks, pickle, sys, warnings; sys.path.insert(0, sys.argv[1]); warnings.simplefilter('ignore');"
+        "work, arguments = pickle.load(sys.stdin.buffer); pickle.dump(work(*arguments), open(sys.argv[2], 'wb'))"
+    )
+    if not (checkout / "fedcm_lightning").is_dir():
+        raise SystemExit(f"{checkout} is no checkout of fedcm-lightning.")
+    with tempfile.TemporaryDirectory() as folder:
+        command, result = [sys.executable, "-c", start, checkout.resolve()], Path(folder, "result")
+        subprocess.run([*command, result], input=pickle.dumps((work, arguments)), cwd=ROOT, env=ONE_THREAD, check=True)
+        return pickle.loads(result.read_bytes())
+
+
 def show(case: str, **figures: Any) -> None:
     spelt = (f"{name} {np.round(value, 4).tolist()}" for name, value in figures.items())
     print(f"{case}: {', '.join(spelt)}", flush=True)
@@ -99,12 +121,13 @@ def main(description: str | None, cases: Mapping[str, Callable[[Bench], None]]) 
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="settings other than the defaults")
     parser.add_argument("--repeats", type=float, default=1.0, help="the share of each case's repeats to run")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--baseline", type=Path, help="a checkout of an earlier release, for the cases that compare")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", fedcm.FedcmWarning)
     for name in arguments.cases or cases:
         started = time.process_time()
         try:
-            cases[name](Bench(arguments.data, arguments.set, arguments.repeats, arguments.seed))
+            cases[name](Bench(arguments.data, arguments.set, arguments.repeats, arguments.seed, arguments.baseline))
         except FileNotFoundError as error:
             print(f"{name}: skipped, since {error.filename} is absent")
         print(f"({name} took {time.process_time() - started:.0f} CPU seconds)", flush=True)

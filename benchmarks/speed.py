@@ -1,155 +1,202 @@
-"""What the framework adds to the steps, how time and memory grow, and what compiling would gain."""
+"""The time, memory and bytes of a fit and one effect: beside a pooled peer, an earlier release, and a smaller study.
 
-import multiprocessing
+Each fit has a new process and one thread. `--baseline` names a checkout of the earlier release.
+"""
+
+import resource
+import subprocess
+import sys
 import tempfile
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
-import torch
-from lightning import Callback
+from scipy.special import expit
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.model_selection import KFold
+from threadpoolctl import threadpool_limits
 
-from benchmarks.accuracy import FRONT_DOOR
-from benchmarks.harness import WARM_UP, Bench, adjusted, main, peak_memory, random_graph, show, timed
-from benchmarks.trust import COVARIATES, confounded_rows
-from fedcm_lightning import pipeline
-from fedcm_lightning.config import compose_config
-from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM, front_door_example
-from fedcm_lightning.models.pair import Losses, Pair
-from fedcm_lightning.randomness import seeded
-from fedcm_lightning.training.loggers import open_loggers
-from fedcm_lightning.training.stages import Batches, Stages
-from fedcm_lightning.training.trained import Trained, simulate
+from benchmarks import operations
+from benchmarks.harness import ONE_THREAD, ROOT, Bench, adjusted, in_new_process, main, random_graph, show, timed
+from benchmarks.overhead import compiled, overhead, studies
+from benchmarks.workloads import Cost, Workload, cost, megabytes_sent, save
+from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM
 
 BASE = {"rows": 1000, "sites": 3, "variables": 4}
-WANDB = ["logger=wandb", "logger.offline=true"]
-WANDB += ["logger.settings={silent:true,x_disable_stats:true,x_disable_meta:true,x_disable_machine_info:true}"]
+NHEFS = ["sex", "race", "age", "education", "smokeintensity", "smokeyrs", "exercise", "active", "wt71"]
 
 
-class BareLoop(Stages):
-    """The same steps and averages, with no trainer, log, check or checkpoint."""
-
-    def run(
-        self, name: str, module: Pair, batches: Batches, callbacks: Sequence[Callback] = (), *_: Any, **__: Any
-    ) -> None:
-        optimizers = module.configure_optimizers()
-        for round_ in range(module.schedule.rounds):
-            with seeded(self.seed, name, round_):
-                losses = module.local_update(batches(round_), optimizers, round_)
-            for fedavg in callbacks:
-                fedavg.on_train_batch_end(SimpleNamespace(optimizers=optimizers), module, losses, (round_,), 0)
+def with_settings(bench: Bench, workload: Workload) -> Workload:
+    return replace(workload, overrides=[*workload.overrides, *bench.overrides])
 
 
-def studies() -> dict[str, tuple[pd.DataFrame, str, int]]:
-    return {
-        "embedded example": (front_door_example().sample(5000), FRONT_DOOR, 5),
-        "back door, 4 covariates": (confounded_rows(0, extra_for_sex=0), adjusted(COVARIATES, "t", "y"), 3),
-    }
+def measure(bench: Bench, workload: Workload) -> Cost:
+    return in_new_process(ROOT, cost, with_settings(bench, workload))
 
 
-def prepare(table: pd.DataFrame, graph: str, sites: int, overrides: Sequence[str] = ()) -> pipeline.Prepared:
-    config = compose_config(["dataset=csv", f"dataset.sites={sites}", "trainer.progress_bar=false", *overrides])
-    return pipeline.prepare(config | {"graph": {"edges": graph, "path": None}}, table)
+def beside_the_baseline(bench: Bench, name: str, workload: Workload, figure: Callable[[Path, Workload], float]) -> None:
+    """`--set` applies to this checkout alone."""
+    ours = figure(ROOT, with_settings(bench, workload))
+    if bench.baseline is None:
+        return show(name, now=ours)
+    theirs = figure(bench.baseline, workload)
+    show(name, now=ours, baseline=theirs, ratio=ours / theirs)
 
 
-def train(prepared: pipeline.Prepared, stages: Callable[..., Stages], *arguments: Any) -> Trained:
-    settings = prepared.settings
-    return simulate(
-        prepared.agreement, prepared.source.tables, settings, stages(settings.trainer, settings.seed, *arguments)
-    )
+def seconds(checkout: Path, workload: Workload) -> float:
+    return in_new_process(checkout, cost, workload).seconds
 
 
-def framed(prepared: pipeline.Prepared, overrides: Sequence[str]) -> Trained:
-    with tempfile.TemporaryDirectory() as folder, open_loggers(compose_config(overrides), Path(folder)) as loggers:
-        return train(prepared, Stages, loggers, Path(folder))
+def boosted_aipw(x: np.ndarray, t: np.ndarray, y: np.ndarray) -> float:
+    """Five-fold cross-fitting of scikit-learn's boosted trees, with their defaults, on the pooled rows."""
+    scores = np.empty(len(y))
+    for train, test in KFold(5, shuffle=True, random_state=0).split(x):
+        chance = HistGradientBoostingClassifier(random_state=0).fit(x[train], t[train]).predict_proba(x[test])[:, 1]
+        arms = (train[t[train] == arm] for arm in (0, 1))
+        low, high = (HistGradientBoostingRegressor(random_state=0).fit(x[own], y[own]).predict(x[test]) for own in arms)
+        chance = chance.clip(0.02, 0.98)
+        scores[test] = high - low + np.where(t[test], (y[test] - high) / chance, (low - y[test]) / (1 - chance))
+    return float(scores.mean())
 
 
-def time_fit(fit: Callable[[], Trained]) -> tuple[torch.Tensor, float, float]:
-    """The fitted weights, the CPU seconds of the fit, and those of the sites' steps within it."""
-    update, spent = Pair.local_update, []
-
-    def timed_update(*arguments: Any) -> Losses:
-        losses, seconds = timed(partial(update, *arguments))
-        spent.append(seconds)
-        return losses
-
-    with patch.object(Pair, "local_update", timed_update):
-        trained, seconds = timed(fit)
-    return torch.nn.utils.parameters_to_vector(trained.dcm.parameters()).detach(), seconds, sum(spent)
-
-
-def overhead(bench: Bench) -> None:
-    """A shared machine's speed drifts by more than the overhead, so each fit is measured in units of its own steps.
-
-    The steps are the same code with the same optimisers in every way, and end at the same weights.
-    """
-    for name, study in studies().items():
-        prepared = prepare(*study, bench.overrides)
-        ways = [partial(train, prepared, BareLoop), partial(framed, prepared, []), partial(framed, prepared, WANDB)]
-        runs = [[time_fit(way) for way in ways] for _ in bench.seeds(5)]
-        bare, csv, wandb = np.median([[seconds / steps for _, seconds, steps in each] for each in runs], 0)
+def acic(bench: Bench) -> None:
+    x = pd.read_csv(bench.data / "acic2016/x.csv")
+    for instance in (1, 2):
+        made = pd.read_csv(bench.data / f"acic2016/zymu_{instance}.csv")
+        z, y, truth = made["z"], made["y1"].where(made["z"] == 1, made["y0"]), (made["mu1"] - made["mu0"]).mean()
+        ours = measure(bench, Workload(x.assign(z=z, y=y), adjusted(list(x), "z", "y"), 5, "z", "y"))
+        with threadpool_limits(1):
+            theirs, spent = timed(
+                partial(boosted_aipw, *(np.array(each) for each in (pd.get_dummies(x, dtype=float), z, y)))
+            )
         show(
-            name,
-            bare_seconds=np.median([each[0][1] for each in runs]),
-            added_with_csv=csv / bare - 1,
-            added_with_wandb=wandb / bare - 1,
-            weights_apart=np.ptp([weights for weights, *_ in runs[0]], axis=0).max(),
+            f"ACIC {instance} over 5 sites",
+            seconds=ours.seconds,
+            boosted_aipw_seconds=spent,
+            ratio=ours.seconds / spent,
+            errors=[ours.estimate - truth, theirs - truth],
         )
 
 
-def measure_fit(bench: Bench, kind: str, rows: int, sites: int, variables: int) -> tuple[float, float]:
-    """CPU seconds, and the megabytes that the fit adds to its process at the peak."""
-    graph = random_graph(variables, seed=0)
-    levels = dict.fromkeys(graph.nodes, 3)
-    model = (
-        DiscreteSCM.random(graph, levels) if kind == "discrete" else LinearSCM.random(graph, binary=graph.nodes[::3])
+def ihdp(bench: Bench) -> None:
+    table, covariates = pd.read_csv(bench.data / "ihdp/ihdp_npci_1.csv"), [f"x{number}" for number in range(1, 26)]
+    graph = adjusted(covariates, "treatment", "y_factual")
+    workload = Workload(table.sample(600, random_state=0), graph, 12, "treatment", "y_factual")
+    beside_the_baseline(bench, "IHDP over 12 sites, seconds", workload, seconds)
+
+
+def nhefs(bench: Bench) -> None:
+    table = pd.read_csv(bench.data / "nhefs/NHEFS.csv")[[*NHEFS, "qsmk", "wt82_71"]]
+    workload = Workload(table, adjusted(NHEFS, "qsmk", "wt82_71"), 3, "qsmk", "wt82_71")
+    beside_the_baseline(bench, "NHEFS over 3 sites, seconds", workload, seconds)
+
+
+def back_door(rows: int, covariates: int, levels: int = 0) -> Workload:
+    """Three of the covariates confound, and so does a code with this many `levels`. The effect is 2."""
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.normal(size=(rows, covariates))).add_prefix("x")
+    risk = table.iloc[:, :3].sum(axis=1) / 2
+    if levels:
+        code = random.integers(levels, size=rows)
+        table["code"], risk = [f"D{each}" for each in code], risk + random.normal(0, 0.5, levels)[code]
+    t = random.binomial(1, expit(risk))
+    made = table.assign(t=t, y=2 * t + 2 * risk + random.normal(size=rows))
+    return Workload(made, adjusted(list(table), "t", "y"), 3, "t", "y")
+
+
+def missing(bench: Bench) -> None:
+    workload = back_door(6000, 4)
+    table, gaps = workload.table, np.random.default_rng(1).random((6000, 2)) < 0.2
+    table[["x0", "x1"]] = table[["x0", "x1"]].mask(gaps)
+    beside_the_baseline(bench, "6,000 rows, two confounders a fifth missing, seconds", workload, seconds)
+
+
+def compare(bench: Bench, name: str, large: Workload, small: Workload) -> None:
+    more, fewer = measure(bench, large), measure(bench, small)
+    show(
+        name,
+        seconds=[more.seconds, fewer.seconds],
+        ratio=more.seconds / fewer.seconds,
+        errors=[more.estimate - 2, fewer.estimate - 2],
     )
-    table = model.sample(rows * sites)
-    bench.fit(table[:100], graph.to_text(), 2, WARM_UP)
-    (_, seconds), megabytes = peak_memory(partial(timed, partial(bench.fit, table, graph.to_text(), sites)))
-    return seconds, megabytes
+
+
+def wide(bench: Bench) -> None:
+    compare(bench, "200 covariates against 20, in 6,000 rows", back_door(6000, 200), back_door(6000, 20))
+
+
+def levels(bench: Bench) -> None:
+    compare(bench, "1,000 levels against 10, in 50,000 rows", back_door(50_000, 3, 1000), back_door(50_000, 3, 10))
+
+
+def random_study(kind: str, rows: int, sites: int, variables: int) -> Workload:
+    graph = random_graph(variables, seed=0)
+    if kind == "discrete":
+        model = DiscreteSCM.random(graph, dict.fromkeys(graph.nodes, 3) | {"v0": 2, "v1": 2})
+    else:
+        model = LinearSCM.random(graph, binary=graph.nodes[::3])
+    return Workload(model.sample(rows * sites), graph.to_text(), sites, "v0", "v1", (0, 1))
 
 
 def scaling(bench: Bench) -> None:
-    def in_new_process(kind: str, size: dict[str, int]) -> np.ndarray:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return np.array(pool.submit(measure_fit, bench, kind, **size).result())
-
     for kind in ("discrete", "mixed"):
-        base = in_new_process(kind, BASE)
-        show(f"{kind}, {BASE}", seconds=base[0], megabytes=base[1])
+        base = measure(bench, random_study(kind, **BASE))
+        show(f"{kind}, {BASE}", seconds=base.seconds, megabytes=base.megabytes)
         for axis, size in BASE.items():
-            seconds, memory = in_new_process(kind, BASE | {axis: 10 * size}) / base
-            show(f"{kind}, ten times the {axis}", time=seconds, memory=memory)
+            more = measure(bench, random_study(kind, **BASE | {axis: 10 * size}))
+            show(
+                f"{kind}, ten times the {axis}",
+                time=more.seconds / base.seconds,
+                memory=more.megabytes / base.megabytes,
+            )
 
 
-class CompiledLoop(BareLoop):
-    def run(self, name: str, module: Pair, *arguments: Any, **options: Any) -> None:
-        if name == "critics":  # a compiled graph has no second derivative, which the gradient penalty needs
-            return super().run(name, module, *arguments, **options)
-        module.losses = torch.compile(module.losses)
-        super().run(name, module, *arguments, **options)
-        del module.losses
+def small_studies() -> dict[str, Workload]:
+    questions = (("Z", "Y"), ("t", "y"))
+    return {name: Workload(*study, *asked) for (name, study), asked in zip(studies().items(), questions, strict=True)}
 
 
-def compiled(bench: Bench) -> None:
-    """Wall-clock time, since the compiler has processes of its own. The second fit finds its kernels ready."""
-    for name, study in studies().items():
-        prepared, seconds = prepare(*study, bench.overrides), []
-        for loop in (BareLoop, BareLoop, CompiledLoop, CompiledLoop):
-            started = time.perf_counter()
-            train(prepared, loop)
-            seconds.append(time.perf_counter() - started)
-        show(f"{name}, compiled over eager", first_fit=seconds[2] / seconds[1], second_fit=seconds[3] / seconds[1])
-        torch.compiler.reset()
+def sent(bench: Bench) -> None:
+    def megabytes(checkout: Path, workload: Workload) -> float:
+        return in_new_process(checkout, megabytes_sent, workload)
+
+    for name, workload in small_studies().items():
+        beside_the_baseline(bench, f"{name}, megabytes that a site sends", workload, megabytes)
+
+
+def evaluate(bench: Bench) -> None:
+    """The whole process, imports included, on a run that the same release trained; the median of the repeats."""
+
+    def spent() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    def command_seconds(checkout: Path, workload: Workload) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            in_new_process(checkout, save, workload, Path(folder))
+            question, marks = [f"treatment={workload.treatment}", f"outcome={workload.outcome}"], [spent()]
+            for _ in bench.seeds(5):
+                command = [sys.executable, checkout.resolve() / "evaluate.py", f"run={folder}", *question]
+                subprocess.run(command, env=ONE_THREAD, capture_output=True, check=True)
+                marks.append(spent())
+        return float(np.median(np.diff(marks)))
+
+    for name, workload in small_studies().items():
+        beside_the_baseline(bench, f"{name}, seconds of fedcm-evaluate", workload, command_seconds)
+
+
+def steps(bench: Bench) -> None:
+    """Operations in a step and reads by the host in a round, stage by stage."""
+    for name in operations.STUDIES:
+        few, many = (in_new_process(ROOT, operations.count, name, sites, bench.overrides) for sites in (2, 100))
+        before = in_new_process(bench.baseline, operations.count, name, 2) if bench.baseline else {}
+        for stage in dict.fromkeys([*few, *before]):
+            found = {"2 sites": few.get(stage), "100 sites": many.get(stage), "baseline at 2": before.get(stage)}
+            show(f"{name}, {stage}, [operations, reads]", **{key: each for key, each in found.items() if each})
 
 
 if __name__ == "__main__":
-    main(__doc__, {each.__name__: each for each in (overhead, scaling, compiled)})
+    cases = (acic, ihdp, nhefs, missing, wide, levels, scaling, sent, evaluate, steps, overhead, compiled)
+    main(__doc__, {each.__name__: each for each in cases})

@@ -18,20 +18,20 @@ CHUNK = 512
 
 
 class NoisyGradients:
-    """For shared stacks that have a single replica. Rows are read as given: a draw would depend on the other rows."""
+    """For shared stacks that have a single copy. Rows are read as given: a draw would depend on the other rows."""
 
     def __init__(self, plan: Plan, stacks: Sequence[ProxyStack], sites: Sequence[str], seen: Rows) -> None:
         self.stacks, self.seen, self.privacy, self.sd = stacks, seen, plan.asked.privacy, plan.gradient_sd
         stated = torch.tensor([plan.agreement.sites[site].rows for site in sites], device=seen.counts.device)
         self.expected_rows = self.privacy.sample_rate * stated  # the noisy counts: the true ones are secret
+        self.present = (seen.weights[:, 0] > 0).cpu()  # the host draws each sample, and so never waits for the device
 
     @torch.no_grad()
     def add(self) -> None:
         """Add one step's noisy mean gradient to that of each parameter. All stacks share the step's sample of rows."""
-        seen = self.seen
-        drawn = torch.from_numpy(uniform(len(seen.counts), len(seen)) < self.privacy.sample_rate)
-        sampled = drawn.to(seen.counts.device) & (seen.weights[:, 0] > 0)
+        sampled = torch.from_numpy(uniform(*self.present.shape) < self.privacy.sample_rate) & self.present
         positions = sampled.argsort(dim=-1, descending=True, stable=True)[:, : max(1, int(sampled.sum(-1).max()))]
+        sampled, positions = (each.to(self.seen.counts.device) for each in (sampled, positions))
         for stack in self.stacks:
             chunks = (self._batch(stack, sampled, each) for each in positions.split(CHUNK, -1))
             sums = zip(*(clipped_sums(stack, each, self.privacy.clip) for each in chunks), strict=True)
@@ -58,7 +58,7 @@ class NoisyGradients:
 def clipped_sums(stack: ProxyStack, batch: Batch, clip: float) -> list[Tensor]:
     """The sum over rows of each parameter's gradient, once a row's gradient in a conditional is no longer than `clip`.
 
-    Each row gets a replica of the network to itself, so one backward pass gives all their gradients apart.
+    Each row gets a copy of the network to itself, so one backward pass gives all their gradients apart.
     """
     inputs, codes = (each.permute(0, 3, 2, 1) for each in (batch.inputs, batch.codes))
     network = spread(stack.network, -1, inputs.shape[1]).requires_grad_()
