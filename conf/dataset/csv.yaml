@@ -1,4 +1,4 @@
-# Your own tables: CSV, TSV, Excel or Parquet. See docs/tables.md.
+# Your own tables: CSV, Excel, Parquet, Stata, SPSS or SAS. See docs/tables.md.
 name: csv
 path: null          # a folder with one table per site, or one table
 site_column: null   # split one table by this column...
@@ -13,6 +13,7 @@ separator: null     # found if null
 decimal: null       # "." or ","; found if null
 date_order: null    # dmy, mdy or ymd, for dates such as 01/04/2020; found if null
 encoding: utf-8-sig
+value_labels: true  # false takes the codes of a Stata, SPSS or SAS file, and not their labels
 
 missing: null       # more markers of a missing cell, in any column: [-999, unknown]
 missing_in: null    # the same for single columns: {chol: [0]}

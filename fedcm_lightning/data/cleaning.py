@@ -18,6 +18,7 @@ from fedcm_lightning.data.pictures import clean_pictures
 from fedcm_lightning.data.settings import TableSettings, as_list
 from fedcm_lightning.data.summary import refuse_identifier
 from fedcm_lightning.data.times import read_times, refuse_dates_among_labels
+from fedcm_lightning.data.value_labels import labelled, stray_codes
 from fedcm_lightning.errors import DataError
 
 _NOTES = "reading_notes"  # in a cleaned table's `attrs`
@@ -32,7 +33,7 @@ _MOST_UNITS = 4
 def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
     """The table's columns as numbers, booleans, labels, times or pictures, with NaN where a cell is missing."""
     images = [name for name in table.cells if declared_type(name, settings.types).image]
-    columns = [_Column(name, table.cells[name], table.origin, settings) for name in table.cells if name not in images]
+    columns = [_column(table, name, settings) for name in table.cells if name not in images]
     cleaned = {column.name: times for column in columns if (times := read_times(column)) is not None}
     others = [column for column in columns if column.name not in cleaned]
     marks = {column.decimal_mark for column in others} - {None}
@@ -51,6 +52,14 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
 def reading_notes(tables: Iterable[pd.DataFrame]) -> list[str]:
     """The rules that cleaning applied to these tables and that can change an answer. It has warned of each."""
     return list(dict.fromkeys(note for table in tables for note in table.attrs.get(_NOTES, ())))
+
+
+def _column(table: RawTable, name: str, settings: TableSettings) -> "_Column":
+    cells = labelled(name, table.cells[name], table.labels.get(name), settings)
+    column = _Column(name, cells, table.origin, settings)
+    if not column.declared.discrete and (stray := stray_codes(column.values, table.labels.get(name))):
+        column.note(stray)
+    return column
 
 
 class _Column(Cells):

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +12,15 @@ import pandas as pd
 from fedcm_lightning.data.declared import entry_for
 from fedcm_lightning.data.labels import as_level, level_key, listing, name_key, tidy
 from fedcm_lightning.data.limits import enforce_size
-from fedcm_lightning.data.readers.delimited import HEAD_ROWS, TEXT, read_delimited
+from fedcm_lightning.data.readers.compressed import TEXT
+from fedcm_lightning.data.readers.delimited import HEAD_ROWS, read_delimited
 from fedcm_lightning.data.readers.frames import ARROW, PARQUET, read_arrow, to_pandas
-from fedcm_lightning.data.readers.workbooks import WORKBOOKS, read_workbook
+from fedcm_lightning.data.readers.statistical import STATISTICAL, ValueLabels, read_statistical
+from fedcm_lightning.data.readers.workbooks import WORKBOOKS, Sheet, read_workbook
 from fedcm_lightning.data.settings import TableSettings, as_list
 from fedcm_lightning.errors import DataError
 
-SUFFIXES = (*TEXT, *WORKBOOKS, *PARQUET, *ARROW)
+SUFFIXES = (*TEXT, *WORKBOOKS, *PARQUET, *ARROW, *STATISTICAL)
 
 _RULER = " \t\n-=\N{NO-BREAK SPACE}\N{EN DASH}\N{EM DASH}\N{IDEOGRAPHIC SPACE}"
 _TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average)\W*", re.IGNORECASE)
@@ -33,25 +35,31 @@ class RawTable:
     cells: pd.DataFrame
     separator: str | None = None
     folder: Path = Path()  # that the paths of pictures start from
+    labels: Mapping[str, ValueLabels] = field(default_factory=dict)  # by column
 
 
 def read_table(path: Path, settings: TableSettings, wanted: Sequence[str] | None) -> RawTable:
     """The table in a file, without what lies above its header and without empty rows."""
-    if path.suffix.lower() in (*PARQUET, *ARROW):
-        frame = read_arrow(path)
+    if (suffix := path.suffix.lower()) in (*PARQUET, *ARROW, *STATISTICAL):
+        frame, labels = read_statistical(path, settings) if suffix in STATISTICAL else (read_arrow(path), {})
         numbered = frame.set_axis(frame.index + 1) if _numbered(frame.index) else frame
-        return replace(from_frame(numbered, path.name), folder=path.parent)
-    widths, separator = None, None
-    if path.suffix.lower() in WORKBOOKS:
-        grid = _find_sheet(read_workbook(path, settings.sheet), settings, wanted, path.name)
-        enforce_size(path.name, *grid.shape)
+        return replace(from_frame(numbered, path.name), folder=path.parent, labels=labels)
+    sheet, widths, separator = None, None, None
+    if suffix in WORKBOOKS:
+        sheet = _find_sheet(read_workbook(path, settings.sheet), settings, wanted, path.name)
+        grid = sheet.unmerged(across=False)[~_all_blank(sheet.cells)]  # a title stays narrower than the header
     else:
         grid, widths, separator = read_delimited(path, settings)
-    grid = grid[~_all_blank(grid)]
+        grid = grid[~_all_blank(grid)]
     if grid.empty:
         raise DataError(f"{path.name} is empty. Remove it, or export it again.")
+    if sheet is not None and sheet.merged and settings.header_row is None and settings.names is None:
+        top = _find_header(grid.head(HEAD_ROWS), settings, wanted, path.name)
+        settings = replace(settings, header_row=int(grid.loc[: sheet.foot_of(top)].index[-1]))
     header, body = _split_header(grid, settings, wanted, path.name)
     _require_no_footer(body, path.name)
+    if sheet is not None:
+        body = sheet.unmerged(across=True).loc[body.index]
     if widths is not None:
         _require_aligned(header, body, widths, path.name)
     return RawTable(path.name, body.set_axis(header, axis="columns"), separator, path.parent)
@@ -96,7 +104,9 @@ def select(table: RawTable, settings: TableSettings, wanted: Sequence[str] | Non
             raise DataError(f'{table.origin}: "{names[positions[0]]}" fits several variables. Use dataset.rename.')
         if positions:
             found[name] = positions[0]
-    return replace(table, cells=table.cells.iloc[:, list(found.values())].set_axis(list(found), axis="columns"))
+    cells = table.cells.iloc[:, list(found.values())]
+    labels = {new: table.labels[old] for new, old in zip(found, cells, strict=True) if old in table.labels}
+    return replace(table, cells=cells.set_axis(list(found), axis="columns"), labels=labels)
 
 
 def _numbered(index: pd.Index) -> bool:
@@ -126,15 +136,15 @@ def _matches(grid: pd.DataFrame, settings: TableSettings, wanted: Sequence[str] 
 
 
 def _find_sheet(
-    sheets: Mapping[str, pd.DataFrame], settings: TableSettings, wanted: Sequence[str] | None, origin: str
-) -> pd.DataFrame:
+    sheets: Mapping[str, Sheet], settings: TableSettings, wanted: Sequence[str] | None, origin: str
+) -> Sheet:
     """The only sheet with data or, among several, the only one with a header of wanted names."""
-    scores = {name: _matches(grid, settings, wanted).max() for name, grid in sheets.items() if not grid.empty}
+    scores = {name: _matches(each.cells, settings, wanted).max() for name, each in sheets.items() if each.cells.size}
     # A codebook has one name a row. Two sheets with several each may be two parts of the table.
     best = [name for name, score in scores.items() if score >= min(2, max(scores.values()))]
     if len(best) > 1:
         raise DataError(f"{origin} has data on the sheets {listing(best)}. Choose one with dataset.sheet.")
-    return sheets[best[0]] if best else pd.DataFrame()
+    return sheets[best[0]] if best else Sheet(pd.DataFrame(), [])
 
 
 def _split_header(

@@ -6,6 +6,7 @@ MAX_ROWS = 20_000_000  # per table
 MAX_COLUMNS = 10_000  # per table
 MAX_LEVELS = 4_096  # per column
 MAX_SITES = 5_000
+MAX_UNPACKED = 4_000_000_000  # bytes in a compressed file
 MAX_PIXELS = 40_000_000  # per picture
 
 

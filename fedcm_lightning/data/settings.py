@@ -26,6 +26,7 @@ class TableSettings:
     decimal: str | None = None
     date_order: str | None = None
     encoding: str = "utf-8-sig"
+    value_labels: bool = True
     missing: list[Any] | None = None
     missing_in: dict[str, Any] | None = None
     rename: dict[str, str] | None = None
@@ -60,6 +61,8 @@ def validate(settings: TableSettings) -> None:
         raise ConfigError("Set dataset.site_column or dataset.sites, not both.")
     if settings.decimal not in (None, ".", ","):
         raise ConfigError(f'dataset.decimal must be "." or ",", not {settings.decimal!r}.')
+    if not isinstance(settings.value_labels, bool):
+        raise ConfigError(f"dataset.value_labels must be true or false, not {settings.value_labels!r}.")
     if settings.date_order not in (None, *ORDERS):
         raise ConfigError(f"dataset.date_order must be one of {', '.join(ORDERS)}, not {settings.date_order!r}.")
 

@@ -1,10 +1,7 @@
 """One cleaned table per site, from files or from DataFrames."""
 
-import re
-import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,15 +9,14 @@ import pandas as pd
 
 from fedcm_lightning.data.cleaning import clean
 from fedcm_lightning.data.declared import declared_type, require_known
-from fedcm_lightning.data.labels import BLANKS, as_level, in_order, is_placeholder, level_key, listing, name_key, tidy
-from fedcm_lightning.data.layout import SUFFIXES, RawTable, from_frame, header_names, read_table, select
+from fedcm_lightning.data.folders import site_files
+from fedcm_lightning.data.labels import BLANKS, as_level, in_order, is_placeholder, level_key, listing, name_key
+from fedcm_lightning.data.layout import RawTable, from_frame, header_names, read_table, select
 from fedcm_lightning.data.limits import enforce_sites
 from fedcm_lightning.data.readers.frames import is_frame
 from fedcm_lightning.data.settings import TableSettings, as_list, for_sites, validate
-from fedcm_lightning.errors import ConfigError, DataError, FedcmWarning, closest
-
-_NOTES = {"readme", "license", "licence", "notes", "codebook", "graph"}  # words in the name of a .txt that is no site
-_UNREAD = {".dta", ".sav", ".sas7bdat", ".rds", ".rdata", ".numbers", ".gz", ".zip", ".jsonl"}
+from fedcm_lightning.data.value_labels import labelled
+from fedcm_lightning.errors import ConfigError, DataError, closest
 
 
 def read_sites(
@@ -28,7 +24,7 @@ def read_sites(
 ) -> dict[str, pd.DataFrame]:
     """Each site's table from `settings.path`, holding those of `columns` that the site has (None: all)."""
     validate(settings)
-    paths = _site_files(settings.path)
+    paths = site_files(settings.path)
     wanted = None if columns is None else [*columns, *as_list(settings.site_column)]
     own = dict.fromkeys(paths, settings) if _splits(settings, len(paths)) else for_sites(settings, paths)
     return _prepare(
@@ -62,39 +58,6 @@ def prepare_sites(
     return _prepare(raw, settings, columns, seed)
 
 
-def _site_files(given: str | None) -> dict[str, Path]:
-    if not given:
-        raise ConfigError("Set dataset.path to a folder with one table per site, or to one table.")
-    path = Path(given).expanduser()
-    if not path.exists():
-        beside = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
-        raise DataError(f"dataset.path: {path} doesn't exist{closest(path.name, beside)}.")
-    paths = sorted(filter(_is_table, path.iterdir())) if path.is_dir() else [path]
-    if not paths or paths[0].suffix.lower() not in SUFFIXES:
-        raise DataError(f"dataset.path: {path} holds no table. Tables end in {', '.join(SUFFIXES)}.")
-    enforce_sites(str(path), len(paths))
-    seen: dict[str, Path] = {}
-    for each in paths:
-        if (other := seen.setdefault(tidy(each.stem).casefold(), each)) is not each:
-            raise DataError(f'{other.name} and {each.name} would both be site "{each.stem}". Remove or rename one.')
-    if path.is_dir():
-        _warn_of_unread(path, {each.stem for each in paths})
-    return {tidy(each.stem): each for each in paths}
-
-
-def _warn_of_unread(folder: Path, sites: Collection[str]) -> None:
-    """Name the files that may be a site's table in a format that isn't read."""
-    others = (each for each in folder.iterdir() if each.stem not in sites and not each.name.startswith("."))
-    if unread := sorted(each.name for each in others if each.suffix.lower() in _UNREAD):
-        warnings.warn(f"{folder}: {listing(unread)} left out. Save each site as CSV.", FedcmWarning, stacklevel=2)
-
-
-def _is_table(path: Path) -> bool:
-    suffix = path.suffix.lower()
-    note = suffix == ".txt" and not _NOTES.isdisjoint(re.split(r"[\W_]", path.stem.casefold()))
-    return suffix in SUFFIXES and not (note or path.is_dir() or path.name.startswith((".", "~$")))
-
-
 def _numbered(count: int) -> list[str]:
     return [f"site_{number}" for number in range(1, count + 1)]
 
@@ -124,6 +87,7 @@ def _prepare(
         chosen = _spelt_alike(chosen)
     tables = {site: clean(table, own[site]) for site, table in chosen.items()}
     _blank_placeholders(tables, settings)
+    _codes_beside_numbers(tables, chosen, own)
     for site, table in tables.items():
         if table.isna().all(axis=None):
             raise DataError(f'Site "{site}" has no value in {listing(table.columns)}. Leave the site out.')
@@ -142,11 +106,11 @@ def _split_at_random(table: RawTable, sites: int, seed: int | None) -> dict[str,
 def _split_by(table: RawTable, settings: TableSettings, columns: Sequence[str] | None) -> dict[str, RawTable]:
     name = str(settings.site_column)
     names = header_names(table, settings)
-    found = select(table, settings, [name]).cells
-    if name not in found:
+    chosen = select(table, settings, [name])
+    if name not in (found := chosen.cells):
         raise DataError(f'{table.origin} has no column "{name}" for dataset.site_column{closest(name, names)}.')
     where = f'{table.origin}, column "{name}"'
-    codes, values = found[name].factorize()
+    codes, values = labelled(name, found[name], chosen.labels.get(name), settings).factorize()
     enforce_sites(where, len(values))
     labels = [*(str(as_level(value)) for value in values), ""]
     spelling = {level_key(label): label for label in reversed(labels)}
@@ -194,6 +158,20 @@ def _spelt_alike(tables: Mapping[str, RawTable]) -> dict[str, RawTable]:
         known = set(map(name_key, names))
         names |= dict.fromkeys(name for name in table.cells.columns if name_key(name) not in known)
     return {site: select(table, TableSettings(), list(names)) for site, table in tables.items()}
+
+
+def _codes_beside_numbers(
+    tables: Mapping[str, pd.DataFrame], raw: Mapping[str, RawTable], settings: Mapping[str, TableSettings]
+) -> None:
+    """Take a file's codes instead of their labels where another site has only numbers."""
+    for name in {name for table in raw.values() for name in table.labels}:
+        columns = {site: table[name].dropna() for site, table in tables.items() if name in table}
+        if any(cells.dtype.kind in "fb" and len(cells) for cells in columns.values()):
+            for site in (
+                site for site, cells in columns.items() if name in raw[site].labels and cells.dtype == "category"
+            ):
+                codes = replace(raw[site], cells=raw[site].cells[[name]])
+                tables[site][name] = clean(codes, replace(settings[site], value_labels=False))[name]
 
 
 def _blank_placeholders(tables: Mapping[str, pd.DataFrame], settings: TableSettings) -> None:

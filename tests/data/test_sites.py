@@ -29,21 +29,30 @@ def test_the_yaml_and_the_dataclass_have_the_same_defaults():
 
 def test_the_docs_state_the_limits():
     page = (ROOT / "docs/tables.md").read_text()
-    for limit in (limits.MAX_ROWS, limits.MAX_COLUMNS, limits.MAX_LEVELS, limits.MAX_SITES):
+    for limit in (limits.MAX_ROWS, limits.MAX_COLUMNS, limits.MAX_LEVELS, limits.MAX_SITES, limits.MAX_UNPACKED):
         assert f"| {limit:,} |" in page
 
 
 def test_a_folder_is_read_without_its_clutter(tmp_path):
     clutter = dict.fromkeys([".north.csv", "~$south.xlsx", "README.txt", "my_graph.txt", "plot.png"], "x")
+    clutter |= dict.fromkeys(["LICENSE", "Thumbs.db", "metadata.json", "clean.do", "study.yaml", "dag.dot"], "x")
     settings = folder(tmp_path, {"north.CSV": "Age,sex\n1,F\n", "south.tsv": "age\n2\n", **clutter})
     tables = read_sites(settings, ["sex", "age"])
     assert {site: list(table) for site, table in tables.items()} == {"north": ["sex", "age"], "south": ["age"]}
     assert list(read_sites(settings)["south"]) == ["Age"]
 
 
-def test_a_site_in_an_unread_format_is_named(tmp_path):
-    with pytest.warns(FedcmWarning, match="south.dta"):
-        read_sites(folder(tmp_path, {"north.csv": "a\n1\n", "south.dta": ""}))
+@pytest.mark.parametrize("name", ["south.rds", "south.json", "south", "south.dta.gz", "all.tar.gz", "south.dta"])
+def test_a_file_that_may_be_a_site_and_is_unread_stops_the_run(tmp_path, name):
+    with pytest.raises(DataError, match=f"{name}.*can't be read"):
+        read_sites(folder(tmp_path, {"north.csv": "a\n1\n", name: ""}))
+
+
+def test_an_export_goes_before_its_original(tmp_path):
+    with pytest.warns(FedcmWarning, match='north.csv is read, and not "north.dta"'):
+        assert list(read_sites(folder(tmp_path, {"north.csv": "a\n1\n", "north.dta": "", "north.rds": ""}))) == [
+            "north"
+        ]
 
 
 def test_two_files_with_one_stem_are_refused(tmp_path):

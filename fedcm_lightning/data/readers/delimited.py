@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 
 from fedcm_lightning.data.limits import enforce_size
+from fedcm_lightning.data.readers.compressed import read_bytes, unpacked
 from fedcm_lightning.data.settings import TableSettings
 from fedcm_lightning.errors import ConfigError, DataError
 
-TEXT = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat")
 HEAD_ROWS = 100  # the separator and the header are looked for in this many rows
 
 _SEPARATORS = "\t;|,"  # the comma comes last, so that it loses a tie with what separates decimal commas
@@ -52,13 +52,11 @@ def read_delimited(path: Path, settings: TableSettings) -> tuple[pd.DataFrame, p
 def _decode(path: Path, encoding: str) -> str:
     advice = "Save it as UTF-8, or name its encoding, such as dataset.encoding=cp1252 or utf-16."
     try:
-        text = path.read_text(encoding=encoding)
+        text = io.TextIOWrapper(io.BytesIO(read_bytes(path)), encoding).read()
     except UnicodeError as error:
         raise DataError(f"{path.name} is not {encoding.removesuffix('-sig')} text ({error}). {advice}") from error
     except LookupError as error:
         raise ConfigError(f'dataset.encoding: "{encoding}" is no text encoding.') from error
-    except OSError as error:
-        raise DataError(f"{path} can't be opened: {error.strerror}.") from error
     if "\0" in text:
         raise DataError(f"{path.name} holds null characters, so it is not {encoding} text. {advice}")
     return text
@@ -89,7 +87,7 @@ def _find_separator(text: str, path: Path) -> str:
     best = max(_SEPARATORS, key=regular_rows)
     if regular_rows(best):
         return best
-    return " " if path.suffix.lower() not in (".csv", ".tsv") and regular_rows(" ") else ","
+    return " " if unpacked(path).suffix.lower() not in (".csv", ".tsv") and regular_rows(" ") else ","
 
 
 def _widths(text: str, separator: str, name: str) -> pd.Series:

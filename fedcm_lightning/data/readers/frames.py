@@ -41,15 +41,15 @@ def _wrapped(table: Any) -> Any:
 
 
 def read_arrow(path: Path) -> pd.DataFrame:
-    """The table in a Parquet or Feather file."""
+    """The table in a Parquet or Feather file, or in a folder of Parquet parts."""
     from pyarrow import ArrowException, parquet
 
     is_parquet = path.suffix.lower() in PARQUET
     try:
         if not is_parquet:
             return pd.read_feather(path)
-        metadata = parquet.read_metadata(path)
-        enforce_size(path.name, metadata.num_rows, metadata.num_columns)
+        parts = parquet.ParquetDataset(path)
+        enforce_size(path.name, sum(each.count_rows() for each in parts.fragments), len(parts.schema))
         return pd.read_parquet(path)
     except (ArrowException, OSError, ValueError) as error:
         raise DataError(f"{path.name} can't be read as {'Parquet' if is_parquet else 'Arrow'}: {error}") from error

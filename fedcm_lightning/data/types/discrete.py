@@ -155,5 +155,8 @@ def _merged_order(name: str, orders: Sequence[Sequence[Level]], seen: Sequence[L
     except CycleError:
         merged = []
     if not merged or any(lower not in graph[higher] for lower, higher in pairwise(merged)):
-        raise DataError(f'The sites don\'t give "{name}" one order. List its labels in order in dataset.types.')
+        raise DataError(
+            f'The sites don\'t give "{name}" one order of {listing(seen)}. List its labels in order in dataset.types. '
+            "If some sites have codes and others their labels, set dataset.value_labels=false."
+        )
     return merged
