@@ -21,11 +21,18 @@ Names = str | int | Iterable[str | int]
 class ADMG:
     """An immutable causal graph: `A -> B` is a direct cause, and `A <-> B` a hidden common cause.
 
-    >>> graph = ADMG.parse("Z -> X -> Y; Z <-> Y")
-    >>> graph.c_components
-    (('Z', 'Y'), ('X',))
-    >>> graph.pillow("Y")
-    ('Z', 'X')
+    Args:
+        nodes: Nodes that need not have an edge.
+        directed: Pairs of a cause and its effect.
+        bidirected: Pairs that share a hidden cause.
+        groups: The columns of each node that stands for several.
+
+    Examples:
+        >>> graph = ADMG.parse("Z -> X -> Y; Z <-> Y")
+        >>> graph.c_components
+        (('Z', 'Y'), ('X',))
+        >>> graph.pillow("Y")
+        ('Z', 'X')
     """
 
     def __init__(
@@ -45,7 +52,11 @@ class ADMG:
 
     @classmethod
     def parse(cls, text: str) -> ADMG:
-        """Read edge text, dagitty, DOT or GML."""
+        """Read edge text, dagitty, DOT or GML.
+
+        Args:
+            text: The graph itself, not the path of its file.
+        """
         return cls.from_sketch(parse_sketch(text))
 
     @classmethod

@@ -25,7 +25,15 @@ Nodes = frozenset[str]
 
 @dataclass(frozen=True)
 class Identification:
-    """The verdict on one question. `hedge` holds the confounded nodes that block it, and is empty where none do."""
+    """The verdict on one question.
+
+    Attributes:
+        graph: The graph that decided it.
+        treatment: The nodes that are set.
+        outcome: The variables whose distribution is wanted.
+        given: The variables that are observed beside the intervention.
+        hedge: The confounded nodes that block the question; empty where none do.
+    """
 
     graph: ADMG = field(repr=False)
     treatment: tuple[str, ...]
@@ -35,6 +43,7 @@ class Identification:
 
     @property
     def identifiable(self) -> bool:
+        """Whether the graph and unlimited observational data would settle the question."""
         return not self.hedge
 
     @property
@@ -61,10 +70,20 @@ class Identification:
 def identify(graph: Any, treatment: Names, outcome: Names, given: Names = ()) -> Identification:
     """Decide P(outcome | do(treatment), given) from the graph alone. Names are nodes, or columns of a group.
 
-    >>> identify("Z -> X -> Y; Z <-> Y", "Z", "Y").formula
-    "sum_{X} [P(X | Z) sum_{Z'} [P(Z') P(Y | Z', X)]]"
-    >>> identify("Z -> Y; Z <-> Y", "Z", "Y").hedge
-    ('Z', 'Y')
+    Args:
+        graph: Edge text, dagitty, DOT or GML; the path of such a file; or a graph object.
+        treatment: The nodes that are set, one name or several.
+        outcome: The variables whose distribution is wanted.
+        given: The variables that are observed beside the intervention.
+
+    Returns:
+        The verdict, with the formula or with what stands in its way.
+
+    Examples:
+        >>> identify("Z -> X -> Y; Z <-> Y", "Z", "Y").formula
+        "sum_{X} [P(X | Z) sum_{Z'} [P(Z') P(Y | Z', X)]]"
+        >>> identify("Z -> Y; Z <-> Y", "Z", "Y").hedge
+        ('Z', 'Y')
     """
     graph, names = as_graph(graph), (as_names(treatment), as_names(outcome), as_names(given))
     return Identification(graph, *names, hedge=graph.ordered(_Question(graph, *names).hedge()))

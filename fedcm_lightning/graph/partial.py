@@ -32,13 +32,18 @@ class Orientation:
 
 @dataclass(frozen=True)
 class PartialGraph:
-    """A graph in which `A -- B` is a direct cause of unknown direction. `known` is the graph without those edges.
+    """A graph in which `A -- B` is a direct cause of unknown direction.
 
-    >>> graph = PartialGraph.parse("A -- X -- Y -- B")
-    >>> len(graph.orientations(limit=10))
-    4
-    >>> [each.edges for each in graph.orientations_for("X", "Y", limit=10)]
-    [(('X', 'Y'),), (('Y', 'X'),)]
+    Attributes:
+        known: The graph without the undirected edges.
+        undirected_edges: The pairs whose direction is unknown.
+
+    Examples:
+        >>> graph = PartialGraph.parse("A -- X -- Y -- B")
+        >>> len(graph.orientations(limit=10))
+        4
+        >>> [each.edges for each in graph.orientations_for("X", "Y", limit=10)]
+        [(('X', 'Y'),), (('Y', 'X'),)]
     """
 
     known: ADMG
@@ -51,7 +56,11 @@ class PartialGraph:
 
     @classmethod
     def parse(cls, text: str) -> PartialGraph:
-        """Read edge text, dagitty, DOT or GML."""
+        """Read edge text, dagitty, DOT or GML.
+
+        Args:
+            text: The graph itself, not the path of its file.
+        """
         return cls._from_sketch(parse_sketch(text))
 
     @classmethod
@@ -72,19 +81,31 @@ class PartialGraph:
         return self._extensions.example()
 
     def orientations(self, limit: int) -> tuple[ADMG, ...]:
-        """Every way to direct the edges without a new cycle or v-structure; where none exists, without a cycle."""
+        """Every way to direct the edges without a new cycle or v-structure; where none exists, without a cycle.
+
+        Args:
+            limit: The most graphs to return. With more, the error names edges to direct.
+        """
         classes = self._classes(lambda state: (edge for edge in self.undirected_edges if state.is_open(*edge)), limit)
         return tuple(each.graph for each in classes)
 
     def orientations_for(self, treatments: Names, outcome: Names | None, limit: int) -> tuple[Orientation, ...]:
         """One graph for each class of orientations that can give its own P(outcome | do(treatments)).
 
-        For a conditional effect, list the conditions with the outcome. None stands for all other variables.
+        Args:
+            treatments: The variables that are set.
+            outcome: For a conditional effect, list the conditions too. None stands for all other variables.
+            limit: The most graphs to return. With more, the error names edges to direct.
         """
         return self._classes(self._candidates(treatments, outcome), limit)
 
     def edges_that_matter(self, treatments: Names, outcome: Names | None = None) -> tuple[Edge, ...]:
-        """The undirected edges that P(outcome | do(treatments)) can depend on; by default, that of a whole sample."""
+        """The undirected edges that P(outcome | do(treatments)) can depend on.
+
+        Args:
+            treatments: The variables that are set.
+            outcome: None stands for all other variables, as in a whole sample.
+        """
         return tuple(self._unsettled(self._candidates(treatments, outcome)))
 
     @cached_property

@@ -121,12 +121,16 @@ class Pair(LightningModule):
         with self._autocast(True):
             losses = self.losses(batch)
         for name, optimizer in zip(("generator", "critic"), optimizers, strict=False):
+            self._tell("on_before_zero_grad", optimizer)
             optimizer.zero_grad()
-            losses[name].sum().backward(inputs=optimizer.param_groups[0]["params"])
+            self._tell("on_before_backward", loss := losses[name].sum())
+            loss.backward(inputs=optimizer.param_groups[0]["params"])
+            self._tell("on_after_backward")
         self.regularise()
         if self.strategy:
             self.strategy.regularise()
         for optimizer in optimizers:
+            self._tell("on_before_optimizer_step", optimizer)
             optimizer.step()
         return {name: loss.detach()[:, 0] for name, loss in losses.items()}
 
@@ -136,6 +140,11 @@ class Pair(LightningModule):
 
     def validation_step(self, batch: object) -> None:
         """A round brings its own held-out loss. Lightning's loop runs for the callbacks that wait for it."""
+
+    def _tell(self, hook: str, *arguments: object) -> None:
+        """The callbacks' hooks within a step. Lightning sees only whole rounds, and so can't call them."""
+        for callback in self._trainer.callbacks if self._trainer else ():  # type: ignore[attr-defined]
+            getattr(callback, hook)(self._trainer, self, *arguments)
 
     def _autocast(self, enabled: bool) -> AbstractContextManager[object]:
         if self.precision == "32-true":

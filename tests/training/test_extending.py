@@ -53,6 +53,11 @@ class Dying(Callback):
             raise MemoryError
 
 
+class Freezing(Callback):
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        optimizer.zero_grad()
+
+
 def fit(quick, *overrides):
     return fedcm.fit(TABLE, GRAPH, overrides=[*quick, *PLAIN, *overrides])
 
@@ -143,6 +148,11 @@ def test_lightnings_own_callbacks_logger_and_scheduler_take_part(quick, tmp_path
     assert len(events.Scalars("tuning/held_out_loss")) == 3
     rates = pd.read_csv(tmp_path / "metrics.csv").filter(like="lr-").dropna().to_numpy()[:3, 0]
     assert rates[2] == pytest.approx(rates[0] / 2) and list(tmp_path.rglob("*.ckpt"))
+
+
+def test_a_callback_can_change_the_gradients_of_each_step(quick):
+    run = fit(quick, f"+callbacks.freeze._target_='{__name__}:Freezing'")
+    assert all(not each.network.bias.any() for each in run._trained.proxies.values())
 
 
 def test_bfloat16_changes_the_arithmetic_but_not_the_answer(quick):
