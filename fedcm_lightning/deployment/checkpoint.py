@@ -2,6 +2,7 @@
 
 import secrets
 import time
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any
 
 import torch
 
-from fedcm_lightning.errors import RunFolderError
+from fedcm_lightning.errors import FedcmWarning, RunFolderError
+from fedcm_lightning.storage.checkpoints import keep, newest_whole, versions
 
 NAME = "coordinator.pt"
 
@@ -26,7 +28,7 @@ class Checkpoint:
 
     @classmethod
     def resumed(cls, folder: Path, fingerprint: str) -> "Checkpoint":
-        saved = torch.load(folder / NAME, weights_only=True) if (folder / NAME).exists() else {}
+        saved = _saved(folder / NAME)
         if saved.get("fingerprint") == fingerprint:
             return cls(**saved)
         if saved.get("participation"):
@@ -38,7 +40,7 @@ class Checkpoint:
 
     def save(self, folder: Path) -> None:
         torch.save(vars(self), draft := folder / f"{NAME}.draft")
-        draft.replace(folder / NAME)
+        keep(draft, folder / NAME)
 
     @property
     def warnings(self) -> list[str]:
@@ -50,3 +52,16 @@ class Checkpoint:
             for (site, reason), count in missed.items()
         ]
         return [*self.notes, *absences]
+
+
+def _saved(path: Path) -> dict[str, Any]:
+    """Starting afresh costs the sites their time, and perhaps their privacy budgets, so that is left to the user."""
+    whole = newest_whole(path)
+    if whole is None and any(each.exists() for each in versions(path)):
+        raise RunFolderError(
+            f"The checkpoint {path} is damaged, or another release wrote it, so the study can't be resumed. Start it "
+            "again with overwrite=true."
+        )
+    if whole not in (None, path):
+        warnings.warn(f"The checkpoint {path} is damaged, so the study goes on from the one before.", FedcmWarning, 2)
+    return torch.load(whole, weights_only=True) if whole else {}

@@ -18,6 +18,7 @@ from fedcm_lightning.graph import read_partial_graph
 from fedcm_lightning.planning import Say
 from fedcm_lightning.run import Run
 from fedcm_lightning.settings import Settings
+from fedcm_lightning.storage import checksums
 from fedcm_lightning.storage.folder import RESULT
 from fedcm_lightning.storage.format import read_json
 from fedcm_lightning.training.trained import Trained
@@ -55,13 +56,14 @@ class LaunchedRun(Run):
 
     def __init__(self, folder: Path, connect: Connect = over_flare) -> None:
         try:
-            result, self._history = read_json(folder / RESULT), read_json(folder / "history.json")
+            checksums.verify(folder, result := read_json(folder / RESULT), RESULT)
+            self._history = read_json(folder / "history.json")
             self._agreement = Agreement.from_dict(
                 read_partial_graph(folder / "graph.txt"), read_json(folder / "schema.json")
             )
             self._config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
             self._sites, self._notes, self._task = result["finished"], result["warnings"], result["task"]
-        except (OSError, KeyError, ValueError) as error:
+        except (OSError, KeyError, TypeError, ValueError) as error:
             raise RunFolderError(
                 f"{folder} is the record of a launched study that can't be asked ({error}). Ask a site's run folder."
             ) from error

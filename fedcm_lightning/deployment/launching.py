@@ -21,7 +21,8 @@ from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.recording import answer, report, stages_for
 from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.sources import table_settings
-from fedcm_lightning.storage.folder import RESULT
+from fedcm_lightning.storage import checkpoints, checksums
+from fedcm_lightning.storage.folder import RESULT, read_if_whole
 from fedcm_lightning.storage.format import graph_text, read_json, write_json
 from fedcm_lightning.study import Study
 from fedcm_lightning.threads import one_thread
@@ -106,6 +107,8 @@ def run_study(study: Study, remote: Remote, stages: Stages) -> list[str]:
 
 
 def _write_record(folder: Path, config: Config, study: Study, remote: Remote, stages: Stages, notes: list[str]) -> None:
+    if read_if_whole(folder / RESULT).get("study") != remote.checkpoint.name:  # the study that this one replaces
+        (folder / EFFECT).unlink(missing_ok=True)
     kit = remote.settings.deployment.kit
     config = config | remote.settings.model_dump(include={"federation", "intervals"})
     config["deployment"] = config["deployment"] | {"kit": kit and str(Path(kit).expanduser().resolve())}
@@ -115,7 +118,8 @@ def _write_record(folder: Path, config: Config, study: Study, remote: Remote, st
     write_json(folder / "history.json", stages.history)
     rounds = [*remote.checkpoint.participation.values()]
     result = {"study": remote.checkpoint.name, "finished": remote.sites, "warnings": notes, "scores": study.scores}
-    write_json(folder / RESULT, result | {"task": remote.task, "rounds": rounds})
+    result |= checksums.of_files(folder, ("config.yaml", "graph.txt", "schema.json", "history.json"))
+    checksums.write_manifest(folder, result | {"task": remote.task, "rounds": rounds}, RESULT)
 
 
 def _write_effect(folder: Path, effect: Effect) -> None:
@@ -135,14 +139,13 @@ def _refuse_reading_settings(settings: Settings) -> None:
 
 
 def _prepare_folder(folder: Path, overwrite: bool) -> None:
-    taken = [name for name in _OURS if (folder / name).exists()]
-    if taken and not (overwrite or {checkpoint.NAME, RESULT} & {*taken}):
+    """An earlier study's record stays until the new one is written."""
+    taken, saved = [name for name in _OURS if (folder / name).exists()], checkpoints.versions(folder / checkpoint.NAME)
+    if taken and not (overwrite or RESULT in taken or any(each.exists() for each in saved)):
         raise RunFolderError(
             f"A study would overwrite {folder / taken[0]}. Choose another output_dir, or set overwrite=true."
         )
     folder.mkdir(parents=True, exist_ok=True)
     if overwrite:
-        for each in (folder / CHECKPOINTS).glob("*.ckpt"):
-            each.unlink()
-        for name in (checkpoint.NAME, RESULT, EFFECT):
-            (folder / name).unlink(missing_ok=True)
+        for each in (*(folder / CHECKPOINTS).glob("*.ckpt"), *reversed(saved)):
+            each.unlink(missing_ok=True)

@@ -24,10 +24,9 @@ def last_whole(path: Path, passed: Collection[Path]) -> Path | None:
 
     Where the stage has to be trained again, the later stages' checkpoints rest on weights that are gone, and go too.
     """
-    if _is_whole(path):
+    if (resumed := newest_whole(path)) == path:
         return path
-    previous = _previous(path)
-    damaged, resumed = path.exists() or previous.exists(), previous if _is_whole(previous) else None
+    damaged = any(each.exists() for each in versions(path))
     kept = {resumed, *passed, *map(_previous, passed)}
     for each in {*path.parent.glob("*.ckpt")} - kept:
         each.unlink()
@@ -37,8 +36,17 @@ def last_whole(path: Path, passed: Collection[Path]) -> Path | None:
     return resumed
 
 
+def versions(path: Path) -> tuple[Path, Path]:
+    """The places of a checkpoint and of the one before it."""
+    return path, _previous(path)
+
+
+def newest_whole(path: Path) -> Path | None:
+    return next(filter(_is_whole, versions(path)), None)
+
+
 def _previous(path: Path) -> Path:
-    return path.with_suffix(".previous.ckpt")
+    return path.with_suffix(f".previous{path.suffix}")
 
 
 def _is_whole(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,26 +16,31 @@ _TEXT = (".json", ".yaml", ".txt", ".csv")
 
 def seal(folder: Path) -> None:
     """Add the SHA-256 of every file below `folder` to its manifest."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    manifest = json.loads((folder / MANIFEST).read_bytes())
-    write_manifest(folder, manifest | {_KEY: {path.relative_to(folder).as_posix(): _of_file(path) for path in files}})
+    files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    write_manifest(folder, json.loads((folder / MANIFEST).read_bytes()) | of_files(folder, files))
 
 
-def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
+def of_files(folder: Path, names: Iterable[str]) -> dict[str, Any]:
+    """A manifest's entry for these files."""
+    return {_KEY: {name: _of_file(folder / name) for name in names}}
+
+
+def write_manifest(folder: Path, manifest: Mapping[str, Any], name: str = MANIFEST) -> None:
     """Replace the manifest in one step. Its own checksum covers all else that it says."""
     if _KEY in manifest:
-        manifest = {**manifest, _KEY: manifest[_KEY] | {MANIFEST: _of_manifest(manifest)}}
-    draft = folder / f"{MANIFEST}.draft"
+        as_read = json.loads(json.dumps(manifest))  # where keys are text, and so sort otherwise
+        manifest = {**manifest, _KEY: manifest[_KEY] | {name: _of_manifest(as_read, name)}}
+    draft = folder / f"{name}.draft"
     draft.write_text(json.dumps(manifest, indent=1, ensure_ascii=False), encoding="utf-8")
-    draft.replace(folder / MANIFEST)
+    draft.replace(folder / name)
 
 
-def verify(folder: Path, manifest: Mapping[str, Any]) -> None:
+def verify(folder: Path, manifest: Mapping[str, Any], name: str = MANIFEST) -> None:
     """Refuse a folder whose files have changed since they were written. A manifest without checksums passes."""
     if _KEY not in manifest:
         return
-    intact = dict(manifest[_KEY]).get(MANIFEST) == _of_manifest(manifest)
-    if damaged := list(_damaged(folder, manifest) if intact else [MANIFEST]):
+    intact = dict(manifest[_KEY]).get(name) == _of_manifest(manifest, name)
+    if damaged := [each for each in _damaged(folder, manifest) if each != name] if intact else [name]:
         raise RunFolderError(
             f"The run folder {folder} is damaged: {some(damaged)} changed or went missing after the run was written, "
             "so its answers could be wrong. Copy the folder again, or train it again with overwrite=true."
@@ -67,6 +72,6 @@ def _of_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _of_manifest(manifest: Mapping[str, Any]) -> str:
-    others = {name: each for name, each in dict(manifest[_KEY]).items() if name != MANIFEST}
+def _of_manifest(manifest: Mapping[str, Any], own: str) -> str:
+    others = {name: each for name, each in dict(manifest[_KEY]).items() if name != own}
     return hashlib.sha256(json.dumps({**manifest, _KEY: others}, sort_keys=True).encode()).hexdigest()

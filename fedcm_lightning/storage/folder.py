@@ -118,7 +118,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _make_room(folder: Path, overwrite: bool, fingerprint: Mapping[str, str], resumes: bool) -> None:
     work, finished = folder / UNFINISHED, (folder / MANIFEST).exists()
-    began, earlier = {"overwrite": overwrite, **fingerprint}, _read(work / _BEGAN)
+    began, earlier = {"overwrite": overwrite, **fingerprint}, read_if_whole(work / _BEGAN)
     advice = "Choose another folder, or replace the run with overwrite=true."
     remove_empty([work])
     begun = (work / _BEGAN).exists() or (any(work.glob("*.ckpt")) and (folder / METRICS).exists())
@@ -158,7 +158,8 @@ def _install(folder: Path) -> None:
         return
     if (folder / MANIFEST).exists():
         with suppress(TypeError):  # a damaged manifest
-            _remove(folder / name for name in checksums.listed(_read(folder / MANIFEST)) if (folder / name).is_file())
+            old = checksums.listed(read_if_whole(folder / MANIFEST))
+            _remove(folder / name for name in old if (folder / name).is_file())
         _remove(folder / name for name in _BESIDE)
         _remove(path for pattern in _OF_SITES for path in list(folder.glob(pattern)))
         remove_empty(folder.glob("sites/*"))
@@ -185,7 +186,7 @@ def _empty(work: Path) -> None:
     _remove(sorted(work.glob("*"), key=lambda path: path.name == _BEGAN))
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_if_whole(path: Path) -> dict[str, Any]:
     """Empty if the file is missing or damaged."""
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
