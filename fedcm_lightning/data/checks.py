@@ -85,6 +85,9 @@ def number_flags(parts: Parts, alpha: float) -> Iterator[str]:
     yield from _constant(parts, alpha)
     yield from _zeros(parts, alpha)
     yield from _units(parts, alpha)
+    if len(printed := {part.unit.casefold(): site for site, part in parts.items() if part.unit}) > 1:
+        units = " but ".join(f'in {parts[site].unit} at "{site}"' for site in list(printed.values())[:2])
+        yield f"is printed {units}, and is not converted. If these differ, convert them in the table."
     if not all(part.levels for part in parts.values()) and counted_as_codes(parts):
         yield "is taken as a quantity, but looks like codes at some sites. If so, declare it categorical."
 

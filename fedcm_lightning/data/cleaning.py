@@ -16,13 +16,14 @@ from fedcm_lightning.data.layout import RawTable
 from fedcm_lightning.data.numerals import CURRENCIES, Numerals, read_numbers
 from fedcm_lightning.data.pictures import clean_pictures
 from fedcm_lightning.data.settings import TableSettings, as_list
-from fedcm_lightning.data.summary import refuse_identifier
+from fedcm_lightning.data.summary import UNITS, refuse_identifier
 from fedcm_lightning.data.times import read_times, refuse_dates_among_labels
 from fedcm_lightning.data.value_labels import labelled, stray_codes
 from fedcm_lightning.errors import DataError
 
 _NOTES = "reading_notes"  # in a cleaned table's `attrs`
 _PADDED_CODE = re.compile(r"0\d+")
+_LIKE_A_NUMBER = re.compile(r"\W{0,3}\d")
 _PICTURE = re.compile(r".+\.(png|jpe?g)", re.IGNORECASE)
 _IS_PICTURE = "names a picture. Declare the column in dataset.types as image, or as categorical"
 _SIGNS = ("%", "‰", *CURRENCIES, "USD", "EUR", "GBP", "CHF")
@@ -46,6 +47,8 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
     frame = pd.DataFrame({name: cleaned[name] for name in table.cells}, index=pd.RangeIndex(len(table.cells)))
     if notes := [note for column in columns for note in column.notes]:
         frame.attrs[_NOTES] = notes
+    if units := {each.name: unit for each in others if frame[each.name].dtype.kind == "f" and (unit := each.unit)}:
+        frame.attrs[UNITS] = units
     return frame
 
 
@@ -75,6 +78,12 @@ class _Column(Cells):
             return None
         return "." if point > comma else ","
 
+    @property
+    def unit(self) -> str:
+        """The one that most rows are printed with, if any."""
+        units = self._numerals.units
+        return next((each for each in set(units) - {""} if self.mostly(units == each)), "")
+
     def cleaned(self, common_mark: str | None, separator: str | None) -> pd.Series:
         """The column's rows; `common_mark` is the decimal mark of the table's other columns."""
         mark = self.decimal_mark or common_mark
@@ -92,7 +101,12 @@ class _Column(Cells):
 
     @cached_property
     def _numerals(self) -> Numerals:
-        return read_numbers(self.values)
+        """Accounts write 1.5- for -1.5. Among a few labels, "65-" is a band and "2-" a grade."""
+        if self.are_few and not self.declared.numeric:
+            return read_numbers(self.values)
+        trailing = (isinstance(each, str) and each.endswith("-") and each[0].isdecimal() for each in self.values)
+        values = [f"-{each[:-1]}" if moved else each for each, moved in zip(self.values, trailing, strict=True)]
+        return read_numbers(np.array(values, dtype=object))
 
     @cached_property
     def _is_numeral(self) -> np.ndarray:
@@ -205,17 +219,23 @@ class _Column(Cells):
         labels = [None if each is None else str(as_level(each)) for each in self.values]
         if not self._is_stated_labels:
             self.require(np.array([bool(_PICTURE.fullmatch(each or "")) for each in labels]), _IS_PICTURE)
-            self._refuse_quantities()
             refuse_dates_among_labels(self)
+            self._question_quantities()
         return self._levels(labels if self.keeps_case or self.categories else self._one_spelling(labels))
 
-    def _refuse_quantities(self) -> None:
-        """Many numbers in a few units, such as kg and lb, would make a category of each."""
+    def _question_quantities(self) -> None:
+        """Many numbers in a few units, such as kg and lb, or in an unknown form would make a category of each."""
         units = self._numerals.units[self._is_numeral]
         if len(units) > _MANY and self.mostly(self._is_numeral) and 1 < len(set(units)) <= _MOST_UNITS:
             raise DataError(
                 f"{self.where} holds numbers in several units, {listing(sorted(set(units)))}. Convert them to one, "
                 f"or set dataset.types={{{self.name}: categorical}}."
+            )
+        alike = self.is_text & np.array([bool(_LIKE_A_NUMBER.match(str(each))) for each in self.values])
+        if alike.sum() > _MANY and self.mostly(alike):
+            self.note(
+                f"its {self.is_text.sum():,} values look like numbers but can't all be read as such, so each is a "
+                f"category. Save them as plain numbers, or set dataset.types={{{self.name}: categorical}}"
             )
 
     def _one_spelling(self, labels: list[str | None]) -> list[str | None]:

@@ -15,6 +15,8 @@ from fedcm_lightning.data.labels import EXACT_INTEGERS, Level, as_level, in_orde
 from fedcm_lightning.data.limits import MAX_LEVELS
 from fedcm_lightning.errors import DataError
 
+UNITS = "units"  # in a cleaned table's `attrs`, by column
+
 _IDENTIFIER_LEVELS = 20  # fewer distinct labels than this say nothing about whether they name rows
 _IDENTIFIER_SHARE = 0.95
 
@@ -34,6 +36,7 @@ class ColumnSummary:
     beside_zero: int = 0  # how often the values next to zero recur: what `zeros` would be without a spike
     log_mean: float = 0.0  # of log|x| where x isn't 0, to compare units
     log_variance: float = 0.0
+    unit: str = ""  # printed with most of its numbers, such as "$" or "kg"
     levels: list[Level] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     categorical: bool = False  # a pandas categorical
@@ -75,6 +78,8 @@ def summarise(table: pd.DataFrame, types: Types = None) -> SiteSummary:
     66.0
     """
     columns = {str(name): _summarise(cells.dropna(), declared_type(str(name), types)) for name, cells in table.items()}
+    units = {name: unit for name, unit in table.attrs.get(UNITS, {}).items() if name in columns}
+    columns |= {name: replace(columns[name], unit=unit) for name, unit in units.items() if columns[name].numeric}
     return SiteSummary(len(table), columns)
 
 

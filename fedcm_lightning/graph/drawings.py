@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from itertools import accumulate, product
 from typing import Any
 
@@ -22,7 +23,17 @@ _DOT_STRING = r'"(?:[^"\\]|\\.)*+"?'
 _DOT_HTML = r"<(?!-)(?:[^<>]|<[^<>]*+>)*+>"
 _DOT_TEXT = re.compile(rf"{_DOT_STRING}|{_DOT_HTML}|(?://|#)[^\n]*|/\*.*?(?:\*/|$)", re.DOTALL)
 _DOT_NODE = re.compile(rf"{_DOT_STRING}|{_DOT_HTML}|[^:]*", re.DOTALL)  # what comes before a port
+_NO_COLOUR = re.compile(r"invis|none|transparent|#[0-9a-f]{6}00", re.IGNORECASE)
 _ARROWS = {(False, True): "->", (True, False): "<-", (True, True): "<->", (False, False): "--"}
+
+
+@dataclass
+class Scope:
+    """A DOT graph or subgraph: the names that lead to it, the defaults that it sets itself, and its nodes."""
+
+    path: tuple[str, ...] = ()
+    defaults: dict[str, Attributes] = field(default_factory=lambda: {"graph": {}, "node": {}, "edge": {}})
+    members: list[str] = field(default_factory=list)
 
 
 class Drawing:
@@ -32,6 +43,7 @@ class Drawing:
         self.directed, self.strict = directed, strict
         self.nodes: dict[Hashable, Attributes] = {}
         self.edges: list[tuple[Hashable, Hashable, Attributes]] = []
+        self.subgraphs: dict[tuple[str, ...], Scope] = {}  # DOT opens one again by its name
         self._drawn: dict[Hashable, Attributes] = {}
 
     def draw(self, a: str, b: str, defaults: Attributes, attributes: Attributes) -> None:
@@ -62,9 +74,14 @@ class Drawing:
 
     def arrow(self, a: str, b: str, attributes: Attributes) -> str | None:
         """The arrow of edge text that an edge is drawn as; None if it can't be seen."""
-        if _is_invisible(attributes) or attributes.get("color", "").lower() in ("invis", "none", "transparent"):
+        if _is_invisible(attributes) or _NO_COLOUR.fullmatch(attributes.get("color", "")):
             return None
-        direction = attributes.get("dir", "forward" if self.directed else "none").lower()
+        if cluster := attributes.get("lhead") or attributes.get("ltail"):
+            raise GraphError(
+                f'The edge between "{a}" and "{b}" is drawn to the whole of "{cluster}". Draw one for each variable '
+                "that it stands for, as in A -> {B C}."
+            )
+        direction = (attributes.get("dir") or ("forward" if self.directed else "none")).lower()
         tail = attributes.get("arrowtail", "normal") if direction in ("back", "both") else "none"
         head = attributes.get("arrowhead", "normal") if direction in ("forward", "both") else "none"
         arrow = _ARROWS[tail != "none", head != "none"]
@@ -105,7 +122,7 @@ def parse_dot(text: str) -> Sketch:
             f'Line {line}: a DOT {graph.get_type()} has no "{wrong.group()}" edges. In a digraph, write A -> B, '
             "and add [dir=none] for an unknown direction or [dir=both] for a hidden common cause."
         )
-    _add_dot_statements(drawing, graph.obj_dict, {"graph": {}, "node": {}, "edge": {}})
+    _add_dot_statements(drawing, graph.obj_dict, Scope(), Scope().defaults)
     return drawing.sketch({key: _dot_name(str(key), each) for key, each in drawing.nodes.items()})
 
 
@@ -121,20 +138,23 @@ def parse_gml(text: str) -> Sketch:
     return drawing.sketch({key: each.get("label") or each.get("name", str(key)) for key, each in drawing.nodes.items()})
 
 
-def _add_dot_statements(drawing: Drawing, scope: Mapping[str, Any], defaults: dict[str, Attributes]) -> list[str]:
+def _add_dot_statements(
+    drawing: Drawing, graph: Mapping[str, Any], scope: Scope, inherited: Mapping[str, Attributes]
+) -> list[str]:
     """Add the statements of a pydot graph in their written order, on which defaults depend. Return their nodes."""
-    defaults, members = dict(defaults), []
+    defaults, members = {kind: inherited[kind] | own for kind, own in scope.defaults.items()}, scope.members
 
     def nodes_of(end: str | Mapping[str, Any]) -> list[str]:
         if not isinstance(end, str):
-            return _add_dot_statements(drawing, end, defaults)
+            inner = Scope((*scope.path, unquote(end["name"]) or f"{{{len(drawing.subgraphs)}}}"))
+            return _add_dot_statements(drawing, end, drawing.subgraphs.setdefault(inner.path, inner), defaults)
         key = unquote(_DOT_NODE.findall(end)[0])
         drawing.nodes.setdefault(key, dict(defaults["node"]))
         return [key]
 
-    statements = [each for kind in ("nodes", "edges", "subgraphs") for same in scope[kind].values() for each in same]
+    statements = [each for kind in ("nodes", "edges", "subgraphs") for same in graph[kind].values() for each in same]
     for statement in sorted(statements, key=lambda each: each["sequence"]):
-        attributes = {key: unquote(value or "true") for key, value in statement["attributes"].items()}
+        attributes = {unquote(key): unquote(value or "true") for key, value in statement["attributes"].items()}
         if statement["type"] == "edge":
             tails, heads = map(nodes_of, statement["points"])
             for a, b in product(tails, heads):
@@ -143,7 +163,8 @@ def _add_dot_statements(drawing: Drawing, scope: Mapping[str, Any], defaults: di
         elif statement["type"] != "node":
             members += nodes_of(statement)
         elif (kind := statement["name"].lower()) in defaults:
-            defaults[kind] = defaults[kind] | attributes
+            defaults[kind] |= attributes
+            scope.defaults[kind] |= attributes
         else:
             members += nodes_of(statement["name"])
             drawing.nodes[members[-1]].update(attributes)

@@ -17,7 +17,7 @@ MOST_HIDDEN = 0.05  # of a column's cells, which may be taken as missing because
 def guarded_summary(table: pd.DataFrame, types: Types, smallest: int) -> SiteSummary:
     """The same as `summarise` for each column that has no small group, apart from the counts of a quantity's values."""
     _require(len(table) >= smallest, "the table has fewer rows than that", smallest)
-    columns = {str(name): _guarded(cells.to_frame(), types, smallest) for name, cells in table.items()}
+    columns = {str(name): _guarded(table[[name]], types, smallest) for name in table}
     return SiteSummary(len(table), columns)
 
 
@@ -43,6 +43,7 @@ def _guarded(column: pd.DataFrame, types: Types, smallest: int) -> ColumnSummary
         kept, usable = _without_small_groups(cells.astype(float), smallest), len(cells)
         _require(len(kept) >= smallest, f'"{name}" has too few values', smallest)
         summary = replace(summarise(kept.to_frame(), types).columns[name], levels=[], counts=[])
+        summary = replace(summary, unit=exact.columns[name].unit)
     observed = rows - _at_least(rows - usable, smallest)  # training has to know that there are gaps, not how few
     _require(observed >= smallest, f'"{name}" has too few values', smallest)
     zeros = summary.zeros if observed - summary.zeros >= smallest else observed if summary.mean == 0 else 0

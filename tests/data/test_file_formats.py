@@ -124,7 +124,7 @@ def test_sas_takes_labels_from_the_catalog_beside_it(tmp_path, monkeypatch):
     pyreadstat.write_xport(CLEAN, tmp_path / "a.xpt", variable_format={"arm": "ARMF8."})
     (tmp_path / "formats.sas7bcat").touch()
     about = SimpleNamespace(value_labels={"ARMF": ARMS["arm"]})
-    monkeypatch.setattr(pyreadstat, "read_sas7bcat", lambda path: (None, about))
+    monkeypatch.setattr(pyreadstat, "read_sas7bcat", lambda path, encoding: (None, about))
     assert read(tmp_path)["arm"].tolist() == ["drug", "drug", "surgery", "surgery"]
 
 
@@ -148,6 +148,9 @@ def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path, name, engine):
     CLEAN.set_index(["arm", "ward"]).to_excel(tmp_path / name, startrow=2, startcol=1, engine=engine)
     assert pd.read_excel(tmp_path / name, header=2, engine="calamine")["arm"].count() == 2
     pd.testing.assert_frame_equal(read(tmp_path, list(CLEAN)), CLEAN)
+    longer = pd.concat([CLEAN, CLEAN[1:], CLEAN[:1]], ignore_index=True)
+    longer.set_index(["arm", "ward"]).to_excel(tmp_path / name, engine=engine)
+    pd.testing.assert_frame_equal(read(tmp_path, list(CLEAN)), longer)
 
 
 @pytest.mark.parametrize("columns", [None, ["id", "before", "after"]])

@@ -4,8 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedcm_lightning.data import TableSettings, prepare_sites
+from fedcm_lightning import pipeline
+from fedcm_lightning.config import compose_config
+from fedcm_lightning.data import TableSettings, agree, check, prepare_sites
 from fedcm_lightning.errors import DataError, FedcmWarning
+from fedcm_lightning.privacy.small_counts import guarded_summary
 
 pytestmark = pytest.mark.filterwarnings("error::fedcm_lightning.FedcmWarning")
 
@@ -25,6 +28,7 @@ def cleaned(cells, **options):
         (["USD 1,200", "USD 3"], [1200, 3]),
         (["70 kg", "81.5kg", "64 KG", "90 kg"], [70, 81.5, 64, 90]),
         (["1.5", "#DIV/0!", "#VALUE!", "#WERT!", "Err:502", ".a"], [1.5, *[np.nan] * 5]),
+        (["1,200.50-", "3-", "4.5", "7"], [-1200.5, -3, 4.5, 7]),
         ([b"1.5", b"2"], [1.5, 2]),
         (np.float32([0.1, 0.2]), [0.1, 0.2]),
     ],
@@ -57,10 +61,28 @@ def test_a_limit_can_be_given_another_value():
 
 
 @pytest.mark.parametrize(
-    "labels", [["10 mg", "20 mg"], ["<65", ">=65"], ["<5", "5-10", ">10"], ["1a", "1b", "2a", "2b"]]
+    "labels", [["10 mg", "20 mg"], ["<65", ">=65"], ["<5", "5-10", ">10"], ["1a", "1b", "2a", "2b"], ["0-64", "65-"]]
 )
 def test_bands_and_arms_stay_labels(labels):
     assert cleaned(labels * 5) == labels * 5
+
+
+def test_many_labels_that_look_like_numbers_are_a_warning_unless_declared():
+    pressures = [f"{100 + each}/80" for each in range(60)] * 3
+    with pytest.warns(FedcmWarning, match="60 values look like numbers.*each is a category"):
+        assert cleaned(pressures) == pressures
+    assert cleaned(pressures, types={"x": "categorical"}) == pressures
+
+
+@pytest.mark.parametrize(("other", "flagged"), [("{} €", True), ("${}", False), ("{}", False)])
+def test_sites_that_print_other_units_are_flagged(other, flagged):
+    sums = np.random.default_rng(0).normal(500, 50, 100).round(2)
+    printed = {site: pd.DataFrame({"x": map(form.format, sums)}) for site, form in {"a": "${}", "b": other}.items()}
+    config = compose_config(["dataset=csv"]) | {"graph": {"edges": "x", "path": None}}
+    flags = pipeline.prepare(config, printed).study.notes
+    deployed = {site: guarded_summary(each, None, 5) for site, each in prepare_sites(printed, TableSettings()).items()}
+    assert check(deployed, agree(deployed, ["x"])).flags == flags
+    assert [flag.partition(",")[0] for flag in flags] == ['"x" is printed in $ at "a" but in € at "b"'] * flagged
 
 
 def test_declared_labels_stay_as_they_are_printed():

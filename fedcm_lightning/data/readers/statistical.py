@@ -75,7 +75,7 @@ def read_statistical(path: Path, settings: TableSettings) -> tuple[pd.DataFrame,
         frame, _ = read(path, disable_datetime_conversion=True, **options)
         labels = about.variable_value_labels
         if program == "SAS" and (catalog := _catalog(path)):
-            formats = pyreadstat.read_sas7bcat(catalog, **options)[1].value_labels
+            formats = pyreadstat.read_sas7bcat(catalog, options.get("encoding"))[1].value_labels
             named = {
                 name: str(each).upper().rstrip("0123456789.") for name, each in about.original_variable_types.items()
             }

@@ -122,16 +122,23 @@ def _formulas(archive: ZipFile, part: str) -> Iterator[tuple[Cell, str | None]]:
 
 
 def _in_open_document(archive: ZipFile, sheet: str) -> tuple[list[Cell], list[Range]]:
-    formulas, merged, row, name = [], [], 0, None
+    """pandas 2 writes spans of no columns and of too many rows, so a span ends above the next value of its column."""
+    formulas, row, name = [], 0, None
+    merged: list[Range] = []
+    last: dict[int, int] = {}  # each column's latest range, as its place in `merged`
     for event, line in ElementTree.iterparse(archive.open("content.xml"), ("start", "end")):
         if event == "start" and line.tag == f"{_TABLE}table":
             name = line.get(f"{_TABLE}name")
         elif event == "end" and line.tag == f"{_TABLE}table-row" and name == sheet:
             column = 0
             for cell in line:
+                if column in last and cell.tag == f"{_TABLE}table-cell" and cell.get(_VALUE_TYPE):
+                    first, (bottom, right) = merged[index := last.pop(column)]
+                    merged[index] = first, (min(bottom, row - 1), right)
                 down, across = (int(cell.get(f"{_TABLE}number-{way}-spanned", 1)) - 1 for way in ("rows", "columns"))
-                if down or across:
-                    merged.append(((row, column), (row + down, column + across)))
+                if down > 0 or across > 0:
+                    last[column] = len(merged)
+                    merged.append(((row, column), (row + max(down, 0), column + max(across, 0))))
                 if cell.get(f"{_TABLE}formula") and cell.get(_VALUE_TYPE) is None and not len(cell):
                     formulas.append((row, column))
                 column += int(cell.get(f"{_TABLE}number-columns-repeated", 1))

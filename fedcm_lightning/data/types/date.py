@@ -64,12 +64,13 @@ class Date(Numeric):
         if len({(part.mean, part.variance) for part in parts.values()}) == 1:  # a constant needs a scale too
             parts = {site: replace(part, variance=part.variance or 1.0) for site, part in parts.items()}
         number = Numeric.agree(name, parts, Declared())
-        inferred = {each.name: getattr(number, each.name) for each in fields(number)}
+        inferred: dict[str, Any] = {each.name: getattr(number, each.name) for each in fields(number)}
         if kind == "date":  # 1970 is neither the first day nor a special one
             inferred |= {"low": None, "zero_spike": False}
         low = inferred["low"] if declared.low is None else declared.low
         whole = inferred["integer"] and all(each is None or each.is_integer() for each in (low, declared.high))
-        return cls(**inferred | {"kind": kind, "low": low, "high": declared.high, "integer": whole})
+        inferred |= {"kind": kind, "low": low, "high": declared.high, "integer": whole}
+        return cls(**inferred)
 
     def flags(self, parts: Parts, alpha: float) -> Iterator[str]:
         return super().flags(parts, alpha) if self.kind == "duration" else iter(())
