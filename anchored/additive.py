@@ -1,6 +1,6 @@
 """The additive model: each column is a sum of smooth functions of its parents (Bühlmann, Peters and Ernest, 2014)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from anchored.confounders import without_confounded_edges
 from anchored.equivalence import cpdag_of
 from anchored.knowledge import Knowledge
 from anchored.matrices import closure
-from anchored.orders import first_order, search_orders
+from anchored.orders import first_order, fresh_order, search_orders
 from anchored.parents import ParentChooser, Regression, members
 from anchored.problem import Estimate, GridPoint, Progress
 from anchored.stability import wishart
@@ -41,14 +41,9 @@ class AdditiveSearch:
     @cached_property
     def estimate(self) -> Estimate:
         first = np.arange(self.basis.width) * self.basis.length
-        order = first_order(self.basis.covariances.mean(axis=0)[np.ix_(first, first)], self.knowledge)
-        knowledge = self.knowledge
-        for weight in self.progress((1.0, self._weight), "Searching the orders"):
-            chooser = AdditiveChooser(self, knowledge, weight=weight)
-            order, dag = search_orders(chooser, order, thorough=weight == self._weight)
-            knowledge = self._one_way(dag)
-        cost = sum(AdditiveChooser(self, self.knowledge).cost(node, dag) for node in order)
-        dag = without_confounded_edges(self.knowledge, dag)
+        dag = self._searched(first_order(self.basis.covariances.mean(axis=0)[np.ix_(first, first)], self.knowledge))
+        chooser = AdditiveChooser(self, self.knowledge)
+        cost = sum(chooser.cost(node, dag) for node in range(len(dag)))
         return Estimate(dag, 0.0, (0.0, 0.0), [GridPoint(0.0, int(dag.sum()), cost)], ())
 
     @cached_property
@@ -67,8 +62,13 @@ class AdditiveSearch:
             self._fits[key] = self.basis.regress(node, key[1:])
         return self._fits[key]
 
-    def chooser(self, eta: float, penalty_factor: float) -> "AdditiveChooser":
-        return AdditiveChooser(self, self._one_way(self.estimate.dag), penalty_factor, self._weight)
+    def rivals(self, generator: np.random.Generator, draws: int) -> Iterator[tuple[np.ndarray, float]]:
+        """The DAGs with at most one edge more that resampled searches from other starts end in."""
+        own = self.estimate.dag
+        for _ in self.progress(range(draws), "Seeking rivals"):
+            dag = self.resampled(generator)._searched(fresh_order(own, self.knowledge, generator))
+            if dag.sum() <= own.sum() + 1:
+                yield dag, 0.0
 
     def dependence(self, a: int, b: int, given: np.ndarray) -> np.ndarray:
         """A bend may show in one direction only, so both are tested."""
@@ -85,6 +85,13 @@ class AdditiveSearch:
         real = (np.arange(basis.length) < basis.sizes[:, None]).ravel()
         drawn = [np.where(np.outer(real, real), wishart(each, rows, generator), each) for each, rows in groups]
         return replace(self, basis=replace(basis, covariances=np.array(drawn)), progress=lambda steps, _: steps)
+
+    def _searched(self, order: list[int]) -> np.ndarray:
+        knowledge = self.knowledge
+        for weight in self.progress((1.0, self._weight), "Searching the orders"):
+            order, dag = search_orders(AdditiveChooser(self, knowledge, weight), order, thorough=weight == self._weight)
+            knowledge = self._one_way(dag)
+        return without_confounded_edges(self.knowledge, dag)
 
     @property
     def _weight(self) -> float:
@@ -109,12 +116,9 @@ class AdditiveSearch:
 class AdditiveChooser(ParentChooser):
     """A parent counts if it passes any of its tests, and costs what it leaves unused beside that test's price."""
 
-    def __init__(
-        self, search: AdditiveSearch, knowledge: Knowledge, penalty_factor: float = 1, weight: float = 1
-    ) -> None:
+    def __init__(self, search: AdditiveSearch, knowledge: Knowledge, weight: float = 1) -> None:
         super().__init__(knowledge)
-        self._search, self._factor, self._weight = search, penalty_factor, weight
-        self._floor = search.basis.freedom if penalty_factor < 1 else np.zeros_like(search.basis.freedom)
+        self._search, self._weight = search, weight
 
     def cost(self, node: int, dag: np.ndarray) -> float:
         return self._regress(node, sum(1 << parent for parent in np.flatnonzero(dag[:, node]).tolist())).cost
@@ -122,10 +126,9 @@ class AdditiveChooser(ParentChooser):
     def _regress(self, node: int, parents: int) -> Regression:
         given = members(parents)
         fit = self._search.fit(node, given)
-        prices = self._factor * fit.prices + (1 - self._factor) * self._floor[node]
-        evidence = (fit.statistics / prices).max(axis=0)
-        cost = fit.deviance + float((prices + fit.statistics[-1] - fit.statistics).min(axis=0)[given].sum())
-        cost = self._weight * cost + (1 - self._weight) * self._factor * self._search.penalty * len(given)
+        unused = (fit.prices + fit.statistics[-1] - fit.statistics).min(axis=0)
+        cost, evidence = fit.deviance + float(unused[given].sum()), fit.evidence
+        cost = self._weight * cost + (1 - self._weight) * self._search.penalty * len(given)
         losses = evidence[given]
         evidence[given] = 0
         return self._ranked(node, given, cost, evidence * self.knowledge.allowed[:, node], losses)

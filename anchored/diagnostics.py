@@ -103,6 +103,13 @@ def _about_rivals(problem: Problem, estimate: Estimate) -> Iterator[str]:
         yield f"Another graph fits about as well. It differs on {listed(pairs)}: settle these with what you know."
 
 
+def about_suspects(confounded: np.ndarray, columns: Sequence[Hashable]) -> str:
+    return (
+        f"A hidden confounder of {pairs_in(2.0 * confounded, columns)} would explain the data with fewer edges, and "
+        "then the edges there are no causes. Set hidden to true to allow for it."
+    )
+
+
 def about_confounders(knowledge: Knowledge, dag: np.ndarray, columns: Sequence[Hashable]) -> Iterator[str]:
     """A hidden confounder can stand in for a direct edge, and the data seldom tell the two apart."""
     for pair in np.argwhere(np.triu(knowledge.confounded & ~dag & ~dag.T)):

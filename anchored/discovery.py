@@ -13,16 +13,17 @@ import pandas as pd
 from tqdm import tqdm
 
 from anchored import ancestral
-from anchored.diagnostics import about_confounders, about_sites
+from anchored.diagnostics import about_confounders, about_sites, about_suspects
 from anchored.errors import DiscoveryError, DiscoveryWarning, listed
-from anchored.fci import partial_ancestral_graph
+from anchored.fci import partial_ancestral_graph, suspected_graph
 from anchored.frugal import most_frugal
 from anchored.knowledge import Groups, knowledge_of
 from anchored.linear import Method
 from anchored.noise import Additive, MomentTransform
 from anchored.pc import pc
 from anchored.pooling import check_spread
-from anchored.result import Result
+from anchored.result import Graph, Result
+from anchored.rivals import rivals_of
 from anchored.score import score
 from anchored.selection import MODELS, Search, Selection
 from anchored.sites import Data, Sites, sites_of
@@ -70,7 +71,7 @@ def discover(
         hidden: Whether other pairs may have one too. The result then has a partial ancestral graph.
         model: "linear", "copula" or "additive". With "auto" it is the linear one wherever that fits.
         resamples: How often to repeat the search for `Result.stability`.
-        seed: For the resamples; nothing else is random.
+        seed: For the resamples and `Result.rivals`; nothing else is random.
         progress: Whether to show a progress bar. By default one appears when a search takes long.
 
     Examples:
@@ -92,24 +93,42 @@ def discover(
     estimate, marks = search.estimate, _marks(search, hidden)
     repeats = [_marks(search.resampled(generator), hidden) for _ in _bar(progress, range(resamples), "Resampling")]
     reasons = (*about_sites(sites), *selection.warnings, *about_confounders(knowledge, estimate.dag, columns))
+    if not hidden and method == "score" and (suspected := suspected_graph(search)) is not None:
+        reasons += (about_suspects(ancestral.bidirected(suspected) & ~knowledge.confounded, columns),)
     for reason in reasons:
         warnings.warn(reason, DiscoveryWarning, stacklevel=2)
 
     known, arcs = float(error_variance or 0), ancestral.possibly_directed
-    graph = nx.DiGraph()
-    graph.add_nodes_from(columns)
-    graph.add_edges_from(_named(arcs(marks), columns))
-    variances = selection.known_variance + estimate.eta * selection.measured
+    named = partial(_graph, columns, knowledge.confounded, known, selection.known_variance, selection.measured)
     return Result(
-        cpdag=graph,
-        confounded=_named(np.triu(knowledge.confounded | ancestral.bidirected(marks)), columns),
-        error_variance=known + estimate.eta,
-        noise_variance=dict(zip(columns, variances.tolist(), strict=True)),
+        **vars(named(marks, estimate.eta, hidden)),
         grid=pd.DataFrame([point._replace(error_variance=known + point.error_variance) for point in estimate.grid]),
         stability=edge_frequencies(arcs(marks), [arcs(each) for each in repeats], columns) if repeats else None,
         warnings=reasons,
         model=search.model,
         rows=int(sites.rows.sum()),
+        _find_rivals=partial(rivals_of, search, hidden, seed, named),
+    )
+
+
+def _graph(
+    columns: Sequence[Hashable],
+    declared: np.ndarray,
+    known_eta: float,
+    known_variance: np.ndarray,
+    measured: np.ndarray,
+    marks: np.ndarray,
+    eta: float,
+    hidden: bool,
+) -> Graph:
+    cpdag = nx.DiGraph()
+    cpdag.add_nodes_from(columns)
+    cpdag.add_edges_from(_named(ancestral.possibly_directed(marks), columns))
+    return Graph(
+        cpdag=cpdag,
+        confounded=_named(np.triu(declared | ancestral.bidirected(marks)), columns),
+        error_variance=known_eta + eta,
+        noise_variance=dict(zip(columns, (known_variance + eta * measured).tolist(), strict=True)),
         pag=ancestral.edges_of(marks, columns) if hidden else None,
         possibly_confounded=_named(np.triu(ancestral.possibly_confounded(marks)), columns) if hidden else (),
     )

@@ -8,7 +8,7 @@ from itertools import combinations, islice
 
 import numpy as np
 
-from anchored.ancestral import ARROW, CIRCLE, TAIL, completed, put
+from anchored.ancestral import ARROW, CIRCLE, TAIL, bidirected, completed, put
 from anchored.matrices import chained, closure
 from anchored.selection import Search
 
@@ -39,6 +39,15 @@ def partial_ancestral_graph(search: Search, dag: np.ndarray) -> np.ndarray:
                 put(marks, a, middle, ARROW)
                 put(marks, b, middle, ARROW)
     return completed(marks, separates)
+
+
+def suspected_graph(search: Search) -> np.ndarray | None:
+    """The marks of a graph that needs fewer edges than the DAG, thanks to an undeclared confounder; if there is one."""
+    dag, declared = search.estimate.dag, search.knowledge.confounded
+    if not _thinned(search, dag)[1]:
+        return None
+    marks = partial_ancestral_graph(search, dag)
+    return marks if (bidirected(marks) & ~declared).any() else None
 
 
 def _thinned(search: Search, dag: np.ndarray) -> tuple[np.ndarray, Separators]:

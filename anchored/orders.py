@@ -1,5 +1,6 @@
 """Best order score search (BOSS; Andrews et al., 2023). Sets of nodes are bit masks."""
 
+from dataclasses import replace
 from math import fsum
 
 import numpy as np
@@ -8,6 +9,7 @@ from anchored.knowledge import Knowledge
 from anchored.parents import ParentChooser, members
 
 _GAIN = 1e-3  # Equivalent orders differ by rounding alone.
+_MOST_SHUFFLED = 30
 
 
 def first_order(covariance: np.ndarray, knowledge: Knowledge) -> list[int]:
@@ -20,6 +22,12 @@ def first_order(covariance: np.ndarray, knowledge: Knowledge) -> list[int]:
         left[node] = False
         order.append(node)
     return order[::-1]
+
+
+def fresh_order(dag: np.ndarray, knowledge: Knowledge, generator: np.random.Generator) -> list[int]:
+    """A random order that the knowledge permits. With many nodes it also fits the DAG, or the search would be slow."""
+    before = knowledge.before | dag if len(dag) > _MOST_SHUFFLED else knowledge.before
+    return first_order(np.diag(generator.uniform(1, 2, len(dag))), replace(knowledge, before=before))
 
 
 def search_orders(chooser: ParentChooser, order: list[int], thorough: bool = False) -> tuple[list[int], np.ndarray]:

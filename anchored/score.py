@@ -24,7 +24,7 @@ def score(problem: Problem, progress: Progress) -> Estimate:
     Where two paths happen to cancel, a thorough search finds a quite different graph with one edge fewer. So it must
     beat the grid's graph by more than one edge is worth; otherwise it is only reported as a rival.
     """
-    grid, order, start = _along_grid(problem, progress)
+    grid, order, start, errorless = _along_grid(problem, progress)
     best, tie = refined(start), _TIE * problem.penalty
     lead = tie if len(grid) > 1 else 0  # A single quick search deserves no benefit of the doubt.
     seen = [(best.dag, best.score)]
@@ -35,11 +35,13 @@ def score(problem: Problem, progress: Progress) -> Estimate:
         seen.append((model.dag, model.score))
         if model.score < best.score - lead:
             best = model
+    if (eta := least_eta(best)) > 0 and errorless.sum() > best.dag.sum():  # eta is a parameter, as an edge is
+        seen.append((errorless, _fit(replace(problem, estimates_eta=False), errorless, 0).score - problem.penalty))
     margin = 2 * float(np.sqrt(best.uncertainty[-1, -1]))
     crowded = most_parents(problem.width) <= best.dag.sum(axis=0).max() < problem.width - 1
     return Estimate(
         dag=best.dag,
-        eta=least_eta(best),
+        eta=eta,
         eta_range=(best.eta - margin, best.eta + margin),
         grid=grid,
         warnings=(_TOO_DENSE,) if crowded else (),
@@ -47,15 +49,15 @@ def score(problem: Problem, progress: Progress) -> Estimate:
     )
 
 
-def _along_grid(problem: Problem, progress: Progress) -> tuple[list[GridPoint], list[int], Model]:
-    """One candidate for each error variance, each search starting from the last; and the best one's order and fit."""
+def _along_grid(problem: Problem, progress: Progress) -> tuple[list[GridPoint], list[int], Model, np.ndarray]:
+    """One search for each error variance, from the last one's order; the best order and fit; and the DAG at zero."""
     order, grid, candidates = first_order(problem.moments.covariance, problem.knowledge), [], []
     for eta in progress(problem.grid(_GRID_POINTS), "Searching the grid"):
         order, dag = search_orders(LinearChooser(problem, eta), order)
         model = _fit(problem, dag, eta)
         grid.append(GridPoint(eta, int(model.dag.sum()), model.score))
         candidates.append((order, replace(model)))  # a copy, which lets go of the fit's large cached matrices
-    return grid, *candidates[int(np.argmin([point.score for point in grid]))]
+    return grid, *candidates[int(np.argmin([point.score for point in grid]))], candidates[0][1].dag
 
 
 def _fit(problem: Problem, dag: np.ndarray, eta: float) -> Model:

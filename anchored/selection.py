@@ -26,8 +26,8 @@ Search: TypeAlias = LinearSearch | AdditiveSearch
 
 MODELS = ("auto", "linear", "copula", "additive")
 
+_MOSTLY = 2 / 3
 _MISSED = 3  # what an edge that a model can't see counts against it, in edges
-_LEAD = 0.9  # A simpler model that doesn't fit must get by with less than this share of the additive model's edges.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +51,14 @@ class Selection:
             return self.linear if self.model == "linear" else self.copula
         if self._labels or self.model == "additive":
             return self.additive
+        if self.method is score and self._bent and not self._noisy and self._mostly_bent:
+            return self.additive
         simple = min(self._simple, key=_size)
         if self.method is not score or self._noisy or not (self._bent or self._disagree(simple)):
             return simple
         additive = self.additive
         best = min(self._simple, key=lambda each: _size(each) + _MISSED * self._missed(each))
-        return best if _size(best) + _MISSED * self._missed(best) < _LEAD * _size(additive) else additive
+        return best if _size(best) + _MISSED * self._missed(best) < _size(additive) else additive
 
     @cached_property
     def linear(self) -> LinearSearch:
@@ -185,6 +187,11 @@ class Selection:
     @property
     def _bent(self) -> bool:
         return bool(self._bends.max() > 1)
+
+    @property
+    def _mostly_bent(self) -> bool:
+        """A few bends prove little, since skewed residuals bend a straight line that is read against its direction."""
+        return bool((self.additive.bends > 1).sum() > _MOSTLY * _size(self.additive))
 
     def _problem(self, moments: Moments, estimates_eta: bool) -> Problem:
         moments, weights = with_lost_information(positive_definite(moments), self.sites)
