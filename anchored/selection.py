@@ -73,11 +73,12 @@ class Selection:
 
     @cached_property
     def additive(self) -> AdditiveSearch:
-        """With each site's own slopes, if they disagree about the graph that shared slopes give."""
+        """With each site's own slopes, if they disagree about the graph that shared slopes give, or undo it."""
         bent = not self._noisy and (self._bent or self.model == "additive")
         pooled = AdditiveSearch(self._basis(bent, by_site=False), self.knowledge, self.alpha, self.progress)
         first = pooled if bent or self._labels or self.model == "additive" else min(self._simple, key=_size)
-        return replace(pooled, basis=self._basis(bent, by_site=True)) if self._disagree(first) else pooled
+        apart = replace(pooled, basis=self._basis(bent, by_site=True))
+        return apart if self._disagree(first) or (bent and _explains_away(apart, pooled)) else pooled
 
     @cached_property
     def measured(self) -> np.ndarray:
@@ -239,6 +240,16 @@ class Selection:
         fits = [self.additive.fit(node, np.flatnonzero(column).tolist()) for node, column in enumerate(dag.T)]
         unseen = np.array([fit.evidence > np.maximum(4 * fit.statistics[0] / fit.prices[0], 2) for fit in fits]).T
         return int((dag & lacks & unseen).sum())
+
+
+def _explains_away(apart: AdditiveSearch, pooled: AdditiveSearch) -> bool:
+    """Whether an edge only makes up for shared curves. They are curves of ranks, which each site takes by itself."""
+    for node, column in enumerate(pooled.estimate.dag.T):
+        if len(parents := np.flatnonzero(column).tolist()) > 1:
+            own, shared = (each.fit(node, parents).evidence[parents] for each in (apart, pooled))
+            if (own < np.minimum(1, _MOSTLY * shared)).any():
+                return True
+    return False
 
 
 def _size(search: Search) -> int:
