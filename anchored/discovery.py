@@ -74,10 +74,11 @@ def discover(
         seed: For the resamples and `Result.rivals`; nothing else is random.
         progress: Whether to show a progress bar. By default one appears when a search takes long.
 
-    >>> a, b, rest = np.random.default_rng(0).normal(size=(3, 1000))
-    >>> print(discover(pd.DataFrame({"a": a, "b": b, "c": a + b + rest}), error_variance=0).to_text(), end="")
-    a -> c
-    b -> c
+    Examples:
+        >>> a, b, rest = np.random.default_rng(0).normal(size=(3, 1000))
+        >>> print(discover(pd.DataFrame({"a": a, "b": b, "c": a + b + rest}), error_variance=0).to_text(), end="")
+        a -> c
+        b -> c
     """
     _check_settings(method, noise, error_variance, alpha, resamples, seed)
     _check_model(model, hidden)

@@ -16,8 +16,13 @@ PerColumn = float | Mapping[Any, float]
 class Moments:
     """The first two moments of one site's columns.
 
-    `removed_variance` is the variance that a transform took off each column. That noise no longer biases
-    `covariance`, but it still widens its sampling error, which is that of `sampled`.
+    Attributes:
+        columns: Their names.
+        rows: The number of rows behind the moments.
+        mean: Of each column.
+        covariance: Of each pair of columns.
+        removed_variance: What a transform took off each column. That noise no longer biases `covariance`, but it still
+            widens its sampling error, which is that of `sampled`.
     """
 
     columns: tuple[Hashable, ...]
@@ -32,7 +37,11 @@ class Moments:
         return self.covariance + np.diag(self.removed_variance)
 
     def minus(self, variance: np.ndarray | float) -> "Moments":
-        """The moments without uncorrelated noise of this variance, one value or one for each column."""
+        """The moments without uncorrelated noise of this variance.
+
+        Args:
+            variance: One value, or one for each column.
+        """
         each = np.broadcast_to(variance, len(self.columns))
         return replace(self, covariance=self.covariance - np.diag(each), removed_variance=self.removed_variance + each)
 
@@ -42,7 +51,11 @@ MomentTransform = Callable[[Moments], Moments]
 
 @dataclass(frozen=True)
 class Additive:
-    """Gaussian noise of known variance was added: one value, or a mapping from column to value (the rest have none)."""
+    """Gaussian noise of known variance was added.
+
+    Attributes:
+        variance: One value, or a mapping from column to value. A column that it leaves out has no noise.
+    """
 
     variance: PerColumn
 
@@ -50,7 +63,11 @@ class Additive:
         _check(self.variance, "The noise variance", "a number, 0 or more", lambda value: 0 <= value < np.inf)
 
     def variances(self, columns: Sequence[Hashable]) -> np.ndarray:
-        """The variance that was added to each of these columns."""
+        """The variance that was added to each of these columns.
+
+        Args:
+            columns: The table's columns, in the order of the result.
+        """
         return _per_column(self.variance, columns, "The noise variance", unnamed=0.0)
 
     def __call__(self, moments: Moments) -> Moments:
@@ -59,9 +76,10 @@ class Additive:
 
 @dataclass(frozen=True)
 class Dropout:
-    """Each cell was kept with a known probability, or else set to zero: one value, or a mapping from column to value.
+    """Each cell was kept with a known probability, or else set to zero.
 
-    A column that the mapping leaves out lost no cells.
+    Attributes:
+        keep: One probability, or a mapping from column to probability. A column that it leaves out lost no cells.
     """
 
     keep: PerColumn
@@ -70,11 +88,19 @@ class Dropout:
         _check(self.keep, "The keep rate", "a number above 0 and at most 1", lambda value: 0 < value <= 1)
 
     def rates(self, columns: Sequence[Hashable]) -> np.ndarray:
-        """The probability that a cell was kept, for each of these columns."""
+        """The probability that a cell was kept, for each of these columns.
+
+        Args:
+            columns: The table's columns, in the order of the result.
+        """
         return _per_column(self.keep, columns, "The keep rate", unnamed=1.0)
 
     def rates_among(self, columns: Sequence[Hashable]) -> np.ndarray:
-        """The same as `rates` for a site that may lack some of the named columns."""
+        """The same as `rates` for a site that may lack some of the named columns.
+
+        Args:
+            columns: The site's columns, in the order of the result.
+        """
         named = list(self.keep) if isinstance(self.keep, Mapping) else []
         return self.rates([*columns, *named])[: len(columns)]
 

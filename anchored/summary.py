@@ -78,8 +78,9 @@ def summarize(
     Returns:
         A dictionary of numbers, text and lists.
 
-    >>> summarize(pd.DataFrame({"dose": [1, 2, 6]}))
-    {'columns': ['dose'], 'count': 3, 'sums': [9.0], 'cross_products': [[14.0]], 'completed': False}
+    Examples:
+        >>> summarize(pd.DataFrame({"dose": [1, 2, 6]}))
+        {'columns': ['dose'], 'count': 3, 'sums': [9.0], 'cross_products': [[14.0]], 'completed': False}
     """
     _check_shape(table, site, smallest_count)
     # Sorting before any arithmetic makes the result independent of the column order, to the last bit.
