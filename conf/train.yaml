@@ -22,6 +22,8 @@ holdout: 0.0        # the share of each site's rows that is kept from training, 
 
 dataset:
   noise_variance: null  # of Gaussian noise in the readings: one value or {column: value}
+  cluster: null         # the column that groups dependent rows: patient, ward, village
+  weights: null         # the column of sampling weights
 
 query:              # an effect to print, log and report after training
   treatment: null
@@ -35,12 +37,13 @@ federation:
   engine: simulation  # or flare: each site in its own process, as in a deployment
   share: all          # the variables whose mechanisms are shared: a list, all, or [] for no federation
   accept_offer: false # go on with the minimal superset when `share` splits a c-component
+  site_effects: auto  # being at a site may cause any variable; none: it doesn't
   algorithm: fedavg   # or fedprox, or fedopt
   proximal: 0.1       # fedprox only: the pull toward the last average
   server_lr: 1.0      # fedopt only: the coordinator's step along the sites' mean change
   server_momentum: 0.5
   tuning_rounds: 40   # rounds that choose each proxy's flexibility on held-out rows
-  rounds: 40          # rounds that fit the proxies and their bootstrap replicas
+  rounds: 40          # rounds that fit the proxies, with their folds and replicas
   local_steps: 5
   site_fraction: 1.0  # the share of sites that take part in a round
   lr: 0.04
@@ -48,6 +51,7 @@ federation:
 
 model:
   hidden: [32]        # the layers of each generator's perceptron
+  bends: 16           # cosines in the curve of each numeric input; 0 leaves curves to the perceptron
   components: 3       # normals in the mixture of a numeric column
   latent_classes: 16  # classes of a hidden confounder; confounders that overlap share them out
   mechanisms: null    # by column, another mechanism than the default: {Y: flow}
@@ -76,7 +80,8 @@ stopping:             # end the proxies' and the latents' stages before their ro
   tolerance: 1.0e-4   # nats a row
 
 intervals:
-  replicas: 15        # bootstrap replicas; 0 gives no intervals
+  folds: 6            # for cross-fitting the doubly robust answers; 0 leaves the model's own, with a bootstrap
+  replicas: null      # of the bootstrap; null trains 15 where some answers need them; 0 gives no intervals at all
 
 privacy:              # differential privacy for each site's rows; see docs/deployment.md
   epsilon: null       # null is off

@@ -7,6 +7,9 @@ from typing import Any
 
 from fedcm_lightning.data import Discrete, Numeric, Schema, SiteSummary, agree
 from fedcm_lightning.data.types.date import Date
+from fedcm_lightning.data.columns import Parts
+from fedcm_lightning.data.labels import level_key
+from fedcm_lightning.data.summary import observed_parts
 from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.graph import ADMG, PartialGraph, agree_on_share
 from fedcm_lightning.settings import Federation
@@ -34,6 +37,7 @@ class Agreement:
     shared: frozenset[str]  # columns
     sites: dict[str, SiteCounts]
     noise: dict[str, float]  # the variance of the added noise, in the user's units, of each column that has any
+    site_level: frozenset[str] = frozenset()  # the columns that vary between sites and within none
 
     @cached_property
     def graph(self) -> ADMG:
@@ -69,6 +73,12 @@ class Agreement:
             )
         return rows
 
+    def has_site_term(self, column: str, inputs: Sequence[str]) -> bool:
+        """Beside a cause that each site holds fixed, such a term would take over that cause's effect."""
+        fixed = self.site_level.intersection((column, *inputs))
+        in_blocks = all(len(self.graph.columns(self.graph.node_of(name))) > 1 for name in fixed)
+        return len(self.sites) > 1 and column in self.shared and in_blocks
+
     def to_dict(self) -> dict[str, Any]:
         """All but the graph, for JSON."""
         sites = {name: asdict(site) for name, site in self.sites.items()}
@@ -77,12 +87,14 @@ class Agreement:
             "shared": sorted(self.shared),
             "sites": sites,
             "noise": self.noise,
+            "site_level": sorted(self.site_level),
         }
 
     @classmethod
     def from_dict(cls, partial: PartialGraph, saved: Mapping[str, Any]) -> "Agreement":
         sites = {name: SiteCounts(**site) for name, site in saved["sites"].items()}
-        return cls(partial, Schema.from_dict(saved), saved["shares"], frozenset(saved["shared"]), sites, saved["noise"])
+        shared, site_level = frozenset(saved["shared"]), frozenset(saved.get("site_level", ()))
+        return cls(partial, Schema.from_dict(saved), saved["shares"], shared, sites, saved["noise"], site_level)
 
 
 def agree_on_model(
@@ -107,9 +119,13 @@ def agree_on_model(
                 f'take it from the federation. Add "{graph.node_of(unshared[0])}" to federation.share, or supply the '
                 "column."
             )
+    for name in (name for name, column in schema.items() if column.kind == "survival"):
+        if graph.children(node := graph.node_of(name)) or len(graph.columns(node)) > 1:
+            raise ConfigError(f'"{name}" is a time to an event, so it must be a node of its own, without children.')
     variances = _noise_variances(schema, noise)
     # Noise carries readings past any limit, and hides whether the true values have one.
     free: dict[str, Any] = {"low": None, "high": None, "integer": False, "zero_spike": False}
+    free |= {"knots": (), "knot_scores": ()}
     schema = Schema(
         replace(column, **free | {"kind": column.kind if isinstance(column, Date) else "continuous"})
         if name in variances
@@ -117,7 +133,18 @@ def agree_on_model(
         for name, column in schema.items()
     )
     shares = {name: _level_shares(column, summaries) for name, column in schema.items() if isinstance(column, Discrete)}
-    return Agreement(partial, schema, shares, shared, sites, variances)
+    site_level = frozenset(name for name in schema if _is_site_level(observed_parts(summaries, name)))
+    return Agreement(partial, schema, shares, shared, sites, variances, site_level)
+
+
+def _is_site_level(parts: Parts) -> bool:
+    held = [
+        [level for level, count in zip(part.levels, part.counts, strict=True) if count]
+        or ([part.mean] if part.numeric and not part.variance else [])
+        for part in parts.values()
+        if not part.type
+    ]
+    return all(len(each) == 1 for each in held) and len({level_key(each[0]) for each in held}) > 1
 
 
 def _level_shares(column: Discrete, summaries: Mapping[str, SiteSummary]) -> list[float]:

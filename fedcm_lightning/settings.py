@@ -20,6 +20,7 @@ from fedcm_lightning.errors import ConfigError, closest
 
 MOST_HELD_OUT = 0.9
 MOST_JOBS_PER_GPU = 24
+REPLICAS = 15
 
 Config = dict[str, Any]
 Widths = Annotated[list[Annotated[int, Field(gt=0, le=4096)]], Field(min_length=1)]
@@ -66,6 +67,7 @@ class Federation(Section):
     engine: Literal["simulation", "flare"]
     share: str | list[str]
     accept_offer: bool
+    site_effects: Literal["auto", "none"]
     algorithm: str
     proximal: NonNegativeFloat
     server_lr: PositiveFloat
@@ -80,6 +82,7 @@ class Federation(Section):
 
 class Model(Section):
     hidden: Widths
+    bends: Annotated[int, Field(ge=0, le=64)]
     components: Annotated[int, Field(gt=0, le=32)]
     latent_classes: Annotated[int, Field(ge=2, le=256)]
     mechanisms: dict[str, str] | None
@@ -104,13 +107,21 @@ class Stopping(Section):
 
 
 class Intervals(Section):
-    replicas: Annotated[int, Field(ge=0, le=1000)]
+    folds: Annotated[int, Field(ge=0, le=100)] = 0
+    replicas: Annotated[int, Field(ge=0, le=1000)] | None
 
     @model_validator(mode="after")
     def _can_give_a_spread(self) -> "Intervals":
         if self.replicas == 1:
             raise ValueError("replicas must be 0 (no intervals) or at least 2")
+        if self.folds in (1, 2):
+            raise ValueError("folds must be 0 (no correction) or at least 3")
         return self
+
+    @property
+    def bootstrap(self) -> int:
+        """The number of replicas, where a study needs any."""
+        return REPLICAS if self.replicas is None else self.replicas
 
 
 class ImageNetwork(Section):
@@ -198,6 +209,8 @@ class Dataset(Section, extra="allow"):
     path: str | None = None
     types: Any = None
     noise_variance: Any
+    cluster: str | None = None
+    weights: str | None = None
     question: Query | None = None
 
 
@@ -253,6 +266,11 @@ class Settings(Inputs):
         if not isinstance(self.holdout, int | float) or not 0 <= self.holdout <= MOST_HELD_OUT:
             raise ConfigError(
                 f"holdout={self.holdout!r} can't be used: it is a share of each site's rows, from 0 to {MOST_HELD_OUT}."
+            )
+        if self.private and (self.dataset.cluster or self.dataset.weights):
+            raise ConfigError(
+                "privacy.epsilon protects one row of weight one, so it doesn't cover dataset.cluster or "
+                "dataset.weights. Unset one of the two."
             )
         if (self.query.treatment is None or self.query.outcome is None) and self.query.arguments:
             raise ConfigError("Set both query.treatment and query.outcome, or no key of query.")

@@ -1,13 +1,14 @@
 """The tables and the graph that a config names."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
 
 from fedcm_lightning.data import TableSettings, prepare_sites, read_sites
+from fedcm_lightning.data.design import assemble, columns_to_read, plain_types
 from fedcm_lightning.data.drawn import scan_example, with_scans
 from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM, front_door_example
 from fedcm_lightning.errors import ConfigError, DataError, closest
@@ -67,7 +68,8 @@ def known_types(settings: Inputs, graph: PartialGraph | None) -> Config | None:
 def read_source(inputs: Inputs, graph: PartialGraph | None, frames: Frames | None = None) -> Source:
     """The caller's `frames`, or else what `dataset` says. Without a graph, all columns are read."""
     dataset, seed, settings = inputs.dataset.model_dump(), inputs.seed, table_settings(inputs.dataset)
-    columns = graph.all_columns if graph else inputs.graph.columns
+    variables = graph.all_columns if graph else inputs.graph.columns
+    columns, settings = columns_to_read(inputs.dataset, variables), replace(settings, types=plain_types(settings.types))
     truth: Truth | None = None
     if frames is None and dataset["name"] == "ihdp":
         frames, truth = _ihdp(dataset, seed)
@@ -80,9 +82,8 @@ def read_source(inputs: Inputs, graph: PartialGraph | None, frames: Frames | Non
         frames = table.astype("category") if isinstance(model, DiscreteSCM) else table
         if dataset["name"] == "scans":
             frames = with_scans(frames, seed)
-    elif frames is None:
-        return Source(read_sites(settings, columns, seed))
-    return Source(prepare_sites(frames, settings, columns, seed), truth)
+    tables = read_sites(settings, columns, seed) if frames is None else prepare_sites(frames, settings, columns, seed)
+    return Source({site: assemble(site, table, inputs.dataset, variables) for site, table in tables.items()}, truth)
 
 
 def _total_rows(dataset: Config) -> int:

@@ -12,7 +12,7 @@ import pandas as pd
 from scipy import special
 
 from fedcm_lightning.data.columns import ColumnType, Parts
-from fedcm_lightning.data.labels import is_placeholder, listing
+from fedcm_lightning.data.labels import as_level, is_placeholder, listing
 from fedcm_lightning.data.summary import ColumnSummary, SiteSummary, counted_as_codes, observed_parts
 
 if TYPE_CHECKING:
@@ -60,6 +60,12 @@ def check(summaries: Mapping[str, SiteSummary], schema: Mapping[str, ColumnType]
     types = pd.Series({name: column.describe() for name, column in schema.items()}, name="type")
     alpha = _FALSE_ALARMS / (len(schema) * len(summaries))
     flags = [f'"{name}" {flag}' for name, column in schema.items() for flag in _flags(column, summaries, alpha)]
+    flags += [
+        f'Site "{site}" has {each.repeated:,} rows that repeat another. If they were exported twice, remove them: they '
+        "make intervals too narrow. If they are one person's visits, name the person's column in dataset.cluster."
+        for site, each in summaries.items()
+        if each.repeated
+    ]
     return Check(pd.concat([types, missing / rows], axis=1), flags, int(rows.sum()), int(missing.to_numpy().sum()))
 
 
@@ -71,6 +77,13 @@ def _flags(column: ColumnType, summaries: Mapping[str, SiteSummary], alpha: floa
     parts = observed_parts(summaries, column.name)
     if absent := [site for site in summaries if site not in parts]:
         yield f"is absent or empty at {listing(absent)}. If it has another name there, use dataset.rename."
+    if wild := {site: part for site, part in parts.items() if part.wild}:
+        codes = sorted({as_level(code) for part in wild.values() for code in part.codes})
+        yield (
+            f"has wild values at {listing(wild)}{f' (such as {listing(codes)})' if codes else ''}, far beyond its "
+            f"others. These {sum(part.wild for part in wild.values()):,} cells are taken as missing. If they are "
+            "real, declare the column's type in dataset.types."
+        )
     yield from column.flags(parts, alpha)
 
 

@@ -27,6 +27,7 @@ class Declared:
     low: float | None = None
     high: float | None = None
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # those of one type alone
+    sources: tuple[str, ...] = field(default=(), repr=False)  # the files' columns, if it is made of several
 
     @property
     def discrete(self) -> bool:
@@ -69,6 +70,16 @@ class ColumnType(ABC):
         return None
 
     @classmethod
+    def assemble(cls, parts: Mapping[str, pd.Series], declared: Declared, site: str) -> pd.Series:
+        """A site's cells, from the `sources` that the declaration names."""
+        raise NotImplementedError
+
+    @classmethod
+    def groups(cls, cells: pd.Series, declared: Declared, smallest: int) -> dict[str, Any]:
+        """Further fields of the summary, none of which rests on fewer than `smallest` cells."""
+        return {}
+
+    @classmethod
     @abstractmethod
     def summarise(cls, cells: pd.Series, declared: Declared) -> "ColumnSummary":
         """What a site says about the cells that hold a value."""
@@ -89,6 +100,10 @@ class ColumnType(ABC):
     @abstractmethod
     def decode(self, encoded: np.ndarray) -> pd.Series:
         """The way back, to possible values in the user's own labels and units."""
+
+    def decode_columns(self, encoded: np.ndarray) -> dict[str, pd.Series]:
+        """Its columns in a table of samples."""
+        return {self.name: self.decode(encoded)}
 
     @abstractmethod
     def encode_value(self, value: Any) -> float:

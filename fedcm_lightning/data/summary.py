@@ -13,6 +13,7 @@ from fedcm_lightning.data.declared import Types, declared_type
 from fedcm_lightning.data.histograms import are_codes, has_few_levels, may_be_codes
 from fedcm_lightning.data.labels import EXACT_INTEGERS, Level, as_level, in_order, level_key
 from fedcm_lightning.data.limits import MAX_LEVELS
+from fedcm_lightning.data.quantiles import grouped
 from fedcm_lightning.errors import DataError
 
 UNITS = "units"  # in a cleaned table's `attrs`, by column
@@ -44,6 +45,10 @@ class ColumnSummary:
     colour: bool = False  # any of an image column's pictures
     side: int = 0  # and the longest side of any
     type: str | None = None  # the name of its `ColumnType`, unless it holds plain labels or numbers
+    means: list[float] = field(default_factory=list)  # of groups of the sorted numbers
+    sizes: list[int] = field(default_factory=list)  # of those groups
+    wild: int = 0  # cells that the site takes as missing, for lying far beyond the others
+    codes: list[float] = field(default_factory=list)  # those of their values that look like 9999
 
     @property
     def nonzero(self) -> int:
@@ -56,6 +61,7 @@ class SiteSummary:
 
     rows: int
     columns: Mapping[str, ColumnSummary]
+    repeated: int = 0  # rows that repeat another, beyond chance
 
     def observed(self, name: str) -> int:
         """The number of cells of column `name` that hold a value; 0 if the site lacks the column."""
@@ -63,12 +69,14 @@ class SiteSummary:
 
     def to_dict(self) -> dict[str, Any]:
         """The summary as plain containers, for JSON."""
-        return {"rows": self.rows, "columns": {name: asdict(column) for name, column in self.columns.items()}}
+        columns = {name: asdict(column) for name, column in self.columns.items()}
+        return {"rows": self.rows, "columns": columns, "repeated": self.repeated}
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "SiteSummary":
         """The inverse of `to_dict`."""
-        return cls(saved["rows"], {name: ColumnSummary(**column) for name, column in saved["columns"].items()})
+        columns = {name: ColumnSummary(**column) for name, column in saved["columns"].items()}
+        return cls(saved["rows"], columns, saved.get("repeated", 0))
 
 
 def summarise(table: pd.DataFrame, types: Types = None) -> SiteSummary:
@@ -81,6 +89,21 @@ def summarise(table: pd.DataFrame, types: Types = None) -> SiteSummary:
     units = {name: unit for name, unit in table.attrs.get(UNITS, {}).items() if name in columns}
     columns |= {name: replace(columns[name], unit=unit) for name, unit in units.items() if columns[name].numeric}
     return SiteSummary(len(table), columns)
+
+
+def with_shapes(summary: SiteSummary, table: pd.DataFrame, types: Types, smallest: int) -> SiteSummary:
+    """The summary with the shape of each quantity, in groups of at least `smallest` cells."""
+
+    def shaped(name: str, column: ColumnSummary) -> ColumnSummary:
+        cells = table[name].dropna()
+        if column.type:
+            return replace(column, **COLUMN_TYPES[column.type].groups(cells, declared_type(name, types), smallest))
+        if not column.numeric or column.categorical:
+            return column
+        means, sizes = grouped(pd.to_numeric(cells).to_numpy(np.float64), smallest)
+        return replace(column, means=means, sizes=sizes)
+
+    return replace(summary, columns={name: shaped(name, column) for name, column in summary.columns.items()})
 
 
 def refuse_identifier(cells: pd.Series, where: str) -> None:

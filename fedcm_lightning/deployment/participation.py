@@ -9,6 +9,7 @@ from torch import Tensor
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.checks import diagnose
 from fedcm_lightning.data.cleaning import reading_notes
+from fedcm_lightning.data.design import assemble, columns_to_read, plain_types
 from fedcm_lightning.deployment.messages import CLOSE, FINISH, ROUND, Message
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.rounds import Rounds
@@ -41,14 +42,16 @@ class Participation:
         config = task.config(own)
         self.config = config | {"output_dir": str(self.folder), "dataset": config["dataset"] | policy.dataset}
         self.settings = Settings.of(self.config)
-        policy.admit(task.columns or (), task.shared, self.settings.private)
+        policy.admit(columns_to_read(self.settings.dataset, task.columns) or (), task.shared, self.settings.private)
         policy.admit_classes(self.settings)
         require_coverable(self.settings, task.columns)
-        self.table = policy.table(task.columns, self.settings.dataset.types)
+        dataset = self.settings.dataset
+        table = policy.table(columns_to_read(dataset, task.columns), plain_types(dataset.types))
+        self.table = assemble(site, table, dataset, task.columns)
         self.restart()
         if (self.folder / MANIFEST).exists():
             self._reopen()
-        say(f"Taking part in the study {task.name}, with {len(self.table):,} rows of {', '.join(self.table)}.")
+        say(f"Taking part in the study {task.name}, with {len(self.table):,} rows of {', '.join(table)}.")
 
     def restart(self) -> None:
         self.sites = Sites({self.site: self.table}, self.settings, self.policy.smallest_count)
@@ -138,7 +141,8 @@ class Participation:
         self.sites.follow(decision)
 
     def _admit(self, agreement: Agreement) -> None:
-        self.policy.admit(agreement.schema, agreement.shared, self.settings.private)
+        columns = columns_to_read(self.settings.dataset, list(agreement.schema)) or ()
+        self.policy.admit(columns, agreement.shared, self.settings.private)
 
     def _stage(self, name: str) -> Rounds:
         if self.settings.private and name != "proxies":

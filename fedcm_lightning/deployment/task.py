@@ -8,7 +8,7 @@ from fedcm_lightning.graph import PartialGraph, agree_on_share
 from fedcm_lightning.settings import Config, Section, Settings
 from fedcm_lightning.storage.format import installed_version
 
-_DATASET = ("types", "noise_variance")
+_DATASET = ("types", "noise_variance", "cluster", "weights")
 
 
 class Task(Section):

@@ -12,6 +12,8 @@ import torch
 
 import fedcm_lightning.federation.strategies  # noqa: F401
 from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.data.design import UNIT, WEIGHT
+from fedcm_lightning.data.screening import Wild, without_wild_values
 from fedcm_lightning.discovery import without_dropped_cells
 from fedcm_lightning.errors import ConfigError, DataError
 from fedcm_lightning.federation.decisions import Agreed, Decision, Pooled, Sorted, Tuned
@@ -89,8 +91,15 @@ class Sites(Party):
     def __init__(self, tables: Mapping[str, pd.DataFrame], settings: Settings, smallest_count: int = 1) -> None:
         super().__init__(list(tables), settings)
         self.smallest_count, self.notes = smallest_count, list[str]()
-        parts = {site: _hold_out(site, table, settings) for site, table in tables.items()}
-        self.as_read = {site: kept for site, (kept, _) in parts.items()}  # before the zeros of dropout are blanked
+        self.wild, self.design, self.as_read, parts = {}, {}, {}, {}
+        for site, table in tables.items():
+            design = table.filter([UNIT, WEIGHT])
+            table, self.wild[site] = table.drop(columns=design.columns), dict[str, Wild]()
+            if not settings.private:  # the declared ranges serve there
+                table, self.wild[site] = without_wild_values(table, settings.dataset.types)
+            kept, _ = parts[site] = _hold_out(site, table.assign(**design), settings)
+            self.design[site] = kept[design.columns]
+            self.as_read[site] = kept.drop(columns=design.columns)  # before the zeros of dropout are blanked
         self.tables = without_dropped_cells(settings, self.as_read)
         self.held_out = without_dropped_cells(settings, {site: held for site, (_, held) in parts.items()})
         self._loaded: set[str | None] = set()
@@ -151,7 +160,8 @@ class Sites(Party):
 
     def _prepare(self, image: str | None) -> None:
         if image not in self._loaded:
-            (self.proxies if image is None else self.images[image]).load(self.tables)
+            tables = {site: table.assign(**self.design[site]) for site, table in self.tables.items()}
+            (self.proxies if image is None else self.images[image]).load(tables)
             self._loaded.add(image)
 
     def _with_agreed_labels(self, site: str, table: pd.DataFrame) -> pd.DataFrame:
@@ -171,9 +181,10 @@ class Sites(Party):
 
 
 def _hold_out(site: str, table: pd.DataFrame, settings: Settings) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The rows to train on, and those to score on. Only the seed and the share decide which are which."""
+    """The rows to train on, and those to score on. A cluster stays whole, and no value decides which are which."""
     if not settings.holdout:
         return table, table[:0]
-    order = np.random.default_rng(derive(settings.seed, "holdout", site)).permutation(len(table))
-    out = order < int(settings.holdout * len(table))
+    units = pd.factorize(table[UNIT])[0] if UNIT in table else np.arange(len(table))
+    order = np.random.default_rng(derive(settings.seed, "holdout", site)).permutation(units.max() + 1)
+    out = order[units] < int(settings.holdout * len(order))
     return table[~out].reset_index(drop=True), table[out].reset_index(drop=True)

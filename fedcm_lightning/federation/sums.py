@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ import torch
 from fedcm_lightning.data import SiteSummary, summarise
 from fedcm_lightning.data.limits import MAX_ROWS
 from fedcm_lightning.discovery import summary_of
+from fedcm_lightning.data.screening import repeated_rows
+from fedcm_lightning.data.summary import with_shapes
+from fedcm_lightning.errors import DataError
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
 from fedcm_lightning.images.kinds import moments
@@ -26,20 +30,25 @@ class Summary(Statistic):
     def __call__(self, sites: Sites) -> Computed:
         types, smallest = sites.settings.dataset.types, sites.smallest_count
 
-        def summary(table: Any) -> SiteSummary:
+        def summary(site: str, table: Any) -> SiteSummary:
             if sites.settings.private:
                 return private_summary(table, types, sites.settings.privacy)
-            return guarded_summary(table, types, smallest) if smallest > 1 else summarise(table, types)
+            plain = guarded_summary(table, types, smallest) if smallest > 1 else summarise(table, types)
+            columns = dict(with_shapes(plain, table, types, smallest).columns)
+            for name, wild in sites.wild[site].items():
+                columns[name] = replace(columns[name], wild=max(wild.cells, smallest), codes=wild.codes)
+            repeated = 0 if sites.settings.dataset.cluster else repeated_rows(table)
+            return SiteSummary(plain.rows, columns, repeated and max(repeated, smallest))
 
-        return {"summary": [summary(table).to_dict() for table in sites.tables.values()]}
+        return {"summary": [summary(site, table).to_dict() for site, table in sites.tables.items()]}
 
     def vet(self, described: Mapping[str, Any]) -> None:
         summary = SiteSummary.from_dict(described["summary"])
         if not _is_count(summary.rows, MAX_ROWS) or not summary.rows:
             raise ValueError(f"its row count, {summary.rows!r}, is impossible")
         for name, column in summary.columns.items():
-            counts = (column.observed, column.zeros, *column.counts)
-            numbers = (column.mean, column.variance, column.log_mean, column.log_variance)
+            counts = (column.observed, column.zeros, *column.counts, *column.sizes)
+            numbers = (column.mean, column.variance, column.log_mean, column.log_variance, *column.means)
             if not all(_is_count(each, summary.rows) for each in counts) or len(column.levels) != len(column.counts):
                 raise ValueError(f'its counts of "{name}" are impossible')
             if not all(map(math.isfinite, numbers)) or column.variance < 0:

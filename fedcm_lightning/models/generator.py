@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fedcm_lightning.models.heads import Mixture
 from fedcm_lightning.models.latents import Scope
 from fedcm_lightning.models.layers import Network, concatenate
-from fedcm_lightning.models.structure import Conditional, input_parts, input_width
+from fedcm_lightning.models.structure import Conditional, bent, cosines, input_parts, input_width
 from fedcm_lightning.models.variables import Features, Variable, Variables
 
 
@@ -23,12 +23,13 @@ class Generator(nn.Module):
 
     @classmethod
     def untrained(
-        cls, conditional: Conditional, variables: Variables, scope: Scope = (), classes: int = 1
+        cls, conditional: Conditional, variables: Variables, scope: Scope = (), classes: int = 1, curves: bool = False
     ) -> "Generator":
         variable = variables[conditional.column]
         sets = 1 + classes ** len(scope) if scope else 1
         inputs = input_width(variables, conditional.inputs)
         network = variable.mechanism.network(inputs, sets * variable.head.outputs, confounded=bool(scope))
+        network.add_curves(len(bent(variables, conditional.inputs)) * curves, variable.head.leads)
         return cls(conditional, variable, network, scope)
 
     @torch.no_grad()
@@ -49,7 +50,10 @@ class Generator(nn.Module):
 
     def by_class(self, features: Features) -> Tensor:
         """The head's parameters for each joint class, `(sites, copies, classes, outputs, rows)`."""
-        x = concatenate(input_parts(features, self.inputs)) if self.inputs else self.log_scale.new_zeros(1, 1, 1, 1)
+        parts = input_parts(features, self.inputs)
+        if self.network.terms:
+            parts.append(cosines(features, bent(features.variables, self.inputs), self.network.terms))
+        x = concatenate(parts) if parts else self.log_scale.new_zeros(1, 1, 1, 1)
         sets = self.network(x).unflatten(2, (-1, self.variable.head.outputs))
         if not self.scope:
             return sets

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+from typing import Protocol
 
 NOISE_WIDTH = 2
 LOGIT_GAIN = 2.0  # logits travel further than standardised means, at the same learning rate
@@ -174,4 +175,22 @@ class Mixture:
         return off * (log_density + logit) + logsigmoid(-logit)
 
 
-Head = Categorical | Mixture
+class Head(Protocol):
+    """`width` is that of its code, and the first `leads` of its `outputs` decide the expected value."""
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def leads(self) -> int: ...
+
+    @property
+    def outputs(self) -> int: ...
+
+    def log_prob(self, params: Tensor, log_scale: Tensor, code: Tensor) -> Tensor: ...
+
+    def loss(self, params: Tensor, log_scale: Tensor, code: Tensor) -> Tensor: ...
+
+    def draw(self, params: Tensor, log_scale: Tensor, noise: Tensor) -> Tensor: ...
+
+    def information(self, log_scale: Tensor) -> Tensor: ...

@@ -72,10 +72,21 @@ class Network(nn.Module):
         super().__init__()
         self.bias = zeros(outputs, 1)
         self.log_scale = zeros(1, 1)  # the residual spread of a numeric variable, whatever its inputs
+        self.site_term: nn.Parameter | None = None  # a second bias, which is never averaged
         self.widest = outputs  # of its activations, as far as it knows
+        self.terms = 0  # the cosines of each numeric input, which it reads after all the inputs
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.unbiased(x).float() + self.bias
+        return self.unbiased(x).float() + (self.bias if self.site_term is None else self.bias + self.site_term)
+
+    def add_curves(self, inputs: int, leads: int) -> None:
+        """Give the first `leads` outputs a curve in each of so many numeric inputs, if this network has curves."""
+
+    @torch.no_grad()
+    def absorb_site_term(self) -> None:
+        if self.site_term is not None:
+            self.bias += self.site_term
+            self.site_term = None
 
     def unbiased(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -93,8 +104,8 @@ class Network(nn.Module):
     def ignore_padding(self, real: Tensor) -> None:
         """Start without weight on the zeros that follow the `real` inputs, `(sites, 1, 1, inputs)`."""
 
-    def drop_padding(self, inputs: int) -> None:
-        """Forget the weights of the zeros that follow the first `inputs`."""
+    def drop_padding(self, inputs: int, curves: int) -> None:
+        """Forget the weights of the zeros that follow the first `inputs` and `curves`."""
 
 
 def view_members(module: M, view: Callable[[Tensor], Tensor]) -> M:

@@ -13,6 +13,8 @@ VAGUE = 0.25  # the precision of biases, and of the slope of the most treatment-
 FLOOR = 0.3  # the least prior variance, in sampling variances: a group at zero can still grow
 CELL_PRECISION, CELL_ROWS = 0.3, 10.0  # weak: shrinkage toward uniform adds up along a chain of tables
 TAILS = 10.0  # Student's degrees of freedom. Shrinking a strong confounder's slope would leave its bias in the effect.
+CURVE_COST, CURVE_GROWTH, CURVE_FLOOR = 1.5, 0.75, 0.2
+SITE_COST, SITE_FLOOR = 2.0, 0.3
 
 
 class Role(IntEnum):
@@ -81,10 +83,29 @@ def decay(log_scale: Tensor, head: Head, evidence: Evidence) -> Tensor:
     return evidence.strength * evidence.rows.sqrt() * (torch.exp(-log_scale) if isinstance(head, Mixture) else 1.0)
 
 
-def on_perceptron(weights: Sequence[Tensor], log_scale: Tensor, head: Head, evidence: Evidence) -> list[Penalty]:
+def on_perceptron(
+    weights: Sequence[Tensor], gains: Sequence[float], log_scale: Tensor, head: Head, evidence: Evidence
+) -> list[Penalty]:
     """The decay is lighter on the inputs that the perceptron has come to rely on."""
-    (first, *later), precision = weights, decay(log_scale, head, evidence) / evidence.rows
+    first, precision = weights[0], decay(log_scale, head, evidence) / evidence.rows
     use = first.square().sum(2, keepdim=True).sqrt() + 1e-8
     relative_use = use * use.sum(-1, keepdim=True) / use.square().sum(-1, keepdim=True)
-    on_first = Penalty(first, precision / (relative_use + 0.05), first)
-    return [on_first, *(Penalty(each, precision, each) for each in later)]
+    later = (Penalty(each, gain**2 * precision, each) for each, gain in zip(weights[1:], gains[1:], strict=True))
+    return [Penalty(first, precision / (relative_use + 0.05), first), *later]
+
+
+def on_curves(curves: Tensor, terms: int, log_scale: Tensor, head: Head, evidence: Evidence) -> Penalty:
+    """Each curve has a prior variance of its own, so that one with no more signal than noise goes to zero.
+
+    The variance is MacKay's: the curve's squared length over the number of its terms that the rows determine.
+    """
+    information = (evidence.rows * head.information(log_scale)[..., : head.leads, :]).repeat(1, 1, 2, 1)
+    size = curves.unflatten(-1, (-1, terms)).square().sum(-1) * information  # in sampling variances
+    determined = CURVE_COST + (size + 1).log() * CURVE_GROWTH
+    precision = (information * determined / (size + CURVE_FLOOR)).repeat_interleave(terms, -1)
+    return Penalty(curves, precision / evidence.rows, curves)
+
+
+def on_site_terms(terms: Tensor, information: Tensor, rows: Tensor) -> Penalty:
+    """Heavy tails: a term within about 2.5 standard errors goes nearly to zero, and a clear one is barely touched."""
+    return Penalty(terms, SITE_COST / (rows * terms.square() + SITE_FLOOR / information), terms)

@@ -12,12 +12,21 @@ from torch import Tensor, nn
 from fedcm_lightning.models.critic import Critic, CriticBatch, TableCritic, adversarial_loss
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH, Categorical, Head
-from fedcm_lightning.models.layers import Evidence, Network, Penalty, concatenate, pick_copies, spread, view_members
+from fedcm_lightning.models.layers import (
+    Evidence,
+    Network,
+    Penalty,
+    concatenate,
+    pick_copies,
+    spread,
+    view_members,
+    zeros,
+)
 from fedcm_lightning.models.mechanism import Mechanism
 from fedcm_lightning.models.pair import Losses, Pair, add_losses
 from fedcm_lightning.models.pieces import in_pieces
-from fedcm_lightning.models.prior import VAGUE, Role
-from fedcm_lightning.models.structure import WIDEST_TREATMENT, Conditional, input_width, joint_cells, small_table
+from fedcm_lightning.models.prior import VAGUE, Role, on_site_terms
+from fedcm_lightning.models.structure import WIDEST_TREATMENT, Conditional, bent, input_width, joint_cells, small_table
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.settings import Objective
 
@@ -42,6 +51,7 @@ class Signature:
     cells: int  # input configurations, padded, where all is discrete and counts can stand for rows; otherwise zero
     shared: bool
     replicated: bool
+    site_terms: bool
 
 
 def table_cells(conditional: Conditional, variables: Variables) -> int:
@@ -60,17 +70,24 @@ class ProxyStack(Pair):
     roles: Tensor
     variances: Tensor
     rows: Tensor
+    own_rows: Tensor
+    rarity: Tensor
     strength: Tensor
 
     def __init__(
-        self, signature: Signature, conditionals: Sequence[Conditional], variables: Variables, rows: Tensor
+        self, signature: Signature, conditionals: Sequence[Conditional], variables: Variables, rows: Tensor, own: Tensor
     ) -> None:
-        """`rows`, `(conditionals, sites)`, are those that stand behind each site's copy of each conditional."""
+        """`rows`, `(conditionals, sites)`, stand behind each site's copy of each conditional; `own` are the site's."""
         super().__init__()
         self.signature, self.conditionals, self.variables = signature, tuple(conditionals), variables
         self.width = max(input_width(variables, each.inputs) for each in conditionals)
         self.sites = rows.shape[1]
-        self.network = spread(signature.mechanism.network(self.width, signature.head.outputs), rows.numel(), 1)
+        self.curves = max(len(bent(variables, each.inputs)) for each in conditionals) * signature.replicated
+        network = signature.mechanism.network(self.width, signature.head.outputs)
+        network.add_curves(self.curves, signature.head.leads)
+        if signature.site_terms:
+            network.site_term = zeros(signature.head.outputs, 1)
+        self.network = spread(network, rows.numel(), 1)
         self.critic: Critic | None = None
         roles, variances = zip(*map(self._describe_inputs, conditionals), strict=True)
         self.register_buffer("roles", torch.stack(roles).repeat_interleave(self.sites, 0)[:, None], persistent=False)
@@ -78,9 +95,12 @@ class ProxyStack(Pair):
             "variances", torch.stack(variances).repeat_interleave(self.sites, 0)[:, None, None], persistent=False
         )
         self.register_buffer("rows", rows.reshape(-1, 1, 1, 1).float().clamp(min=1), persistent=False)
+        self.register_buffer("own_rows", own.repeat(len(rows)).view_as(self.rows).float(), persistent=False)
+        rarity = torch.tensor([variables[each.column].rarity for each in conditionals])
+        self.register_buffer("rarity", rarity.repeat_interleave(self.sites).view_as(self.rows), persistent=False)
         self.register_buffer("strength", torch.zeros_like(self.rows))
         self.share_of_rows = 1.0  # that a copy learns from
-        self._penalties: Sequence[Penalty] = ()
+        self._penalties: list[Penalty] = []
         self.network.ignore_padding(self.roles.sum(-1).unsqueeze(2))
 
     def _describe_inputs(self, conditional: Conditional) -> tuple[Tensor, Tensor]:
@@ -138,7 +158,8 @@ class ProxyStack(Pair):
             )
         noise = torch.rand(NOISE_WIDTH, batch.inputs.shape[-1], device=batch.inputs.device)
         drawn = self.signature.head.draw(self.network(batch.inputs), self.network.log_scale, noise)
-        real, fake = concatenate([batch.inputs, batch.codes]), concatenate([batch.inputs, drawn])
+        inputs = batch.inputs[:, :, : self.width]
+        real, fake = concatenate([inputs, batch.codes]), concatenate([inputs, drawn])
         return adversarial_loss([CriticBatch(self.critic, real, fake, batch.weights)])
 
     @torch.no_grad()
@@ -147,6 +168,12 @@ class ProxyStack(Pair):
             network, rows = self.network, self.rows * self.share_of_rows
             own = network.penalties(self.signature.head, Evidence(self.roles, self.variances, rows, self.strength))
             self._penalties = [Penalty(network.bias, VAGUE / rows, network.bias), *own]
+            if network.site_term is not None:
+                information = self.signature.head.information(network.log_scale) * self.rarity
+                self._penalties.append(on_site_terms(network.site_term, information, self.own_rows))
+
+    def shared_tensors(self) -> dict[str, Tensor]:
+        return {name: each for name, each in super().shared_tensors().items() if each is not self.network.site_term}
 
     @torch.no_grad()
     def regularise(self) -> None:
@@ -160,12 +187,18 @@ class ProxyStack(Pair):
 
     def _generator(self, index: int, conditional: Conditional) -> Generator:
         network = view_members(self.network, lambda p: p[index * self.sites : (index + 1) * self.sites])
-        network.drop_padding(input_width(self.variables, conditional.inputs))
+        network.drop_padding(
+            input_width(self.variables, conditional.inputs), len(bent(self.variables, conditional.inputs))
+        )
         return Generator(conditional, self.variables[conditional.column], network)
 
 
 def group(
-    conditionals: Sequence[Conditional], variables: Variables, shared: Collection[str], unreplicated: Collection[str]
+    conditionals: Sequence[Conditional],
+    variables: Variables,
+    shared: Collection[str],
+    unreplicated: Collection[str],
+    with_site_terms: Collection[Conditional],
 ) -> dict[Signature, list[Conditional]]:
     """Sort conditionals into stacks. This reads the agreed schema and graph alone, so all sites sort alike."""
     kinds = defaultdict(list)
@@ -174,9 +207,8 @@ def group(
         cells = padded(table_cells(each, variables), 8) if replicated else 0
         variable, width = variables[each.column], input_width(variables, each.inputs)
         width = padded(width, 4) if variable.mechanism.pads else width
-        kinds[Signature(variable.mechanism, variable.head, width, cells, each.column in shared, replicated)].append(
-            each
-        )
+        roles = each.column in shared, replicated, each in with_site_terms
+        kinds[Signature(variable.mechanism, variable.head, width, cells, *roles)].append(each)
     return kinds
 
 

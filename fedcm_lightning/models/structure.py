@@ -5,10 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+import torch
 from torch import Tensor
 
 from fedcm_lightning.graph import ADMG
+from fedcm_lightning.models.heads import constant
+from fedcm_lightning.models.layers import concatenate
 from fedcm_lightning.models.variables import Features, Variables
+from collections.abc import Collection
+from fedcm_lightning.models.rows import Rows
+from fedcm_lightning.agreement import Agreement
 
 SMALL_TABLE = 2048  # cells
 MOST_JOINT_CELLS = 64
@@ -96,3 +102,42 @@ def input_parts(features: Features, inputs: Sequence[str]) -> list[Tensor]:
 def input_width(variables: Variables, inputs: Sequence[str]) -> int:
     """A network without inputs reads a single zero."""
     return max(1, sum(variables[name].width for name in inputs) + joint_cells(variables, inputs))
+
+
+def bent(variables: Variables, inputs: Sequence[str]) -> list[str]:
+    """The inputs that get a curve."""
+    return [name for name in inputs if variables[name].bends]
+
+
+def cosines(features: Features, names: Sequence[str], terms: int) -> Tensor:
+    """For each of some numeric columns, the first `terms` cosines of its rank, `(..., columns * terms, rows)`.
+
+    They are uncorrelated, and the k-th is scaled by 1/k, as the coefficients of a step fall off.
+    """
+    scores = concatenate(features.variables[name].normal_score(features[name]) for name in names)
+    order = constant(tuple(range(1, terms + 1)), scores.device)
+    return (torch.cos(torch.special.ndtr(scores).unsqueeze(3) * (math.pi * order)) * (2**0.5 / order)).flatten(2, 3)
+
+
+def informative(seen: Rows, chain: Sequence[Conditional], incomplete: Collection[str]) -> dict[str, Tensor]:
+    """For each incomplete column, the rows that say something about its mechanism, `(sites, 1, rows)`.
+
+    They show the column or something that follows from it. In the others, a draw would only echo the model.
+    """
+    telling = {name: ~seen[name].isnan() for name in incomplete}
+    for each in reversed(chain):
+        for name in telling.keys() & each.inputs:
+            telling[name] = telling[name] | telling.get(each.column, True)
+    return telling
+
+
+def conditionals_for(agreement: Agreement, variables: Variables) -> tuple[Conditional, ...]:
+    """The proxies of the study's graph, then those that only another orientation of its undirected edges needs."""
+    graphs = (agreement.graph, *agreement.orientations)
+    return tuple(dict.fromkeys(each for graph in graphs for each in proxy_conditionals(graph, variables)))
+
+
+def hidden_columns(agreement: Agreement, variables: Variables) -> list[str]:
+    """Those whose unseen values are drawn while training. A missing cell that no proxy reads says nothing."""
+    read = {name for each in conditionals_for(agreement, variables) for name in each.inputs}
+    return sorted((agreement.incomplete & read) | agreement.noise.keys())

@@ -65,6 +65,19 @@ class Variable(Constant, ABC):
         """Of the features that come before any one-hot code."""
         return self.width
 
+    @property
+    def rarity(self) -> float:
+        """What a row tells about it, as a share of what its head expects. A rare event tells little."""
+        return 1.0
+
+    @property
+    def bends(self) -> bool:
+        """Whether it has a `normal_score`, along which its children's curves are laid out."""
+        return False
+
+    def normal_score(self, features: Tensor) -> Tensor:
+        raise NotImplementedError
+
     @abstractmethod
     def code(self, value: Tensor) -> Tensor: ...
 
@@ -117,6 +130,10 @@ class DiscreteVariable(Variable):
     def width(self) -> int:
         return 1 if self.levels == 2 else self.dense_width + self.levels
 
+    @property
+    def rarity(self) -> float:
+        return min(1.0, 5 * math.prod(self.shares)) if self.levels == 2 else 1.0
+
     def code(self, value: Tensor) -> Tensor:
         return (value.unsqueeze(-2) == torch.arange(self.levels, device=value.device)[:, None]).float()
 
@@ -151,7 +168,14 @@ class NumericVariable(Variable):
 
     @property
     def width(self) -> int:
-        return self.head.width
+        return self.head.width + bool(self.column.knots)
+
+    @property
+    def bends(self) -> bool:
+        return True
+
+    def normal_score(self, features: Tensor) -> Tensor:
+        return features[..., -1:, :] if self.column.knots else features[..., :1, :]
 
     def code(self, value: Tensor) -> Tensor:
         value = value.unsqueeze(-2)
@@ -165,8 +189,25 @@ class NumericVariable(Variable):
         return value + (1 - code[..., 1, :]) * self._zero if self.column.zero_spike else value
 
     def features(self, code: Tensor) -> Tensor:
-        value = self.value(code).unsqueeze(-2)
-        return torch.cat([value, 2 * code[..., 1:, :] - 1], -2) if self.column.zero_spike else value
+        """The value, a flag for lying off the spike, and the normal score of a long-tailed column."""
+        parts = [value := self.value(code).unsqueeze(-2)]
+        if self.column.zero_spike:
+            parts.append(2 * code[..., 1:, :] - 1)
+        if self.column.knots:
+            parts.append(self._score(value))
+        return torch.cat(parts, -2) if parts[1:] else value
+
+    def _score(self, value: Tensor) -> Tensor:
+        """Linear between the knots, and logarithmic beyond them."""
+        knots, scores = (constant(each, value.device) for each in (self._knots, self.column.knot_scores))
+        gaps, rises = knots.diff(dim=0), scores.diff(dim=0)
+        inside = (((value - knots[:-1]) / gaps).clamp(0, 1) * rises).sum(-2, keepdim=True)
+        above, below = ((value - knots[-1]) / gaps[-1]).relu(), ((knots[0] - value) / gaps[0]).relu()
+        return scores[0] + inside + rises[-1] * above.log1p() - rises[0] * below.log1p()
+
+    @cached_property
+    def _knots(self) -> tuple[float, ...]:
+        return tuple((each - self.column.mean) / self.column.std for each in self.column.knots)
 
     def mean(self, params: Tensor) -> Tensor:
         mean = params[..., 0, :]

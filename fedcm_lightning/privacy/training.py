@@ -42,7 +42,7 @@ class PrivateTraining(LocalTraining):
     def learn_from(self, pooled: Pooled) -> None:
         with seeded(self.settings.seed, "private counts"):
             self._counts = {
-                each: with_replicas(torch.tensor(cells).view(shape[0], -1), sd, self.settings.intervals.replicas)
+                each: with_replicas(torch.tensor(cells).view(shape[0], -1), sd, self.settings.intervals.bootstrap)
                 for (each, shape), (cells, sd) in zip(self.plan.tables.items(), pooled, strict=True)
             }
 

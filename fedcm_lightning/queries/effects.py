@@ -83,7 +83,7 @@ def _under(federation: Federation, graph: ADMG, asked: Asked) -> Effect:
     counts, notes = condition_support(federation, question)
     distances = None
     if reason := _why_zero(graph, asked):
-        ends, weights = torch.zeros(len(sites), 2, 1 + federation.settings.intervals.replicas), counts[:, None]
+        ends, weights = torch.zeros(len(sites), 2, 1), counts[:, None]
         explanation = f"{reason}, so the effect is exactly zero."
     else:
         explanation = str(verdict)

@@ -14,7 +14,7 @@ from fedcm_lightning.report.content import Block, Picture, Section, Table, Text
 from fedcm_lightning.report.drawing import draw_graph
 from fedcm_lightning.report.fit import Fit
 from fedcm_lightning.settings import Settings
-from fedcm_lightning.training.networks import conditionals_for
+from fedcm_lightning.models.structure import conditionals_for
 from fedcm_lightning.training.trained import Record
 
 MOST_PANELS, MOST_LINES, MOST_NAMES = 16, 24, 12

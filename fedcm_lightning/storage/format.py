@@ -37,6 +37,7 @@ from fedcm_lightning.storage.stand_ins import stand_in_note, stand_in_rows
 from fedcm_lightning.training.trained import Trained
 
 FORMAT = 2
+_BY_ROW = ("seen", "design", "draws")
 
 
 def write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) -> None:
@@ -57,8 +58,8 @@ def _write(trained: Trained, config: Config, notes: Sequence[str], folder: Path)
         home, rows = folder / "sites" / names[site], trained.rows.site(index)
         home.mkdir(parents=True, exist_ok=True)
         _write_tensors(home / "model.safetensors", {key: each[index : index + 1] for key, each in weights.items()})
-        seen = trained.seen[index : index + 1, ..., : len(rows)]
-        _write_tensors(home / ROWS, {"seen": seen, "values": rows.values, "weights": rows.weights.byte()})
+        by_row = {name: getattr(trained, name)[index : index + 1, ..., : len(rows)] for name in _BY_ROW}
+        _write_tensors(home / ROWS, by_row | {"values": rows.values, "weights": rows.weights})
         if real := trained.images.real:
             _write_tensors(home / PICTURES, {key: each[index : index + 1] for key, each in real.items()})
     manifest = {"format": FORMAT, "written_by": installed_version(), "sites": names, "warnings": list(notes)}
@@ -145,21 +146,24 @@ def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Tr
         parameter.data = stored
     for generator in (*proxies, *(each for component in dcm.components for each in component.generators)):
         generator.network.rest_if_unused()
+        if "curves" not in structure["proxies"][0]:
+            migrations.network(generator.network)
     sites = [
         load_file(home / ROWS)
         if (home / ROWS).exists()
         else stand_in_rows(one_site(dcm, index), agreement.sites[site].rows, settings)
         for index, (site, home) in enumerate(homes.items())
     ]
-    seen, values, bootstrap = (
-        side_by_side([site[key].float() for site in sites]) for key in ("seen", "values", "weights")
+    sites = [migrations.rows(site) for site in sites]
+    seen, design, draws, values, bootstrap = (
+        side_by_side([site[key] for site in sites]) for key in (*_BY_ROW, "values", "weights")
     )
     rows = Rows(tuple(agreement.schema), values, bootstrap, torch.tensor([site["values"].shape[-1] for site in sites]))
     by_conditional = {Conditional(each.column, each.inputs): each for each in proxies}
     history = read_json(folder / "history.json")
     for module in (dcm, *proxies):
         module.eval()
-    return Trained(agreement, settings, tuple(homes), dcm, by_conditional, rows, seen, history, images)
+    return Trained(agreement, settings, tuple(homes), dcm, by_conditional, rows, seen, history, design, draws, images)
 
 
 def _read_images(
@@ -179,7 +183,10 @@ def _structure(trained: Trained) -> dict[str, Any]:
     """Spelt out rather than derived again from the graph, so that a later release may wire new models otherwise."""
 
     def wiring(generators: Iterable[Generator]) -> list[dict[str, Any]]:
-        return [{"column": each.column, "inputs": each.inputs, "latents": each.scope} for each in generators]
+        return [
+            {"column": each.column, "inputs": each.inputs, "latents": each.scope, "curves": bool(each.network.terms)}
+            for each in generators
+        ]
 
     components = [
         {"parents": each.parents, "classes": each.classes, "generators": wiring(each.generators)}
@@ -203,6 +210,7 @@ def _untrained(structure: Mapping[str, Any], agreement: Agreement, settings: Set
                 variables,
                 tuple(each["latents"]),
                 classes,
+                each.get("curves", False),
             )
             for each in wiring
         ]

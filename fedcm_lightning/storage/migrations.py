@@ -1,15 +1,19 @@
 """What older run folders lack, with the values that give their answers as they were."""
 
+import torch
 import yaml
+from torch import Tensor
 
 from fedcm_lightning.config import CONF
+from fedcm_lightning.models.layers import Network
+from fedcm_lightning.models.mechanisms.default import WideAndDeep
 from fedcm_lightning.settings import Config, Graph, Query
 
 _ABSENT_FROM_1: Config = {
     "holdout": 0.0,
     "report": True,
-    "federation": {"server_lr": 1.0, "server_momentum": 0.0},
-    "model": {"mechanisms": None, "networks": None},
+    "federation": {"server_lr": 1.0, "server_momentum": 0.0, "site_effects": "none"},
+    "model": {"bends": 0, "mechanisms": None, "networks": None},
     "stopping": {"patience": 0, "tolerance": 0.0},
     "dataset": {"noise_variance": None},
 }
@@ -27,3 +31,17 @@ def config(stored: Config, format_: int) -> Config:
     for key, section in (("graph", Graph), ("query", Query)):
         filled[key] = {name: each for name, each in stored[key].items() if name in section.model_fields}
     return filled
+
+
+def rows(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A site's rows in format 1 were their own units, of weight one, and had a single draw of each missing cell."""
+    values = stored["values"]
+    design = torch.stack([torch.arange(values.shape[-1]), torch.ones(values.shape[-1])])[None].double()
+    return {"design": design, "draws": values[:, :0]} | stored | {"weights": stored["weights"].float()}
+
+
+def network(stored: Network) -> None:
+    """Format 1 held the weights of wide layers without their gain."""
+    if isinstance(stored, WideAndDeep):
+        for weight, gain in zip(stored.mlp.weights, stored.gains, strict=True):
+            weight.data = weight.data / gain

@@ -14,7 +14,7 @@ def stand_in_rows(dcm: DCM, rows: int, settings: Settings) -> dict[str, Tensor]:
     """What `rows.safetensors` would hold, from one site's `dcm`."""
     with seeded(settings.seed, "stand-ins"):
         codes = main_copy(dcm).sample({}, rows).codes
-        weights = torch.ones(1, 1 + settings.intervals.replicas, rows)
+        weights = torch.ones(1, max(each.shape[1] for each in dcm.parameters()), rows)
         weights[:, 1:] = torch.poisson(weights[:, 1:])
     values = torch.stack([each.possible_value(codes[name]) for name, each in dcm.variables.items()], 2)
     return {"seen": values, "values": values, "weights": weights}

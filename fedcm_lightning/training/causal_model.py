@@ -128,9 +128,12 @@ class CausalModelTraining:
 def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
     """What the sites of `local` do on their own, once their proxies are fitted."""
     agreement, settings = local.agreement, local.settings
-    proxies, rows = local.proxies.generators(), local.imputed_rows()
+    rows, draws = local.imputed_rows()
+    proxies = {key: map_members(each) for key, each in local.proxies.generators().items()}
+    for each in proxies.values():
+        each.network.absorb_site_term()
     dcm = CausalModelTraining(agreement, agreement.graph, local.variables, proxies, rows, settings).train(stages)
-    at_home = {key: map_members(each).cpu().eval() for key, each in proxies.items()}
+    at_home = {key: each.cpu().eval() for key, each in proxies.items()}
     return Trained(
         agreement,
         settings,
@@ -140,4 +143,6 @@ def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
         rows.to("cpu"),
         local.seen.values.cpu(),
         stages.history,
+        local.design,
+        draws.cpu(),
     )

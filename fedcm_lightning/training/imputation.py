@@ -5,34 +5,50 @@ given all that the row does show. That is correct when cells are missing at rand
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH, constant, normal_log_density, standard_normal
-from fedcm_lightning.models.rows import Rows
+from fedcm_lightning.models.rows import Rows, take
+from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.models.variables import Features, Variables
 
 CANDIDATES = 4
-CHUNK = 1024
+REDRAWN_PER_ROUND = 4096
+CELLS_AT_ONCE = (2**26, 2**20)  # on an accelerator, and in a CPU's cache
+
+
 
 
 class Imputation:
     """One step of iterated sampling-importance-resampling per row, which leaves the posterior unchanged."""
 
-    def __init__(self, seen: Tensor, hidden: Sequence[str], noise: Mapping[str, float], variables: Variables) -> None:
-        """`seen` is `(sites, 1, columns, rows)`, NaN where missing. `noise` has the encoded variances."""
+    def __init__(
+        self, seen: Rows, hidden: Sequence[str], noise: Mapping[str, float], variables: Variables, gapped: Iterable[str]
+    ) -> None:
+        """`seen` is NaN where missing, which only the `gapped` columns are. `noise` has the encoded variances."""
         self.seen, self.hidden, self.noise, self.variables = seen, frozenset(hidden), noise, variables
+        self.gapped = frozenset(gapped)
+        gaps = torch.stack([seen[name][:, 0].isnan() for name in hidden]).any(0) | bool(noise)
+        self.gaps = gaps.sum(-1, keepdim=True)
+        self.positions = gaps.argsort(dim=-1, descending=True, stable=True)[:, : max(1, int(self.gaps.max()))]
 
     @torch.no_grad()
-    def redraw(self, rows: Rows, chain: Sequence[Generator], start: int, count: int) -> None:
-        """Change `count` rows in place, from `start` on. `chain` holds each column's proxy, in causal order."""
+    def redraw(self, rows: Rows, chain: Sequence[Generator], round_: int | None = None) -> None:
+        """Change the incomplete rows in place: all, or a round's share. `chain` holds the proxies in causal order."""
         chain = [each for each in chain if not self.hidden.isdisjoint((each.column, *each.inputs))]
-        for first in range(start, min(start + count, len(rows)), CHUNK):
-            part = slice(first, min(first + CHUNK, start + count))
-            self._step(rows.columns, rows.values[..., part], self.seen[..., part], chain)
+        positions = self.positions
+        if round_ is not None:
+            shares = positions.split(max(REDRAWN_PER_ROUND, math.ceil(positions.shape[1] / 3)), -1)
+            positions = shares[round_ % len(shares)]
+        at_once = CELLS_AT_ONCE[rows.values.device.type == "cpu"] // (rows.values[..., 0].numel() * CANDIDATES)
+        for part in positions.split(max(256, at_once), -1):
+            values = take(rows.values, part)
+            self._step(rows.columns, values, take(self.seen.values, part), chain)
+            rows.values.scatter_(-1, part[:, None, None].expand_as(values), values)
 
     def _step(self, columns: Sequence[str], values: Tensor, seen: Tensor, chain: Sequence[Generator]) -> None:
         size, device = values.shape[-1], values.device
@@ -48,7 +64,10 @@ class Imputation:
             name, head = generator.column, generator.variable.head
             params, log_scale = generator.params(features), generator.log_scale
             if name not in self.hidden:
-                log_weight = log_weight + head.log_prob(params, log_scale, features.codes[name])
+                fit = head.log_prob(params, log_scale, features.codes[name])
+                if name in self.gapped:  # it holds no value where it is missing, since nothing reads it
+                    fit = fit.masked_fill(seen[:, :, columns.index(name)].isnan().repeat(1, 1, CANDIDATES), 0)
+                log_weight = log_weight + fit
                 continue
             shown = seen[:, :, columns.index(name)].repeat(1, 1, CANDIDATES)
             chosen = (torch.rand(size, device=device) < share).repeat(CANDIDATES)

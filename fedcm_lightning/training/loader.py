@@ -1,17 +1,20 @@
 """A site's rows, cut into the batches that its proxies learn from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fedcm_lightning.models.layers import concatenate
 from fedcm_lightning.models.proxies import Batch, ProxyStack
 from fedcm_lightning.models.rows import Rows, cell_of, configurations, take, tally
-from fedcm_lightning.models.structure import Conditional, input_parts
+from fedcm_lightning.models.structure import bent, cosines, input_parts, joint_cells
 from fedcm_lightning.models.variables import Features, Variables
 
-SMALLEST_BATCH = 64
+SMALLEST_BATCH = 32
+KEPT_CELLS = 2**25  # of the table of all rows' features; a larger one is made for each batch
 
 
 class Loader:
@@ -23,51 +26,29 @@ class Loader:
         self.variables: Variables = stacks[0].variables
         self._cells = {stack: self._cell_inputs(stack) for stack in stacks if stack.signature.cells}
         self._kept: dict[ProxyStack, Batch] = {}
+        # Blocks of covariates are many and wide, and effects don't rest on them, so they get smaller batches.
+        sources = {True: (rows, self.size), False: (rows.main(), min(self.size, max(SMALLEST_BATCH, self.size // 8)))}
+        self._feeds = [
+            _RowBatches(own, *source, counted)
+            for replicated, source in sources.items()
+            if (own := [each for each in stacks if each not in self._cells and each.signature.replicated == replicated])
+        ]
 
     def forget(self) -> None:
         """The values of `rows` have changed."""
         self._kept = {}
+        for each in self._feeds:
+            each.whole = None
 
     def batches(self, first: int, steps: int) -> Iterator[list[Batch]]:
+        self._kept |= {stack: self._table(stack) for stack in self._cells if stack not in self._kept}
         for step in range(first, first + steps):
             made = dict(self._kept)
-            for replicated in (True, False):
-                waiting = (stack for stack in self.stacks if stack not in made and not stack.signature.cells)
-                if stacks := [stack for stack in waiting if stack.signature.replicated == replicated]:
-                    made |= self._row_batches(stacks, step, replicated)
-            made |= {stack: self._table(stack) for stack in self._cells if stack not in made}
-            self._kept = {
-                stack: each
-                for stack, each in made.items()
-                if stack.signature.cells or self._size(stack.signature.replicated) == len(self.rows)
-            }
+            for each in (each for each in self._feeds if each.stacks[0] not in made):
+                made |= (batches := each.batch(step))
+                if each.size == len(self.rows):
+                    self._kept |= batches
             yield [made[stack] for stack in self.stacks]
-
-    def _size(self, replicated: bool) -> int:
-        """Blocks of covariates are many and wide, and effects don't rest on them, so they get smaller batches."""
-        return self.size if replicated else min(self.size, max(SMALLEST_BATCH, self.size // 4))
-
-    def _row_batches(self, stacks: Sequence[ProxyStack], step: int, replicated: bool) -> dict[ProxyStack, Batch]:
-        size = self._size(replicated)
-        rows, counted = (self.rows if replicated else self.rows.unweighted()).batch(step, size), self.counted
-        if size < len(self.rows):
-            counted = {name: take(mask, self.rows.positions(step, size)) for name, mask in counted.items()}
-        features, shares = Features(self.variables, rows.codes(self.variables)), rows.shares
-        blank = torch.zeros_like(rows.values[:, :, :1])
-        return {
-            stack: Batch(
-                torch.cat([self._inputs(stack, each, features, blank) for each in stack.conditionals]),
-                torch.cat([features.codes[each.column] for each in stack.conditionals]),
-                torch.cat([shares * counted.get(each.column, 1.0) for each in stack.conditionals]),
-            )
-            for stack in stacks
-        }
-
-    @staticmethod
-    def _inputs(stack: ProxyStack, conditional: Conditional, features: Features, blank: Tensor) -> Tensor:
-        parts = input_parts(features, conditional.inputs)
-        padding = stack.width - sum(part.shape[2] for part in parts)
-        return torch.cat([*parts, blank.expand(-1, -1, padding, -1)], 2)
 
     def _levels(self, names: Sequence[str]) -> list[int]:
         return [self.variables[name].head.width for name in names]
@@ -77,10 +58,11 @@ class Loader:
         for each in stack.conditionals:
             cells = configurations(self._levels(each.inputs), device)[None, None]
             codes = {name: self.variables[name].code(cells[:, :, i]) for i, name in enumerate(each.inputs)}
-            features = Features(self.variables, codes)
-            inputs.append(self._inputs(stack, each, features, torch.zeros(1, 1, 1, cells.shape[-1], device=device)))
+            parts = input_parts(Features(self.variables, codes), each.inputs)
+            inputs.append(torch.cat(parts, 2) if parts else torch.zeros(1, 1, 1, 1, device=device))
         most = max(x.shape[-1] for x in inputs)
-        return torch.cat([pad(x, (0, most - x.shape[-1])) for x in inputs]).repeat_interleave(stack.sites, 0)
+        padded = [pad(x, (0, most - x.shape[-1], 0, stack.width - x.shape[2])) for x in inputs]
+        return torch.cat(padded).repeat_interleave(stack.sites, 0)
 
     def _table(self, stack: ProxyStack) -> Batch:
         inputs, tables = self._cells[stack], []
@@ -88,8 +70,89 @@ class Loader:
             names = (each.column, *each.inputs)
             levels = self._levels(names)
             shares = self.rows.shares * self.counted.get(each.column, 1.0)
-            table = tally(cell_of(self.rows, names, levels), shares, torch.Size(levels).numel()).unflatten(
-                2, (levels[0], -1)
+            table = tally(cell_of(self.rows, names, levels), shares, torch.Size(levels).numel())
+            tables.append(
+                pad(table.unflatten(2, (levels[0], -1)), (0, inputs.shape[-1] - table.shape[-1] // levels[0]))
             )
-            tables.append(pad(table, (0, inputs.shape[-1] - table.shape[-1])))
         return Batch(inputs, torch.cat(tables), torch.ones_like(inputs[:, :, 0]))
+
+
+class _RowBatches:
+    """All that the stacks read of a row lies in one table, so a stack's batch is a selection of its lines."""
+
+    def __init__(self, stacks: Sequence[ProxyStack], rows: Rows, size: int, counted: dict[str, Tensor]) -> None:
+        self.stacks, self.rows, self.size, self.counted = stacks, rows, size, counted
+        self.variables = stacks[0].variables
+        self.whole: Tensor | None = None
+        wanted = {stack: [self._parts(stack, index) for index in range(len(stack.conditionals))] for stack in stacks}
+        self.parts = [
+            *dict.fromkeys(
+                [("zero",), *(key for own in wanted.values() for each in own for keys in each for key in keys)]
+            )
+        ]
+        widths = [each.shape[2] for each in self._pieces(torch.zeros_like(rows.counts)[:, None])]
+        lines = {
+            key: range(end - width, end) for key, width, end in zip(self.parts, widths, accumulate(widths), strict=True)
+        }
+        self.keeps = sum(widths) * rows.values[:, :, 0].numel() <= KEPT_CELLS
+        starts = sum(widths) * torch.arange(rows.values.shape[:2].numel()).view(*rows.values.shape[:2], 1)
+
+        def selection(own: Sequence[Sequence[Hashable]]) -> Tensor:
+            """`(conditionals, sites, copies, lines)`, padded with the line of zeros."""
+            found = [[line for key in keys for line in lines[key]] for keys in own]  # type: ignore[index]
+            most = max(map(len, found))
+            return torch.tensor([each + [0] * (most - len(each)) for each in found]).long()[:, None, None] + starts
+
+        self.selections = {}
+        for stack, own in wanted.items():
+            inputs, curves, codes, masks = (selection(each).to(rows.values.device) for each in zip(*own, strict=True))
+            self.selections[stack] = torch.cat([inputs, curves], -1), codes, masks
+
+    def batch(self, step: int) -> dict[ProxyStack, Batch]:
+        rows, size = self.rows, self.size
+        positions = rows.positions(step, size)
+        if self.keeps and self.whole is None:
+            self.whole = concatenate(self._pieces(None))
+        table = concatenate(self._pieces(positions)) if self.whole is None else take(self.whole, positions)
+        fresh = torch.arange(size, device=positions.device) < rows.counts[:, None, None]
+        shares = take(rows.weights, positions) * (fresh / rows.counts.clamp(max=size)[:, None, None])
+
+        def lines(selection: Tensor) -> Tensor:
+            return table.view(-1, size).index_select(0, selection.flatten()).view(-1, *selection.shape[2:], size)
+
+        return {
+            stack: Batch(
+                lines(inputs), lines(codes), (lines(masks).view(*masks.shape[:3], size) * shares).flatten(0, 1)
+            )
+            for stack, (inputs, codes, masks) in self.selections.items()
+        }
+
+    def _parts(self, stack: ProxyStack, index: int) -> tuple[list[tuple], ...]:
+        """What one conditional reads: its inputs, their cosines, its own code, and the mask of its rows."""
+        each, terms = stack.conditionals[index], stack.network.terms
+        inputs: list[tuple] = [("features", name) for name in each.inputs]
+        inputs += [("cells", each.inputs)] * bool(joint_cells(self.variables, each.inputs))
+        curves = [("cosines", name, terms) for name in bent(self.variables, each.inputs) if terms]
+        mask = ("counted", each.column) if each.column in self.counted else ("one",)
+        return inputs or [("zero",)], curves, [("code", each.column)], [mask]
+
+    def _pieces(self, positions: Tensor | None) -> list[Tensor]:
+        def own(tensor: Tensor) -> Tensor:
+            return tensor if positions is None else take(tensor, positions)
+
+        values = own(self.rows.values)
+        codes = {
+            name: self.variables[name].code(each)
+            for name, each in zip(self.rows.columns, values.unbind(2), strict=True)
+        }
+        features = Features(self.variables, codes)
+        makers = {
+            "zero": lambda: torch.zeros_like(values[:, :, :1]),
+            "one": lambda: torch.ones_like(values[:, :, :1]),
+            "features": features.__getitem__,
+            "cells": lambda inputs: input_parts(features, inputs)[-1],
+            "cosines": lambda name, terms: cosines(features, [name], terms),
+            "code": codes.__getitem__,
+            "counted": lambda name: own(self.counted[name]).unsqueeze(2),
+        }
+        return [makers[kind](*arguments) for kind, *arguments in self.parts]  # type: ignore[operator]

@@ -13,26 +13,26 @@ from fedcm_lightning.models.structure import Conditional, covariate_columns, pro
 from fedcm_lightning.models.variables import Variables, variables_for
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Settings
+from fedcm_lightning.training.copies import Copies
 from fedcm_lightning.training.optimizers import proxy_optimizer, proxy_schedule
 from fedcm_lightning.training.stages import Stage
 from fedcm_lightning.training.tuning import FOLDS, STRENGTHS, UNTUNED
+from fedcm_lightning.models.structure import conditionals_for, hidden_columns
 
 
-def conditionals_for(agreement: Agreement, variables: Variables) -> tuple[Conditional, ...]:
-    """The proxies of the study's graph, then those that only another orientation of its undirected edges needs."""
-    graphs = (agreement.graph, *agreement.orientations)
-    return tuple(dict.fromkeys(each for graph in graphs for each in proxy_conditionals(graph, variables)))
 
 
-def signatures(agreement: Agreement, variables: Variables) -> dict[Signature, list[Conditional]]:
+def signatures(
+    agreement: Agreement, variables: Variables, site_terms: bool = False
+) -> dict[Signature, list[Conditional]]:
     unreplicated = () if agreement.partial.undirected_edges else covariate_columns(agreement.graph)
-    return group(conditionals_for(agreement, variables), variables, agreement.shared, unreplicated)
+    conditionals = conditionals_for(agreement, variables)
+    apart = {each for each in conditionals if site_terms and agreement.has_site_term(each.column, each.inputs)}
+    return group(conditionals, variables, agreement.shared, unreplicated, apart)
 
 
-def hidden_columns(agreement: Agreement, variables: Variables) -> list[str]:
-    """Those whose unseen values are drawn while training. A missing cell that no proxy reads says nothing."""
-    read = {name for each in conditionals_for(agreement, variables) for name in each.inputs}
-    return sorted((agreement.incomplete & read) | agreement.noise.keys())
+
+
 
 
 def tunes(agreement: Agreement, settings: Settings) -> bool:
@@ -54,10 +54,13 @@ class ProxyNetworks:
                 f'Learning from the missing or noisy cells of "{self.hidden[0]}" takes a likelihood, which '
                 f"objective={objective.name} lacks. Use objective=hybrid or objective=likelihood."
             )
+        self.copies = Copies.of(agreement, settings, self.hidden)
+        own = torch.tensor([agreement.sites[site].rows for site in self.sites])
+        site_terms = settings.federation.site_effects == "auto" and bool(objective.likelihood) and not settings.private
         with seeded(settings.seed, "proxies"):
             stacks = [
-                ProxyStack(signature, members, self.variables, self._rows_behind(members))
-                for signature, members in signatures(agreement, self.variables).items()
+                ProxyStack(signature, members, self.variables, self._rows_behind(members), own)
+                for signature, members in signatures(agreement, self.variables, site_terms).items()
             ]
             for stack in stacks:
                 stack.set_strength(torch.tensor(UNTUNED))
@@ -71,11 +74,11 @@ class ProxyNetworks:
         self._schedules = {name: proxy_schedule(settings, each) for name, each in rounds.items()}
 
     def stage(self, name: str) -> Stage:
-        """In "tuning", each copy is one strength of decay without one fold of the rows; in "proxies", one bootstrap."""
+        """In "tuning", each copy is one strength of decay without one fold of the rows; "proxies" has `Copies`."""
         tuning, settings = name == "tuning", self.settings
         strengths = torch.tensor(STRENGTHS, device=self.device).repeat_interleave(FOLDS)
         for stack in self.replicated:
-            stack.replicate(len(strengths) if tuning else 1 + settings.intervals.replicas)
+            stack.replicate(len(strengths) if tuning else len(self.copies))
             stack.share_of_rows = 1 - 1 / FOLDS if tuning else 1.0
             if tuning:
                 stack.set_strength(strengths[:, None, None])

@@ -12,34 +12,36 @@ from torch import Tensor
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.data import Numeric
+from fedcm_lightning.data.design import UNIT, WEIGHT
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import view_members
 from fedcm_lightning.models.proxies import Batch
-from fedcm_lightning.models.rows import Rows, join_sites
+from fedcm_lightning.models.rows import Rows, join_sites, side_by_side
 from fedcm_lightning.models.structure import proxy_conditionals
 from fedcm_lightning.randomness import derive, seeded
 from fedcm_lightning.settings import Settings
+from fedcm_lightning.training.copies import IMPUTATIONS, Copies
 from fedcm_lightning.training.imputation import Imputation
 from fedcm_lightning.training.loader import Loader
 from fedcm_lightning.training.networks import ProxyNetworks
 from fedcm_lightning.training.stages import Stage
 from fedcm_lightning.training.tuning import FOLDS, STRENGTHS, choose_strength, fold_weights
+from fedcm_lightning.models.structure import informative
 
-REDRAWN_PER_ROUND = 4096
 SWEEPS = 5
 HELD_OUT_BATCHES = 32
 
 
-def encode(agreement: Agreement, site: str, table: pd.DataFrame, settings: Settings) -> Rows:
-    """A site's rows, shuffled once and NaN where missing. Each copy but the first has Poisson weights."""
-    random = np.random.default_rng(derive(settings.seed, "rows", site))
-    values = agreement.schema.encode(table)[random.permutation(len(table))]
-    weights = random.poisson(1.0, (1 + settings.intervals.replicas, len(table))).astype(np.float32)
-    weights[0] = 1
-    by_column = torch.from_numpy(np.ascontiguousarray(values.T))
-    return Rows(
-        tuple(agreement.schema), by_column[None, None], torch.from_numpy(weights)[None], torch.tensor([len(table)])
-    )
+def encode(agreement: Agreement, site: str, table: pd.DataFrame, seed: int, copies: Copies) -> tuple[Rows, Tensor]:
+    """A site's rows, shuffled once and NaN where missing; and each one's unit and sampling weight, `(1, 2, rows)`."""
+    order = np.random.default_rng(derive(seed, "rows", site)).permutation(len(table))
+    units = table[UNIT].to_numpy()[order] if UNIT in table else np.arange(len(table))
+    sampling = table[WEIGHT].to_numpy()[order] if WEIGHT in table else np.ones(len(table))
+    weights = copies.weights(units, derive(seed, "replicas", site)) * sampling / sampling.mean()
+    by_column = torch.from_numpy(np.ascontiguousarray(agreement.schema.encode(table)[order].T))
+    counts = torch.tensor([len(table)])
+    rows = Rows(tuple(agreement.schema), by_column[None, None], torch.from_numpy(weights).float()[None], counts)
+    return rows, torch.from_numpy(np.stack([units, sampling]).astype(np.float64))[None]
 
 
 def batch_size(agreement: Agreement, settings: Settings) -> int:
@@ -50,24 +52,28 @@ class LocalTraining(ProxyNetworks):
     """The proxies with the rows that they learn from."""
 
     def load(self, tables: Mapping[str, pd.DataFrame]) -> None:
-        sites = [encode(self.agreement, site, tables[site], self.settings) for site in self.sites]
-        self.seen = join_sites(sites).to(self.device)
+        sites = [encode(self.agreement, site, tables[site], self.settings.seed, self.copies) for site in self.sites]
+        self.seen, self.design = (
+            join_sites([rows for rows, _ in sites]).to(self.device),
+            side_by_side([d for _, d in sites]),
+        )
         self.rows = replace(self.seen, values=self.seen.values.nan_to_num())
-        self._counted = {
-            name: (~self.seen[name].isnan()).float() for name in self.agreement.incomplete - {*self.hidden}
-        }
+        chain = proxy_conditionals(self.agreement.graph, self.variables)
+        counted = informative(self.seen, chain, self.agreement.incomplete)
+        self._counted = {name: each.float() for name, each in counted.items()}
 
     def stage(self, name: str) -> Stage:
         stage, tuning = super().stage(name), name == "tuning"
-        weights = fold_weights(self.rows, held_out=False) if tuning else self.seen.weights
-        copies = weights.shape[1] if self.hidden and not tuning else 1
+        units = self.design[:, 0].long().to(self.device)
+        weights = fold_weights(self.seen, units, held_out=False) if tuning else self.seen.weights
+        copies = weights.shape[1] if self.hidden and self.copies.replicas and not tuning else 1
         self.rows = replace(self.rows, values=self.rows.values[:, :1].repeat(1, copies, 1, 1), weights=weights)
         size = batch_size(self.agreement, self.settings)
         self._loader = Loader(self.proxies.active, self.rows, size, self._counted)
         self._chain = self._views(copies) if self.hidden else []
         self.proxies.validate = self._validate if tuning else None
         if tuning:
-            held_out = replace(self.rows, weights=fold_weights(self.rows, held_out=True))
+            held_out = replace(self.rows, weights=fold_weights(self.seen, units, held_out=True))
             self._held_out = Loader(self.replicated, held_out, size, self._counted)
         return replace(stage, batches=self.batches, after_restoring=self.settle_draws)
 
@@ -106,9 +112,7 @@ class LocalTraining(ProxyNetworks):
 
     def batches(self, round_: int) -> Iterator[list[Batch]]:
         if self.hidden:
-            count = max(REDRAWN_PER_ROUND, math.ceil(len(self.rows) / 3))
-            start = round_ % math.ceil(len(self.rows) / count) * count
-            self._imputation(self.hidden).redraw(self.rows, self._chain, start, count)
+            self._imputation.redraw(self.rows, self._chain, round_)
             self._loader.forget()
         steps = self.settings.federation.local_steps
         return self._loader.batches(round_ * steps, steps)
@@ -116,24 +120,28 @@ class LocalTraining(ProxyNetworks):
     def settle_draws(self) -> None:
         """Let the draws of the hidden cells catch up with proxies that were restored rather than trained."""
         for _ in range(SWEEPS if self.hidden else 0):
-            self._imputation(self.hidden).redraw(self.rows, self._chain, 0, len(self.rows))
+            self._imputation.redraw(self.rows, self._chain)
 
-    def imputed_rows(self) -> Rows:
-        """The rows with one draw of each true value that is missing or blurred."""
+    def imputed_rows(self) -> tuple[Rows, Tensor]:
+        """The rows with one draw of each value that is missing or blurred, and any replicas' own draws."""
         rows = replace(self.rows, values=self.rows.values[:, :1].clone())
         if hidden := sorted(self.agreement.incomplete | self.agreement.noise.keys()):
-            imputation, chain = self._imputation(hidden), self._views(1)
+            imputation, chain = self._imputing(hidden), self._views(1)
             with seeded(self.settings.seed, "completed rows"):
                 for _ in range(4 * SWEEPS):
-                    imputation.redraw(rows, chain, 0, len(rows))
-        return rows
+                    imputation.redraw(rows, chain)
+        return rows, self.rows.values[:, 1 + self.copies.folds :][:, :IMPUTATIONS]
 
-    def _views(self, replicas: int) -> list[Generator]:
+    def _views(self, copies: int) -> list[Generator]:
         generators = self.proxies.generators()
         chain = proxy_conditionals(self.agreement.graph, self.variables)
-        return [view_members(generators[each], lambda p: p[:, :replicas]) for each in chain]
+        return [view_members(generators[each], lambda p: p[:, :copies]) for each in chain]
 
-    def _imputation(self, hidden: list[str]) -> Imputation:
+    @cached_property
+    def _imputation(self) -> Imputation:
+        return self._imputing(self.hidden)
+
+    def _imputing(self, hidden: list[str]) -> Imputation:
         numeric = {name: column for name, column in self.agreement.schema.items() if isinstance(column, Numeric)}
         noise = {name: variance / numeric[name].std ** 2 for name, variance in self.agreement.noise.items()}
-        return Imputation(self.seen.values, hidden, noise, self.variables)
+        return Imputation(self.seen, hidden, noise, self.variables, self.agreement.incomplete)

@@ -15,6 +15,7 @@ from fedcm_lightning.models.layers import some_sites
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.settings import Settings
+from fedcm_lightning.training.copies import Copies, folds_of
 
 Record = dict[str, Any]  # one round of a stage: its number and its losses
 
@@ -28,10 +29,17 @@ class Trained:
     sites: tuple[str, ...]
     dcm: DCM
     proxies: dict[Conditional, Generator]
-    rows: Rows  # with one draw of each value that is missing or blurred, and the replicas' bootstrap weights
+    rows: Rows  # with one draw of each value that is missing or blurred, and the weights of the `copies`
     seen: Tensor  # the same rows' values as they were given, NaN where missing
     history: list[Record]
+    design: Tensor  # (sites, 2, rows): each row's unit, which is its cluster or else its position, and sampling weight
+    draws: Tensor  # (sites, imputations, columns, rows): the rows as replicas completed them, where many have gaps
     images: TrainedImages = field(default_factory=TrainedImages)
+
+    @property
+    def copies(self) -> Copies:
+        folds = folds_of(self.settings)
+        return Copies(folds, self.rows.weights.shape[1] - 1 - folds)
 
     def site(self, name: str) -> "Trained":
         """One site's part."""
@@ -47,5 +55,6 @@ class Trained:
             return self
         which = [self.sites.index(name) for name in names]
         rows, proxies = self.rows.among(which), {key: some_sites(each, which) for key, each in self.proxies.items()}
-        seen, dcm, images = self.seen[which, ..., : len(rows)], some_sites(self.dcm, which), self.images.among(which)
-        return replace(self, sites=tuple(names), dcm=dcm, proxies=proxies, rows=rows, seen=seen, images=images)
+        by_row = {name: getattr(self, name)[which, ..., : len(rows)] for name in ("seen", "design", "draws")}
+        dcm, images = some_sites(self.dcm, which), self.images.among(which)
+        return replace(self, sites=tuple(names), dcm=dcm, proxies=proxies, rows=rows, images=images, **by_row)

@@ -13,12 +13,11 @@ FOLDS = 3
 EVIDENCE = 3.0  # nats over all rows, which each step toward more flexibility has to earn
 
 
-def fold_weights(rows: Rows, held_out: bool) -> Tensor:
+def fold_weights(rows: Rows, units: Tensor, held_out: bool) -> Tensor:
     """`(sites, strengths * folds, rows)`: the rows in or out of each copy's fold, weighted to stand for all."""
-    position = torch.arange(len(rows), device=rows.counts.device)
-    in_fold = position % FOLDS == torch.arange(FOLDS, device=position.device)[:, None]
+    in_fold = units[:, None] % FOLDS == torch.arange(FOLDS, device=units.device)[:, None]
     weights = in_fold * float(FOLDS) if held_out else ~in_fold * FOLDS / (FOLDS - 1)
-    return weights.repeat(len(STRENGTHS), 1) * (position < rows.counts[:, None, None])
+    return weights.repeat(1, len(STRENGTHS), 1) * rows.weights[:, :1]
 
 
 def choose_strength(losses: Tensor, rows: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import pandas as pd
 from fedcm_lightning.data.checks import number_flags
 from fedcm_lightning.data.columns import ColumnType, Declared, Parts
 from fedcm_lightning.data.labels import as_level, level_key, listing
+from fedcm_lightning.data.quantiles import normal_scores
 from fedcm_lightning.data.summary import ColumnSummary, summarise_values
 from fedcm_lightning.data.types.discrete import Discrete
 from fedcm_lightning.errors import ConfigError, DataError, QueryError
@@ -23,7 +24,7 @@ class Numeric(ColumnType):
     """A column of quantities, encoded as (x - mean) / std.
 
     `low` and `high` bound what is possible, in the user's units; they are never an observed extreme.
-    `zero_spike` says that exact zeros are a point mass.
+    `zero_spike` says that exact zeros are a point mass. A long-tailed column has `knots`, with their normal scores.
 
     >>> visits = Numeric("visits", "count", 4.0, 2.0, low=0.0, high=None, integer=True, zero_spike=False)
     >>> visits.decode(np.array([-3.0, 0.4])).tolist()
@@ -42,6 +43,8 @@ class Numeric(ColumnType):
     high: float | None
     integer: bool
     zero_spike: bool
+    knots: tuple[float, ...] = ()
+    knot_scores: tuple[float, ...] = ()
 
     @classmethod
     def declare(cls, kind: str, options: Mapping[str, Any], where: str) -> Declared:
@@ -133,8 +136,9 @@ def _numeric(name: str, parts: Collection[ColumnSummary], declared: Declared) ->
         value = constant.pop()
         return Discrete(name, "categorical", (as_level(value),), (value,))
     std = math.sqrt(math.fsum(part.observed / observed * (part.variance + (part.mean - mean) ** 2) for part in parts))
+    shape = normal_scores(((part.means, part.sizes) for part in parts), std)
     if declared.type == "continuous":
-        return Numeric(name, "continuous", mean, std, None, None, integer=False, zero_spike=False)
+        return Numeric(name, "continuous", mean, std, None, None, False, False, *shape)
     low, high = declared.low, declared.high
     if low is None and declared.type != "bounded" and not any(part.negative for part in parts):
         low = 0.0
@@ -145,7 +149,7 @@ def _numeric(name: str, parts: Collection[ColumnSummary], declared: Declared) ->
     integer = declared.type != "positive" and bounds_whole and all(part.whole for part in parts)
     count = declared.type == "count" or (declared.type is None and integer and low == 0 and zeros > 0)
     spike = declared.type == "zero_inflated" or _is_spike(zeros, sum(part.beside_zero for part in parts), observed)
-    return Numeric(name, "count" if count else "continuous", mean, std, low, high, integer, spike)
+    return Numeric(name, "count" if count else "continuous", mean, std, low, high, integer, spike, *shape)
 
 
 def _is_spike(zeros: int, beside_zero: int, observed: int) -> bool:

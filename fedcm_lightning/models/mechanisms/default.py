@@ -1,16 +1,19 @@
-"""The default mechanism: a regression, and a perceptron for what that misses."""
+"""The default mechanism: a regression with curves, and a perceptron for what that misses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from fedcm_lightning.models import prior
 from fedcm_lightning.models.heads import Head
-from fedcm_lightning.models.layers import MLP, Evidence, Network, Penalty, apply_weight, zeros
+from fedcm_lightning.models.layers import MLP, Evidence, Network, Penalty, apply_weight, perceptron, zeros
 from fedcm_lightning.models.mechanism import Mechanism
 from fedcm_lightning.settings import Model
+
+FAN_IN = 32
 
 
 @dataclass(frozen=True)
@@ -19,39 +22,60 @@ class Default(Mechanism):
     pads = True
 
     hidden: tuple[int, ...]
+    bends: int = 0
 
     @classmethod
     def of(cls, column: str, settings: Model) -> "Default":
-        return cls(tuple(settings.hidden))
+        return cls(tuple(settings.hidden), settings.bends)
 
     def network(self, inputs: int, outputs: int, confounded: bool = False) -> Network:
-        return WideAndDeep(inputs, self.hidden, outputs, gated=not confounded)
+        return WideAndDeep(inputs, self.hidden, outputs, gated=not confounded, bends=self.bends)
 
 
 class WideAndDeep(Network):
     """A linear path, the same again gated by the first input, and a perceptron, summed.
 
     The first input is the one most like a treatment, so the two linear paths fit one regression per arm. Small tables
-    are carried by those; the perceptron adds what the rows can support.
+    are carried by those; curves in single inputs and the perceptron add what the rows can support.
     """
 
-    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, gated: bool = True) -> None:
+    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, gated: bool = True, bends: int = 0) -> None:
         super().__init__(outputs)
         self.linear = zeros(outputs, inputs)
         self.gated = zeros(outputs, inputs if gated else 0)
+        self.curves: nn.Parameter | None = None  # (sites, copies, plain and gated leads, numeric inputs * terms)
         self.mlp = MLP(inputs, hidden, outputs)
-        self.deep, self.widest = True, max(*hidden, outputs)
+        self.gains = layer_gains(hidden)
+        for weight, gain in zip(self.mlp.weights, self.gains, strict=True):
+            weight.data /= gain
+        self.deep, self.widest, self.bends = True, max(*hidden, outputs), bends
+
+    def add_curves(self, inputs: int, leads: int) -> None:
+        if inputs and leads and self.bends:
+            self.curves, self.terms = zeros(2 * leads, inputs * self.bends), self.bends
 
     def unbiased(self, x: Tensor) -> Tensor:
-        out = apply_weight(self.linear, x)
+        x, cosines = x.tensor_split([self.linear.shape[-1]], 2)
+        out, gate = apply_weight(self.linear, x), x[:, :, :1]
         if self.gated.shape[-1]:
-            out = out + apply_weight(self.gated, x * x[:, :, :1])
-        return out + self.mlp(x) if self.deep else out
+            out = out.addcmul(gate, apply_weight(self.gated, x))
+        if self.curves is not None:
+            plain, gated = apply_weight(self.curves, cosines).chunk(2, 2)
+            out = out + pad(plain.addcmul(gate, gated), (0, 0, 0, out.shape[2] - plain.shape[2]))
+        if not self.deep:
+            return out
+        weights = [each if gain == 1 else gain * each for each, gain in zip(self.mlp.weights, self.gains, strict=True)]
+        return out + perceptron(weights, list(self.mlp.biases), x)
 
     def penalties(self, head: Head, evidence: Evidence) -> list[Penalty]:
         return [
             *prior.on_slopes(self.linear, self.gated, self.log_scale, head, evidence),
-            *prior.on_perceptron(list(self.mlp.weights), self.log_scale, head, evidence),
+            *prior.on_perceptron(list(self.mlp.weights), self.gains, self.log_scale, head, evidence),
+            *(
+                []
+                if self.curves is None
+                else [prior.on_curves(self.curves, self.terms, self.log_scale, head, evidence)]
+            ),
         ]
 
     @torch.no_grad()
@@ -67,6 +91,15 @@ class WideAndDeep(Network):
     def ignore_padding(self, real: Tensor) -> None:
         self.mlp.weights[0].mul_(real)
 
-    def drop_padding(self, inputs: int) -> None:
+    def drop_padding(self, inputs: int, curves: int) -> None:
         for weight in (self.linear, self.gated, self.mlp.weights[0]):
             weight.data = weight.data[..., :inputs]
+        if self.curves is not None and curves:
+            self.curves.data = self.curves.data[..., : curves * self.terms]
+        else:
+            self.curves, self.terms = None, 0
+
+
+def layer_gains(hidden: Sequence[int]) -> list[float]:
+    """Adam moves each weight alike, so a layer that reads more units is scaled down to move its output no faster."""
+    return [1.0, *(min(1.0, FAN_IN / width) for width in hidden)]

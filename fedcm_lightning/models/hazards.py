@@ -1,0 +1,126 @@
+"""The head and the variable of a time to an event: a hazard for each cause, and for censoring, in each interval."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid, pad
+
+from fedcm_lightning.data.types.survival import PLACES, STEPS, Survival
+from fedcm_lightning.models.heads import LOGIT_GAIN, choose, constant
+from fedcm_lightning.models.mechanism import Mechanism
+from fedcm_lightning.models.variables import VARIABLES, Variable
+from fedcm_lightning.settings import Model
+
+
+class Observed(NamedTuple):
+    """A row's follow-up in each interval."""
+
+    events: Tensor  # (..., intervals, causes, rows), one-hot
+    exposure: Tensor  # (..., intervals, rows): the share of the interval under observation; an event ends none of it
+    censorings: Tensor  # (..., intervals, rows)
+
+
+@dataclass(frozen=True)
+class Hazards:
+    """Logits for each cause and for censoring: a level and a trend over time, which lead, then one for each interval.
+
+    So hazards are proportional as far as the rows allow it. The code is a row's last step, first step and cause.
+    """
+
+    intervals: int
+    causes: int
+    width = 3
+
+    @property
+    def leads(self) -> int:
+        return 2 * (self.causes + 1)
+
+    @property
+    def outputs(self) -> int:
+        return (2 + self.intervals) * (self.causes + 1)
+
+    def log_hazards(self, params: Tensor) -> tuple[Tensor, Tensor]:
+        """`(..., intervals, 1 + causes, rows)`, where the first is no event; and the logits of censoring."""
+        level, trend, own = params.unflatten(-2, (-1, self.causes + 1)).split([1, 1, self.intervals], -3)
+        time = torch.linspace(-1, 1, self.intervals, device=params.device)[:, None, None]
+        logits = LOGIT_GAIN * (level + trend * time + own) - math.log(2 * self.intervals)
+        return pad(logits[..., 1:, :], (0, 0, 1, 0)).log_softmax(-2), logits[..., 0, :]
+
+    def observed(self, code: Tensor) -> Observed:
+        end, start, cause = (code[..., index : index + 1, :] for index in range(3))
+        starts = torch.arange(self.intervals, device=code.device)[:, None]
+        passed, missed = end / STEPS - starts, (start / STEPS - starts).clamp(0, 1)
+        last = (passed > 0) & (passed <= 1)
+        exposure = (torch.where(last & (cause > 0), 1.0, passed.clamp(0, 1)) - missed).clamp(min=0)
+        causes = cause.unsqueeze(-3) == torch.arange(1, 1 + self.causes, device=code.device)[:, None]
+        censored = last & (cause == 0) & (end < STEPS * self.intervals)
+        return Observed((last.unsqueeze(-2) & causes).float(), exposure, censored.float())
+
+    def log_prob(self, params: Tensor, log_scale: Tensor, code: Tensor) -> Tensor:
+        (hazards, censoring), (events, exposure, censorings) = self.log_hazards(params), self.observed(code)
+        spared = (exposure - events.sum(-2)).clamp(min=0)
+        fit = (events * hazards[..., 1:, :]).sum(-2) + spared * hazards[..., 0, :]
+        return (fit + censorings * censoring + torch.maximum(spared, censorings) * logsigmoid(-censoring)).sum(-2)
+
+    def loss(self, params: Tensor, log_scale: Tensor, code: Tensor) -> Tensor:
+        return -self.log_prob(params, log_scale, code)
+
+    def draw(self, params: Tensor, log_scale: Tensor, noise: Tensor) -> Tensor:
+        """Follow-up as a site would record it, censoring included."""
+        hazards, censoring = self.log_hazards(params.detach())
+        exits = torch.cat([(hazards[..., :1, :] + logsigmoid(censoring).unsqueeze(-2)), hazards[..., 1:, :]], -2).exp()
+        chances = incidence(exits).flatten(-3, -2)
+        rest = (1 - chances.sum(-2, keepdim=True)).clamp(min=0)
+        index = choose(torch.cat([chances, rest], -2), noise[..., :1, :]).argmax(-2, keepdim=True)
+        interval, cause = index // (1 + self.causes), index % (1 + self.causes)
+        end = (STEPS * interval + (STEPS * noise[..., 1:, :]).floor() + 1).clamp(max=STEPS * self.intervals)
+        return torch.cat([end, torch.zeros_like(end), cause.expand_as(end)], -2)
+
+    def information(self, log_scale: Tensor) -> Tensor:
+        """Roughly what one row tells about each output, `(..., outputs, 1)`."""
+        shares = (0.3, 0.1, *[0.3 / self.intervals] * self.intervals)
+        return LOGIT_GAIN**2 * constant(tuple(each for each in shares for _ in range(self.causes + 1)), log_scale.device)
+
+
+def incidence(hazards: Tensor) -> Tensor:
+    """The chance of each cause in each interval, from the `hazards`, `(..., intervals, causes, rows)`."""
+    spared = (1 - hazards.sum(-2, keepdim=True)).cumprod(-3)
+    return hazards * pad(spared[..., :-1, :, :], (0, 0, 0, 0, 1, 0), value=1.0)
+
+
+@dataclass(frozen=True)
+class SurvivalVariable(Variable):
+    """Only critics read its features: the time and the cause."""
+
+    column: Survival
+    mechanism: Mechanism
+
+    @classmethod
+    def of(cls, column: Survival, mechanism: Mechanism, shares: Sequence[float], settings: Model) -> Variable:
+        return cls(column, mechanism)
+
+    @cached_property
+    def head(self) -> Hazards:
+        self.mechanism.head(head := Hazards(len(self.column.edges) - 1, len(self.column.causes)))  # it may refuse
+        return head
+
+    @property
+    def width(self) -> int:
+        return 2
+
+    def code(self, value: Tensor) -> Tensor:
+        return torch.stack([value % PLACES, (value / PLACES).floor() % PLACES, (value / PLACES**2).floor()], -2)
+
+    def value(self, code: Tensor) -> Tensor:
+        return code[..., 0, :] + PLACES * (code[..., 1, :] + PLACES * code[..., 2, :])
+
+    def features(self, code: Tensor) -> Tensor:
+        return torch.cat([2 * code[..., :1, :] / (STEPS * self.head.intervals) - 1, code[..., 2:, :]], -2)
+
+
+VARIABLES["survival"] = SurvivalVariable

@@ -1,0 +1,111 @@
+"""A site's rows in the layout that answers are computed in: beside each copy of the proxies, the rows it never saw."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from fedcm_lightning.models.generator import Generator
+from fedcm_lightning.models.layers import view_members
+from fedcm_lightning.models.rows import take
+from fedcm_lightning.models.structure import Conditional
+from fedcm_lightning.models.variables import Features, Variables
+from fedcm_lightning.training.trained import Trained
+
+CELLS = 2**23  # numbers in the widest tensor of a block
+MOST_PAIRS = 2**17  # of a site and a row of a population; beyond that, the sites share the rows out
+
+
+class LazyCodes(dict[str, Tensor]):
+    """The codes of some columns' `values`, each made when it is first read."""
+
+    def __init__(self, variables: Variables, values: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.variables, self.values_ = variables, values
+
+    def __missing__(self, name: str) -> Tensor:
+        self[name] = self.variables[name].code(self.values_[name])
+        return self[name]
+
+
+@dataclass
+class Block:
+    """Some rows of sites of similar size. Tensors are `(sites, folds, rows)`, or have copies in the place of folds."""
+
+    trained: Trained
+    sites: Tensor  # their positions on the site axis
+    copies: slice  # of the proxies
+    values: dict[str, Tensor]
+    weights: Tensor  # of sampling; zero on padding
+    positions: Tensor  # of the rows at their site
+    _generators: dict[Conditional, Generator] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.variables = self.trained.dcm.variables
+        self.features = Features(self.variables, LazyCodes(self.variables, self.values))
+
+    def generator(self, conditional: Conditional) -> Generator:
+        if conditional not in self._generators:
+            whole = self.trained.proxies[conditional]
+            self._generators[conditional] = view_members(
+                whole, lambda p: (p[:, self.copies] if p.shape[1] > 1 else p)[self.sites]
+            ).requires_grad_(False)
+        return self._generators[conditional]
+
+    def pick(self, by_row: Tensor) -> Tensor:
+        """This block's part of a `(sites, rows)` tensor."""
+        return take(by_row[self.sites], self.positions.flatten(1)).view_as(self.positions)
+
+    @property
+    def numbers(self) -> Tensor:
+        """A number for each row that no other row of the study has, wherever the site runs."""
+        sites = self.trained.agreement.sites
+        starts = dict(zip(sites, accumulate((each.rows for each in sites.values()), initial=0), strict=False))
+        return torch.tensor([starts[name] for name in self.trained.sites])[self.sites, None, None] + self.positions
+
+
+def own_rows(trained: Trained, width: int, cross_fitted: bool, draw: int | None = None) -> Iterator[Block]:
+    """Each row with its fold's copy, or else with every copy and that copy's weight. `draw` picks an imputation."""
+    rows, folds = trained.rows, trained.copies.folds if cross_fitted else 1
+    values = rows.values[:, 0] if draw is None else trained.draws[:, draw]
+    copies = slice(1, 1 + folds) if cross_fitted else slice(None)
+    sizes = rows.counts.log2().ceil()
+    for sites in ((sizes == size).nonzero()[:, 0] for size in sizes.unique()):
+        units, sampling = trained.design[sites, :, : int(rows.counts[sites].max())].unbind(1)
+        member = (units[:, None] % folds == torch.arange(folds)[:, None]) & (sampling[:, None] > 0)
+        order = member.argsort(dim=-1, descending=True, stable=True)[..., : int(member.sum(-1).max())]
+        if cross_fitted:
+            weights = member * sampling[:, None].float()
+        else:
+            scale = (sampling.sum(-1) / rows.counts[sites]).float()
+            weights = rows.weights[sites, :, : member.shape[-1]] * scale[:, None, None]
+        for part, positions in _pieces(order, width * weights.shape[1]):
+            own = take(values[sites[part]], positions.flatten(1)).unflatten(-1, positions.shape[1:])
+            held = weights[part].gather(-1, positions.expand(-1, weights.shape[1], -1))
+            yield Block(trained, sites[part], copies, dict(zip(rows.columns, own.unbind(1), strict=True)), held, positions)
+
+
+def other_rows(trained: Trained, table: Mapping[str, list[float]], width: int, cross_fitted: bool) -> Iterator[Block]:
+    """Rows from elsewhere, as if spread over the sites as the study's own rows are."""
+    values, everyone = torch.tensor([*table.values()]), list(trained.agreement.sites)
+    size, folds = values.shape[1], trained.copies.folds if cross_fitted else 1
+    own = min(size, max(MOST_PAIRS // len(everyone), math.ceil(size / len(everyone))))
+    starts = torch.tensor([everyone.index(name) * own for name in trained.sites])
+    slots = torch.arange(math.ceil(own / folds) * folds).view(-1, folds).T
+    order = (starts[:, None, None] + slots) % size
+    weights = (slots < own) * (trained.design[:, 1].sum(-1).float() / own)[:, None, None]
+    copies, sites = slice(1, 1 + folds) if cross_fitted else slice(None), torch.arange(len(starts))
+    count = folds if cross_fitted else len(trained.copies)
+    for (part, positions), (_, held) in zip(_pieces(order, width * count), _pieces(weights, width * count), strict=True):
+        cells = dict(zip(table, values[:, positions], strict=True))
+        yield Block(trained, sites[part], copies, cells, held.expand(-1, count, -1), positions)
+
+
+def _pieces(by_row: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:
+    rows = max(1, CELLS // width)
+    sites = max(1, rows // by_row.shape[-1])
+    for part in (slice(start, start + sites) for start in range(0, len(by_row), sites)):
+        yield from ((part, each) for each in by_row[part].split(rows, -1))

@@ -1,0 +1,193 @@
+"""The one estimator behind every question that has a g-formula. It sees the sites' sums alone."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from scipy.special import chdtrc, stdtrit
+from torch import Tensor
+
+from fedcm_lightning.errors import QueryError
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.federation.statistic import BySite, Statistic, Sums
+from fedcm_lightning.models.structure import hidden_columns
+from fedcm_lightning.queries.answer_sums import (
+    CorrectedTotals,
+    Influences,
+    Listed,
+    OwnEvidence,
+    Regressions,
+    Resampled,
+    ResultSlopes,
+)
+from fedcm_lightning.queries.formula import Formula
+from fedcm_lightning.queries.measures import Measure
+from fedcm_lightning.queries.target import Target
+from fedcm_lightning.training.copies import IMPUTATIONS, Copies
+
+FEWEST_SITE_UNITS = 8  # sites, from which those that fix the treatment are taken for clusters
+CLEAR = 2.5  # standard errors
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A measure's results, with their variances and the degrees of freedom of those; NaN where there are none."""
+
+    results: Tensor
+    variances: Tensor
+    freedom: Tensor
+    means: Tensor  # (worlds, values), encoded
+    method: str
+    rows: float = 0.0
+    corrections: Tensor | None = None
+    sites: dict[str, "Estimate"] = field(default_factory=dict)  # borrowing from the others as far as they agree
+    evidence: dict[str, "Estimate"] = field(default_factory=dict)  # from the site's own rows alone
+    heterogeneity: tuple[float, float] | None = None  # the first result's spread between sites, and its p-value
+    influence: dict[str, Any] | None = None  # the arguments of `Influences`
+
+    def margin(self) -> Tensor:
+        """Half the width of each 95% interval."""
+        return torch.from_numpy(stdtrit(self.freedom.clamp(min=1).numpy(), 0.975)) * self.variances.sqrt()
+
+
+def copies_of(federation: Federation) -> Copies:
+    agreement = federation.agreement
+    return Copies.of(agreement, federation.settings, hidden_columns(agreement, federation.variables))
+
+
+def estimate(federation: Federation, target: Target, measure: Measure, by_site: bool = False) -> Estimate:
+    """Doubly robust, unless the run has no folds, its readings are noisy, or most of its rows are elsewhere."""
+    agreement, copies = federation.agreement, copies_of(federation)
+    formula, by_site = Formula.of(target, federation.variables), by_site and federation.per_site
+    read = {name for step in formula.steps for name in (step.column, *step.conditional.inputs)}
+    if not copies.folds or not read.isdisjoint(agreement.noise):
+        return _resampled(federation, target, measure, copies)
+    share = sum(agreement.sites[site].rows for site in federation.sites) / agreement.rows
+    hidden = read.intersection(hidden_columns(agreement, federation.variables))
+    draws = range(min(IMPUTATIONS, copies.replicas)) if hidden and copies.replicas else [None]
+    each = [_corrected(federation, formula, target, measure, draw, by_site) for draw in draws]
+    found = _combined(each) if each[1:] else each[0]
+    if share <= 0.5 and agreement.shared.issuperset(step.column for step in formula.steps):
+        return _from_elsewhere(_resampled(federation, target, measure, copies), found, share)
+    if by_site and len(federation.sites) > 1:
+        return _with_evidence(found, federation.by_site(OwnEvidence(target=target, measure=measure)))
+    return replace(found, sites=dict.fromkeys(federation.sites, found) if by_site else {})
+
+
+def _released(federation: Federation, statistic: Statistic, by_site: bool) -> tuple[Sums, BySite | None]:
+    if not by_site:
+        return federation.total(statistic), None
+    return (released := federation.by_site(statistic)).total(), released
+
+
+def _resampled(federation: Federation, target: Target, measure: Measure, copies: Copies) -> Estimate:
+    def of(sums: Sums) -> Estimate:
+        means = sums["totals"] / sums["mass"].clamp(min=1e-30)[:, None, None]
+        results = measure(means)
+        freedom = torch.full_like(results[0], (copies.replicas or copies.folds) - 1)
+        return Estimate(results[0], copies.error(results.T).square(), freedom, means[0], copies.method, float(sums["rows"]))
+
+    sums, released = _released(federation, Resampled(target=target), federation.per_site)
+    _require_rows(sums)
+    parts = {site: {key: each[index] for key, each in released.sums.items()} for index, site in enumerate(released.sites)} if released else {}
+    return replace(of(sums), sites={site: of(each) for site, each in parts.items() if each["rows"]})
+
+
+def _corrected(
+    federation: Federation, formula: Formula, target: Target, measure: Measure, draw: int | None, by_site: bool
+) -> Estimate:
+    arguments: dict[str, Any] = {"target": target, "draw": draw}
+    regressions = federation.total(Regressions(**arguments))
+
+    def solved(sums: Sums, part: str) -> Listed:
+        grams = (regressions.get(f"{index}/gram") for index in range(len(formula.steps)))
+        return [
+            None if gram is None else torch.linalg.solve(gram + 1e-9 * torch.eye(gram.shape[-1]), sums[f"{index}/{part}"]).tolist()
+            for index, gram in enumerate(grams)
+        ]
+
+    arguments["fitted"] = solved(regressions, "scores")
+    sums, totals = _released(federation, CorrectedTotals(**arguments), by_site)
+    _require_rows(sums)
+    mass, means = sums["mass"], sums["totals"] / sums["mass"]
+    arguments |= {"measure": measure, "means": means.tolist()}
+    slopes = federation.total(ResultSlopes(**arguments))
+    fixed = not federation.agreement.site_level.isdisjoint(target.treatments)
+    arguments |= {"weights": solved(slopes, "slopes"), "by_site": fixed and len(federation.sites) >= FEWEST_SITE_UNITS}
+    spread, spreads = _released(federation, Influences(**arguments), by_site)
+    squares, fourths, units = spread["squares"], spread["fourths"], spread["units"]
+    if "buckets" in spread:
+        squares, fourths = (each + spread["buckets"].pow(power).sum(-1) for each, power in ((squares, 2), (fourths, 4)))
+        units = units if spread["squares"].any() else spread["buckets"].any(0).sum()
+    # Satterthwaite's degrees of freedom. Where a few rows carry the answer, their own errors may be small by luck.
+    freedom = (3 * squares.square() / fourths.clamp(min=1e-300)).clamp(min=1).minimum((units - 1).clamp(min=1))
+    variances = (squares * units / (units - 1).clamp(min=1) + spread["prior"]) / mass**2
+    found = Estimate(measure(means), variances, freedom, means, "doubly robust", float(sums["rows"]), slopes["corrections"] / mass)
+    sites = {}
+    if totals and spreads:
+        common = (variances - spread["own"] / mass**2).clamp(min=0)
+        for index, site in (each for each in enumerate(totals.sites) if totals["rows"][each[0]]):
+            own, weight = totals["totals"][index] / totals["mass"][index], totals["mass"][index]
+            variance = common + spreads["own"][index] / weight**2
+            sites[site] = replace(found, results=measure(own), variances=variance, means=own, rows=float(weight))
+    return replace(found, sites=sites, influence=arguments)
+
+
+def _require_rows(sums: Sums) -> None:
+    if not sums["rows"]:
+        raise QueryError("The condition has no support: no row meets it, or too few at each site to be sent.")
+
+
+def _combined(draws: list[Estimate]) -> Estimate:
+    """Rubin's rules."""
+    results, count = torch.stack([each.results for each in draws]), len(draws)
+    within, between = torch.stack([each.variances for each in draws]).mean(0), (1 + 1 / count) * results.var(0)
+    freedom = (within + between) ** 2 / (within**2 / draws[0].freedom + between**2 / (count - 1)).clamp(min=1e-300)
+    return replace(
+        draws[0],
+        results=results.mean(0),
+        variances=within + between,
+        freedom=freedom,
+        means=torch.stack([each.means for each in draws]).mean(0),
+        sites={site: _combined([each.sites[site] for each in draws]) for site in draws[0].sites if all(site in each.sites for each in draws)},
+    )
+
+
+def _from_elsewhere(model: Estimate, own: Estimate, share: float) -> Estimate:
+    """The shared proxies know the absent sites' rows too, so their answer stands unless the rows at hand refute it."""
+    if ((model.results - own.results).abs() > CLEAR * own.variances.sqrt()).any():
+        return replace(own, sites=own.sites if len(own.sites) > 1 else dict.fromkeys(own.sites, own), corrections=None)
+    found = replace(model, variances=model.variances.maximum(share * own.variances))
+    return replace(found, sites=found.sites if len(found.sites) > 1 else dict.fromkeys(found.sites, found))
+
+
+def _with_evidence(found: Estimate, own: BySite) -> Estimate:
+    """Each site's answer moves toward its own evidence as far as the sites differ (DerSimonian and Laird, 1986)."""
+    names = [*found.sites]
+    which = [own.sites.index(site) for site in names]
+    modelled, errors = (torch.stack([getattr(found.sites[site], key) for site in names]) for key in ("results", "variances"))
+    variances, results = own["variances"][which], own["results"][which]
+    modelled = modelled.where(modelled.isfinite(), found.results)
+    precisions = torch.where(variances > 0, 1 / variances, 0.0)
+    total, others = precisions.sum(0).clamp(min=1e-300), (precisions > 0).sum(0) - 1
+
+    def spread(values: Tensor) -> tuple[Tensor, Tensor]:
+        squares = (precisions * (values - (precisions * values).sum(0) / total).square()).sum(0)
+        between = ((squares - others) / (total - precisions.square().sum(0) / total).clamp(min=1e-300)).clamp(min=0)
+        return between * (others > 0), squares
+
+    between, _ = spread(results - modelled)
+    trust = between * precisions / (1 + between * precisions)
+    moved, weights = trust * (results - modelled), torch.tensor([[found.sites[site].rows] for site in names]).double()
+    moved = modelled + moved - (weights * moved).sum(0) / weights.sum()
+    doubt = errors.maximum((1 - trust) ** 2 * (errors + between) + trust**2 * variances)
+    sites = {site: replace(found.sites[site], results=moved[index], variances=doubt[index]) for index, site in enumerate(names)}
+    evidence = {
+        site: replace(sites[site], results=results[index], variances=variances[index])
+        for index, site in enumerate(names)
+        if variances[index].all()
+    }
+    between, squares = spread(results)
+    differing = (math.sqrt(between[0]), float(chdtrc(int(others[0]), float(squares[0])))) if others[0] > 0 else None
+    return replace(found, sites=sites, evidence=evidence, heterogeneity=differing)
