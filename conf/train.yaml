@@ -25,13 +25,21 @@ dataset:
   cluster: null         # the column that groups dependent rows: patient, ward, village
   weights: null         # the column of sampling weights
 
-query:              # an effect to print, log and report after training
+query:              # an effect to print, log and report after training; conf/evaluate.yaml explains the keys
   treatment: null
   outcome: null
   values: null
   given: null
   level: null
   outcome_range: null
+  scale: null
+  at: null
+  cause: null
+  population: null
+  instrument: null
+  via: null         # also splits the effect into its direct and indirect parts
+  times: null       # also writes survival.csv
+  rows: null        # also writes individual_effects.csv
 
 federation:
   engine: simulation  # or flare: each site in its own process, as in a deployment

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from fedcm_lightning.data import Discrete, Numeric, Schema, SiteSummary, agree
-from fedcm_lightning.data.types.date import Date
 from fedcm_lightning.data.columns import Parts
 from fedcm_lightning.data.labels import level_key
 from fedcm_lightning.data.summary import observed_parts
+from fedcm_lightning.data.types.date import Date
 from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.graph import ADMG, PartialGraph, agree_on_share
 from fedcm_lightning.settings import Federation

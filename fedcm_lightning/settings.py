@@ -181,18 +181,26 @@ class Deployment(Section):
 
 
 class Query(Section):
-    """The arguments of `Run.effect`."""
+    """The arguments of `Run.effect`, and those that ask for a mediation, survival curves or individual effects too."""
 
     treatment: str | list[str] | None = None
     outcome: str | None = None
     values: Any = None
-    given: Config | None = None
+    given: Any = None
     level: Any = None
     outcome_range: Any = None
+    scale: Any = None
+    at: Any = None
+    cause: Any = None
+    population: Any = None
+    instrument: str | None = None
+    via: Any = None
+    times: Any = None
+    rows: Any = None
 
     @property
     def arguments(self) -> Config:
-        return self.model_dump(exclude_none=True)
+        return {name: value for name, value in self if value is not None}
 
 
 class Graph(Section):

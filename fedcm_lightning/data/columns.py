@@ -118,6 +118,10 @@ class ColumnType(ABC):
         value = self.decode(np.array([code], dtype=np.float32)).iloc[0]
         return f"{value:.6g}" if isinstance(value, float) else str(value)
 
+    def spell_limit(self, code: float) -> str:
+        """The same of a range's end, which needn't be a possible value."""
+        return self.spell(code)
+
     def unknown(self, series: pd.Series) -> pd.Series:
         """Which cells hold a value that can't be encoded, such as a label that no summary named."""
         return pd.Series(False, series.index)

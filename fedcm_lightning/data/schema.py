@@ -53,7 +53,9 @@ class Schema(Mapping[str, ColumnType]):
     def decode(self, encoded: np.ndarray) -> pd.DataFrame:
         """A (rows, columns) array in the user's own labels and units."""
         pairs = zip(self.values(), np.asarray(encoded).T, strict=True)
-        return pd.DataFrame({name: each for column, values in pairs for name, each in column.decode_columns(values).items()}, copy=False)
+        return pd.DataFrame(
+            {name: each for column, values in pairs for name, each in column.decode_columns(values).items()}, copy=False
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The schema as plain containers, for JSON."""

@@ -9,10 +9,9 @@ import torch
 
 from fedcm_lightning.data import SiteSummary, summarise
 from fedcm_lightning.data.limits import MAX_ROWS
-from fedcm_lightning.discovery import summary_of
 from fedcm_lightning.data.screening import repeated_rows
 from fedcm_lightning.data.summary import with_shapes
-from fedcm_lightning.errors import DataError
+from fedcm_lightning.discovery import summary_of
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
 from fedcm_lightning.images.kinds import moments

@@ -84,7 +84,9 @@ class Hazards:
     def information(self, log_scale: Tensor) -> Tensor:
         """Roughly what one row tells about each output, `(..., outputs, 1)`."""
         shares = (0.3, 0.1, *[0.3 / self.intervals] * self.intervals)
-        return LOGIT_GAIN**2 * constant(tuple(each for each in shares for _ in range(self.causes + 1)), log_scale.device)
+        return LOGIT_GAIN**2 * constant(
+            tuple(each for each in shares for _ in range(self.causes + 1)), log_scale.device
+        )
 
 
 def incidence(hazards: Tensor) -> Tensor:

@@ -8,12 +8,11 @@ can share their random numbers, and they pass gradients on to the critics.
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
-from typing import Protocol
 
 NOISE_WIDTH = 2
 LOGIT_GAIN = 2.0  # logits travel further than standardised means, at the same learning rate

@@ -1,20 +1,19 @@
 """Which columns each network reads."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import torch
 from torch import Tensor
 
+from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.layers import concatenate
-from fedcm_lightning.models.variables import Features, Variables
-from collections.abc import Collection
 from fedcm_lightning.models.rows import Rows
-from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.models.variables import Features, Variables
 
 SMALL_TABLE = 2048  # cells
 MOST_JOINT_CELLS = 64

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Sum
+from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
 from fedcm_lightning.queries.blocks import other_rows, own_rows
 from fedcm_lightning.queries.correction import Coefficients, Correction, Slopes
 from fedcm_lightning.queries.formula import Formula
@@ -31,7 +31,9 @@ class Resampled(Statistic):
         variables = trained.dcm.variables
         worlds = Worlds(self.target, Formula.of(self.target, variables), variables, trained.agreement.rows)
         sums: list[Tensor] = []
-        for block in other_rows(trained, table, worlds.width, False) if table else own_rows(trained, worlds.width, False):
+        for block in (
+            other_rows(trained, table, worlds.width, False) if table else own_rows(trained, worlds.width, False)
+        ):
             mass = worlds.mass(block)
             found = ((worlds(block) * mass[:, :, None, None]).sum(-1), mass.sum(-1), (mass[:, 0] > 0).sum(-1))
             sums = sums or [torch.zeros(len(trained.sites), *each.shape[1:], dtype=torch.float64) for each in found]
@@ -58,7 +60,9 @@ class Regressions(Statistic):
         return sums
 
     def correction(self, sites: Sites) -> Correction:
-        return sites.cached("correction", (self.target, self.draw), lambda: Correction(sites.trained, self.target, self.draw))  # type: ignore[arg-type]
+        return sites.cached(
+            "correction", (self.target, self.draw), lambda: Correction(sites.trained, self.target, self.draw)
+        )  # type: ignore[arg-type]
 
 
 class CorrectedTotals(Regressions):
@@ -68,7 +72,7 @@ class CorrectedTotals(Regressions):
 
     def __call__(self, sites: Sites) -> Computed:
         correction = self.correction(sites)
-        totals, mass, rows = correction.totals(correction.regressions, _tensors(self.fitted))
+        totals, mass, rows = correction.totals(correction.regressions, as_tensors(self.fitted))
         return {"totals": Sum(totals, rows), "mass": Sum(mass, rows), "rows": Sum(rows, rows)}
 
 
@@ -89,15 +93,19 @@ class ResultSlopes(CorrectedTotals):
     def slopes(self, sites: Sites) -> Slopes:
         def compute() -> Slopes:
             correction, means = self.correction(sites), torch.tensor(self.means, dtype=torch.float64)[None]
-            everywhere = (each.expand(len(sites.names), *each.shape[1:]) for each in (means, jacobian(self.measure, means)))
-            return correction.slopes(correction.regressions, _tensors(self.fitted), *everywhere)
+            everywhere = (
+                each.expand(len(sites.names), *each.shape[1:]) for each in (means, jacobian(self.measure, means))
+            )
+            return correction.slopes(correction.regressions, as_tensors(self.fitted), *everywhere)
 
         return sites.cached("slopes", (self.target, self.draw, self.fitted, self.measure, self.means), compute)  # type: ignore[arg-type]
 
     def rows(self, sites: Sites) -> Tensor:
         """Those that the answer is for. Where there are none, the site still has residuals to add."""
         correction = self.correction(sites)
-        rows = correction.by_row([(correction.worlds.mass(each) > 0).unsqueeze(2) for each in correction.blocks]).sum((1, 2))
+        rows = correction.by_row([(correction.worlds.mass(each) > 0).unsqueeze(2) for each in correction.blocks]).sum(
+            (1, 2)
+        )
         return rows.where((rows > 0) & (self.target.population is None), sites.trained.rows.counts)
 
 
@@ -111,7 +119,7 @@ class Influences(ResultSlopes):
 
     def __call__(self, sites: Sites) -> Computed:
         correction, slopes, trained = self.correction(sites), self.slopes(sites), sites.trained
-        influences, expected, prior = correction.influences(correction.regressions, slopes, _tensors(self.weights))
+        influences, expected, prior = correction.influences(correction.regressions, slopes, as_tensors(self.weights))
         own, _, own_prior = correction.influences(correction.regressions, slopes, [None] * len(self.weights))
         units, sizes = by_unit(sites, influences, self.by_site)
         sums = {"units": (sizes > 0).sum(-1)}
@@ -150,7 +158,10 @@ class OwnEvidence(Regressions):
         variances = (squares.maximum(expected) + prior) / mass.clamp(min=1e-30)[:, None].square()
         results = self.measure(means)
         telling = (prior < squares.maximum(expected)) & results.isfinite() & (variances < 1e15)
-        return {"results": Sum(results.where(telling, 0.0), rows), "variances": Sum(variances.where(telling, 0.0), rows)}
+        return {
+            "results": Sum(results.where(telling, 0.0), rows),
+            "variances": Sum(variances.where(telling, 0.0), rows),
+        }
 
 
 def by_unit(sites: Sites, by_row: Tensor, whole_site: bool = False) -> tuple[Tensor, Tensor]:
@@ -172,5 +183,5 @@ def jacobian(measure: Measure, means: Tensor) -> Tensor:
     return torch.stack(slopes, 1).nan_to_num(0.0, 0.0, 0.0)
 
 
-def _tensors(listed: Sequence[list | None]) -> Coefficients:
+def as_tensors(listed: Sequence[list | None]) -> Coefficients:
     return [None if each is None else torch.tensor(each, dtype=torch.float64) for each in listed]

@@ -1,19 +1,79 @@
 """What a question returns."""
 
-from dataclasses import dataclass, field, fields
+import math
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any
 
 Range = tuple[float, float]
 
+SCALES = {
+    "ratio": "ratio",
+    "odds_ratio": "odds ratio",
+    "hazard_ratio": "hazard ratio",
+    "rmst": "difference in restricted mean time",
+}
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """How strong a confounder that the graph omits would have to be (Chernozhukov, Cinelli and others, 2022).
+
+    Attributes:
+        robustness: The share of the variance left in both treatment and outcome that it must explain to remove the effect.
+        robustness_of_interval: The same, to bring the interval to zero.
+        strongest: The measured covariate whose omission would bias the answer most.
+        treatment_share: The share of the treatment's remaining variance that this covariate explains.
+        outcome_share: The same of the outcome's.
+        bias: The most that an omitted confounder as strong as this covariate could move the answer.
+    """
+
+    robustness: float
+    robustness_of_interval: float
+    strongest: str | None = None
+    treatment_share: float | None = None
+    outcome_share: float | None = None
+    bias: float | None = None
+
+    def __str__(self) -> str:
+        text = (
+            f"To remove the effect, an omitted confounder would have to explain {self.robustness:.1%} of what is left "
+            "of both the treatment and the outcome."
+        )
+        return text + (
+            f' The strongest measured one, "{self.strongest}", explains {self.treatment_share:.1%} of the first and '
+            f"{self.outcome_share:.1%} of the second; another like it could move the answer by {_number(self.bias or 0)}."
+            if self.strongest
+            else ""
+        )
+
 
 @dataclass(frozen=True)
 class Effect:
-    """E[outcome | do(after)] - E[outcome | do(before)], in the outcome's own units.
+    """The outcome under one setting of the treatments against another.
 
-    An effect that is not `identifiable` has no `estimate`. Its `bounds` hold every value that the graph and the data
-    allow, its `interval` widens them for 95% confidence, and `bounds_fit` says how far the model at each end
-    is from the data, as a total variation distance. Where an undirected edge decides the answer, `orientations` has
-    the effect under each choice. `warnings` has those of the question, then those of the whole run.
+    Attributes:
+        query: The question in words.
+        estimate: The answer on its `scale`; None if the effect isn't `identifiable`.
+        interval: The 95% confidence interval, of the estimate or of the bounds.
+        identifiable: Whether the graph and unlimited data would settle the answer.
+        bounds: Where they wouldn't, every value that they allow.
+        bounds_fit: How far the model at each bound is from the data, as a total variation distance.
+        sites: The effect for each site's people. It borrows from the other sites as far as they agree.
+        orientations: Where an undirected edge decides the answer, the effect under each choice.
+        identification: The formula, or what stands in its way.
+        warnings: Those of the question, then those of the run that bear on it.
+        scale: "difference", "ratio", "odds_ratio", "rmst" or "hazard_ratio".
+        means: The outcome's mean, risk or restricted mean time under the first setting and under the second.
+        reading: The `means` as a sentence.
+        method: "doubly robust"; or the model's own answer with a "bootstrap" or "jackknife" interval, or none ("plug-in").
+        e_value: For an event, the risk ratio with both treatment and outcome that an omitted confounder would need
+            to explain the estimate away (VanderWeele and Ding, 2017).
+        sensitivity: The same for any outcome, where one treatment's two levels are compared by adjustment.
+        evidence: The effect at each site by its own rows alone, where they can tell.
+        heterogeneity: The standard deviation of the sites' true effects; of their logarithms, for a ratio.
+        heterogeneity_p: The p-value of their being equal.
+        assumptions: What the answer takes for granted.
+        parts: For `query.via`, the direct and the indirect effect.
     """
 
     query: str
@@ -26,29 +86,74 @@ class Effect:
     orientations: dict[str, "Effect"] = field(default_factory=dict)
     identification: str = ""
     warnings: tuple[str, ...] = ()
+    scale: str = "difference"
+    means: Range | None = None
+    reading: str = ""
+    method: str = ""
+    e_value: float | None = None
+    sensitivity: Sensitivity | None = None
+    evidence: dict[str, "Effect"] = field(default_factory=dict)
+    heterogeneity: float | None = None
+    heterogeneity_p: float | None = None
+    assumptions: tuple[str, ...] = ()
+    parts: dict[str, "Effect"] = field(default_factory=dict)
+    _request: Any = field(default=None, repr=False, compare=False)  # for the report, which asks further
 
     def to_dict(self) -> dict[str, Any]:
         """The effect as plain containers, as in `effect.json`."""
-        plain = {each.name: getattr(self, each.name) for each in fields(self)}
-        for name in ("sites", "orientations"):
-            plain[name] = {key: effect.to_dict() for key, effect in plain[name].items()}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in plain.items()}
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: effect.to_dict() for key, effect in value.items()}
+            return asdict(value) if is_dataclass(value) else list(value) if isinstance(value, tuple) else value  # type: ignore[arg-type]
+
+        return {each.name: plain(getattr(self, each.name)) for each in fields(self) if each.repr}
 
     @property
     def summary(self) -> str:
         """The numbers, on one line."""
         interval = f" (95% interval {_span(self.interval)})" if self.interval else ""
         if self.estimate is not None:
-            return f"{_number(self.estimate)}{interval}"
+            return f"{SCALES.get(self.scale, '')} {_number(self.estimate)}{interval}".lstrip()
         return f"not identifiable; bounds {_span(self.bounds)}{interval}" if self.bounds else "no support"
 
     def __str__(self) -> str:
-        parts = {f"if {edges}": each for edges, each in self.orientations.items()} or (
-            self.sites if len(self.sites) > 1 else {}
-        )
-        return "\n".join(
-            [f"{self.query}: {self.summary}", *(f"  {name}: {each.summary}" for name, each in parts.items())]
-        )
+        ways = {f"if {edges}": each for edges, each in self.orientations.items()}
+        parts = self.parts or ways or (self.sites if len(self.sites) > 1 else {})
+        lines = [f"{self.query}: {self.summary}", *(f"  {name}: {each.summary}" for name, each in parts.items())]
+        return "\n".join([*lines, self.reading] if self.reading else lines)
+
+
+@dataclass(frozen=True)
+class Mediation:
+    """Natural effects: `direct` and `indirect` add up to `total`, or multiply to it on a ratio's scale.
+
+    Attributes:
+        direct: The effect with the mediators left as they would be under the first value of the treatment.
+        indirect: The effect of the mediators' then following the treatment.
+        total: Both together.
+    """
+
+    direct: Effect
+    indirect: Effect
+    total: Effect
+
+    def to_dict(self) -> dict[str, Any]:
+        """The three effects as plain containers."""
+        return {each.name: getattr(self, each.name).to_dict() for each in fields(self)}
+
+    def __str__(self) -> str:
+        return "\n".join(f"{each.query}: {each.summary}" for each in (self.total, self.direct, self.indirect))
+
+
+def e_value(risk_ratio: float) -> float:
+    """VanderWeele and Ding's.
+
+    >>> round(e_value(3.9), 2), e_value(1.0)
+    (7.26, 1.0)
+    """
+    ratio = max(risk_ratio, 1 / risk_ratio)
+    return ratio + math.sqrt(ratio * (ratio - 1))
 
 
 def _span(ends: Range) -> str:

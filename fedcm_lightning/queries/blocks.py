@@ -69,9 +69,9 @@ class Block:
 
 def own_rows(trained: Trained, width: int, cross_fitted: bool, draw: int | None = None) -> Iterator[Block]:
     """Each row with its fold's copy, or else with every copy and that copy's weight. `draw` picks an imputation."""
-    rows, folds = trained.rows, trained.copies.folds if cross_fitted else 1
+    rows, folds = trained.rows, max(1, trained.copies.folds) if cross_fitted else 1
     values = rows.values[:, 0] if draw is None else trained.draws[:, draw]
-    copies = slice(1, 1 + folds) if cross_fitted else slice(None)
+    copies = slice(None) if not cross_fitted else slice(1, 1 + folds) if folds > 1 else slice(1)
     sizes = rows.counts.log2().ceil()
     for sites in ((sizes == size).nonzero()[:, 0] for size in sizes.unique()):
         units, sampling = trained.design[sites, :, : int(rows.counts[sites].max())].unbind(1)
@@ -85,21 +85,27 @@ def own_rows(trained: Trained, width: int, cross_fitted: bool, draw: int | None 
         for part, positions in _pieces(order, width * weights.shape[1]):
             own = take(values[sites[part]], positions.flatten(1)).unflatten(-1, positions.shape[1:])
             held = weights[part].gather(-1, positions.expand(-1, weights.shape[1], -1))
-            yield Block(trained, sites[part], copies, dict(zip(rows.columns, own.unbind(1), strict=True)), held, positions)
+            yield Block(
+                trained, sites[part], copies, dict(zip(rows.columns, own.unbind(1), strict=True)), held, positions
+            )
 
 
-def other_rows(trained: Trained, table: Mapping[str, list[float]], width: int, cross_fitted: bool) -> Iterator[Block]:
+def other_rows(
+    trained: Trained, table: Mapping[str, list[float]], width: int, cross_fitted: bool, shared_out: bool = True
+) -> Iterator[Block]:
     """Rows from elsewhere, as if spread over the sites as the study's own rows are."""
     values, everyone = torch.tensor([*table.values()]), list(trained.agreement.sites)
     size, folds = values.shape[1], trained.copies.folds if cross_fitted else 1
-    own = min(size, max(MOST_PAIRS // len(everyone), math.ceil(size / len(everyone))))
+    own = min(size, max(MOST_PAIRS // len(everyone), math.ceil(size / len(everyone)))) if shared_out else size
     starts = torch.tensor([everyone.index(name) * own for name in trained.sites])
     slots = torch.arange(math.ceil(own / folds) * folds).view(-1, folds).T
     order = (starts[:, None, None] + slots) % size
     weights = (slots < own) * (trained.design[:, 1].sum(-1).float() / own)[:, None, None]
     copies, sites = slice(1, 1 + folds) if cross_fitted else slice(None), torch.arange(len(starts))
     count = folds if cross_fitted else len(trained.copies)
-    for (part, positions), (_, held) in zip(_pieces(order, width * count), _pieces(weights, width * count), strict=True):
+    for (part, positions), (_, held) in zip(
+        _pieces(order, width * count), _pieces(weights, width * count), strict=True
+    ):
         cells = dict(zip(table, values[:, positions], strict=True))
         yield Block(trained, sites[part], copies, cells, held.expand(-1, count, -1), positions)
 

@@ -17,8 +17,14 @@ from fedcm_lightning.models.layers import join_members, main_copy, map_members, 
 from fedcm_lightning.models.pair import Losses, Pair
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.targets import SMALL_TABLE, distance_to_proxies, proxy_chain
-from fedcm_lightning.queries.expectation import Expectation, distinct_rows, expect, relevant_graph, upstream_columns
-from fedcm_lightning.queries.questions import Asked
+from fedcm_lightning.queries.expectation import (
+    Asked,
+    Expectation,
+    distinct_rows,
+    expect,
+    relevant_graph,
+    upstream_columns,
+)
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.training.causal_model import (
     STEPS_PER_ROUND,

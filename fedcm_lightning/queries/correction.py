@@ -1,6 +1,6 @@
 """The sites' side of a doubly robust answer: corrected means, and each row's influence on them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -25,7 +25,9 @@ class Slopes:
     """Of the sites' totals of some results."""
 
     steps: list[Tensor]  # in each step's coefficients, (sites, intervals, terms, channels * results)
-    spreads: list[Tensor]  # for each block: how far each row's own result lies from the mean, (sites, folds, results, rows)
+    spreads: list[
+        Tensor
+    ]  # for each block: how far each row's own result lies from the mean, (sites, folds, results, rows)
     corrections: Tensor  # (sites, results): what the correction adds to the totals
 
 
@@ -43,8 +45,12 @@ class Correction:
         seen = replace(trained.rows, values=trained.seen)
         chain = proxy_conditionals(trained.agreement.graph, variables)
         counted = {name: each[:, 0] for name, each in informative(seen, chain, trained.agreement.incomplete).items()}
-        self.residuals = [[each.residuals(block, counted.get(name)) for block in self.blocks] for name, each in self.terms.items()]
-        self.regressions = [self._regression(each, own) for each, own in zip(self.terms.values(), self.residuals, strict=True)]
+        self.residuals = [
+            [each.residuals(block, counted.get(name)) for block in self.blocks] for name, each in self.terms.items()
+        ]
+        self.regressions = [
+            self._regression(each, own) for each, own in zip(self.terms.values(), self.residuals, strict=True)
+        ]
 
     @cached_property
     def alone(self) -> list[Regression]:
@@ -65,7 +71,9 @@ class Correction:
         return totals, masses, rows if self.target.population is None else self.trained.rows.counts
 
     @torch.enable_grad()
-    def slopes(self, regressions: Sequence[Regression], common: Coefficients, means: Tensor, jacobian: Tensor) -> Slopes:
+    def slopes(
+        self, regressions: Sequence[Regression], common: Coefficients, means: Tensor, jacobian: Tensor
+    ) -> Slopes:
         """`means` are `(sites, worlds, values)`, and the results' `jacobian` in them `(sites, results, worlds, values)`."""
         fitted = [each.requires_grad_() for each in self._fitted(regressions, common)]
         slopes, spreads = [each.new_zeros(*each.shape, jacobian.shape[1]) for each in fitted], []
@@ -82,7 +90,9 @@ class Correction:
         corrections = torch.stack([(slope * each.detach()[..., None]).sum((1, 2, 3)) for slope, each in pairs]).sum(0)
         return Slopes([each.flatten(3) for each in slopes], spreads, corrections)
 
-    def influences(self, regressions: Sequence[Regression], slopes: Slopes, common: Coefficients) -> tuple[Tensor, Tensor, Tensor]:
+    def influences(
+        self, regressions: Sequence[Regression], slopes: Slopes, common: Coefficients
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's influence on the totals, `(sites, results, rows)`; the variance that the proxies expect of their
         sum; and what the rows leave undetermined. Both are `(sites, results)`."""
         results = slopes.corrections.shape[1]
@@ -96,7 +106,9 @@ class Correction:
                 parts[index] = parts[index] + (representer * _centred(block, each, regression).unsqueeze(4)).sum((2, 3))
                 if each.errors.shape[3] > 1 and each.errors.shape[2] == 1:  # the levels' errors sum to zero
                     representer = representer * (each.errors.shape[3] / (each.errors.shape[3] - 1)) ** 0.5
-                expected.index_add_(0, block.sites, (representer.square() * each.variances.unsqueeze(4)).sum((1, 2, 3, 5)).double())
+                expected.index_add_(
+                    0, block.sites, (representer.square() * each.variances.unsqueeze(4)).sum((1, 2, 3, 5)).double()
+                )
         return self.by_row(parts), expected, prior  # type: ignore[arg-type]
 
     @staticmethod
@@ -116,7 +128,7 @@ class Correction:
 
     def _regression(self, terms: Terms, residuals: Sequence[Residuals]) -> Regression:
         agreement, conditional = self.trained.agreement, terms.step.conditional
-        apart = self.trained.settings.federation.site_effects == "auto"
+        apart = self.trained.settings.federation.site_effects == "auto" or not self.trained.copies.folds
         own = int(apart and agreement.has_site_term(conditional.column, conditional.inputs))
         own = own if conditional.column in agreement.shared else len(terms.ridges)
         return Regression.of(self.trained, [*zip(self.blocks, residuals, strict=True)], terms.ridges, own)

@@ -1,4 +1,4 @@
-"""Effects and dose-response curves: identified first, then estimated or bounded, for each site and for all."""
+"""Effects and curves: identified first, then estimated or bounded, for each site and for all."""
 
 import math
 from collections.abc import Sequence
@@ -6,180 +6,272 @@ from dataclasses import replace
 
 import pandas as pd
 import torch
-from scipy.special import stdtrit
-from torch import Tensor
 
-from fedcm_lightning.errors import QueryError
+from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.federation.base import Federation
-from fedcm_lightning.graph import ADMG, Identification, Orientation, identify
-from fedcm_lightning.queries.answers import Effect, Range
-from fedcm_lightning.queries.expectation import Question, relevant_graph
-from fedcm_lightning.queries.overlap import overlap_warnings
-from fedcm_lightning.queries.plug_in import PlugIn
-from fedcm_lightning.queries.questions import Asked
-from fedcm_lightning.queries.support import check_outcome_range, condition_support, outside_the_data, spell
+from fedcm_lightning.graph import ADMG, Orientation, identify
+from fedcm_lightning.queries import by_model, instruments, review, wording
+from fedcm_lightning.queries.answers import Effect, Mediation, e_value
+from fedcm_lightning.queries.doubts import result_warnings, support_warnings
+from fedcm_lightning.queries.estimation import Estimate, copies_of, estimate
+from fedcm_lightning.queries.expectation import relevant_graph
+from fedcm_lightning.queries.follow_up import measure_of
+from fedcm_lightning.queries.formula import Formula, NoFormula
+from fedcm_lightning.queries.measures import Measure
+from fedcm_lightning.queries.questions import Request
+from fedcm_lightning.queries.support import condition_support
 
 MOST_ORIENTATIONS = 16
-MOST_NAMED = 5
-POOR_FIT = 0.15  # the paper's limit on the total variation distance at a bound
 
 
-def effect(federation: Federation, asked: Asked) -> Effect:
-    question = asked.question
-    identify(
-        federation.agreement.graph, question.treatments, question.outcome, question.given
-    )  # refuses a malformed question
-    orientations = _orientations(federation, question)
+def effect(federation: Federation, request: Request) -> Effect:
+    orientations = _orientations(federation, request)
     if len(orientations) == 1:
-        return _under(federation, federation.agreement.graph, asked)
+        return _under(federation, federation.agreement.graph, request)
     each = {
-        ", ".join(f"{a} -> {b}" for a, b in way.edges): _under(federation, way.graph, asked) for way in orientations
+        ", ".join(f"{a} -> {b}" for a, b in way.edges): _under(federation, way.graph, request) for way in orientations
     }
     ways = list(each.values())
     notes = (
-        f"The answer depends on {undecided(federation, question)}",
+        f"The answer depends on {undecided(federation, request)}",
         *(note for way in ways for note in way.warnings),
     )
-    sites = {site: _envelope([way.sites[site] for way in ways]) for site in federation.sites}
+    sites = {site: _envelope([way.sites[site] for way in ways]) for site in ways[0].sites}
     return replace(_envelope(ways), sites=sites, orientations=each, warnings=tuple(dict.fromkeys(notes)))
 
 
-def curve(federation: Federation, asked: Asked) -> tuple[pd.DataFrame, list[str]]:
-    """E[outcome | do(setting)] with its interval for each setting, and warnings."""
-    question, graph = asked.question, federation.agreement.graph
-    verdict = identify(graph, question.treatments, question.outcome, question.given)
-    if len(_orientations(federation, question)) > 1:
-        raise QueryError(f"The curve depends on {undecided(federation, question)}")
-    if not verdict.identifiable:
+def for_sites(federation: Federation, request: Request, chosen: Federation) -> Effect:
+    """One site's answer borrows from all sites' rows. Several sites answer together from their own."""
+    if len(chosen.sites) == 1 < len(federation.sites) and federation.per_site and copies_of(federation).folds:
+        (site,), whole = chosen.sites, effect(federation, request)
+        own = whole.sites.get(site)
+        if whole.method == "doubly robust" and own and own.estimate is not None and own.means:
+            notes = condition_support(chosen, request.given)[1]
+            reading = wording.reading(federation.agreement.schema, request, own.means)
+            evidence = {name: each for name, each in whole.evidence.items() if name == site}
+            kept = {name: getattr(whole, name) for name in ("identification", "assumptions")}
+            return replace(
+                own,
+                sites={site: own},
+                evidence=evidence,
+                reading=reading,
+                warnings=tuple(dict.fromkeys([*notes, *whole.warnings])),
+                **kept,
+            )
+    return effect(chosen, request)
+
+
+def mediation(federation: Federation, request: Request) -> Mediation:
+    graph, (treatment, *others) = settled_graph(federation, request, "mediation"), request.treatments
+    before, after = (each[treatment] for each in request.worlds)
+    if others or before.when or after.when or request.instrument or request.scale == "hazard_ratio":
+        raise QueryError("A mediation takes two values of one treatment, and no rule, instrument or hazard ratio.")
+    ends = [graph.node_of(name) for name in (treatment, request.outcome.column)]
+    between = graph.descendants(ends[:1]) & graph.ancestors(ends[1:]) - {*ends}
+    if astray := [name for name in request.mediators if graph.node_of(name) not in between]:
+        raise QueryError(
+            f'{some(astray)} lies on no path from "{treatment}" to "{request.outcome.column}", so it is no mediator.'
+        )
+    crossed = {treatment: replace(after, for_mediators=before.value)}
+    request = replace(request, worlds=(request.worlds[0], crossed, request.worlds[1]))
+    measure = replace(measure_of(federation, request), pairs=((0, 1), (1, 2), (0, 2)))
+    found, measure, notes = _estimated(federation, graph, request, measure)
+    via = ", ".join(request.mediators)
+    kinds = (f"Direct effect, not through {via},", f"Indirect effect, through {via},", "Total effect")
+    formula = "The natural effects are identifiable, by the g-formula with the mediators under the other treatment."
+    parts = (_effect(federation, request, measure, found, index, kind) for index, kind in enumerate(kinds))
+    return Mediation(*(replace(each, identification=formula, warnings=tuple(notes)) for each in parts))
+
+
+def curve(federation: Federation, request: Request) -> tuple[pd.DataFrame, list[str]]:
+    """The outcome's mean with its interval for each setting, and within that for each time; and warnings."""
+    graph, question = settled_graph(federation, request, "curve"), request.question
+    if not (verdict := identify(graph, question.treatments, question.outcome, question.given)).identifiable:
         raise QueryError(f"{verdict} There is no curve to draw; effect() bounds the contrast of two values.")
-    counts, notes = condition_support(federation, question)
-    found = federation.by_site(PlugIn(graph=graph.to_text(), asked=asked))
-    mixed = _mix(found["values"], found["weights"]) * asked.unit + asked.zero
-    table = pd.DataFrame(
-        [(float(each[0]), *(_interval(each, each) or (math.nan, math.nan))) for each in mixed],
-        columns=["estimate", "low", "high"],
+    found, measure, notes = _estimated(
+        federation, graph, request, replace(measure_of(federation, request), pairs=()), False
     )
-    extremes = replace(asked, settings=(asked.settings[0], asked.settings[-1]))
-    outside = outside_the_data(federation, asked.settings)
-    return table, [*notes, *outside[:MOST_NAMED], *overlap_warnings(federation, graph, extremes, float(counts.sum()))]
+    means, margin = found.results, found.margin()
+    low, high = means - margin, means + margin
+    if _is_risk(request):
+        means = means.clamp(0, 1)
+        if request.times[1:]:  # a correction may leave a small dip
+            order = torch.tensor(request.times).argsort()
+            means = means.view(len(request.worlds), -1)[:, order].cummax(1).values[:, order.argsort()].flatten()
+        # On the scale of the arcsine a risk's error is nearly constant, and its interval stays within 0 and 1.
+        angle, reach = means.sqrt().asin(), margin / (2 * (means * (1 - means)).sqrt()).clamp(min=margin.sqrt() + 1e-12)
+        low, high = ((angle + side * reach).clamp(0, math.pi / 2).sin().square() for side in (-1, 1))
+    return pd.DataFrame({"estimate": means.numpy(), "low": low.numpy(), "high": high.numpy()}), notes
 
 
-def undecided(federation: Federation, question: Question) -> str:
-    edges = federation.agreement.partial.edges_that_matter(question.treatments, [question.outcome, *question.given])
+def adjusted(federation: Federation, request: Request) -> Estimate | None:
+    """The estimate, if it is a doubly robust one by adjustment, which a review can look into."""
+    if request.instrument or len(_orientations(federation, request)) > 1 or not copies_of(federation).folds:
+        return None
+    try:
+        if not review.adjusts(target := request.target(federation.agreement.graph), federation.variables):
+            return None
+    except NoFormula:
+        return None
+    found = estimate(federation, target, measure_of(federation, request))
+    return found if found.influence else None
+
+
+def undecided(federation: Federation, request: Request) -> str:
+    edges = federation.agreement.partial.edges_that_matter(request.treatments, _read(request))
     listed = ", ".join(f"{a} -- {b}" for a, b in edges)
     return f"the direction of {listed}, which the data can't tell. Settle it in the graph, or with anchored.required."
 
 
-def _orientations(federation: Federation, question: Question) -> Sequence[Orientation]:
-    return federation.agreement.partial.orientations_for(
-        question.treatments, [question.outcome, *question.given], MOST_ORIENTATIONS
+def settled_graph(federation: Federation, request: Request, what: str) -> ADMG:
+    if len(_orientations(federation, request)) > 1:
+        raise QueryError(f"The {what} depends on {undecided(federation, request)}")
+    return federation.agreement.graph
+
+
+def _read(request: Request) -> list[str]:
+    return [request.outcome.column, *(each.column for each in request.given if each.column not in request.treatments)]
+
+
+def _orientations(federation: Federation, request: Request) -> Sequence[Orientation]:
+    return federation.agreement.partial.orientations_for(request.treatments, _read(request), MOST_ORIENTATIONS)
+
+
+def _under(federation: Federation, graph: ADMG, request: Request) -> Effect:
+    """The effect if the graph is `graph`."""
+    query, measure = wording.describe(federation.agreement.schema, request), measure_of(federation, request)
+    verdict = identify(graph, request.treatments, request.outcome.column, _read(request)[1:])
+    if request.instrument:
+        answer = instruments.effect(federation, graph, request, measure, query)
+    elif reason := _why_zero(graph, request):
+        nothing = measure.reported(0.0)
+        answer = Effect(
+            query, nothing, (nothing, nothing) if len(copies_of(federation)) > 1 else None, True, scale=request.scale
+        )
+        notes = condition_support(federation, request.given)[1]
+        explanation = f"{reason}, so the effect is exactly zero."
+        answer = replace(
+            answer, sites=dict.fromkeys(federation.sites, answer), identification=explanation, warnings=tuple(notes)
+        )
+    elif not verdict.identifiable:
+        if not request.is_plain:
+            raise QueryError(
+                f"{verdict} It can be bounded for all rows or for single values of given=, but not as asked."
+            )
+        notes = support_warnings(federation, graph, request)
+        answer = by_model.bounds(federation, graph, request, measure, verdict, query)
+        answer = replace(answer, identification=str(verdict), warnings=(*notes, *answer.warnings))
+    else:
+        found, measure, notes = _estimated(federation, graph, request, measure)
+        answer = replace(
+            _effect(federation, request, measure, found), identification=str(verdict), warnings=tuple(notes)
+        )
+        if (
+            found.influence
+            and not request.times
+            and not measure.is_ratio
+            and review.adjusts(request.target(graph), federation.variables)
+        ):
+            answer = replace(answer, sensitivity=review.sensitivity(federation, found, found.influence))
+    empty = Effect(query, None, None, verdict.identifiable)
+    sites = {site: answer.sites.get(site, empty) for site in federation.sites} if answer.sites else {}
+    assumed = wording.assumptions(federation.agreement, request, federation.settings.federation.site_effects == "auto")
+    return replace(
+        answer, sites=sites, warnings=tuple(dict.fromkeys(answer.warnings)), assumptions=assumed, _request=request
     )
 
 
-def _under(federation: Federation, graph: ADMG, asked: Asked) -> Effect:
-    """The effect if the graph is `graph`."""
-    question, sites, query = asked.question, federation.sites, _describe(federation, asked)
-    verdict = identify(graph, question.treatments, question.outcome, question.given)
-    counts, notes = condition_support(federation, question)
-    distances = None
-    if reason := _why_zero(graph, asked):
-        ends, weights = torch.zeros(len(sites), 2, 1), counts[:, None]
-        explanation = f"{reason}, so the effect is exactly zero."
-    else:
-        explanation = str(verdict)
-        notes += outside_the_data(federation, asked.settings)
-        notes += overlap_warnings(federation, graph, asked, float(counts.sum()))
-        if not verdict.identifiable:
-            _require_range(verdict, asked)
-            check_outcome_range(federation, question)
-        found = federation.by_site(PlugIn(graph=graph.to_text(), asked=asked, bounds=not verdict.identifiable))
-        ends, weights, distances = found["values"] * asked.unit, found["weights"], found.sums.get("distances")
-        if distances is None:
-            ends = ends.diff(dim=1).expand(-1, 2, -1)
-        else:
-            notes += _poor_fit(federation, distances)
-    each = {
-        site: _answer(query, ends[index], None if distances is None else distances[index])
-        if counts[index]
-        else Effect(query, None, None, verdict.identifiable)
-        for index, site in enumerate(sites)
-    }
-    overall = _answer(query, _mix(ends, weights), None if distances is None else distances.amax(0))
-    return replace(overall, sites=each, identification=explanation, warnings=tuple(dict.fromkeys(notes)))
+def _estimated(
+    federation: Federation, graph: ADMG, request: Request, measure: Measure, by_site: bool = True
+) -> tuple[Estimate, Measure, list[str]]:
+    """By the g-formula where it reaches, and otherwise by the causal model. The measure is the one that fits."""
+    try:
+        formula: Formula | None = Formula.of(request.target(graph), federation.variables)
+    except NoFormula as reason:
+        if not request.is_plain:
+            raise QueryError(f"The graph doesn't identify this by any formula that is implemented: {reason}.") from None
+        formula = None
+    notes, folds = support_warnings(federation, graph, request), copies_of(federation).folds
+    if formula and (not request.is_plain or (folds and not federation.agreement.noise)):
+        found = estimate(federation, request.target(graph), measure, by_site)
+        return found, measure, notes + result_warnings(federation, graph, request, measure, found, formula)
+    found = by_model.estimate(federation, graph, request, measure)
+    notes += result_warnings(federation, graph, request, measure, found, formula)
+    return found, replace(measure, timeline=None), notes
 
 
-def _why_zero(graph: ADMG, asked: Asked) -> str | None:
-    question, (before, after) = asked.question, asked.settings
-    if before == after:
-        return "The two settings are the same"
-    if {*question.treatments}.isdisjoint(relevant_graph(graph, question).all_columns):
-        return f"No path in the graph leads from {', '.join(question.treatments)} to {question.outcome}"
-    return None
+def _effect(
+    federation: Federation, request: Request, measure: Measure, found: Estimate, index: int = 0, kind: str = "Effect"
+) -> Effect:
+    """Result `index` of the estimate, for all sites and for each."""
+    schema = federation.agreement.schema
+    query = wording.describe(schema, request, kind)
 
-
-def _require_range(verdict: Identification, asked: Asked) -> None:
-    if not math.isfinite(asked.span):
-        raise QueryError(
-            f'{verdict} It can be bounded, but "{asked.question.outcome}" is continuous, so state the lowest and the '
-            "highest value that it could take: outcome_range=[low,high]."
+    def one(each: Estimate, own: bool = False) -> Effect:
+        value, margin = float(each.results[index]), float(each.margin()[index])
+        if not math.isfinite(value):
+            return Effect(query, None, None, True, scale=request.scale)
+        limit = 1.0 if _is_risk(request) and not measure.is_ratio else math.inf
+        low, middle, high = (
+            measure.reported(min(limit, max(-limit, value + side * margin if side else value))) for side in (-1, 0, 1)
+        )
+        means = measure.means(each.means)[[*measure.pairs[index]], 0]
+        before, after = (means.clamp(0, 1) if _is_risk(request) else means).tolist()
+        interval = (low, high) if math.isfinite(margin) else None
+        return Effect(
+            query,
+            middle,
+            interval,
+            True,
+            scale=request.scale,
+            means=None if own else (before, after),
+            method=each.method,
         )
 
-
-def _poor_fit(federation: Federation, distances: Tensor) -> list[str]:
-    poor = [site for site, each in zip(federation.sites, distances.amax(1), strict=True) if each > POOR_FIT]
-    worst = f"total variation distance up to {float(distances.max()):.2f}"
-    return (
-        [f"The models at the bounds fit the data of {', '.join(poor)} poorly ({worst}): the graph may be wrong."]
-        if poor
-        else []
+    overall = one(found)
+    if measure.is_ratio and request.scale != "hazard_ratio" and not (measure.means(found.means) > 0).all():
+        means = " and ".join(f"{each:.4g}" for each in measure.means(found.means)[:, 0])
+        raise QueryError(f"A ratio needs means above zero, and these are {means}. Ask for the difference.")
+    if overall.estimate is None or overall.means is None:
+        raise QueryError(f"{query} has no finite value under the model: the question lies too far outside the data.")
+    before, after = overall.means
+    spread, chance = found.heterogeneity if found.heterogeneity and not index else (None, None)
+    risks = (_is_risk(request) or request.scale == "hazard_ratio") and min(before, after) > 0
+    return replace(
+        overall,
+        sites={site: one(each) for site, each in found.sites.items()},
+        evidence={site: one(each, own=True) for site, each in found.evidence.items()},
+        reading=wording.reading(schema, request, overall.means)
+        if measure.pairs[index] == (0, len(request.worlds) - 1)
+        else "",
+        e_value=e_value(after / before) if risks else None,
+        heterogeneity=spread,
+        heterogeneity_p=chance,
+        assumptions=wording.assumptions(
+            federation.agreement, request, federation.settings.federation.site_effects == "auto"
+        ),
     )
 
 
-def _mix(values: Tensor, weights: Tensor) -> Tensor:
-    """`(sites, ..., copies)` to `(..., copies)`: each site counts by its rows that meet the condition."""
-    return (values * weights[:, None]).sum(0) / weights.sum(0).clamp(min=1e-30)
+def _is_risk(request: Request) -> bool:
+    return request.scale != "rmst" if request.times else {*request.outcome.worth} == {0, 1}
 
 
-def _answer(query: str, ends: Tensor, distances: Tensor | None) -> Effect:
-    """`ends` is `(2, copies)`. They coincide for an identifiable effect, which has no `distances`."""
-    low, high = sorted(ends[:, 0].tolist())
-    if not math.isfinite(low + high):
-        raise QueryError(f"{query} has no finite value under the model: the question lies too far outside the data.")
-    if distances is None:
-        return Effect(query, low, _interval(*ends), True)
-    # Each end is set by the tightest of several noisy constraints, so it leans inward by about its standard error.
-    errors = ends[:, 1:].std(1).tolist() if ends.shape[1] > 2 else (0.0, 0.0)
-    bounds, fit = (low - errors[0], high + errors[1]), (float(distances[0]), float(distances[1]))
-    return Effect(query, None, _interval(*ends), False, bounds, fit)
-
-
-def _interval(low: Tensor, high: Tensor) -> Range | None:
-    """Copy 0 is the answer and the others are its replicas. Student's t allows for their being few."""
-    if (replicas := len(low) - 1) < 2:
-        return None
-    factor = float(stdtrit(replicas - 1, 0.975))
-    return float(low[0]) - factor * float(low[1:].std()), float(high[0]) + factor * float(high[1:].std())
+def _why_zero(graph: ADMG, request: Request) -> str | None:
+    question, (before, after) = request.question, request.worlds
+    if before == after:
+        return "The two settings are the same"
+    read = replace(question, given=dict.fromkeys(_read(request)[1:], 0.0))
+    if {*question.treatments}.isdisjoint(relevant_graph(graph, read).all_columns):
+        return f"No path in the graph leads from {', '.join(question.treatments)} to {question.outcome}"
+    return None
 
 
 def _envelope(effects: Sequence[Effect]) -> Effect:
     """The range of several orientations' answers."""
     values = [value for each in effects for value in each.bounds or (each.estimate,) if value is not None]
     ends = [end for each in effects for end in each.interval or ()]
+    interval, bounds = ((min(each), max(each)) if each else None for each in (ends, values))
     return Effect(
-        effects[0].query,
-        None,
-        (min(ends), max(ends)) if ends else None,
-        False,
-        (min(values), max(values)) if values else None,
-    )
-
-
-def _describe(federation: Federation, asked: Asked) -> str:
-    schema, question = federation.agreement.schema, asked.question
-    outcome = question.outcome
-    if sorted(question.worth)[-2:] == [0, 1] and sum(question.worth) == 1:
-        outcome = f"P({spell(schema, {outcome: question.worth.index(1)})})"
-    before, after = (spell(schema, each) for each in asked.settings)
-    return f"Effect on {outcome} of {after} against {before}" + (
-        f", given {spell(schema, question.given)}" if question.given else ""
+        effects[0].query, None, interval, False, bounds, scale=effects[0].scale, assumptions=effects[0].assumptions
     )

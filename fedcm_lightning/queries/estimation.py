@@ -39,7 +39,7 @@ class Estimate:
     freedom: Tensor
     means: Tensor  # (worlds, values), encoded
     method: str
-    rows: float = 0.0
+    mass: float = 0.0  # the weight of the rows that it is for
     corrections: Tensor | None = None
     sites: dict[str, "Estimate"] = field(default_factory=dict)  # borrowing from the others as far as they agree
     evidence: dict[str, "Estimate"] = field(default_factory=dict)  # from the site's own rows alone
@@ -66,7 +66,7 @@ def estimate(federation: Federation, target: Target, measure: Measure, by_site: 
     share = sum(agreement.sites[site].rows for site in federation.sites) / agreement.rows
     hidden = read.intersection(hidden_columns(agreement, federation.variables))
     draws = range(min(IMPUTATIONS, copies.replicas)) if hidden and copies.replicas else [None]
-    each = [_corrected(federation, formula, target, measure, draw, by_site) for draw in draws]
+    each = [corrected(federation, formula, target, measure, draw, by_site) for draw in draws]
     found = _combined(each) if each[1:] else each[0]
     if share <= 0.5 and agreement.shared.issuperset(step.column for step in formula.steps):
         return _from_elsewhere(_resampled(federation, target, measure, copies), found, share)
@@ -86,15 +86,19 @@ def _resampled(federation: Federation, target: Target, measure: Measure, copies:
         means = sums["totals"] / sums["mass"].clamp(min=1e-30)[:, None, None]
         results = measure(means)
         freedom = torch.full_like(results[0], (copies.replicas or copies.folds) - 1)
-        return Estimate(results[0], copies.error(results.T).square(), freedom, means[0], copies.method, float(sums["rows"]))
+        return Estimate(results[0], copies.error(results.T).square(), freedom, means[0], copies.method)
 
     sums, released = _released(federation, Resampled(target=target), federation.per_site)
     _require_rows(sums)
-    parts = {site: {key: each[index] for key, each in released.sums.items()} for index, site in enumerate(released.sites)} if released else {}
+    parts = (
+        {site: {key: each[index] for key, each in released.sums.items()} for index, site in enumerate(released.sites)}
+        if released
+        else {}
+    )
     return replace(of(sums), sites={site: of(each) for site, each in parts.items() if each["rows"]})
 
 
-def _corrected(
+def corrected(
     federation: Federation, formula: Formula, target: Target, measure: Measure, draw: int | None, by_site: bool
 ) -> Estimate:
     arguments: dict[str, Any] = {"target": target, "draw": draw}
@@ -103,7 +107,9 @@ def _corrected(
     def solved(sums: Sums, part: str) -> Listed:
         grams = (regressions.get(f"{index}/gram") for index in range(len(formula.steps)))
         return [
-            None if gram is None else torch.linalg.solve(gram + 1e-9 * torch.eye(gram.shape[-1]), sums[f"{index}/{part}"]).tolist()
+            None
+            if gram is None
+            else torch.linalg.solve(gram + 1e-9 * torch.eye(gram.shape[-1]), sums[f"{index}/{part}"]).tolist()
             for index, gram in enumerate(grams)
         ]
 
@@ -119,18 +125,20 @@ def _corrected(
     squares, fourths, units = spread["squares"], spread["fourths"], spread["units"]
     if "buckets" in spread:
         squares, fourths = (each + spread["buckets"].pow(power).sum(-1) for each, power in ((squares, 2), (fourths, 4)))
-        units = units if spread["squares"].any() else spread["buckets"].any(0).sum()
+        units = units if spread["squares"].any() else (spread["buckets"].abs() > 1e-9).any(0).sum()
     # Satterthwaite's degrees of freedom. Where a few rows carry the answer, their own errors may be small by luck.
     freedom = (3 * squares.square() / fourths.clamp(min=1e-300)).clamp(min=1).minimum((units - 1).clamp(min=1))
     variances = (squares * units / (units - 1).clamp(min=1) + spread["prior"]) / mass**2
-    found = Estimate(measure(means), variances, freedom, means, "doubly robust", float(sums["rows"]), slopes["corrections"] / mass)
+    found = Estimate(
+        measure(means), variances, freedom, means, "doubly robust", float(mass), slopes["corrections"] / mass
+    )
     sites = {}
     if totals and spreads:
         common = (variances - spread["own"] / mass**2).clamp(min=0)
         for index, site in (each for each in enumerate(totals.sites) if totals["rows"][each[0]]):
             own, weight = totals["totals"][index] / totals["mass"][index], totals["mass"][index]
             variance = common + spreads["own"][index] / weight**2
-            sites[site] = replace(found, results=measure(own), variances=variance, means=own, rows=float(weight))
+            sites[site] = replace(found, results=measure(own), variances=variance, means=own, mass=float(weight))
     return replace(found, sites=sites, influence=arguments)
 
 
@@ -150,7 +158,11 @@ def _combined(draws: list[Estimate]) -> Estimate:
         variances=within + between,
         freedom=freedom,
         means=torch.stack([each.means for each in draws]).mean(0),
-        sites={site: _combined([each.sites[site] for each in draws]) for site in draws[0].sites if all(site in each.sites for each in draws)},
+        sites={
+            site: _combined([each.sites[site] for each in draws])
+            for site in draws[0].sites
+            if all(site in each.sites for each in draws)
+        },
     )
 
 
@@ -166,7 +178,9 @@ def _with_evidence(found: Estimate, own: BySite) -> Estimate:
     """Each site's answer moves toward its own evidence as far as the sites differ (DerSimonian and Laird, 1986)."""
     names = [*found.sites]
     which = [own.sites.index(site) for site in names]
-    modelled, errors = (torch.stack([getattr(found.sites[site], key) for site in names]) for key in ("results", "variances"))
+    modelled, errors = (
+        torch.stack([getattr(found.sites[site], key) for site in names]) for key in ("results", "variances")
+    )
     variances, results = own["variances"][which], own["results"][which]
     modelled = modelled.where(modelled.isfinite(), found.results)
     precisions = torch.where(variances > 0, 1 / variances, 0.0)
@@ -179,10 +193,13 @@ def _with_evidence(found: Estimate, own: BySite) -> Estimate:
 
     between, _ = spread(results - modelled)
     trust = between * precisions / (1 + between * precisions)
-    moved, weights = trust * (results - modelled), torch.tensor([[found.sites[site].rows] for site in names]).double()
+    moved, weights = trust * (results - modelled), torch.tensor([[found.sites[site].mass] for site in names]).double()
     moved = modelled + moved - (weights * moved).sum(0) / weights.sum()
     doubt = errors.maximum((1 - trust) ** 2 * (errors + between) + trust**2 * variances)
-    sites = {site: replace(found.sites[site], results=moved[index], variances=doubt[index]) for index, site in enumerate(names)}
+    sites = {
+        site: replace(found.sites[site], results=moved[index], variances=doubt[index])
+        for index, site in enumerate(names)
+    }
     evidence = {
         site: replace(sites[site], results=results[index], variances=variances[index])
         for index, site in enumerate(names)

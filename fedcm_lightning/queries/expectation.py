@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM, Classes
+from fedcm_lightning.models.hazards import SurvivalVariable, incidence
 from fedcm_lightning.models.heads import NOISE_WIDTH, constant
 from fedcm_lightning.models.layers import one_site
 from fedcm_lightning.models.rows import Rows, join_sites, tally
@@ -35,6 +36,20 @@ class Question:
     given: Mapping[str, float] = field(default_factory=dict)
     worth: tuple[float, ...] = ()
     limits: tuple[float, float] = (-math.inf, math.inf)
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A `question` with the `settings` of its treatments."""
+
+    question: Question
+    settings: tuple[dict[str, float], ...]
+
+    @property
+    def span(self) -> float:
+        """The widest that an encoded effect can be."""
+        worth, (low, high) = self.question.worth, self.question.limits
+        return max(worth) - min(worth) if worth else high - low
 
 
 def upstream_columns(graph: ADMG, variables: Variables, question: Question) -> tuple[str, ...]:
@@ -164,6 +179,9 @@ class Expectation:
             elif name == question.outcome and self.closed_form:
                 if isinstance(variable, DiscreteVariable):
                     return self._worth(variable.head.log_probabilities(params).exp()), particles.weights
+                if isinstance(variable, SurvivalVariable):  # its last worth is that of no event
+                    chances = incidence(variable.head.log_hazards(params)[0][..., 1:, :].exp()).flatten(2, 3)
+                    return self._worth(torch.cat([chances, 1 - chances.sum(2, keepdim=True)], 2)), particles.weights
                 return variable.mean(params).clamp(*question.limits), particles.weights
             elif isinstance(variable, DiscreteVariable):
                 levels = particles.branch(

@@ -60,7 +60,9 @@ class Formula:
                 needed |= {*step.conditional.inputs} - {*step.sets}
         steps = tuple(step for step in moved.values() if step.column in needed)
         sources = {*(needed - moved.keys()), *(each.column for each in target.given)}
-        formula = cls(steps, tuple(name for name in chain if name in sources), {name: chain[name] for name in treatments})
+        formula = cls(
+            steps, tuple(name for name in chain if name in sources), {name: chain[name] for name in treatments}
+        )
         _require_supplied(graph, formula, moved.keys(), target)
         return formula
 
@@ -98,7 +100,11 @@ def _require_supplied(graph: ADMG, formula: Formula, moved: Collection[str], tar
     treated = {graph.node_of(name) for name in target.treatments}
     affected = graph.descendants(child for node in treated for child in graph.children(node))
     if target.population is not None:
-        lacking = [name for name in (*formula.sources, *(each.column for each in formula.steps)) if name not in target.population]
+        lacking = [
+            name
+            for name in (*formula.sources, *(each.column for each in formula.steps))
+            if name not in target.population
+        ]
         if lacking := [name for name in lacking if graph.node_of(name) not in affected | treated]:
             raise QueryError(f"The table has no column {some(lacking)}, on which the answer depends.")
     if late := [each.column for each in target.given if each.column in moved or graph.node_of(each.column) in affected]:

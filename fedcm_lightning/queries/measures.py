@@ -22,6 +22,7 @@ class Timeline:
     timing: tuple[float, ...]  # the mean share of the interval that had passed at an event
     followed: tuple[float, ...]  # the rows at risk
     treated: float  # the share of the second arm
+    causes: int
     cause: int | None  # None stands for any
 
     def incidence(self, means: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,10 +66,13 @@ class Measure:
 
     def means(self, encoded: Tensor) -> Tensor:
         """From `(..., worlds, values)` to the user's means, risks or restricted times, `(..., worlds, 1 or times)`."""
+        encoded = encoded if self.per_dose is None else encoded[..., :-1]
         if self.timeline is None:
             return encoded[..., :1] * self.unit + self.zero
         area = self.scale == "rmst"
-        found = self.timeline.incidence(encoded)[0] @ torch.stack([self.timeline.by(each, area) for each in self.times], 1)
+        found = self.timeline.incidence(encoded)[0] @ torch.stack(
+            [self.timeline.by(each, area) for each in self.times], 1
+        )
         return torch.tensor(self.times) - found if area else found
 
     def __call__(self, encoded: Tensor) -> Tensor:
@@ -82,7 +86,8 @@ class Measure:
         found = torch.cat([linked[..., after, :] - linked[..., before, :] for before, after in self.pairs], -1)
         if self.per_dose is None:
             return found
-        return torch.cat([found, self.per_dose * (encoded[..., 1, -1:] - encoded[..., 0, -1:])], -1)
+        moved = self.per_dose * (encoded[..., 1, -1:] - encoded[..., 0, -1:])
+        return torch.cat([found, moved, found + self.unit * moved], -1)  # the sum's variance tells their covariance
 
     def reported(self, value: float) -> float:
         return math.exp(min(value, 700)) if self.is_ratio else value
@@ -97,7 +102,7 @@ class Measure:
         hazards, at_risk = self.timeline.hazards(encoded, self.times[0])
         size = hazards.shape[-1]
         early = pad(torch.ones(size // 2), (0, size - size // 2))
-        parts = torch.stack([torch.ones(size), *([early, 1 - early] if self.halves else [])])
+        parts = torch.stack([torch.ones(size), *([early, 1 - early] if self.halves and size > 1 else [])])
         (before, after), (first, second) = (each.unsqueeze(-2).unbind(-3) for each in (hazards, at_risk))
         events, treated = parts * (first * before + second * after), (parts * second * after).sum(-1)
         found = torch.zeros_like(treated)

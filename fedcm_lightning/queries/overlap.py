@@ -24,8 +24,10 @@ from fedcm_lightning.models.rows import Rows, take, tally
 from fedcm_lightning.models.structure import component_columns
 from fedcm_lightning.models.variables import Variable, Variables
 from fedcm_lightning.queries.expectation import Question, relevant_graph
-from fedcm_lightning.queries.questions import Asked
-from fedcm_lightning.queries.support import FEW_ROWS, NEAR, RowsNear, near, spell
+from fedcm_lightning.queries.questions import Request
+from fedcm_lightning.queries.support import FEW_ROWS, RowsNear, meeting, near
+from fedcm_lightning.queries.target import NEAR, Condition
+from fedcm_lightning.queries.wording import spell, spell_conditions
 
 MOST_ROWS, MOST_CELLS, FEWEST_ROWS = 2**14, 2**19, 16
 MOST_LEVELS, MOST_TERMS = 64, 48
@@ -44,7 +46,8 @@ class Overlap(Statistic):
 
     covariates: tuple[str, ...]
     by_site: bool  # whether the site is one more covariate
-    given: dict[str, float]
+    given: tuple[Condition, ...]
+    among: tuple[Condition, ...]  # on the treatment itself: the rows that need others like them
     setting: dict[str, float]
     share: float  # of the rows that are read
     centres: list[float] | None = None  # of each term
@@ -54,8 +57,8 @@ class Overlap(Statistic):
     cut: int = 0  # the last bin of the bare rows
 
     def __call__(self, sites: Sites) -> Computed:
-        design, treated, weights = sites.cached(
-            "overlap", repr([self.covariates, self.given, self.setting]), lambda: self._rows(sites)
+        design, treated, weights, wanted = sites.cached(
+            "overlap", repr([self.covariates, self.given, self.among, self.setting]), lambda: self._rows(sites)
         )
         rows, held_out = weights.sum((1, 2)), torch.arange(design.shape[-1]) % FOLDS == torch.arange(FOLDS)[:, None]
         if self.step == "moments":
@@ -75,12 +78,12 @@ class Overlap(Statistic):
             return {"loss": Sum(loss, rows), "gradient": Sum((own * (scores.sigmoid() - treated)) @ x.mT, rows)}
         bins = torch.bucketize((scores * held_out).sum(1, keepdim=True), CUTS)
         if self.step == "bins":
-            counts = {"rows": weights, "treated": treated}
+            counts = {"rows": wanted, "treated": treated}
             return {name: Counts(tally(bins, each, len(CUTS) + 1)[:, 0].cumsum(-1)) for name, each in counts.items()}
-        groups = torch.cat([weights * (bins <= self.cut), treated], 1)
+        groups = torch.cat([wanted * (bins <= self.cut), treated], 1)
         return {"rows": Sum(groups.sum(-1), groups.sum(-1)), "sums": Sum(groups @ centred.mT, groups.sum(-1))}
 
-    def _rows(self, sites: Sites) -> tuple[Tensor, Tensor, Tensor]:
+    def _rows(self, sites: Sites) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         variables = sites.trained.dcm.variables
         rows = _subgroup(sites.trained.rows, variables, self.given, self.share, len(sites.agreement.sites))
         treated = near(rows, variables, self.setting, 2 * NEAR)
@@ -88,24 +91,27 @@ class Overlap(Statistic):
         if self.by_site:
             blocks.append(((treated.sum(-1) + 0.5) / (rows.weights.sum(-1) + 1)).logit()[..., None].expand_as(treated))
         design = torch.cat([rows.weights[:, :0], *blocks], 1) * rows.weights
-        return design * ((design != 0).sum(-1, keepdim=True) >= sites.smallest_count), treated, rows.weights
+        design = design * ((design != 0).sum(-1, keepdim=True) >= sites.smallest_count)
+        return design, treated, rows.weights, meeting(rows, variables, self.among)
 
 
-def overlap_warnings(federation: Federation, graph: ADMG, asked: Asked, rows: float) -> list[str]:
+def overlap_warnings(federation: Federation, graph: ADMG, request: Request, rows: float) -> list[str]:
     """A warning if, among a sizeable share of the `rows` that meet the condition, hardly any has a compared value."""
-    question, variables, schema = asked.question, federation.variables, federation.agreement.schema
+    question, variables, schema = request.question, federation.variables, federation.agreement.schema
+    given = tuple(each for each in request.given if each.column not in request.treatments)
+    among = tuple(each for each in request.given if each.column in request.treatments)
     covariates, learners = _covariates(graph, question)
     by_site = not federation.agreement.shared.issuperset(learners)  # then a site can't lean on the others' rows
-    if not (covariates or by_site or question.given):
+    if not (covariates or by_site or given):
         return []
     discrete = all(variables[name].levels for name in question.treatments)
-    within = f" where {spell(schema, question.given)}" if question.given else ""
+    within = f" where {spell_conditions(schema, request.given)}" if request.given else ""
     share = min(1.0, min(MOST_ROWS, MOST_CELLS / (1 + len(covariates))) / max(1.0, rows))
-    for setting in asked.settings:
-        test = Overlap(covariates=covariates, by_site=by_site, given=dict(question.given), setting=setting, share=share)
+    for setting in filter(None, (request.settings[0], request.settings[-1])):
+        test = Overlap(covariates=covariates, by_site=by_site, given=given, among=among, setting=setting, share=share)
         moments = federation.total(test)
-        if question.given and not moments["treated"] and federation.total(RowsNear(settings=[setting]))["rows"]:
-            return [_warning(question, question.given, f"no row{within} has {spell(schema, setting)}")]
+        if given and not moments["treated"] and federation.total(RowsNear(settings=[setting]))["rows"]:
+            return [_warning(question, [each.column for each in given], f"no row{within} has {spell(schema, setting)}")]
         if not len(moments["sums"]) or moments["treated"] < FEW_ROWS:
             continue
         test = _with_propensity(federation, test, moments)
@@ -122,11 +128,11 @@ def overlap_warnings(federation: Federation, graph: ADMG, asked: Asked, rows: fl
     return []
 
 
-def _warning(question: Question, covariates: Sequence[str] | Mapping[str, float], finding: str) -> str:
+def _warning(question: Question, covariates: Sequence[str], finding: str) -> str:
     named = some(covariates).replace(f'"{SITE}"', SITE)
     return (
         f"The groups of {some(question.treatments)} don't overlap in {named}: {finding}. For those rows the answer is "
-        "the model's extrapolation, which its interval doesn't cover. Keep to rows that could have had either value."
+        "the model's extrapolation, which its interval doesn't cover. Keep to rows that could have had either value, with given=."
     )
 
 
@@ -148,9 +154,9 @@ def _covariates(graph: ADMG, question: Question) -> tuple[tuple[str, ...], tuple
     return tuple(name for name in columns if name not in question.treatments), component_columns(graph, affected)
 
 
-def _subgroup(rows: Rows, variables: Variables, given: Mapping[str, float], share: float, sites: int) -> Rows:
+def _subgroup(rows: Rows, variables: Variables, given: Sequence[Condition], share: float, sites: int) -> Rows:
     """The rows that meet the condition; a random `share` of each site's."""
-    matches = near(rows, variables, given)
+    matches = meeting(rows, variables, given)
     counts = matches.sum((1, 2))
     counts = (share * counts).ceil().long().clamp(max=max(FEWEST_ROWS, 4 * MOST_ROWS // sites))
     positions = matches[:, 0].argsort(descending=True, stable=True)[:, : max(1, int(counts.max()))]
@@ -187,7 +193,7 @@ def _last_bare(rows: Tensor, hits: Tensor, discrete: bool) -> int | None:
     share = rows / rows[-1]
     at_most = torch.from_numpy(gammaincinv(hits.numpy() + 1, 0.95))  # the upper limit of a Poisson mean
     limit = ((LEVEL_SLOPE if discrete else DOSE_SLOPE) * share).clamp(max=MOST_RATIO)
-    sure = (at_most <= limit * share * hits[-1]).nonzero()
+    sure = (at_most <= limit * share * min(hits[-1], rows[-1])).nonzero()
     return int(sure.max()) if len(sure) else None
 
 

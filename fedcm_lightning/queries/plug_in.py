@@ -1,4 +1,4 @@
-"""The model's own answer at each site, for the main copy and each bootstrap replica."""
+"""The model's own answer at each site, for the main copy and each of the others."""
 
 import torch
 
@@ -6,14 +6,13 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM
-from fedcm_lightning.queries.expectation import expect
-from fedcm_lightning.queries.questions import Asked
+from fedcm_lightning.queries.expectation import Asked, expect
 from fedcm_lightning.queries.support import near
 from fedcm_lightning.training.trained import Trained
 
 
 class PlugIn(Statistic):
-    """The mean under each setting, or both bounds; and the weight of the rows that meet the condition."""
+    """The weight of the rows that meet the condition, and that times the mean under each setting, or both bounds."""
 
     name, consent = "plug_in", "answers"
 
@@ -23,7 +22,7 @@ class PlugIn(Statistic):
 
     def __call__(self, sites: Sites) -> Computed:
         trained, graph, question = sites.trained, ADMG.parse(self.graph), self.asked.question
-        dcm, found = _model(trained, graph), {}
+        dcm, found = _model(trained, graph), {"distances": torch.zeros(len(sites.names), 2)}
         if self.bounds:
             from fedcm_lightning.queries.bounds import Bounding  # it trains, and so imports Lightning
 
@@ -31,7 +30,8 @@ class PlugIn(Statistic):
             found["distances"] = distances.T
         else:
             values, masses = expect(graph, dcm, question, trained.rows, self.asked.settings)
-        found |= {"values": values.transpose(0, 1), "weights": masses * trained.rows.counts[:, None]}
+        weights = masses * trained.design[:, 1].sum(-1, keepdim=True)
+        found |= {"totals": values.transpose(0, 1) * weights[:, None], "weights": weights}
         rows = near(trained.rows, dcm.variables, question.given).sum((1, 2))
         return {name: Sum(each, rows) for name, each in found.items()}
 

@@ -18,7 +18,7 @@ from torch.nn.functional import logsigmoid, pad
 from fedcm_lightning.models.hazards import SurvivalVariable
 from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.layers import concatenate
-from fedcm_lightning.models.structure import cosines
+from fedcm_lightning.models.structure import bent, cosines
 from fedcm_lightning.models.variables import DiscreteVariable, Features, Variable
 from fedcm_lightning.queries.blocks import Block
 from fedcm_lightning.queries.formula import Formula, Step
@@ -72,6 +72,7 @@ class Terms:
         self.scored = [each for each in self.propensities if each.inputs and followed.isdisjoint(each.inputs)]
         if target.population is not None:
             self.scored = []
+        self.audits = not trained.copies.folds  # such proxies may have no curves of their own
         self.ridges: list[Ridge] = []
         self._scores: dict[int, list[Tensor]] = {}
 
@@ -81,7 +82,10 @@ class Terms:
         one, variables = torch.ones(1, 1, 1, 1), self.variables
         doses = [name for name in self.arms if not _has_arms(variables[name])]
         arms = reduce(_product, (features.codes[name] for name in self.arms if name not in doses), one)
-        cells, slopes = arms, [_summary(self.variable, predicted), *map(particles.wide, self._propensity_scores(particles))]
+        cells, slopes = (
+            arms,
+            [_summary(self.variable, predicted), *map(particles.wide, self._propensity_scores(particles))],
+        )
         if ranges := [each for each in self.subgroup if not each.reach]:
             inside = all_met(ranges, variables, features.codes).unsqueeze(2)
             cells = _product(cells, torch.cat([inside, 1 - inside], 2))
@@ -104,18 +108,26 @@ class Terms:
                 parts += [(each, Ridge(1.0, order**2 / 1500)) for order, each in enumerate(bends, 1) if order > 2]
         parts.append((_product(arms, slope) if arms.shape[2] <= MOST_CELLS else slope, SLOPE))
         if self.covariates:
-            covariates = concatenate(features[name] for name in self.covariates)[:, :, :MOST_COVARIATES].clamp(-CLIP, CLIP)
+            covariates = concatenate(features[name] for name in self.covariates)[:, :, :MOST_COVARIATES].clamp(
+                -CLIP, CLIP
+            )
             by_arm = self.target.population is not None or not self.agreement.site_level.isdisjoint(self.arms)
             parts.append((_product(arms, covariates) if by_arm and arms.shape[2] == 2 else covariates, COVARIATE))
+        if self.audits and (numbers := bent(variables, self.covariates)[:MOST_CELLS]):
+            parts.append((cosines(features, numbers, DOSE_TERMS), Ridge(1.0, 1e-4)))
         self.ridges = [ridge for each, ridge in parts for _ in range(each.shape[2])]
         return concatenate(each for each, _ in parts).expand(*particles.block.weights.shape[:2], -1, particles.size)
 
     def residuals(self, block: Block, counted: Tensor | None) -> Residuals:
-        generator, variable, code = block.generator(self.step.conditional), self.variable, block.features.codes[self.step.column]
+        generator, variable, code = (
+            block.generator(self.step.conditional),
+            self.variable,
+            block.features.codes[self.step.column],
+        )
         params = generator.params(block.features)
         predicted = prediction(variable, params)
         present = (block.weights > 0) & (True if counted is None else block.pick(counted))
-        exposure, weights = present.unsqueeze(2).float(), (block.weights * self._balancing(block)).unsqueeze(2)
+        exposure, weights = present.unsqueeze(2).float(), (block.weights * self.balancing(block)).unsqueeze(2)
         variances = predicted * (1 - predicted)
         if isinstance(variable, SurvivalVariable):
             observed, share, _ = variable.head.observed(code)
@@ -131,7 +143,7 @@ class Terms:
         terms = self(Particles(block), block.features, predicted)
         return Residuals(terms, weights.expand_as(exposure), exposure, errors, variances * exposure.unsqueeze(3))
 
-    def _balancing(self, block: Block) -> Tensor:
+    def balancing(self, block: Block) -> Tensor:
         """Stabilised inverse propensities; for those with a given treatment, odds. The terms mend what clipping costs."""
         weights = torch.ones_like(block.weights)
         for each in (each for each in self.propensities if _has_arms(self.variables[each.column])):
@@ -167,7 +179,9 @@ class Regression:
     own: int
 
     @classmethod
-    def of(cls, trained: Trained, parts: Sequence[tuple[Block, Residuals]], ridges: Sequence[Ridge], own: int) -> "Regression":
+    def of(
+        cls, trained: Trained, parts: Sequence[tuple[Block, Residuals]], ridges: Sequence[Ridge], own: int
+    ) -> "Regression":
         sums: list[Tensor] = []
         for block, (terms, weights, exposure, errors, _) in parts:
             terms, weighted = terms.double(), (weights.unsqueeze(3) * errors).double()

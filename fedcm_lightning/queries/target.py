@@ -31,7 +31,9 @@ class Condition:
         hard = ((value >= self.low - 1e-6) & (value <= self.high + 1e-6)).float()
         if not value.requires_grad:
             return hard
-        soft = ((value - max(self.low, -1e9)) / SOFTNESS).sigmoid() * ((min(self.high, 1e9) - value) / SOFTNESS).sigmoid()
+        soft = ((value - max(self.low, -1e9)) / SOFTNESS).sigmoid() * (
+            (min(self.high, 1e9) - value) / SOFTNESS
+        ).sigmoid()
         return hard + (soft - soft.detach())
 
     @property

@@ -105,7 +105,9 @@ class Worlds:
             sides = {name: (name, step.mediates and world[name].for_mediators is not None) for name in step.sets}
             for name, side in (each for each in sides.items() if each[1] not in assigned):
                 assigned[side] = variables[name].code(self._assign(world[name], particles, side[1]))
-            inputs = {name: assigned[sides[name]] if name in sides else particles[name] for name in step.conditional.inputs}
+            inputs = {
+                name: assigned[sides[name]] if name in sides else particles[name] for name in step.conditional.inputs
+            }
             features = Features(variables, {name: particles.wide(code) for name, code in inputs.items()})
             generator = block.generator(step.conditional)
             params = generator.params(features)

@@ -6,6 +6,7 @@ from tqdm import tqdm
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.errors import some
+from fedcm_lightning.models.structure import conditionals_for
 from fedcm_lightning.models.variables import variables_for
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.queries.answers import Effect, Range
@@ -14,7 +15,6 @@ from fedcm_lightning.report.content import Block, Picture, Section, Table, Text
 from fedcm_lightning.report.drawing import draw_graph
 from fedcm_lightning.report.fit import Fit
 from fedcm_lightning.settings import Settings
-from fedcm_lightning.models.structure import conditionals_for
 from fedcm_lightning.training.trained import Record
 
 MOST_PANELS, MOST_LINES, MOST_NAMES = 16, 24, 12

@@ -5,7 +5,7 @@ given all that the row does show. That is correct when cells are missing at rand
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,14 +13,11 @@ from torch import Tensor
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH, constant, normal_log_density, standard_normal
 from fedcm_lightning.models.rows import Rows, take
-from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.models.variables import Features, Variables
 
 CANDIDATES = 4
 REDRAWN_PER_ROUND = 4096
 CELLS_AT_ONCE = (2**26, 2**20)  # on an accelerator, and in a CPU's cache
-
-
 
 
 class Imputation:

@@ -9,7 +9,12 @@ from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.models.pair import Pair
 from fedcm_lightning.models.proxies import Proxies, ProxyStack, Signature, group
-from fedcm_lightning.models.structure import Conditional, covariate_columns, proxy_conditionals
+from fedcm_lightning.models.structure import (
+    Conditional,
+    conditionals_for,
+    covariate_columns,
+    hidden_columns,
+)
 from fedcm_lightning.models.variables import Variables, variables_for
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Settings
@@ -17,9 +22,6 @@ from fedcm_lightning.training.copies import Copies
 from fedcm_lightning.training.optimizers import proxy_optimizer, proxy_schedule
 from fedcm_lightning.training.stages import Stage
 from fedcm_lightning.training.tuning import FOLDS, STRENGTHS, UNTUNED
-from fedcm_lightning.models.structure import conditionals_for, hidden_columns
-
-
 
 
 def signatures(
@@ -29,10 +31,6 @@ def signatures(
     conditionals = conditionals_for(agreement, variables)
     apart = {each for each in conditionals if site_terms and agreement.has_site_term(each.column, each.inputs)}
     return group(conditionals, variables, agreement.shared, unreplicated, apart)
-
-
-
-
 
 
 def tunes(agreement: Agreement, settings: Settings) -> bool:

@@ -17,7 +17,7 @@ from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import view_members
 from fedcm_lightning.models.proxies import Batch
 from fedcm_lightning.models.rows import Rows, join_sites, side_by_side
-from fedcm_lightning.models.structure import proxy_conditionals
+from fedcm_lightning.models.structure import informative, proxy_conditionals
 from fedcm_lightning.randomness import derive, seeded
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.training.copies import IMPUTATIONS, Copies
@@ -26,7 +26,6 @@ from fedcm_lightning.training.loader import Loader
 from fedcm_lightning.training.networks import ProxyNetworks
 from fedcm_lightning.training.stages import Stage
 from fedcm_lightning.training.tuning import FOLDS, STRENGTHS, choose_strength, fold_weights
-from fedcm_lightning.models.structure import informative
 
 SWEEPS = 5
 HELD_OUT_BATCHES = 32

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,15 @@ class Numeric(ColumnType):
             return str(value)
         rounded = pd.Series([round(float(value), places) + 0.0 for places in range(-20, 30)])
         return f"{next(iter(rounded[self.encode(rounded) == np.float32(code)]), value):.8g}"
+
+    def middle(self) -> float:
+        """A round value near the median, encoded."""
+        value = float(np.interp(0, self.knot_scores, self.knots)) if self.knots else self.mean
+        places = 1 - math.floor(math.log10(min(self.std, abs(value) or self.std) if self.knots else self.std))
+        return (round(value, min(0, places) if self.integer else places) - self.mean) / self.std
+
+    def spell_limit(self, code: float) -> str:
+        return replace(self, low=None, high=None, integer=False).spell(code)
 
     def encode(self, series: pd.Series) -> np.ndarray:
         """Standardised values as float32, NaN where a cell is missing."""

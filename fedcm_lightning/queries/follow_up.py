@@ -1,0 +1,63 @@
+"""What the sites saw in each interval of a survival outcome's grid, and the measure of a question."""
+
+import torch
+
+from fedcm_lightning.data import Numeric
+from fedcm_lightning.data.types.survival import STEPS, Survival
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Sum
+from fedcm_lightning.models.hazards import SurvivalVariable
+from fedcm_lightning.queries.measures import Measure, Timeline
+from fedcm_lightning.queries.questions import Request
+from fedcm_lightning.queries.support import meeting, near
+from fedcm_lightning.queries.target import Condition
+
+
+class FollowUp(Statistic):
+    """For each interval: the rows at risk under each of some settings, and when in it the events came on average."""
+
+    name, consent = "follow_up", "answers"
+
+    column: str
+    settings: list[dict[str, float]]
+    given: tuple[Condition, ...] = ()
+
+    def __call__(self, sites: Sites) -> Computed:
+        rows, variables = sites.trained.rows, sites.trained.dcm.variables
+        variable, seen = variables[self.column], sites.trained.seen[:, :, rows.columns.index(self.column)]
+        assert isinstance(variable, SurvivalVariable)
+        present = meeting(rows, variables, self.given) * ~seen.isnan()
+        events, exposure, _ = variable.head.observed(code := variable.code(seen.nan_to_num())[:, 0])
+        arms = torch.cat([present, *(near(rows, variables, each) * present for each in self.settings)], 1)
+        events = events.sum(2) * present
+        passed = ((code[:, :1] - 1) % STEPS + 1) / STEPS
+        return {
+            "at_risk": Counts(arms @ (exposure > 0).float().mT),
+            "exposure": Sum((exposure * present).sum(-1), ((exposure > 0) * present).sum(-1)),
+            "events": Sum(events.sum(-1), events.sum(-1)),
+            "passed": Sum((events * passed).sum(-1), events.sum(-1)),
+        }
+
+
+def measure_of(federation: Federation, request: Request) -> Measure:
+    column = federation.agreement.schema[request.outcome.column]
+    if isinstance(column, Numeric):
+        return Measure(request.scale, unit=column.std, zero=column.mean)
+    if not isinstance(column, Survival):
+        return Measure(request.scale)
+    given = tuple(each for each in request.given if each.column not in request.treatments)
+    seen = federation.total(
+        FollowUp(column=column.name, settings=[request.settings[0], request.settings[-1]], given=given)
+    )
+    timing = ((seen["passed"] + 1) / (seen["events"] + 2)).clamp(0.05, 0.995)
+    _, before, after = seen["at_risk"][:, 0].tolist()
+    timeline = Timeline(
+        column.edges,
+        tuple(timing.tolist()),
+        tuple(seen["exposure"].tolist()),
+        (after + 1) / (before + after + 2),
+        len(column.causes),
+        request.cause,
+    )
+    return Measure(request.scale, timeline=timeline, times=request.times, halves=request.scale == "hazard_ratio")
