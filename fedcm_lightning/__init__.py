@@ -9,15 +9,16 @@ if TYPE_CHECKING:
     from fedcm_lightning.graph import identify
     from fedcm_lightning.loading import load
     from fedcm_lightning.pipeline import fit
-    from fedcm_lightning.queries.answers import Effect
+    from fedcm_lightning.queries.answers import Effect, Mediation
     from fedcm_lightning.report.standalone import write_report
     from fedcm_lightning.run import Run
 
-__all__ = ["Effect", "FedcmError", "FedcmWarning", "Run", "fit", "identify", "load", "write_report"]
+__all__ = ["Effect", "FedcmError", "FedcmWarning", "Mediation", "Run", "fit", "identify", "load", "write_report"]
 
 # Importing torch and Lightning takes seconds, which `--help`, `identify` and discovery shouldn't pay.
 _HOMES = {
     "Effect": "queries.answers",
+    "Mediation": "queries.answers",
     "Run": "run",
     "fit": "pipeline",
     "identify": "graph",

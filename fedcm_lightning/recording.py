@@ -10,6 +10,8 @@ from pathlib import Path
 
 from lightning.pytorch.loggers import Logger
 
+from fedcm_lightning.asking import effect_of, tables_of
+from fedcm_lightning.data import write_table
 from fedcm_lightning.errors import ConfigError, FedcmWarning
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.report import publish
@@ -68,7 +70,11 @@ def stages_for(settings: Settings, loggers: Sequence[Logger], checkpoints: Path 
 
 def answer(run: Run, settings: Settings) -> Effect | None:
     with warnings.catch_warnings(action="ignore", category=FedcmWarning):
-        return run.effect(**settings.question.arguments) if settings.question else None
+        if not settings.question:
+            return None
+        for name, table in tables_of(run, settings.question).items() if settings.output_dir else ():
+            write_table(table, Path(str(settings.output_dir)) / name)
+        return effect_of(run, settings.question)
 
 
 def report(run: Run, settings: Settings, effect: Effect | None, loggers: Sequence[Logger] = ()) -> None:

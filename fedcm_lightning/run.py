@@ -1,9 +1,7 @@
 """A trained run, as users hold it."""
 
 import secrets
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -11,28 +9,19 @@ from typing import Any
 
 import pandas as pd
 
-from fedcm_lightning.errors import FedcmWarning, QueryError, closest, some
-from fedcm_lightning.federation.base import Federation
-from fedcm_lightning.federation.batched import Batched
-from fedcm_lightning.queries import counterfactuals, doubts, effects, individuals, pictures, questions, review, sampling
+from fedcm_lightning.answering import Answering, Sites, warn
+from fedcm_lightning.errors import QueryError, some
+from fedcm_lightning.queries import counterfactuals, effects, individuals, pictures, questions, review, sampling
 from fedcm_lightning.queries.answers import Effect, Mediation
-from fedcm_lightning.settings import Config, Query
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import claim
 from fedcm_lightning.threads import one_thread
-from fedcm_lightning.training.trained import Trained
 
 MOST_CELLS = 10**9
 
-Sites = str | Sequence[str] | None
 
-
-class Run:
+class Run(Answering):
     """Each site's deep causal model. Wherever `site` is None, the sites are mixed by row count."""
-
-    def __init__(self, trained: Trained, config: Config, notes: Sequence[str]) -> None:
-        self._trained, self._config, self._notes = trained, config, list(notes)
-        self._agreement, self._history, self._sites = trained.agreement, trained.history, trained.sites
 
     def __repr__(self) -> str:
         return f"Run(sites={self.sites}, columns={list(self._agreement.schema)})"
@@ -73,7 +62,7 @@ class Run:
         if seed is not None and (not isinstance(seed, Integral) or seed < 0):
             raise QueryError(f"seed must be a whole number from 0 up, not {seed!r}.")
         encoded = questions.encode_setting(trained.agreement, pictures.as_kinds(trained, do), "do")
-        _warn(sampling.sampling_warnings(trained, encoded))
+        warn(sampling.sampling_warnings(trained, encoded))
         seed = secrets.randbits(63) if seed is None else int(seed)
         if schema.images:
             table = pictures.sample(trained, int(n), do or {}, encoded, seed)
@@ -182,17 +171,20 @@ class Run:
         frame, encoded = questions.read_rows(self._agreement, rows, "rows")
         with self._federation() as federation:
             table, notes = individuals.individual_effects(self._among(federation, site), request, encoded)
-        _warn(notes)
+        warn(notes)
         return table.set_axis(frame.index)
 
     @one_thread()
-    def effect_modifiers(self, treatment: str, outcome: str, values: Any = None, **options: Any) -> pd.DataFrame:
+    def effect_modifiers(
+        self, treatment: str, outcome: str, values: Any = None, site: Sites = None, **options: Any
+    ) -> pd.DataFrame:
         """The difference that a treatment makes in the groups of each covariate, the clearest modifier first.
 
         Args:
             treatment: A discrete variable whose effect is found by adjustment.
             outcome: The variable whose mean is compared.
             values: Before and after.
+            site: The site, or the sites, whose people the answer is for.
             options: `level`, `at` and `cause`, as for `effect`.
 
         Returns:
@@ -201,8 +193,9 @@ class Run:
         """
         if stray := options.keys() - {"level", "at", "cause"}:
             raise QueryError(f"effect_modifiers takes no {some(stray)}.")
-        with self._federation() as federation:
-            found = effects.adjusted(federation, self._ask(None, treatment, outcome, values, **options))
+        with self._federation() as everyone:
+            federation = self._among(everyone, site)
+            found = effects.adjusted(federation, self._ask(site, treatment, outcome, values, **options))
             if found is None or found.influence is None:
                 raise QueryError("Modifiers need a doubly robust effect by adjustment. Compare subgroups with given=.")
             return review.subgroups(federation, found, found.influence)
@@ -229,7 +222,7 @@ class Run:
             table, notes = counterfactuals.counterfactual(
                 self._among(federation, site), frame, encoded, setting, details
             )
-        _warn(notes)
+        warn(notes)
         return table.assign(**{str(name): value for name, value in do.items()})
 
     @one_thread()
@@ -255,12 +248,10 @@ class Run:
         Returns:
             The columns `value`, `time`, `risk`, `low` and `high`.
         """
-        times = (
-            getattr(questions.column_of(self._agreement, str(outcome)), "edges", [0, 1])[1:] if times is None else times
-        )
-        return self._curve(treatment, outcome, values, site, times=times, **options).rename(
-            columns={"estimate": "risk"}
-        )
+        if times is None:
+            times = getattr(questions.column_of(self._agreement, str(outcome)), "edges", [0, 1])[1:]
+        table = self._curve(treatment, outcome, values, site, times=times, **options)
+        return table.rename(columns={"estimate": "risk"})
 
     @one_thread()
     def dose_response(
@@ -298,72 +289,3 @@ class Run:
         """
         with claim(Path(path), overwrite):
             storage.write(self._trained, self._config, self._notes, Path(path))
-
-    def _part(self, site: str | None) -> Trained:
-        return self._trained if site is None else self._trained.site(str(site))
-
-    def _federation(self, site: str | None = None, consent: str = "answers") -> AbstractContextManager[Federation]:
-        return nullcontext(Batched.of(self._part(site)))
-
-    def _among(self, federation: Federation, site: Sites) -> Federation:
-        names = (
-            federation.sites if site is None else [*map(str, site)] if isinstance(site, list | tuple) else [str(site)]
-        )
-        for name in (each for each in names if each not in federation.sites):
-            known = f"It has: {', '.join(federation.sites)}."
-            raise QueryError(f'The run has no site "{name}" that answers{closest(name, federation.sites)}. {known}')
-        if not names:
-            raise QueryError("site must name at least one site.")
-        return federation.among([each for each in federation.sites if each in names])
-
-    def _as_kinds(self, site: Sites, setting: Any) -> Any:
-        part = site if isinstance(site, str) else None
-        return pictures.as_kinds(self._part(part), setting) if self._agreement.schema.images else setting
-
-    def _ask(
-        self, site: Sites, treatment: Any, outcome: str, values: Any, settings: Any = None, **options: Any
-    ) -> questions.Request:
-        if stray := options.keys() - Query.model_fields.keys():
-            raise QueryError(f"No question takes {some(stray)}{closest(min(stray), Query.model_fields)}.")
-        options["given"] = self._as_kinds(site, options.get("given"))
-        query = Query.model_construct(treatment=treatment, outcome=str(outcome), values=values, **options)
-        settings = [self._as_kinds(site, each) for each in settings or questions.compared(self._agreement, query)]
-        return questions.ask(self._agreement, settings, query)
-
-    def _curve(self, treatment: Any, outcome: str, values: Any, site: Sites, **options: Any) -> pd.DataFrame:
-        if stray := options.keys() & {"scale", "instrument", "via", "rows", "outcome_range"}:
-            raise QueryError(f"A curve takes no {some(stray)}.")
-        names = questions.treatment_names(self._agreement, treatment)
-        default = questions.default_doses(self._agreement.schema[names[0]]) if not names[1:] else []
-        if not (doses := default if values is None else list(values) if isinstance(values, Iterable) else []):
-            raise QueryError(f"values must list at least one value of {some(names)}.")
-        settings = [questions.contrast(self._agreement.schema, names, [dose, dose])[0] for dose in doses]
-        request = self._ask(site, treatment, outcome, None, settings, **options)
-        with self._federation() as federation:
-            table, notes = effects.curve(self._among(federation, site), request)
-            _warn(
-                [*self._left_out(federation, site), *pictures.question_warnings(federation, request.question), *notes],
-                5,
-            )
-        if "times" in options:
-            table.insert(0, "time", list(request.times) * len(doses))
-        table.insert(0, "value", pd.Series([dose for dose in doses for _ in range(len(table) // len(doses))]))
-        return table
-
-    def _with_warnings(self, federation: Federation, site: Sites, request: questions.Request, effect: Effect) -> Effect:
-        notes = [
-            *self._left_out(federation, site),
-            *pictures.question_warnings(federation, request.question),
-            *effect.warnings,
-        ]
-        _warn(notes, 5)
-        return replace(effect, warnings=(*notes, *doubts.bearing_on(self._agreement, request, self._notes)))
-
-    def _left_out(self, federation: Federation, site: Sites) -> list[str]:
-        note = f"This folder holds {', '.join(self.sites)} alone: the answer leaves out the other sites' people."
-        return [note] if len(federation.sites) < len(self._agreement.sites) and site is None else []
-
-
-def _warn(notes: Iterable[str], depth: int = 4) -> None:
-    for note in notes:
-        warnings.warn(note, FedcmWarning, stacklevel=depth)

@@ -49,6 +49,8 @@ def compare(subsample: Subsample) -> dict[str, Comparison]:
     size, comparisons = min(MOST_ROWS, GENERATED_PER_REAL * len(subsample.rows)), {}
     codes = subsample.dcm.sample({}, size).codes
     for name, variable in subsample.variables.items():
+        if variable.column.kind == "survival":  # its histogram would tell event times
+            continue
         seen, present = subsample.seen[name], subsample.recording([name]) > 0
         real = torch.where(seen.isnan(), _as_read(subsample, name, subsample.rows[name]), subsample.rounded(name, seen))
         comparisons[name] = Comparison(

@@ -8,7 +8,7 @@ from scipy.stats import chi2
 from torch import Tensor
 
 from fedcm_lightning.checks.residuals import residuals
-from fedcm_lightning.checks.subsample import FALSE_ALARM
+from fedcm_lightning.checks.subsample import FALSE_ALARM, is_population
 from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
@@ -22,7 +22,10 @@ _PARTS = ("rows", "unit", "plain", "information", "scores")
 
 
 class ScoreMoments(Statistic):
-    """For each shared column, the sums of a regression of its proxy's residuals on the proxy's inputs."""
+    """For each shared column, the sums of a regression of its proxy's residuals on the proxy's inputs.
+
+    Where the site may be a cause, only the slopes are compared.
+    """
 
     name = "homogeneity"
 
@@ -32,9 +35,22 @@ class ScoreMoments(Statistic):
             design, rows = each.design.double(), each.design[:, 0].sum(-1)
             variances = each.variances if sites.agreement.schema[each.column].levels else each.variances[:, :1]
             information = torch.stack([(design * weights[:, None]) @ design.mT for weights in variances.unbind(1)], 1)
-            found = (rows, each.unit, torch.full_like(rows, each.plain), information, each.scores.double() @ design.mT)
+            scores, plain = each.scores.double() @ design.mT, each.plain
+            if sites.settings.federation.site_effects == "auto":
+                if is_population(sites.agreement, each.column):
+                    continue
+                information, scores, plain = *_without_level(information, scores), plain - 1
+            found = (rows, each.unit, torch.full_like(rows, plain), information, scores)
             sums |= {f"{each.column}/{key}": Sum(value, rows) for key, value in zip(_PARTS, found, strict=True)}
         return sums
+
+
+def _without_level(information: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """What is left once each site has a constant of its own."""
+    means = information[..., 1:, :1] / information[..., :1, :1].clamp(min=1e-9)
+    return information[..., 1:, 1:] - means * information[..., :1, 1:], scores[..., 1:] - means[..., 0] * scores[
+        ..., :1
+    ]
 
 
 def differing(federation: Federation) -> dict[str, tuple[str, ...]]:
@@ -86,7 +102,7 @@ def _odd_sites(
     odd one do the others agree with each other.
     """
     remaining, odd = rows > 0, list[int]()
-    if remaining.sum() < 2:
+    if remaining.sum() < 2 or plain.max() < 1:
         return odd
     information, scores = information.transpose(0, 1), scores.transpose(0, 1)[..., None]
     tested = min(int(plain.max()), MOST_TESTED)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedcm_lightning.checks.comparison import Comparison, compare
 from fedcm_lightning.checks.metrics import level_counts
-from fedcm_lightning.checks.subsample import FALSE_ALARM, ROWS_IN_ALL, Subsample
+from fedcm_lightning.checks.subsample import FALSE_ALARM, ROWS_IN_ALL, Subsample, is_population
 from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
@@ -41,7 +41,7 @@ class Misfit(Statistic):
         with seeded(sites.settings.seed, "misfit"):
             confounded, comparisons = _confounded(subsample), compare(subsample)
             tables = dict(_tables(subsample, comparisons))
-        surprise = math.log(len(tables) * self.examined / FALSE_ALARM)
+        surprise = math.log(max(1, len(tables)) * self.examined / FALSE_ALARM)
         found = {json.dumps(["confounded", *names]): each for names, each in confounded.items()}
         for names, (real, generated) in tables.items():
             observed = torch.stack([comparisons[name].observed for name in names]).amin(0)
@@ -59,7 +59,9 @@ def misfit_warnings(federation: Federation, blended: Collection[str]) -> list[st
     unlike = {
         key[1:]: each
         for key, each in found.items()
-        if key[0] == "rows" and explained.isdisjoint(map(graph.node_of, key[1:]))
+        if key[0] == "rows"
+        and explained.isdisjoint(map(graph.node_of, key[1:]))
+        and not is_population(federation.agreement, key[-1])
     }
     return _warning(
         released.sites,
@@ -70,7 +72,8 @@ def misfit_warnings(federation: Federation, blended: Collection[str]) -> list[st
         released.sites,
         {" with ".join(f'"{name}"' for name in names): each for names, each in unlike.items()},
         "The model fits the rows of {sites} badly in {what}",
-        "Check the columns' types, or train for longer (federation.rounds).",
+        "Samples and counterfactuals are then off. Check the columns' types, or give a number of an odd shape more "
+        "model.components.",
     )
 
 

@@ -9,6 +9,7 @@ from fedcm_lightning.checks.subsample import Subsample
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.models.basis import CLIP, curves, indicators, terms
 from fedcm_lightning.models.generator import Generator
+from fedcm_lightning.models.hazards import SurvivalVariable
 from fedcm_lightning.models.heads import NOISE_WIDTH
 from fedcm_lightning.models.variables import DiscreteVariable, Features
 from fedcm_lightning.randomness import seeded
@@ -24,7 +25,8 @@ class Residuals:
     """Bounded scores whose mean is zero, whatever the inputs, where the proxy is right.
 
     A discrete column has one for each group of levels. A numeric one has two, for its location and its spread, from
-    its rank among the proxy's draws: those don't mind heavy tails, ties or a spread that varies.
+    its rank among the proxy's draws: those don't mind heavy tails, ties or a spread that varies. A time to an event
+    has its martingale residual.
     """
 
     column: str
@@ -74,6 +76,11 @@ def _score(subsample: Subsample, proxy: Generator, features: Features) -> tuple[
         chances = groups @ variable.head.log_probabilities(params)[:, 0].exp()
         variances = (chances * (1 - chances)).clamp(min=LEAST_VARIANCE)
         return groups @ features.codes[name][:, 0] - chances, variances, chances, torch.ones(len(chances))
+    if isinstance(variable, SurvivalVariable):
+        events, exposure, _ = variable.head.observed(features.codes[name])
+        expected = (exposure * (1 - variable.head.log_hazards(params)[0][..., 0, :].exp())).sum(2)
+        level = params[:, 0, 1:2].clamp(-CLIP, CLIP)
+        return events.sum((2, 3)) - expected, expected.clamp(min=LEAST_VARIANCE), level, torch.ones(len(level))
     drawn = variable.value(variable.head.draw(params, proxy.log_scale, torch.rand(DRAWS, NOISE_WIDTH, rows)))
     gaps = subsample.rounded(name, subsample.rows[name]) - subsample.rounded(name, drawn)
     above, ties = (gaps > 0).sum(1, keepdim=True), (gaps == 0).sum(1, keepdim=True)

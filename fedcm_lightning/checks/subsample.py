@@ -90,6 +90,12 @@ def examined(federation: Federation) -> Federation:
     return federation.among([site for site in federation.sites if site in largest])
 
 
+def is_population(agreement: Agreement, column: str) -> bool:
+    """Whether it only says who comes to a site. Answers average over the real rows of such a column."""
+    graph, node = agreement.graph, agreement.graph.node_of(column)
+    return column in agreement.site_level or not (graph.parents(node) or len(graph.c_component(node)) > 1)
+
+
 def _extent(agreement: Agreement, variables: Variables) -> tuple[int, int]:
     """The most sites, and the most rows of each."""
     chain = proxy_conditionals(agreement.graph, variables)

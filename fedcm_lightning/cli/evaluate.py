@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from fedcm_lightning.cli.command import command, importing, new_file, warn
 from fedcm_lightning.errors import ConfigError, FedcmWarning
-from fedcm_lightning.settings import Config
+from fedcm_lightning.settings import Config, Query
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,20 +15,29 @@ if TYPE_CHECKING:
     from fedcm_lightning.run import Run
 
 TABLES = (".csv", ".tsv", ".parquet")
-_EFFECT_KEYS = ("treatment", "outcome", "values", "given", "level", "outcome_range")
+_WHO = {"treatment", "outcome", "values", "level", "cause"}
+_READS = {  # the keys that each kind of question reads, with its name in an error
+    "counterfactual": ({"rows", "do"}, "do= with rows= asks for counterfactuals"),
+    "samples": ({"do", "samples"}, "do= and samples= draw rows"),
+    "individual_effects": ({*_WHO, "rows", "scale", "at"}, "rows= asks for each row's effect"),
+    "survival": ({*_WHO, "times", "given", "population"}, "times= asks for survival curves"),
+    "dose_response": ({*_WHO, "curve", "at", "given", "population"}, "curve=true asks for a curve"),
+    "effect_modifiers": ({*_WHO, "modifiers", "at"}, "modifiers=true asks for the effect in subgroups"),
+    "effect": ({*Query.model_fields}, ""),
+}
+
+_SIGNS = ("rows", "times", "curve", "modifiers")
 
 
 @command("evaluate")
 def main(config: Config) -> None:
-    samples = config["samples"] is not None or config["do"] is not None
-    if samples and (stray := [key for key in _EFFECT_KEYS if config[key] is not None]):
-        raise ConfigError(f"do= and samples= draw rows, and {stray[0]}= asks for an effect. Run one at a time.")
-    if not samples and (config["treatment"] is None or config["outcome"] is None):
-        raise ConfigError("Ask for an effect with treatment=X outcome=Y, or for rows with samples=1000 and 'do={X:1}'.")
-    out = new_file(config, TABLES if samples or config["curve"] else (".json",))
+    kind, stated = _question(config)
+    samples, site = kind == "samples", config["site"]
+    out = new_file(config, (".json",) if kind == "effect" else TABLES)
     page, effects = new_file(config, (".html",), key="report"), []
 
     with importing():
+        from fedcm_lightning.asking import effect_of
         from fedcm_lightning.data import write_table
         from fedcm_lightning.loading import load
 
@@ -38,20 +47,17 @@ def main(config: Config) -> None:
     if folder and folder.exists() and not config["overwrite"]:
         raise ConfigError(f"{folder} already exists. Choose another name, or replace its files with overwrite=true.")
     with warnings.catch_warnings(record=True, action="always", category=FedcmWarning) as caught:
-        if samples or config["curve"]:
-            table = _samples(run, config) if samples else _curve(run, config)
+        if kind != "effect":
+            table = _samples(run, config) if samples else getattr(run, kind)(site=site, **stated)
             table = table.assign(**_picture_cells(table, images, folder))
-            print(
-                f"{len(table):,} rows are in {out}"
-                if out
-                else table.to_string(index=False, max_rows=None if config["curve"] else 20)
-            )
+            shown = table.to_string(index=False, max_rows=20 if samples or "rows" in stated else None)
+            print(f"{len(table):,} rows are in {out}" if out else shown)
             if out:
                 write_table(table, out)
         else:
-            effect = run.effect(site=config["site"], **{key: config[key] for key in _EFFECT_KEYS})
+            effect = effect_of(run, Query.model_construct(**stated), site)
             effects.append(effect)
-            print(effect, effect.identification, sep="\n")
+            print(effect, effect.identification, *filter(None, [effect.sensitivity]), sep="\n")
             if out:
                 out.write_text(json.dumps(effect.to_dict(), indent=2, ensure_ascii=False), encoding="utf-8")
     if page:
@@ -77,7 +83,16 @@ def _picture_cells(table: "pd.DataFrame", images: list[str], folder: Path | None
     }
 
 
-def _curve(run: "Run", config: Config) -> "pd.DataFrame":
-    return run.dose_response(
-        **{key: config[key] for key in ("treatment", "outcome", "values", "given", "level", "site")}
-    )
+def _question(config: Config) -> tuple[str, Config]:
+    """Its kind, and its arguments."""
+    keys = [*Query.model_fields, "do", "samples"]
+    stated = {key: config[key] for key in keys if config.get(key) is not None}
+    asked = {*stated, *(key for key in ("curve", "modifiers") if config.get(key))}
+    signs = ({"do", "rows"} <= asked, asked & {"do", "samples"}, *(key in asked for key in _SIGNS), True)
+    kind = next(kind for kind, sign in zip(_READS, signs, strict=True) if sign)
+    reads, name = _READS[kind]
+    if stray := [key for key in (*keys, "curve", "modifiers") if key in asked - reads]:
+        raise ConfigError(f"{name}, and {stray[0]}= asks for something else. Run one at a time.")
+    if "treatment" in reads and not {"treatment", "outcome"} <= asked:
+        raise ConfigError("Ask for an effect with treatment=X outcome=Y, or for rows with samples=1000 and 'do={X:1}'.")
+    return kind, stated

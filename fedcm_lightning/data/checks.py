@@ -158,14 +158,15 @@ def _disjoint(counts: np.ndarray, parts: Parts) -> bool:
 
 
 def _reversed(column: "Discrete", sites: list[str], counts: np.ndarray, alpha: float) -> Iterator[str]:
-    """Sites where a binary column's rare level is the common one."""
+    """Sites where a binary column's two levels have each other's shares."""
     if column.kind != "binary" or len(sites) < 2 or not (counts.sum(axis=1) > 0).all():
         return
     sizes, total = counts.sum(axis=1), counts.sum()
     here, elsewhere = counts[:, 1] / sizes, (counts[:, 1].sum() - counts[:, 1]) / (total - sizes)
     # Hoeffding's bound on the difference of two shares.
     unlikely = 2 * np.exp(-2 * (here - elsewhere) ** 2 * sizes * (total - sizes) / total) < alpha
-    for index in np.flatnonzero(unlikely & (np.abs(here - elsewhere) > 0.5) & (counts > 0).all(axis=1)):
+    mirrored = np.abs(here + elsewhere - 1) < 0.05 + 1 / np.sqrt(np.minimum(sizes, total - sizes))
+    for index in np.flatnonzero(unlikely & mirrored & (np.abs(here - elsewhere) > 0.5) & (counts > 0).all(axis=1)):
         yield (
             f'is {listing(column.levels[1:])} in {here[index]:.0%} of the rows at "{sites[index]}" and in '
             f"{elsewhere[index]:.0%} elsewhere. If the coding is reversed, use recode in dataset.per_site."

@@ -21,7 +21,7 @@ def composites(types: Types) -> dict[str, Declared]:
     return {name: each for name, each in declared.items() if each.sources}
 
 
-def plain_types(types: Types) -> Types:
+def plain_types(types: Types) -> dict[str, Any] | None:
     """`dataset.types` for the columns of the files."""
     made = composites(types)
     return {name: entry for name, entry in types.items() if name not in made} if made and types else types

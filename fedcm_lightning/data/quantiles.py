@@ -33,7 +33,7 @@ def grouped(values: np.ndarray, smallest: int = 1) -> tuple[list[float], list[in
 def pooled_ranks(sites: Iterable[Groups]) -> tuple[np.ndarray, np.ndarray]:
     """Every group's mean, ascending, with the share of all sites' values that lie below it."""
     known = [(np.array(means), np.array(sizes)) for means, sizes in sites if len(means)]
-    points = np.unique(np.concatenate([means for means, _ in known] or [[]]))
+    points = np.unique(np.concatenate([np.zeros(0), *(means for means, _ in known)]))
     below = sum(np.interp(points, means, sizes.cumsum() - sizes / 2, 0, sizes.sum()) for means, sizes in known)
     return points, np.asarray(below) / max(1, sum(sizes.sum() for _, sizes in known))
 

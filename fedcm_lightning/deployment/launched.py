@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.answering import Sites
 from fedcm_lightning.deployment.flare.transport import FlareTransport
 from fedcm_lightning.deployment.kits import Kit
 from fedcm_lightning.deployment.remote import Remote
@@ -83,10 +84,10 @@ class LaunchedRun(Run):
     def _part(self, site: str | None) -> Trained:
         raise QueryError("A launched study's models stay at its sites. Draw samples from a site's own run folder.")
 
-    def _as_kinds(self, site: str | None, setting: Any) -> Any:
+    def _as_kinds(self, site: Sites, setting: Any) -> Any:
         return setting
 
-    def _left_out(self, federation: Federation, site: str | None) -> list[str]:
+    def _left_out(self, federation: Federation, site: Sites) -> list[str]:
         others = [name for name in self._agreement.sites if name not in federation.sites]
         note = (
             f"The answer leaves out the people of {some(others)}: a site adds its sums only with `answers: true`, and "

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import fedcm_lightning.study  # noqa: F401  With `report`, it defines every statistic.
+import fedcm_lightning.run
+import fedcm_lightning.study  # noqa: F401  With `run` and `report`, it defines every statistic.
 from fedcm_lightning.deployment.ledger import Releases, log_sent
 from fedcm_lightning.deployment.messages import BEHIND, CLOSE, CONSENT, FAILED, FINISH, OFFER, REFUSED, ROUND, Message
 from fedcm_lightning.deployment.participation import Participation

@@ -70,7 +70,7 @@ class Network(nn.Module):
 
     def __init__(self, outputs: int) -> None:
         super().__init__()
-        self.bias = zeros(outputs, 1)
+        self.bias: Tensor = zeros(outputs, 1)
         self.log_scale = zeros(1, 1)  # the residual spread of a numeric variable, whatever its inputs
         self.site_term: nn.Parameter | None = None  # a second bias, which is never averaged
         self.widest = outputs  # of its activations, as far as it knows

@@ -62,7 +62,7 @@ class Regressions(Statistic):
     def correction(self, sites: Sites) -> Correction:
         return sites.cached(
             "correction", (self.target, self.draw), lambda: Correction(sites.trained, self.target, self.draw)
-        )  # type: ignore[arg-type]
+        )
 
 
 class CorrectedTotals(Regressions):

@@ -19,7 +19,7 @@ class Sensitivity:
     """How strong a confounder that the graph omits would have to be (Chernozhukov, Cinelli and others, 2022).
 
     Attributes:
-        robustness: The share of the variance left in both treatment and outcome that it must explain to remove the effect.
+        robustness: The share of what is left of both treatment and outcome that it must explain to remove the effect.
         robustness_of_interval: The same, to bring the interval to zero.
         strongest: The measured covariate whose omission would bias the answer most.
         treatment_share: The share of the treatment's remaining variance that this covariate explains.
@@ -41,7 +41,7 @@ class Sensitivity:
         )
         return text + (
             f' The strongest measured one, "{self.strongest}", explains {self.treatment_share:.1%} of the first and '
-            f"{self.outcome_share:.1%} of the second; another like it could move the answer by {_number(self.bias or 0)}."
+            f"{self.outcome_share:.1%} of the second; one like it could move the answer by {_number(self.bias or 0)}."
             if self.strongest
             else ""
         )
@@ -65,7 +65,7 @@ class Effect:
         scale: "difference", "ratio", "odds_ratio", "rmst" or "hazard_ratio".
         means: The outcome's mean, risk or restricted mean time under the first setting and under the second.
         reading: The `means` as a sentence.
-        method: "doubly robust"; or the model's own answer with a "bootstrap" or "jackknife" interval, or none ("plug-in").
+        method: "doubly robust"; or the model's own answer: "bootstrap", "jackknife", or "plug-in" with no interval.
         e_value: For an event, the risk ratio with both treatment and outcome that an omitted confounder would need
             to explain the estimate away (VanderWeele and Ding, 2017).
         sensitivity: The same for any outcome, where one treatment's two levels are compared by adjustment.

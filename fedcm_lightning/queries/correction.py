@@ -74,7 +74,7 @@ class Correction:
     def slopes(
         self, regressions: Sequence[Regression], common: Coefficients, means: Tensor, jacobian: Tensor
     ) -> Slopes:
-        """`means` are `(sites, worlds, values)`, and the results' `jacobian` in them `(sites, results, worlds, values)`."""
+        """`means` are `(sites, worlds, values)`, and their `jacobian` `(sites, results, worlds, values)`."""
         fitted = [each.requires_grad_() for each in self._fitted(regressions, common)]
         slopes, spreads = [each.new_zeros(*each.shape, jacobian.shape[1]) for each in fitted], []
         for block in self.people:
@@ -96,7 +96,7 @@ class Correction:
         """Each row's influence on the totals, `(sites, results, rows)`; the variance that the proxies expect of their
         sum; and what the rows leave undetermined. Both are `(sites, results)`."""
         results = slopes.corrections.shape[1]
-        parts = [*slopes.spreads] if self.target.population is None else [0.0] * len(self.blocks)
+        parts = [*slopes.spreads] if self.target.population is None else [torch.zeros(())] * len(self.blocks)
         expected, prior = torch.zeros(2, len(self.trained.sites), results, dtype=torch.float64)
         for regression, residuals, slope, shared in zip(regressions, self.residuals, slopes.steps, common, strict=True):
             coefficients = regression.coefficients(shared, slope).unflatten(3, (-1, results))
@@ -109,7 +109,7 @@ class Correction:
                 expected.index_add_(
                     0, block.sites, (representer.square() * each.variances.unsqueeze(4)).sum((1, 2, 3, 5)).double()
                 )
-        return self.by_row(parts), expected, prior  # type: ignore[arg-type]
+        return self.by_row(parts), expected, prior
 
     @staticmethod
     def representer(block: Block, residuals: Residuals, coefficients: Tensor) -> Tensor:

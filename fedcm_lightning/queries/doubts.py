@@ -62,7 +62,8 @@ def result_warnings(
         notes += _audit(federation, graph, request, measure, found, formula)
     if measure.is_ratio and isinstance(column, Numeric) and (column.low is None or column.low < 0):
         notes.append(
-            f'"{column.name}" may be negative, so a ratio of its means depends on where its zero lies. Prefer the difference.'
+            f'"{column.name}" may be negative, so a ratio of its means depends on where its zero lies. '
+            "Prefer the difference."
         )
     if request.scale == "hazard_ratio" and len(found.results) == 3:
         early, late = found.results[1:].tolist()
@@ -118,7 +119,8 @@ def _audit(
     ]
     if wild := [name for name in numbers if federation.total(OutsideRange(column=name, limits=(-WILD, WILD)))["rows"]]:
         return [
-            f"A long tail or a wild value flattens {some(wild)} in this model, which may bias the answer beyond its interval. {advice}"
+            f"A long tail or a wild value flattens {some(wild)} in this model, which may bias the answer "
+            f"beyond its interval. {advice}"
         ]
     other = corrected(federation, formula, request.target(graph), replace(measure, halves=False), None, False)
     gaps = (other.results - found.results[: len(other.results)]).abs()

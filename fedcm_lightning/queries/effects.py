@@ -88,9 +88,7 @@ def curve(federation: Federation, request: Request) -> tuple[pd.DataFrame, list[
     graph, question = settled_graph(federation, request, "curve"), request.question
     if not (verdict := identify(graph, question.treatments, question.outcome, question.given)).identifiable:
         raise QueryError(f"{verdict} There is no curve to draw; effect() bounds the contrast of two values.")
-    found, measure, notes = _estimated(
-        federation, graph, request, replace(measure_of(federation, request), pairs=()), False
-    )
+    found, _, notes = _estimated(federation, graph, request, replace(measure_of(federation, request), pairs=()), False)
     means, margin = found.results, found.margin()
     low, high = means - margin, means + margin
     if _is_risk(request):

@@ -50,9 +50,10 @@ def effect(federation: Federation, graph: ADMG, request: Request, measure: Measu
     if (strength := first**2 / (of_first or 1e-300)) < WEAK:
         notes.append(
             f'"{instrument}" is a weak instrument: it barely moves "{treatment}" (first-stage F {strength:.1f}). The '
-            f"estimate may be far off, and {'the interval allows for that' if interval else 'no finite interval holds'}."
+            f"estimate may be far off, and {'the interval allows for that' if interval else 'no interval is finite'}."
         )
-    formula = f"{instrument} is an instrument: the answer is its effect on {outcome} over its effect on {treatment}, {first:.3g}."
+    formula = f"{instrument} is an instrument: the answer is its effect on {outcome} over that on {treatment}."
+    formula += f" The latter is {first:.3g}."
     return Effect(
         query,
         reduced / first,

@@ -132,7 +132,8 @@ def _warning(question: Question, covariates: Sequence[str], finding: str) -> str
     named = some(covariates).replace(f'"{SITE}"', SITE)
     return (
         f"The groups of {some(question.treatments)} don't overlap in {named}: {finding}. For those rows the answer is "
-        "the model's extrapolation, which its interval doesn't cover. Keep to rows that could have had either value, with given=."
+        "the model's extrapolation, which its interval doesn't cover. Keep to rows that could have had "
+        "either value, with given=."
     )
 
 

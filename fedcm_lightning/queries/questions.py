@@ -233,9 +233,8 @@ def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Requ
     if query.scale not in (None, *get_args(Scale)):
         raise QueryError(f"scale must be one of {', '.join(get_args(Scale))}, not {query.scale!r}.")
     worlds = tuple({name: _assignment(agreement, name, value) for name, value in each.items()} for each in settings)
-    request = Request(
-        worlds, Outcome(column.name), conditions(agreement, query.given), scale=query.scale or "difference"
-    )  # type: ignore[arg-type]
+    scale: Scale = query.scale or "difference"
+    request = Request(worlds, Outcome(column.name), conditions(agreement, query.given), scale=scale)
     request = _timed(request, column, query) if isinstance(column, Survival) else _untimed(request, column, query)
     if query.via is not None:
         request = replace(request, mediators=treatment_names(agreement, query.via))
@@ -284,7 +283,8 @@ def _timed(request: Request, column: Survival, query: Query) -> Request:
     stated = query.at if query.times is None else query.times
     if stated is None and request.scale != "hazard_ratio":
         raise QueryError(
-            f'"{column.name}" is a time to an event. Say by when, with at= up to {end:.4g}, or ask for scale="hazard_ratio".'
+            f'"{column.name}" is a time to an event. Say by when, with at= up to {end:.4g}, or ask for '
+            'scale="hazard_ratio".'
         )
     try:
         times = tuple(map(float, np.atleast_1d(end if stated is None else stated)))

@@ -21,6 +21,7 @@ from fedcm_lightning.queries.riesz import CLIP, MOST_COVARIATES
 from fedcm_lightning.queries.support import meeting, near
 from fedcm_lightning.queries.target import Condition, Target
 from fedcm_lightning.queries.wording import spell_conditions
+from fedcm_lightning.queries.worlds import prediction
 
 MOST_GROUPS = 8  # of one covariate
 OVERLAP_BINS = 10
@@ -69,9 +70,8 @@ class Adjustment(Influences):
             weight = correction.representer(block, each, coefficients[..., :1])[:, :, :, :, 0]
             weight = weight * each.exposure.unsqueeze(3)
             arm = block.generator(correction.formula.propensities[treatment])
-            chance = arm.variable.head.log_probabilities(arm.params(block.features)).exp()[
-                :, :, int(self.target.worlds[1][treatment].value)
-            ]  # type: ignore[attr-defined]
+            chances = prediction(arm.variable, arm.params(block.features))
+            chance = chances[:, :, 0, int(self.target.worlds[1][treatment].value)]
             balancing = correction.terms[correction.formula.steps[0].column].balancing(block) * block.weights
             size = weight[:, :, 0].square().sum(2).sqrt()
             parts.append(torch.stack([size, balancing, chance.expand_as(size)], 2))

@@ -144,7 +144,7 @@ class Terms:
         return Residuals(terms, weights.expand_as(exposure), exposure, errors, variances * exposure.unsqueeze(3))
 
     def balancing(self, block: Block) -> Tensor:
-        """Stabilised inverse propensities; for those with a given treatment, odds. The terms mend what clipping costs."""
+        """Stabilised inverse propensities; for those with a given treatment, odds. The terms mend the clipping."""
         weights = torch.ones_like(block.weights)
         for each in (each for each in self.propensities if _has_arms(self.variables[each.column])):
             generator, code = block.generator(each), block.features.codes[each.column]
@@ -218,7 +218,7 @@ class Regression:
         return common + pad(self._solved(sums - self.gram @ common), (0, 0, 0, sums.shape[-2] - self.own))
 
     def prior_variance(self, coefficients: Tensor) -> Tensor:
-        """What the rows leave undetermined of the influence `coefficients`, `(sites, intervals, terms, channels, any)`."""
+        """What the rows leave undetermined of the `coefficients`, `(sites, intervals, terms, channels, any)`."""
         spread = self.squares / self.gram[..., 0, :1].clamp(min=1e-9) * self.mean_weight[..., None]
         return torch.einsum("sjb,sjc,sjbcq->sq", self.ridge[..., 1:], spread, coefficients[:, :, 1:].square())
 

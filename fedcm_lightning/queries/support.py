@@ -132,8 +132,8 @@ def population_support(federation: Federation, table: Mapping[str, Sequence[floa
         else:
             low, high = np.quantile(values, [0.05, 0.95]).tolist()
             sets += [(Condition(name, high=low + NEAR),), (Condition(name, low=high - NEAR),)]
-    counts = federation.total(RowsMeeting(sets=sets))["rows"] if sets else ()
-    outside = [each.column for (each,), count in zip(sets, counts, strict=True) if count < FEW_ROWS]
+    found = federation.total(RowsMeeting(sets=sets))["rows"] if sets else ()
+    outside = [each.column for (each,), count in zip(sets, found, strict=True) if count < FEW_ROWS]
     note = (
         f"Some of these people lie outside the data in {some(outside)}, where hardly any row resembles them. For "
         "them the answer is the model's extrapolation."

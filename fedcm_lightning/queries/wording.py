@@ -73,6 +73,6 @@ def assumptions(agreement: Agreement, request: Request, site_effects: bool) -> t
         "Censoring and late entry depend only on the outcome's causes in the graph and on the site.": request.times,
         "The other population differs in its covariates alone.": request.population is not None,
         "The instrument moves nobody's treatment the opposite way.": request.instrument,
-        "The noise of the mediator under one treatment is independent of the outcome's under the other.": request.mediators,
+        "The mediator's noise under one treatment is independent of the outcome's under the other.": request.mediators,
     }
     return tuple(text for text, holds in stated.items() if holds)

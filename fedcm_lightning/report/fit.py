@@ -72,7 +72,9 @@ class Fit:
     def of(cls, federation: Federation) -> "Fit":
         agreement, distances, shares = federation.agreement, {}, {}
         released = examined(federation).by_site(Distributions())
-        for name in (name for name in agreement.schema if released.sums and released[f"{name}/rows"].any()):
+        for name in (
+            name for name in agreement.schema if f"{name}/rows" in released.sums and released[f"{name}/rows"].any()
+        ):
             recorded = released[f"{name}/rows"] > 0
             lines = zip(released.sites, released[f"{name}/distance"].tolist(), recorded, strict=True)
             distances[name] = {site: distance for site, distance, counts in lines if counts}

@@ -52,6 +52,8 @@ class ProxyNetworks:
                 f'Learning from the missing or noisy cells of "{self.hidden[0]}" takes a likelihood, which '
                 f"objective={objective.name} lacks. Use objective=hybrid or objective=likelihood."
             )
+        if not objective.likelihood and any(each.kind == "survival" for each in agreement.schema.values()):
+            raise ConfigError(f"A time to an event takes a likelihood, which objective={objective.name} lacks.")
         self.copies = Copies.of(agreement, settings, self.hidden)
         own = torch.tensor([agreement.sites[site].rows for site in self.sites])
         site_terms = settings.federation.site_effects == "auto" and bool(objective.likelihood) and not settings.private

@@ -51,7 +51,7 @@ class Survival(ColumnType):
         if "event" not in options or not (dated or ("time" in options and {"start", "end"}.isdisjoint(options))):
             raise ConfigError(
                 f"{where}: name the column of the event, and either that of the time or those of two dates: "
-                "{type: survival, time: days, event: died} or {type: survival, start: admitted, end: left, event: died}."
+                "{type: survival, time: days, event: died} or {type: survival, start: came, end: left, event: died}."
             )
         until, causes = options.get("until", 1), options.get("causes", [1])
         if not isinstance(until, int | float) or not 0 < until < math.inf or not isinstance(causes, list) or not causes:
