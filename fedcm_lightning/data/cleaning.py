@@ -11,7 +11,7 @@ import pandas as pd
 from fedcm_lightning.data.cells import Cells
 from fedcm_lightning.data.declared import declared_type, entry_for
 from fedcm_lightning.data.histograms import has_few_levels
-from fedcm_lightning.data.labels import BOOLEANS, as_level, is_placeholder, level_key, listing
+from fedcm_lightning.data.labels import BOOLEANS, as_level, is_placeholder, level_key, listing, name_key
 from fedcm_lightning.data.layout import RawTable
 from fedcm_lightning.data.numerals import CURRENCIES, Numerals, read_numbers
 from fedcm_lightning.data.pictures import clean_pictures
@@ -34,13 +34,17 @@ _MOST_UNITS = 4
 def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
     """The table's columns as numbers, booleans, labels, times or pictures, with NaN where a cell is missing."""
     images = [name for name in table.cells if declared_type(name, settings.types).image]
-    columns = [_column(table, name, settings) for name in table.cells if name not in images]
+    clusters = [name for name in table.cells if settings.cluster and name_key(name) == name_key(settings.cluster)]
+    columns = [_column(table, name, settings) for name in table.cells if name not in (*images, *clusters)]
     cleaned = {column.name: times for column in columns if (times := read_times(column)) is not None}
     others = [column for column in columns if column.name not in cleaned]
     marks = {column.decimal_mark for column in others} - {None}
     # Between commas, one column's quoted "2,5" doesn't make another's 1.234 a thousand.
     common = marks.pop() if len(marks) == 1 and table.separator not in marks else None
     cleaned |= {column.name: column.cleaned(common, table.separator) for column in others}
+    for name in clusters:  # identifiers, which only have to be told apart
+        cells = Cells(name, table.cells[name], table.origin, settings)
+        cleaned[name] = pd.Series(np.where(cells.is_present, cells.values, None)[cells.codes])
     for name in images:
         markers = [*as_list(settings.missing), *as_list(entry_for(name, settings.missing_in))]
         cleaned[name] = clean_pictures(table.cells[name], markers, table.folder, f'{table.origin}, column "{name}"')

@@ -33,9 +33,10 @@ class TableSettings:
     recode: dict[str, Any] | None = None
     keep_case: list[str] | None = None
     per_site: dict[str, Any] | None = None
+    cluster: str | None = None
 
 
-_STUDY_WIDE = ("name", "path", "site_column", "sites", "types", "exclude", "per_site")
+_STUDY_WIDE = ("name", "path", "site_column", "sites", "types", "exclude", "per_site", "cluster")
 _PER_SITE = [each.name for each in fields(TableSettings) if each.name not in _STUDY_WIDE]
 _MAPPINGS = ("types", "missing_in", "rename", "recode", "per_site")
 

@@ -46,7 +46,7 @@ class Participation:
         policy.admit_classes(self.settings)
         require_coverable(self.settings, task.columns)
         dataset = self.settings.dataset
-        table = policy.table(columns_to_read(dataset, task.columns), plain_types(dataset.types))
+        table = policy.table(columns_to_read(dataset, task.columns), plain_types(dataset.types), dataset.cluster)
         self.table = assemble(site, table, dataset, task.columns)
         self.restart()
         if (self.folder / MANIFEST).exists():

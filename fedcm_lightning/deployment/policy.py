@@ -18,7 +18,7 @@ from fedcm_lightning.deployment.kits import POLICY, TEMPLATE
 from fedcm_lightning.errors import ConfigError, PolicyError, closest
 from fedcm_lightning.settings import Section, Settings
 
-_SET_BY_THE_STUDY = ("name", "site_column", "sites", "types", "per_site")
+_SET_BY_THE_STUDY = ("name", "site_column", "sites", "types", "per_site", "cluster")
 READING = [each.name for each in fields(TableSettings) if each.name not in _SET_BY_THE_STUDY]
 _DEFAULTS = yaml.safe_load(TEMPLATE.read_text(encoding="utf-8"))
 
@@ -78,14 +78,14 @@ class Policy(Section):
         """To a kind of statistic: "study" is what training itself needs."""
         return {"study": True, "discovery": self.discovery, "checks": self.checks, "answers": self.answers}[kind]
 
-    def table(self, columns: Sequence[str] | None, types: Types) -> pd.DataFrame:
+    def table(self, columns: Sequence[str] | None, types: Types, cluster: str | None = None) -> pd.DataFrame:
         """The cleaned table, with those of `columns` that it has. None stands for all that a study may read."""
         settings = TableSettings(**self.dataset)
         wanted = columns if columns is not None or self.columns == "all" else self.columns
         raw = read_table(Path(str(settings.path)), settings, wanted)
         present = list(select(raw, settings, wanted).cells.columns) or list(wanted or ())
         declared = {name: entry for name in present if (entry := entry_for(name, types)) is not None}
-        (table,) = read_sites(replace(settings, types=declared), present).values()
+        (table,) = read_sites(replace(settings, types=declared, cluster=cluster), present).values()
         return table
 
 
