@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,9 @@ def composites(types: Types) -> dict[str, Declared]:
 def plain_types(types: Types) -> dict[str, Any] | None:
     """`dataset.types` for the columns of the files."""
     made = composites(types)
-    return None if types is None else {name: entry for name, entry in types.items() if name not in made}
+    if not isinstance(types, dict):
+        return cast(None, types)  # whatever else it is, the reader refuses it
+    return {name: entry for name, entry in types.items() if name not in made}
 
 
 def columns_to_read(dataset: Dataset, columns: Sequence[str] | None) -> list[str] | None:
