@@ -12,6 +12,7 @@ from fedcm_lightning.data.summary import observed_parts
 from fedcm_lightning.data.types.date import Date
 from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.graph import ADMG, PartialGraph, agree_on_share
+from fedcm_lightning.graph.rivals import Discovery
 from fedcm_lightning.settings import Federation
 
 MOST_ORIENTATIONS = 1024
@@ -38,6 +39,7 @@ class Agreement:
     sites: dict[str, SiteCounts]
     noise: dict[str, float]  # the variance of the added noise, in the user's units, of each column that has any
     site_level: frozenset[str] = frozenset()  # the columns that vary between sites and within none
+    discovery: Discovery | None = None  # of a graph that was discovered
 
     @cached_property
     def graph(self) -> ADMG:
@@ -88,13 +90,15 @@ class Agreement:
             "sites": sites,
             "noise": self.noise,
             "site_level": sorted(self.site_level),
+            "discovery": self.discovery and self.discovery.model_dump(),
         }
 
     @classmethod
     def from_dict(cls, partial: PartialGraph, saved: Mapping[str, Any]) -> "Agreement":
         sites = {name: SiteCounts(**site) for name, site in saved["sites"].items()}
         shared, site_level = frozenset(saved["shared"]), frozenset(saved.get("site_level", ()))
-        return cls(partial, Schema.from_dict(saved), saved["shares"], shared, sites, saved["noise"], site_level)
+        schema, discovery = Schema.from_dict(saved), Discovery(**saved["discovery"]) if saved.get("discovery") else None
+        return cls(partial, schema, saved["shares"], shared, sites, saved["noise"], site_level, discovery)
 
 
 def agree_on_model(

@@ -13,16 +13,24 @@ import numpy as np
 import pandas as pd
 
 import anchored
+from anchored.result import Graph
 from fedcm_lightning.data.declared import declared_type
 from fedcm_lightning.data.labels import as_level, level_key, name_key
 from fedcm_lightning.data.settings import as_list
 from fedcm_lightning.data.types.date import Date, days
 from fedcm_lightning.errors import ConfigError, DataError, closest
+from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.graph.formats import names_a_file
+from fedcm_lightning.graph.rivals import Discovery, Rival
 from fedcm_lightning.privacy.small_counts import require_rows_for_covariances
 from fedcm_lightning.settings import Inputs
 
 _COMMENT = "# The readings are noisy. Train with: "
+_KEPT = "# Discovered: "
+NO_CONFOUNDERS = (
+    "The graph was discovered on the assumption that no two variables have an undeclared hidden confounder. If some "
+    "have, effects can be wrong beyond their intervals. anchored.hidden=true allows for them."
+)
 _LEAVE_OUT = re.compile(r"[Ll]eave (out those|them|the column|these columns|columns|the labels)")
 
 
@@ -62,13 +70,29 @@ def described(result: anchored.Result) -> str:
     return f"Discovered from {result.rows:,} rows under the {result.model} model{error}."
 
 
-def assumptions(result: anchored.Result) -> list[str]:
-    """What every answer from this graph rests on."""
-    note = (
-        "The graph was discovered on the assumption that no two variables have an undeclared hidden confounder. If "
-        "some have, effects can be wrong beyond their intervals. anchored.hidden=true allows for them."
-    )
-    return [note] if result.pag is None else []
+def kept_of(result: anchored.Result, noisy: bool = True) -> Discovery:
+    """What a study keeps for its answers. Unless `noisy`, they are about the readings as they are."""
+
+    def rival(graph: Graph) -> Rival:
+        noise = {str(name): each for name, each in graph.noise_variance.items() if each and noisy}
+        return Rival(graph=graph.to_text(), noise=noise)
+
+    rivals = [rival(each) for each in result.rivals]
+    return Discovery(model=result.model, hidden=result.pag is not None, own=rival(result), rivals=rivals)
+
+
+def comments_of(source: object) -> str:
+    """What a graph that is given in any form says besides its edges, as comments of edge text."""
+    if isinstance(source, anchored.Result):
+        return f"{_KEPT}{kept_of(source).model_dump_json()}\n"
+    return as_comment(advice_in(source))
+
+
+def kept_in(settings: Inputs, graph: PartialGraph) -> Discovery | None:
+    """From the comment that `comments_of` left, unless the edges have been changed since."""
+    found = re.search(f"^{re.escape(_KEPT)}(.*)", settings.graph.edges or "", re.MULTILINE)
+    kept = Discovery.model_validate_json(found[1]) if found else None
+    return kept if kept and PartialGraph.parse(kept.own.graph) == graph else None
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from fedcm_lightning.checks.subsample import examined
 from fedcm_lightning.config import compose_config
 from fedcm_lightning.data.cleaning import reading_notes
 from fedcm_lightning.deployment import require_flare
-from fedcm_lightning.discovery import advice_in, as_comment
+from fedcm_lightning.discovery import comments_of
 from fedcm_lightning.errors import ConfigError, FedcmWarning
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.sites import Sites
@@ -69,7 +69,7 @@ def fit(
     overrides = [overrides] if isinstance(overrides, str) else overrides
     config = compose_config(["dataset=csv", *["graph=discovered"] * discovered, *overrides])
     if stated is not None:
-        config["graph"] = {"edges": stated.to_text() + as_comment(advice_in(graph)), "path": None}
+        config["graph"] = {"edges": stated.to_text() + comments_of(graph), "path": None}
     if share is not None:
         config["federation"]["share"] = share if isinstance(share, str) else list(share)
     if seed is not None:

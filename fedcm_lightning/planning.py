@@ -1,13 +1,21 @@
 """From the sites' summaries to the study that they train, in a simulation and at a coordinator alike."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import product
 
 import anchored
 from fedcm_lightning.agreement import Agreement, agree_on_model
 from fedcm_lightning.data import Numeric, SiteSummary, check
 from fedcm_lightning.data.declared import image_columns
-from fedcm_lightning.discovery import assumptions, described, require_known_options, unheeded_advice
+from fedcm_lightning.discovery import (
+    NO_CONFOUNDERS,
+    described,
+    kept_in,
+    kept_of,
+    require_known_options,
+    unheeded_advice,
+)
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.graph import PartialGraph, agree_on_share
 from fedcm_lightning.privacy.plan import Plan
@@ -45,16 +53,18 @@ def settle(
     types, noise = settings.dataset.types, settings.dataset.noise_variance
     if isinstance(graph, PartialGraph):
         agreement = agree_on_model(graph, summaries, settings.federation, types, noise, settings.images.kinds)
-        notes = unheeded_advice(settings)
+        notes, discovery = unheeded_advice(settings), kept_in(settings, graph)
     else:
         partial, notes = PartialGraph.parse(graph.to_text()), [f"Discovery: {each}" for each in graph.warnings]
-        notes += assumptions(graph)
+        discovery = kept_of(graph, noisy=noise != 0)
         say(f"{described(graph)}\n{graph.to_text()}")
         agreement = agree_on_model(partial, summaries, settings.federation, types)
         if noise != 0:
             found = {str(name): each for name, each in graph.noise_variance.items()}
             variances = {name: each for name, each in found.items() if isinstance(agreement.schema[name], Numeric)}
             agreement = agree_on_model(partial, summaries, settings.federation, types, variances)
+    agreement = replace(agreement, discovery=discovery)
+    notes += [NO_CONFOUNDERS] * bool(discovery and not discovery.hidden)
     # The check's tests would take the privacy noise for disagreements.
     notes += (
         _check(agreement, summaries, say) if settings.privacy.epsilon is None else Plan.of(agreement, settings).notes

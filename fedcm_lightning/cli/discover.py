@@ -24,10 +24,11 @@ def main(config: Config) -> None:
         print("Partial ancestral graph:", *(f"  {a} {edge} {b}" for a, edge, b in result.pag), sep="\n")
     if result.stability is not None:
         print(result.stability.to_string(index=False))
-    warn([*result.warnings, *discovery.assumptions(result)])
+    warn([*result.warnings, *[discovery.NO_CONFOUNDERS] * (result.pag is None)])
     if out:
         advice = discovery.noise_settings(settings, result.noise_variance)
         out.write_text(result.to_text() + discovery.as_comment(advice), encoding="utf-8")
         print(f"To train on it, give fedcm-train: graph=file {shlex.quote(f'graph.path={out}')} {advice}")
+        print("Its edges then count as known. With graph=discovered, intervals also cover the graphs that fit as well.")
     if plot:
         result.plot().savefig(plot)

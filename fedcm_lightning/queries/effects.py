@@ -10,7 +10,7 @@ import torch
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.graph import ADMG, Orientation, identify
-from fedcm_lightning.queries import by_model, instruments, review, wording
+from fedcm_lightning.queries import by_model, instruments, review, rivals, wording
 from fedcm_lightning.queries.answers import Effect, Mediation, e_value
 from fedcm_lightning.queries.doubts import result_warnings, support_warnings
 from fedcm_lightning.queries.estimation import Estimate, copies_of, estimate
@@ -25,6 +25,10 @@ MOST_ORIENTATIONS = 16
 
 
 def effect(federation: Federation, request: Request) -> Effect:
+    return rivals.covering(federation, request, _in_all_orientations(federation, request))
+
+
+def _in_all_orientations(federation: Federation, request: Request) -> Effect:
     orientations = _orientations(federation, request)
     if len(orientations) == 1:
         return _under(federation, federation.agreement.graph, request)
@@ -80,7 +84,8 @@ def mediation(federation: Federation, request: Request) -> Mediation:
     kinds = (f"Direct effect, not through {via},", f"Indirect effect, through {via},", "Total effect")
     formula = "The natural effects are identifiable, by the g-formula with the mediators under the other treatment."
     parts = (_effect(federation, request, measure, found, index, kind) for index, kind in enumerate(kinds))
-    return Mediation(*(replace(each, identification=formula, warnings=tuple(notes)) for each in parts))
+    parts = (replace(each, identification=formula, warnings=tuple(notes)) for each in parts)
+    return Mediation(*(rivals.covering(federation, request, each) for each in parts))
 
 
 def curve(federation: Federation, request: Request) -> tuple[pd.DataFrame, list[str]]:
@@ -89,7 +94,7 @@ def curve(federation: Federation, request: Request) -> tuple[pd.DataFrame, list[
     if not (verdict := identify(graph, question.treatments, question.outcome, question.given)).identifiable:
         raise QueryError(f"{verdict} There is no curve to draw; effect() bounds the contrast of two values.")
     found, _, notes = _estimated(federation, graph, request, replace(measure_of(federation, request), pairs=()), False)
-    means, margin = found.results, found.margin()
+    means, margin, notes = found.results, found.margin(), [*rivals.uncovered(federation), *notes]
     low, high = means - margin, means + margin
     if _is_risk(request):
         means = means.clamp(0, 1)

@@ -16,6 +16,7 @@ from fedcm_lightning.queries.estimation import copies_of, estimate
 from fedcm_lightning.queries.follow_up import measure_of
 from fedcm_lightning.queries.formula import Formula, NoFormula
 from fedcm_lightning.queries.questions import Request, covariates_in
+from fedcm_lightning.queries.rivals import uncovered
 from fedcm_lightning.queries.support import population_support
 from fedcm_lightning.queries.target import Target
 from fedcm_lightning.queries.worlds import Worlds
@@ -85,6 +86,7 @@ def individual_effects(
     table = np.full((size, 3), np.nan)
     table[complete] = torch.stack([centre, centre - margin, centre + margin], 1).numpy()
     notes = population_support(federation, {name: used[name].tolist() for name in formula.sources})
+    notes += uncovered(federation)
     if not complete.all():
         notes.append(f"{(~complete).sum():,} rows have a missing covariate, and get no effect.")
     return pd.DataFrame(np.exp(table) if measure.is_ratio else table, columns=["estimate", "low", "high"]), notes
