@@ -26,6 +26,7 @@ from fedcm_lightning.models.layers import one_site, view_members
 from fedcm_lightning.models.variables import Features
 from fedcm_lightning.queries.estimation import copies_of
 from fedcm_lightning.queries.individuals import ROWS_AT_ONCE, largest_sites
+from fedcm_lightning.queries.rivals import uncovered
 from fedcm_lightning.queries.support import outside_the_data
 from fedcm_lightning.randomness import seeded
 
@@ -176,7 +177,7 @@ def counterfactual(
         found = found.set_axis(frame.index)
         table[name] = found.mask(untouched & frame[name].notna(), frame[name]) if name in frame else found
         table = table.assign(**more) if details else table
-    notes = [ASSUMED, *outside_the_data(federation, [do])]
+    notes = [ASSUMED, *uncovered(federation), *outside_the_data(federation, [do])]
     if changed and not (verdict := identify(graph, list(do), changed)).identifiable:
         notes.append(f"{verdict} These counterfactuals come from one of many models that fit the data equally well.")
     if timed := [name for name in schema if name not in tabular]:

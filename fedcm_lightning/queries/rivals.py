@@ -164,7 +164,9 @@ def _turns_on(federation: Federation, way: _Way, contrast: Contrast) -> str:
     edges = edges or [(treatments[0], contrast.outcome)]
     hidden = {*way.graph.bidirected_edges} - {*agreement.partial.known.bidirected_edges}
     named = ", ".join(f"{a} {'<->' if {(a, b), (b, a)} & hidden else '-'} {b}" for a, b in edges[:MOST_NAMED])
-    return f"It turns on the edge{'s' * (len(edges) > 1)} {named}. Settle that with anchored.required, forbidden or tiers."
+    return (
+        f"It turns on the edge{'s' * (len(edges) > 1)} {named}. Settle that with anchored.required, forbidden or tiers."
+    )
 
 
 def _widened(effect: Effect, widen: Callable[[Range], Range], notes: list[str]) -> Effect:
