@@ -1,6 +1,6 @@
 """Discovery and then an effect, as a user would ask for them: how often the interval holds the truth, and its width.
 
-python -m benchmarks.discovery_effects [cases random] [--models N] [--seeds N] [--first SEED] [--set key=value ...]
+python -m benchmarks.discovery_effects {cases,random} [--models N] [--seeds N] [--first SEED] [--set key=value ...]
 """
 
 import argparse
@@ -16,13 +16,14 @@ import pandas as pd
 import fedcm_lightning as fedcm
 from benchmarks import discovery_cases as cases
 from benchmarks.discovery_data import Simulation
+from fedcm_lightning.errors import FedcmError
 
 WIDTH, ROWS = 6, 4000
 QUIET = ("report=false", "trainer.progress_bar=false")
 
 
 class Study(NamedTuple):
-    """The truth is the effect of raising the treatment from 0 to 1 above `start`."""
+    """The truth is the effect of raising the treatment by 1 from `start`."""
 
     kind: str
     tables: list[pd.DataFrame]
@@ -82,7 +83,11 @@ def main() -> None:
     records = []
     for seed in seeds:
         for study in known_cases(seed) if arguments.part == "cases" else [random_study(seed)]:
-            records.append(measured(study, arguments.set))
+            try:
+                records.append(measured(study, arguments.set))
+            except FedcmError as error:  # a refusal counts as a miss
+                print(seed, error)
+                records.append({"kind": study.kind, "covers": False, "alone covers": False})
             print(seed, records[-1], flush=True)
     table = pd.DataFrame(records)
     summary = {name: "mean" if "covers" in name else "median" for name in table.columns[1:]}
