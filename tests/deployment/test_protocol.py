@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
+from benchmarks.discovery_cases import confounded
 from fedcm_lightning import pipeline
 from fedcm_lightning.deployment.messages import REFUSED, ROUND, Message
 from fedcm_lightning.deployment.participation import Participation
@@ -219,6 +220,14 @@ def test_discovery_missing_columns_and_missing_cells(consortium):
     table[300:].drop(columns="b").assign(a=table["a"].mask(table["c"] > 2)).to_csv(sites.folder / "south" / "table.csv")
     sites.launch("a -> c\nb -> c", "federation.rounds=30", folder="second")
     assert sites.run("south").effect("b", "c", values=(0, 1)).estimate == pytest.approx(1, abs=0.25)
+
+
+def test_a_deployed_answer_covers_the_rivals_of_a_discovered_graph(consortium):
+    sites = consortium(dict(zip(("north", "south"), confounded(0), strict=True)), discovery=True, answers=True)
+    asked = ["query.treatment=X", "query.outcome=Y", "query.values=[0,1]"]
+    sites.launch(None, "anchored.tiers=[[A,B],[X],[Y]]", "anchored.error_variance=0", *asked)
+    assert sites.effect.interval[0] < 0 < 0.5 < sites.effect.estimate
+    assert sites.run("north").effect("X", "Y", (0, 1)).interval[0] < 0
 
 
 def test_critics_are_averaged_too(consortium):
