@@ -41,7 +41,7 @@ class PartialMoments(Statistic):
     curved: bool  # whether numbers act through curves
 
     def __call__(self, sites: Sites) -> Computed:
-        trained, sums = sites.trained, {}
+        trained, sums = sites.trained, dict[str, Sum]()
         tables = [
             dict(zip(trained.rows.columns, seen.flatten(0, -2)[:, :count].cpu().double().numpy(), strict=True))
             for seen, count in zip(trained.seen, trained.rows.counts.tolist(), strict=True)
