@@ -122,7 +122,7 @@ def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect
         alone = [
             study.federation.among([site])
             for site in examined(study.federation).sites[:MOST_CHECKED_ALONE]
-            if settings.private
+            if settings.private or settings.privacy.secure_aggregation
         ]
         return prepared.sites.trained, [
             *read,

@@ -19,6 +19,7 @@ from fedcm_lightning.discovery import (
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.graph import PartialGraph, agree_on_share
 from fedcm_lightning.privacy.plan import Plan
+from fedcm_lightning.privacy.secure import SECURE_NOTE, require_hideable
 from fedcm_lightning.privacy.summary import require_coverable
 from fedcm_lightning.queries.questions import check_question
 from fedcm_lightning.settings import Settings
@@ -69,6 +70,9 @@ def settle(
     notes += (
         _check(agreement, summaries, say) if settings.privacy.epsilon is None else Plan.of(agreement, settings).notes
     )
+    if settings.privacy.secure_aggregation:
+        require_hideable(settings, agreement)
+        notes.append(SECURE_NOTE)
     shared = [node for node in agreement.graph.nodes if agreement.graph.columns(node)[0] in agreement.shared]
     say(f"Shared mechanisms: {', '.join(shared) or 'none'}.")
     if settings.holdout and agreement.noise:

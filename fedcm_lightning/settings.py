@@ -171,6 +171,7 @@ class Privacy(Section):
     delta: Annotated[float, Field(ge=1e-12, le=0.01)]
     sample_rate: Annotated[float, Field(gt=0, le=1)]
     clip: PositiveFloat
+    secure_aggregation: bool = False  # as it was for a file that has no such key
 
 
 class Deployment(Section):

@@ -54,7 +54,7 @@ class Study:
         for column in agreement.schema.images:
             self._learn_image(column, stages)
         if self.settings.private and (plan := Plan.of(agreement, self.settings)).tables:
-            federation.announce(Pooled(counts=pool(plan, federation.by_site(NoisyCounts()))))
+            federation.announce(Pooled(counts=pool(plan, federation.total(NoisyCounts()))))
         if tunes(agreement, federation.settings):
             self._tune(stages)
 

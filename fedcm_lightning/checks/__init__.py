@@ -6,6 +6,7 @@ from fedcm_lightning.checks.encoders import encoder_warnings
 from fedcm_lightning.checks.homogeneity import differing, homogeneity_warnings
 from fedcm_lightning.checks.independence import independence_warnings
 from fedcm_lightning.checks.misfit import misfit_warnings
+from fedcm_lightning.checks.pooled import pooled_warnings
 from fedcm_lightning.checks.subsample import examined
 from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
@@ -16,6 +17,9 @@ def diagnose(federation: Federation, history: Sequence[Record] = ()) -> list[str
     """Where shared mechanisms differ between sites, the data contradict the graph, or the model fits badly."""
     if not (sites := examined(federation.consenting("checks"))).sites:
         return _objective_warnings(federation)
+    if not sites.per_site:
+        pooled = [*pooled_warnings(sites), *independence_warnings(sites), *encoder_warnings(sites, history)]
+        return [*pooled, *_objective_warnings(federation)]
     differences = differing(sites)
     return [
         *homogeneity_warnings(sites, differences),

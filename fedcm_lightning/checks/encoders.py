@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Statistic
+from fedcm_lightning.federation.statistic import BySite, Computed, Statistic
 from fedcm_lightning.images.wiring import wire
 from fedcm_lightning.training.images import stage_name
 from fedcm_lightning.training.trained import Record
@@ -25,7 +25,12 @@ def encoder_warnings(federation: Federation, history: Sequence[Record]) -> list[
     """An encoder that missed what matters gives the same answer as pictures that don't matter."""
     if not (agreement := federation.agreement).schema.images:
         return []
-    notes, released = [], federation.by_site(EncoderEvidence())
+    notes, statistic = [], EncoderEvidence()
+    if federation.per_site:
+        released = federation.by_site(statistic)
+    else:
+        means = {name: each[None] / len(federation.sites) for name, each in federation.total(statistic).items()}
+        released = BySite(("the average site",), means, {})
     for name, evidence in released.sums.items():
         wiring, _ = wire(agreement, federation.variables, name)
         blind = [site for site, found in zip(released.sites, evidence, strict=True) if found < EVIDENCE]

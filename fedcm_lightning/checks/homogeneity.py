@@ -7,12 +7,13 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
+from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.checks.residuals import residuals
 from fedcm_lightning.checks.subsample import FALSE_ALARM, is_population
 from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
+from fedcm_lightning.federation.statistic import BySite, Computed, Statistic, Sum
 
 MOST_TESTED = 16
 MATERIAL = 0.2  # the shift at a site, in standard deviations of the residual
@@ -58,13 +59,17 @@ def differing(federation: Federation) -> dict[str, tuple[str, ...]]:
     if len(federation.sites) < 2 or not federation.agreement.shared:
         return {}
     released = federation.by_site(ScoreMoments())
-    shared = [name for name in federation.agreement.schema if f"{name}/rows" in released.sums]
-    level = FALSE_ALARM / max(1, len(released.sites) * sum(released[f"{name}/scores"].shape[1] for name in shared))
+    return differing_in(released, federation.agreement, len(released.sites))
+
+
+def differing_in(released: BySite, agreement: Agreement, tested_sites: int) -> dict[str, tuple[str, ...]]:
+    shared = [name for name in agreement.schema if f"{name}/rows" in released.sums]
+    level = FALSE_ALARM / max(1, tested_sites * sum(released[f"{name}/scores"].shape[1] for name in shared))
     odd_sites: dict[str, set[int]] = {}
     taking_part: dict[str, int] = {}
     for name in shared:
         if odd := _odd_sites(level, *(released[f"{name}/{key}"] for key in _PARTS)):
-            node = federation.agreement.graph.node_of(name)
+            node = agreement.graph.node_of(name)
             odd_sites.setdefault(node, set()).update(odd)
             taking_part[node] = max(taking_part.get(node, 0), int((released[f"{name}/rows"] > 0).sum()))
     return {

@@ -85,6 +85,8 @@ class Subsample:
 
 def examined(federation: Federation) -> Federation:
     """The sites that the checks read: all, unless that would leave each too few rows."""
+    if not federation.per_site:  # sums over different sites could be subtracted from each other
+        return federation
     most, _ = _extent(federation.agreement, federation.variables)
     largest = sorted(federation.sites, key=lambda site: -federation.agreement.sites[site].rows)[:most]
     return federation.among([site for site in federation.sites if site in largest])

@@ -11,8 +11,8 @@ from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.answering import Sites
 from fedcm_lightning.deployment.flare.transport import FlareTransport
 from fedcm_lightning.deployment.kits import Kit
-from fedcm_lightning.deployment.remote import Remote
 from fedcm_lightning.deployment.roster import Roster
+from fedcm_lightning.deployment.secure_remote import remote_for
 from fedcm_lightning.errors import ConfigError, DeploymentError, QueryError, RunFolderError, some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.graph import read_partial_graph
@@ -27,8 +27,8 @@ from fedcm_lightning.training.trained import Trained
 Connect = Callable[[Settings, Say], AbstractContextManager[Roster]]
 
 NO_ANSWERS = (
-    "No site adds its sums to an answer. That takes `answers: true` in a site's policy.yaml. Each site can still ask "
-    "its own run folder."
+    "No site adds its sums to an answer. That takes `answers: true` in a site's policy.yaml, and under secure "
+    "aggregation in as many as a sum must be over. Each site can still ask its own run folder."
 )
 
 
@@ -74,8 +74,12 @@ class LaunchedRun(Run):
     def _federation(self, site: str | None = None, consent: str = "answers") -> Iterator[Federation]:
         if site is not None and site not in self._sites:
             raise QueryError(f'The study has no site "{site}". It has: {", ".join(self._sites)}.')
+        if site is not None and self._settings.privacy.secure_aggregation:
+            raise QueryError(f'privacy.secure_aggregation hides the sums of "{site}". Ask its own run folder.')
         with self._connect(self._settings, lambda text: None) as roster:
-            remote = Remote.of_finished(self._settings, self._agreement, self._task, roster, self._sites)
+            remote = remote_for(self._settings).of_finished(
+                self._settings, self._agreement, self._task, roster, self._sites
+            )
             willing = remote.consenting(consent)
             if consent == "answers" and (not willing.sites or site not in (None, *willing.sites)):
                 raise QueryError(NO_ANSWERS if site is None else f'Site "{site}" adds no sums to answers (`answers`).')

@@ -13,9 +13,11 @@ from fedcm_lightning.deployment import checkpoint
 from fedcm_lightning.deployment.launched import NO_ANSWERS, Connect, LaunchedRun, over_flare
 from fedcm_lightning.deployment.policy import READING
 from fedcm_lightning.deployment.remote import Remote
+from fedcm_lightning.deployment.secure_remote import remote_for
 from fedcm_lightning.errors import ConfigError, RunFolderError
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.planning import Say, checked_graph, settle
+from fedcm_lightning.privacy.encryption import require_tenseal
 from fedcm_lightning.privacy.summary import private_summary
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.recording import answer, report, stages_for
@@ -50,12 +52,14 @@ def launch(config: Config, say: Say, connect: Connect = over_flare) -> tuple[lis
     settings, folder = Settings.of(config), Path(config["output_dir"])
     _refuse_reading_settings(settings)
     require_usable(settings)
+    if settings.privacy.secure_aggregation:
+        require_tenseal()
     if wants(settings, "artifact"):
         raise ConfigError("logger.artifact is for fedcm-train. Here, each site keeps its own model.")
     graph = checked_graph(settings)
     with connect(settings, say) as roster:
         _prepare_folder(folder, settings.overwrite)
-        remote = Remote(settings, graph, roster, folder)
+        remote = remote_for(settings)(settings, graph, roster, folder)
         say(
             f"Study {remote.checkpoint.name}. If it is cut short, repeat the command with output_dir={folder} to "
             "resume it."
@@ -86,9 +90,9 @@ def agreed_study(remote: Remote, graph: PartialGraph | None, say: Say) -> Study:
     settings = remote.settings
     if graph and settings.private:  # a mistake should show before the sites' budgets are charged
         empty = private_summary(pd.DataFrame(columns=list(graph.all_columns)), settings.dataset.types, settings.privacy)
-        settle(settings, graph, {"": empty}, lambda text: None)
+        settle(settings, graph, dict.fromkeys(remote.sites, empty), lambda text: None)
     remote.offer()
-    (study := Study(remote, settings, graph, say)).agree()
+    remote.agree(study := Study(remote, settings, graph, say))
     return study
 
 

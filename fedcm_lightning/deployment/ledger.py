@@ -18,8 +18,8 @@ _SPENT = "spent.json"
 _MOST_SHOWN = 256  # numbers of one sum
 
 
-def log_sent(kit: Path, study: str | None, reply: Message, payload: bytes, keep_payload: bool) -> None:
-    """One line for each message, written before the message leaves."""
+def log_sent(kit: Path, study: str | None, reply: Message, payload: bytes, encrypted: bool, keep_payload: bool) -> None:
+    """One line for each message, written before it leaves. Of an `encrypted` one it shows what lies inside."""
     checksum = hashlib.sha256(payload).hexdigest()
     if keep_payload:
         _write(kit / "sent" / f"{checksum}.safetensors", payload)
@@ -31,6 +31,7 @@ def log_sent(kit: Path, study: str | None, reply: Message, payload: bytes, keep_
         "content": reply.body,
         "tensors": ["x".join(map(str, each.shape)) for each in reply.tensors.values()],
         "sums": {name: each.tolist() for name, each in sums.items() if each.numel() <= _MOST_SHOWN},
+        "encrypted": encrypted,
         "bytes": len(payload),
         "sha256": checksum,
     }
@@ -67,6 +68,9 @@ class Releases:
         """The noise was calibrated to these terms, so they can't change later."""
         if self._once(name, lambda: digest(terms).encode()) != digest(terms).encode():
             raise PolicyError(f"the {name} of this private study changed after its first release")
+
+    def holds(self, name: str) -> bool:
+        return (self.folder / f"{name}.safetensors").exists()
 
     def once(self, name: str, release: Callable[[], Message]) -> Message:
         return Message.from_bytes(self._once(f"{name}.safetensors", lambda: release().to_bytes()))

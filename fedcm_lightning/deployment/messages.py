@@ -1,7 +1,8 @@
 """What travels between the coordinator and a site: JSON and tensors in one safetensors string. Nothing is unpickled."""
 
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,16 +11,22 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from fedcm_lightning.federation.statistic import BySite
+from fedcm_lightning.privacy.encryption import layout_of
+
 # A request is of one of these kinds, or has the name of a `Statistic`. A reply has its request's kind...
 OFFER = "offer"  # nothing is sent or charged until the sites have accepted it
 ROUND = "round"
 FINISH = "finish"
 CONSENT = "consent"
 CLOSE = "close"
+AGREE, DECRYPT = "agree", "decrypt"  # under secure aggregation, of one site
 # ...or one of these.
 BEHIND = "behind"  # the site lacks earlier decisions
 REFUSED = "refused"
 FAILED = "failed"
+
+LOSSES = ("generator", "critic", "held_out")  # that a round may report
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,23 @@ class Message:
     def under(self, prefix: str) -> dict[str, Tensor]:
         """The tensors whose names `prefixed` began with this."""
         return {name.partition(":")[2]: each for name, each in self.tensors.items() if name.startswith(f"{prefix}:")}
+
+
+def joined(replies: Mapping[str, Message]) -> BySite:
+    """Of the replies that have the commonest layout."""
+    kept = commonest(replies, lambda each: layout_of(each.tensors))
+    first = next(iter(kept.values()), Message(""))
+    return BySite(
+        tuple(kept),
+        {name: torch.cat([each.tensors[name] for each in kept.values()]) for name in first.tensors},
+        {name: [each.body[name] for each in kept.values()] for name in first.body},
+    )
+
+
+def commonest(replies: Mapping[str, Message], trait: Callable[[Message], object]) -> dict[str, Message]:
+    traits = {site: repr(trait(each)) for site, each in replies.items()}
+    counts = Counter(traits.values())
+    return {site: each for site, each in replies.items() if traits[site] == counts.most_common(1)[0][0]}
 
 
 def prefixed(prefix: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

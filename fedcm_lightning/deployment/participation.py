@@ -10,7 +10,7 @@ from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.checks import diagnose
 from fedcm_lightning.data.cleaning import reading_notes
 from fedcm_lightning.data.design import assemble, columns_to_read, plain_types
-from fedcm_lightning.deployment.messages import CLOSE, FINISH, ROUND, Message
+from fedcm_lightning.deployment.messages import BEHIND, CLOSE, CONSENT, FINISH, OFFER, ROUND, Message
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.rounds import Rounds
 from fedcm_lightning.deployment.task import Task
@@ -18,7 +18,7 @@ from fedcm_lightning.errors import FedcmError, PolicyError
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.decisions import Agreed, Decision, Ended
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Statistic, release
+from fedcm_lightning.federation.statistic import STATISTICS, Statistic, release
 from fedcm_lightning.planning import Say
 from fedcm_lightning.privacy.summary import require_coverable
 from fedcm_lightning.recording import answer, digest, record, report
@@ -39,7 +39,7 @@ class Participation:
         if task.release != storage.installed_version():
             raise PolicyError(f"it runs release {storage.installed_version()}, and the coordinator {task.release}")
         self.site, self.task, self.policy, self.say, self.folder = site, task, policy, say, kit / RUNS / task.name
-        config = task.config(own)
+        config, self.kit = task.config(own), kit
         self.config = config | {"output_dir": str(self.folder), "dataset": config["dataset"] | policy.dataset}
         self.settings = Settings.of(self.config)
         policy.admit(columns_to_read(self.settings.dataset, task.columns) or (), task.shared, self.settings.private)
@@ -60,10 +60,25 @@ class Participation:
         self._rounds: Rounds | None = None
         self._last_round: tuple[str, Message] | None = None
 
+    @property
+    def finished(self) -> bool:
+        return self.run is not None
+
+    def reply(self, request: Message) -> Message:
+        if request.kind == OFFER:
+            return Message(OFFER)
+        if not self.catch_up(request):
+            return Message(BEHIND)
+        if request.kind == CONSENT:
+            return Message(CONSENT, {"given": self.finished and self.consents(request.body["to"])})
+        if request.kind in STATISTICS:
+            return self.release(STATISTICS[request.kind].model_validate(request.body["arguments"]))
+        return {ROUND: self.round, FINISH: self.finish, CLOSE: self.close}[request.kind](request)
+
     def catch_up(self, request: Message) -> bool:
         """Follow the decisions that are new to this site. False if the request lacks some."""
         wanted, decisions, rounds = request.body["journal"], request.body["decisions"], self._rounds
-        if self.run:
+        if self.finished:
             return True
         again = request.kind == ROUND and rounds and wanted == self.journal and request.body["round"] < rounds.done - 1
         if again or wanted[: len(self.journal)] != self.journal:
@@ -76,8 +91,7 @@ class Participation:
         return True
 
     def consents(self, kind: str) -> bool:
-        """A private study's budget covers no check and no answer."""
-        return self.policy.consents(kind) and not (self.settings.private and kind in ("checks", "answers"))
+        return self.policy.consents(kind)
 
     def release(self, statistic: Statistic) -> Message:
         if not self.consents(statistic.consent):
@@ -85,11 +99,16 @@ class Participation:
         released = release(statistic, self.sites)
         return Message(statistic.name, {name: each for name, (each,) in released.described.items()}, released.sums)
 
+    def rounds(self, name: str) -> Rounds:
+        if self._rounds is None or self._rounds.stage.name != name:
+            self._rounds = Rounds(self.sites.stage(name), self.settings)
+        return self._rounds
+
     def round(self, request: Message) -> Message:
         """A coordinator that was cut short asks for its last round again."""
         where = {key: request.body[key] for key in ("stage", "round")}
         if self._last_round is None or self._last_round[0] != repr(where):
-            rounds = self._stage(where["stage"])
+            rounds = self.rounds(where["stage"])
             update = rounds.train(where["round"], request.body["plateau"], request.under("now"))
             rows = (
                 self.sites.agreement.sites[self.site].rows
@@ -106,7 +125,8 @@ class Participation:
         def work(stages: Stages) -> tuple[Trained, list[str]]:
             log_records(request.body["history"], stages.loggers, stages.history)
             self.sites.finish(stages)
-            own = [] if self.consents("checks") else diagnose(Batched.of(self.sites.trained), stages.history)
+            checked = self.consents("checks") and not self.settings.privacy.secure_aggregation
+            own = [] if checked else diagnose(Batched.of(self.sites.trained), stages.history)
             return self.sites.trained, [*request.body["notes"], *reading_notes([self.table]), *self.sites.notes, *own]
 
         if self.run is None:
@@ -137,25 +157,18 @@ class Participation:
                 raise PolicyError("the study has agreed on its schema before")
             self._admit(decision.agreement())
         if isinstance(decision, Ended):
-            self._stage(decision.stage).end(decision.rounds, decision.plateau, weights)
+            self.rounds(decision.stage).end(decision.rounds, decision.plateau, weights)
         self.sites.follow(decision)
 
     def _admit(self, agreement: Agreement) -> None:
         columns = columns_to_read(self.settings.dataset, list(agreement.schema)) or ()
         self.policy.admit(columns, agreement.shared, self.settings.private)
 
-    def _stage(self, name: str) -> Rounds:
-        if self.settings.private and name != "proxies":
-            raise PolicyError(f"differential privacy doesn't cover the stage {name}")
-        if self._rounds is None or self._rounds.stage.name != name:
-            self._rounds = Rounds(self.sites.stage(name), self.settings)
-        return self._rounds
-
     def _reopen(self) -> None:
         """A finished study answers from its run folder."""
         self.run = Run(*storage.read(self.folder, self.policy.allow))
         trained = self.run._trained
-        if trained.settings.private and not self.settings.private:
-            raise PolicyError("the settings of this private study changed after its first release")
+        if trained.settings.privacy != self.settings.privacy:
+            raise PolicyError("the settings of this study's privacy changed after its first release")
         self._admit(trained.agreement)
         self.sites.agreement, self.sites.trained = trained.agreement, trained

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pandas as pd
 import yaml
-from pydantic import PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
 from fedcm_lightning.classes import unlisted
 from fedcm_lightning.data import TableSettings, read_sites
@@ -40,11 +40,14 @@ class Policy(Section):
     allow: list[str]
     smallest_count: PositiveInt
     budget: Budget | None
+    key: str | None
+    secure_aggregation: bool
+    fewest_sites: Annotated[int, Field(ge=2)]
     keep_payloads: bool
 
     @classmethod
     def read(cls, kit: Path) -> "Policy":
-        """Its `dataset.path` is made to start from the kit."""
+        """Its paths are made to start from the kit."""
         file = kit / POLICY
         try:
             stated = yaml.safe_load(file.read_text(encoding="utf-8-sig")) or {}
@@ -58,7 +61,14 @@ class Policy(Section):
         path = kit / Path(str(policy.dataset.get("path") or "")).expanduser()
         if not path.is_file():
             raise ConfigError(f"{file}: set dataset.path to this site's table. {path} is no file.")
-        return policy.model_copy(update={"dataset": policy.dataset | {"path": str(path)}})
+        key = policy.key and (kit / Path(policy.key).expanduser()).resolve()
+        if (key or policy.secure_aggregation) and not (key and key.is_file()):
+            raise ConfigError(f"{file}: set key to the file that one of the sites made with fedcm-key.")
+        if key and key.is_relative_to(kit.resolve()):
+            raise ConfigError(
+                f"{file}: keep the key outside the kit. The coordinator made the kit and all it came with."
+            )
+        return policy.model_copy(update={"dataset": policy.dataset | {"path": str(path)}, "key": key and str(key)})
 
     def admit(self, columns: Collection[str], shared: Collection[str], private: bool) -> None:
         """Refuse a study that reads or shares too much. Mechanisms go by column: the study names the nodes."""
@@ -73,6 +83,12 @@ class Policy(Section):
     def admit_classes(self, settings: Settings) -> None:
         if refused := unlisted(settings.classes, self.allow):
             raise PolicyError(f"it doesn't let a study name the class {listing(refused)} (`allow`)")
+
+    def admit_aggregation(self, secure: bool) -> None:
+        if self.secure_aggregation and not secure:
+            raise PolicyError(
+                "it admits only studies with secure aggregation (`secure_aggregation`). Set privacy.secure_aggregation"
+            )
 
     def consents(self, kind: str) -> bool:
         """To a kind of statistic: "study" is what training itself needs."""

@@ -9,4 +9,7 @@ answers: false        # whether this site adds its sums to the answers that the 
 allow: []             # the classes that a study may name, beside the package's and torch's optimisers: [mine.Net]
 smallest_count: 5     # the fewest rows that a label, a count, a moment or any other sum may rest on
 budget: null          # {epsilon: 3, delta: 1.0e-5} admits only private studies, up to this total over all of them
+key: null             # the sites' key for secure aggregation: a file from fedcm-key, outside this folder
+secure_aggregation: false  # true admits only studies in which the coordinator reads nothing but sums over sites
+fewest_sites: 2       # the fewest sites that such a sum may be over
 keep_payloads: false  # keep the exact bytes of every message in sent/, beside sent.jsonl

@@ -22,9 +22,10 @@ from fedcm_lightning.deployment.launched import flare_roster
 from fedcm_lightning.deployment.launching import agreed_study, run_study
 from fedcm_lightning.deployment.ledger import SENT
 from fedcm_lightning.deployment.participation import RUNS
-from fedcm_lightning.deployment.remote import Remote
+from fedcm_lightning.deployment.secure_remote import remote_for
 from fedcm_lightning.errors import DeploymentError, PolicyError
 from fedcm_lightning.planning import Say, checked_graph
+from fedcm_lightning.privacy.encryption import write_key
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import subfolders
@@ -47,15 +48,17 @@ def rehearse(
     settings, graph = settings.model_copy(update={"dataset": dataset, "deployment": limits}), checked_graph(settings)
     with tempfile.TemporaryDirectory(prefix="fedcm-", ignore_cleanup_errors=True) as scratch:
         kits = provision(list(tables), "localhost", _free_port(), Path(scratch) / "kits")
+        if key := Path(scratch) / "sites.key" if settings.privacy.secure_aggregation else None:
+            write_key(key)
         for site, table in tables.items():
-            _write_site(kits[site], table, settings)
+            _write_site(kits[site], table, settings, key)
         say(f"Starting a coordinator and {len(tables)} sites.")
         kit, stages.checkpoints = Kit.open(kits[COORDINATOR], coordinates=True), stages.checkpoints or Path(scratch)
         with (
             _services(kits, settings, scratch) as services,
             flare_roster(kit, settings, _liveness_check(services)) as roster,
         ):
-            remote = Remote(settings, graph, roster, stages.checkpoints)
+            remote = remote_for(settings)(settings, graph, roster, stages.checkpoints)
             run_study(study := agreed_study(remote, graph, lambda _: None), remote, stages)
         trained, notes = storage.gather([kits[site] / RUNS / remote.checkpoint.name for site in tables])
         for site, name in subfolders(list(tables)).items() if settings.output_dir else ():
@@ -79,7 +82,7 @@ def _numbered_categories(tables: Mapping[str, pd.DataFrame]) -> dict[str, str]:
     }
 
 
-def _write_site(kit: Path, table: pd.DataFrame, settings: Settings) -> None:
+def _write_site(kit: Path, table: pd.DataFrame, settings: Settings, key: Path | None) -> None:
     """The policy shares everything, but keeps its smallest count."""
     for number, name in enumerate(name for name in table if declared_type(name, settings.dataset.types).image):
         files = {row: kit / f"{number}_{row}.png" for row, cell in table[name].items() if isinstance(cell, bytes)}
@@ -90,7 +93,7 @@ def _write_site(kit: Path, table: pd.DataFrame, settings: Settings) -> None:
     # The labels are clean already: any that differ only by case were meant to.
     dataset = {"path": "table.parquet", "keep_case": list(table.select_dtypes(exclude="number"))}
     policy = {"dataset": dataset, "share": "all", "discovery": True, "allow": [*filter(None, settings.classes)]}
-    (kit / POLICY).write_text(yaml.safe_dump(policy), encoding="utf-8")
+    (kit / POLICY).write_text(yaml.safe_dump(policy | {"key": key and str(key)}), encoding="utf-8")
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """The federation whose sites are other processes. Each thing that a study asks of them is one message to each."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.deployment.checkpoint import Checkpoint
-from fedcm_lightning.deployment.messages import CLOSE, CONSENT, FINISH, OFFER, ROUND, Message, prefixed
+from fedcm_lightning.deployment.messages import CLOSE, CONSENT, FINISH, LOSSES, OFFER, ROUND, Message, joined, prefixed
 from fedcm_lightning.deployment.roster import Answers, Roster
 from fedcm_lightning.deployment.task import Task
 from fedcm_lightning.errors import ConfigError, DeploymentError
@@ -25,8 +25,10 @@ from fedcm_lightning.federation.sites import Party
 from fedcm_lightning.federation.statistic import BySite, Statistic
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.models.pair import Losses, Pair
+from fedcm_lightning.privacy.encryption import layout_of
 from fedcm_lightning.recording import digest
 from fedcm_lightning.settings import Settings
+from fedcm_lightning.study import Study
 from fedcm_lightning.training.callbacks import LARGEST_LOSS
 from fedcm_lightning.training.stages import Stage, Stages
 
@@ -38,6 +40,9 @@ _SQUARES = ("exp_avg_sq", "square_avg", "sum", "acc_delta")  # moments of which 
 
 class Remote(Federation):
     """It keeps a journal of the study's decisions. A request brings the new ones, or all for a site that lacks some."""
+
+    _fewest = 1  # sites in a sum
+    _seal: str | None = None  # a site's, on the agreement
 
     def __init__(self, settings: Settings, graph: PartialGraph | None, roster: Roster, folder: Path) -> None:
         if settings.deployment.min_sites > len(roster.transports):
@@ -71,6 +76,9 @@ class Remote(Federation):
     def offer(self) -> None:
         if not self.checkpoint.releases:
             self.sites = tuple(self._join(OFFER, {}, lambda site, reply: None))
+
+    def agree(self, study: Study) -> None:
+        study.agree()
 
     def announce(self, decision: Decision) -> None:
         self._party.follow(decision)
@@ -107,64 +115,66 @@ class Remote(Federation):
         return part
 
     def by_site(self, statistic: Statistic) -> BySite:
-        body = {"arguments": statistic.model_dump()}
-
-        def vetted(site: str, reply: Message) -> Message:
-            statistic.vet(reply.body)
-            _require_finite(reply.tensors.values())
-            return reply
-
+        body, vetted = {"arguments": statistic.model_dump()}, partial(self._vet_sums, statistic)
         if self.finished is None:
             if (key := digest([statistic.name, body, len(self._journal)])) not in self.checkpoint.releases:
-                self.checkpoint.releases[key] = vars(_joined(self._join(statistic.name, body, vetted)))
+                self.checkpoint.releases[key] = vars(self._joined(self._join(statistic.name, body, vetted)))
                 self._save()
             return BySite(**self.checkpoint.releases[key])
         answers = self._ask(statistic.name, body, self.sites, vetted) if self.sites else Answers()
-        released = _joined(answers.accepted)
+        released = self._joined(answers.accepted)
         if statistic.consent == "answers" and (lost := [site for site in self.sites if site not in released.sites]):
             reason = answers.missing.get(lost[0], "its sums have the wrong shape")
             raise DeploymentError(f'Site "{lost[0]}" dropped out while it was answering ({reason}). Ask again.')
         return released
 
     def _round(self, number: int, plateau: int | None, optimizers: Sequence[Optimizer]) -> tuple[Losses, Any]:
-        """Asks the sites that have weight in the round, and needs one of them for each conditional."""
+        """Asks the sites that have weight in the round, and needs enough of them for each conditional."""
         stage, everyone, started = self._stage, list(self.agreement.sites), time.monotonic()
         own = stage.update(optimizers)
-        drawn = [rows_taking_part(stage.rows(name), self.settings, number) for name in own]
-        weights = torch.cat(drawn or [torch.ones(1, len(everyone))])
+        drawn = {name: rows_taking_part(stage.rows(name), self.settings, number) for name in own}
+        weights = torch.cat([*drawn.values()] or [torch.ones(1, len(everyone))])
         asked = [site for site, column in zip(everyone, weights.T, strict=True) if column.any()]
 
-        def vetted(site: str, reply: Message) -> Message:
-            if _layout(reply.tensors) != _layout(own):
-                raise ValueError("its tensors have the wrong shape or type")
-            _require_finite(reply.tensors.values())
-            if reply.body["rows"] != (rows := self.agreement.sites[site].rows):
-                raise ValueError(f"its row count, {reply.body['rows']!r}, isn't the {rows} of its summary")
-            if any(bool((each < 0).any()) for name, each in reply.tensors.items() if name.endswith(_SQUARES)):
-                raise ValueError("it holds a negative second moment")
-            if not all(abs(each) < LARGEST_LOSS for each in reply.body["losses"].values()):
-                raise ValueError("its loss diverged, for which a lower federation.lr may help")
-            return reply
-
         def enough(sites: Collection[str]) -> bool:
-            return bool(weights[:, [everyone.index(site) for site in sites]].any(1).all())
+            return bool(((weights[:, [everyone.index(site) for site in sites]] > 0).sum(1) >= self._fewest).all())
 
-        where = {"stage": stage.name, "round": number}
+        where, vetted = {"stage": stage.name, "round": number}, partial(self._vet_update, own)
         answers = self._ask(ROUND, where | {"plateau": plateau}, asked, vetted, own if number else {}, enough)
         replies = answers.accepted
+        outputs, sent = self._updates(replies, drawn)
         self.checkpoint.participation[repr(where)] = where | {"sites": [*replies], "missing": answers.missing}
         self._save()
-        losses = [each.body["losses"] for each in replies.values()]
-        means = {
-            name: torch.tensor([each[name] for each in losses if name in each])
-            for name in ("generator", "critic", "held_out")
-        }
-        outputs = {name: each for name, each in means.items() if len(each)}
         outputs |= {"sites": torch.tensor(len(replies)), "seconds": torch.tensor(time.monotonic() - started)}
-        sent = {
-            name: torch.cat([each.tensors[name] for each in replies.values()], 1).to(own[name].device) for name in own
-        }
+        sent = {name: each.to(own[name].device) for name, each in sent.items()}
         return outputs, (sent, [everyone.index(site) for site in replies])
+
+    def _vet_sums(self, statistic: Statistic, site: str, reply: Message) -> Message:
+        statistic.vet(reply.body)
+        _require_finite(reply.tensors.values())
+        return reply
+
+    def _vet_update(self, own: Mapping[str, Tensor], site: str, reply: Message) -> Message:
+        if layout_of(reply.tensors) != layout_of(own):
+            raise ValueError("its tensors have the wrong shape or type")
+        _require_finite(reply.tensors.values())
+        if reply.body["rows"] != (rows := self.agreement.sites[site].rows):
+            raise ValueError(f"its row count, {reply.body['rows']!r}, isn't the {rows} of its summary")
+        if any(bool((each < 0).any()) for name, each in reply.tensors.items() if name.endswith(_SQUARES)):
+            raise ValueError("it holds a negative second moment")
+        if not all(abs(each) < LARGEST_LOSS for each in reply.body["losses"].values()):
+            raise ValueError("its loss diverged, for which a lower federation.lr may help")
+        return reply
+
+    def _joined(self, replies: Mapping[str, Message]) -> BySite:
+        return joined(replies)
+
+    def _updates(self, replies: Mapping[str, Message], rows: Mapping[str, Tensor]) -> tuple[Losses, dict[str, Tensor]]:
+        """The sites' losses, and their tensors of each name in `rows`, side by side."""
+        losses = [each.body["losses"] for each in replies.values()]
+        stated = {name: [each[name] for each in losses if name in each] for name in LOSSES}
+        sent = {name: torch.cat([each.tensors[name] for each in replies.values()], 1) for name in rows}
+        return {name: torch.tensor(each) for name, each in stated.items() if each}, sent
 
     def _join(self, kind: str, body: dict[str, Any], accept: Callable[[str, Message], T]) -> dict[str, T]:
         """A request that is made once. The study goes on without the sites that miss it."""
@@ -183,7 +193,7 @@ class Remote(Federation):
         sites: Collection[str],
         accept: Callable[[str, Message], T],
         average: Mapping[str, Tensor] | None = None,
-        enough: Callable[[Collection[str]], bool] = lambda sites: True,
+        enough: Callable[[Collection[str]], bool] | None = None,
         joining: bool = False,
     ) -> Answers[T]:
         journal, now = [*self._journal], prefixed("now", {name: each.clone() for name, each in (average or {}).items()})
@@ -194,10 +204,13 @@ class Remote(Federation):
                 name: each for index in decisions for name, each in prefixed(index, journal[int(index)][1]).items()
             }
             head = {"task": self.task, "journal": [digest(each) for each, _ in journal], "decisions": decisions}
-            return Message(kind, head | body, weights | now)
+            return Message(kind, head | {"seal": self._seal} | body, weights | now)
+
+        def quorum(sites: Collection[str]) -> bool:
+            return kind in (OFFER, FINISH, CLOSE, CONSENT) or len(sites) >= self._fewest
 
         first, self._announced = self._announced, len(journal)
-        return self.roster.ask(request(first), lambda: request(0), sites, accept, enough, joining)
+        return self.roster.ask(request(first), lambda: request(0), sites, accept, enough or quorum, joining)
 
     def _save(self) -> None:
         """Until its first round, only a private study has something to lose: the budget that it was charged."""
@@ -223,22 +236,6 @@ class _Rounds(Pair):
         return losses
 
 
-def _layout(tensors: Mapping[str, Tensor]) -> tuple[Any, ...]:
-    return tuple((name, each.shape, each.dtype) for name, each in tensors.items())
-
-
 def _require_finite(tensors: Iterable[Tensor]) -> None:
     if not all(bool((each.abs() < _LARGEST_ENTRY).all()) for each in tensors):
         raise ValueError("it holds NaN or an enormous number")
-
-
-def _joined(replies: Mapping[str, Message]) -> BySite:
-    """Of the replies that have the commonest layout."""
-    layouts = Counter(_layout(each.tensors) for each in replies.values())
-    kept = {site: each for site, each in replies.items() if _layout(each.tensors) == layouts.most_common(1)[0][0]}
-    first = next(iter(kept.values()), Message(""))
-    return BySite(
-        tuple(kept),
-        {name: torch.cat([each.tensors[name] for each in kept.values()]) for name in first.tensors},
-        {name: [each.body[name] for each in kept.values()] for name in first.body},
-    )

@@ -40,6 +40,7 @@ class Roster:
         accept: Callable[[str, Message], T],
         enough: Callable[[Collection[str]], bool] = lambda sites: True,
         joining: bool = False,
+        give_up: float | None = None,
     ) -> Answers[T]:
         """`accept` raises ValueError to reject a reply. A site that is behind gets the `whole` request.
 
@@ -48,7 +49,7 @@ class Roster:
         """
         payload, answers, fewest = request.to_bytes(), Answers[T](), min(self.limits.min_sites, len(sites))
         pending = {self._workers[site].submit(self._exchange, site, payload, whole): site for site in sites}
-        deadline, has_quorum = time.monotonic() + self.limits.give_up, False
+        deadline, has_quorum = time.monotonic() + (give_up or self.limits.give_up), False
         while (left := deadline - time.monotonic()) > 0 and self._awaited(pending, has_quorum, request.kind):
             done, _ = wait(pending, min(left, _REMINDER_SECONDS), FIRST_COMPLETED)
             if not done and left > _REMINDER_SECONDS:

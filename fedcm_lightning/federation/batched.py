@@ -26,6 +26,11 @@ class Batched(Federation):
         federation.agreement = trained.agreement
         return federation
 
+    @property
+    def per_site(self) -> bool:
+        """A study is checked as a deployment would be. A finished run's holder has all the sites' folders."""
+        return not (self.settings.privacy.secure_aggregation and self.local.tables)
+
     def announce(self, decision: Decision) -> None:
         self.local.follow(decision)
         if isinstance(decision, Agreed):

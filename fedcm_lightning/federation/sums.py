@@ -72,7 +72,8 @@ class NoisyCounts(Statistic):
     def __call__(self, sites: Sites) -> Computed:
         assert sites.plan is not None
         released = [noisy_counts(sites.plan, site, table) for site, table in sites.tables.items()]
-        return {str(index): torch.stack(each) for index, each in enumerate(zip(*released, strict=True))}
+        tables = {str(index): torch.stack(each) for index, each in enumerate(zip(*released, strict=True))}
+        return tables | {"sites": torch.stack([each.any(1) for each in tables.values()], 1)}
 
 
 class HeldOutLosses(Statistic):

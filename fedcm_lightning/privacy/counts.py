@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fedcm_lightning.federation.statistic import BySite
+from fedcm_lightning.federation.statistic import Sums
 from fedcm_lightning.privacy.noise import gaussian
 from fedcm_lightning.privacy.plan import Plan
 
@@ -26,14 +26,12 @@ def noisy_counts(plan: Plan, site: str, table: pd.DataFrame) -> list[Tensor]:
     return released
 
 
-def pool(plan: Plan, released: BySite) -> Pooled:
+def pool(plan: Plan, totals: Sums) -> Pooled:
     """Negative counts are kept until the sites are summed: clipped at each site, they would add up to a bias."""
-    pooled, totals = [], released.total()
-    for index, (each, shape) in enumerate(plan.tables.items()):
-        rows = plan.agreement.contributions(each.column, each.inputs)
-        sites = sum(bool(rows[site]) for site in released.sites)
-        pooled.append((totals[str(index)].view(math.prod(shape)).tolist(), plan.count_sd * math.sqrt(sites)))
-    return pooled
+    return [
+        (totals[str(index)].view(math.prod(shape)).tolist(), plan.count_sd * math.sqrt(totals["sites"][index]))
+        for index, shape in enumerate(plan.tables.values())
+    ]
 
 
 def with_replicas(noisy: Tensor, sd: float, replicas: int) -> Tensor:

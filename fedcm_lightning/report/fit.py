@@ -71,6 +71,8 @@ class Fit:
     @classmethod
     def of(cls, federation: Federation) -> "Fit":
         agreement, distances, shares = federation.agreement, {}, {}
+        if not federation.per_site:
+            return cls(agreement, {}, {})
         released = examined(federation).by_site(Distributions())
         for name in (
             name for name in agreement.schema if f"{name}/rows" in released.sums and released[f"{name}/rows"].any()

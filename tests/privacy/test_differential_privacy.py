@@ -132,7 +132,7 @@ def test_one_row_moves_the_counts_by_the_accounted_sensitivity(fix_noise):
 
 def test_shared_tables_learn_nothing_more_from_the_rows(fix_noise):
     plan = plan_for(table(), "federation.share=[A,B]")
-    pooled, updates = pool(plan, release(NoisyCounts(), site_of(plan, table()))), []
+    pooled, updates = pool(plan, release(NoisyCounts(), site_of(plan, table())).total()), []
     for rows in (table(), table(77, seed=1).assign(A=[np.nan, *[1] * 76])):
         rounds = rounds_of(plan, rows, pooled)
         updates.append(rounds.train(1, None, rounds.train(0, None, {})))

@@ -1,0 +1,33 @@
+"""What secure aggregation asks of a study, and what it does to its checks."""
+
+from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.models.structure import proxy_conditionals
+from fedcm_lightning.models.variables import variables_for
+from fedcm_lightning.settings import Settings
+
+FEWEST_SITES = 2  # in a sum; a site's policy may ask for more
+
+SECURE_NOTE = (
+    "Under secure aggregation only sums over the sites are read. So no warning names a site, each site's own run "
+    "folder holds the checks of its fit, and the coordinator gets no answer for a single site."
+)
+
+
+def require_hideable(settings: Settings, agreement: Agreement, fewest: int = FEWEST_SITES) -> None:
+    """Refuse a study in which a sum would rest on fewer sites than that."""
+    if settings.federation.site_fraction < 1:
+        raise ConfigError(
+            "With privacy.secure_aggregation all sites take part in each round, since sums over changing sites can be "
+            "subtracted from each other. Set federation.site_fraction=1."
+        )
+    if len(agreement.sites) < fewest:
+        raise ConfigError(
+            f"privacy.secure_aggregation needs sums over {fewest} sites, and the study has {len(agreement.sites)}."
+        )
+    for each in proxy_conditionals(agreement.graph, variables_for(agreement, settings)):
+        if (sites := sum(map(bool, agreement.contributions(each.column, each.inputs).values()))) < fewest and sites:
+            raise ConfigError(
+                f"privacy.secure_aggregation needs sums over {fewest} sites, and the columns of the mechanism of "
+                f'"{each.column}" are recorded at {sites}. Leave out the column that the others lack.'
+            )

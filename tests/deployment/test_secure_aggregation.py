@@ -1,0 +1,227 @@
+"""The coordinator reads sums over the sites, and nothing of one site."""
+
+import json
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+pytest.importorskip("tenseal", reason="the secure extra isn't installed")
+
+from fedcm_lightning import pipeline
+from fedcm_lightning.deployment.messages import DECRYPT, REFUSED, ROUND, Message
+from fedcm_lightning.deployment.policy import Policy
+from fedcm_lightning.errors import ConfigError, DeploymentError, PolicyError, QueryError
+from fedcm_lightning.privacy.encryption import Key, add, layout_of, load_ciphertexts, write_key
+from tests.deployment.conftest import Consortium
+from tests.deployment.test_back_ends import ASKED, GRAPH, LONGER, TABLES
+from tests.deployment.test_protocol import in_round, tables, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
+
+SECURE = "privacy.secure_aggregation=true"
+SHORT = [SECURE, "federation.tuning_rounds=0"]
+
+
+@pytest.fixture(scope="module")
+def key(tmp_path_factory):
+    write_key(path := tmp_path_factory.mktemp("key") / "sites.key")
+    return str(path)
+
+
+def record(sites):
+    """Every request and reply from now on, by site."""
+    transcript = {site: [] for site in sites.tables}
+
+    def recording(site, request):
+        reply = sites.call(site, request)
+        transcript[site].append((Message.from_bytes(request), Message.from_bytes(reply)))
+        return reply
+
+    sites.transports |= {site: lambda request, site=site: recording(site, request) for site in sites.tables}
+    return transcript
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory, key):
+    policy = {"key": key, "secure_aggregation": True, "answers": True, "smallest_count": 1}
+    sites = Consortium(tmp_path_factory.mktemp("secure"), TABLES, **policy)
+    sites.transcript = record(sites)
+    sites.launch(GRAPH, SECURE, *LONGER, *ASKED, "holdout=0.2", "report=true")
+    return sites
+
+
+def test_sums_are_exact_over_many_sites_and_sizes(key):
+    torch.manual_seed(0)
+    own, scales = Key(Path(key)), 10.0 ** torch.arange(-12, 20).double()
+    sites = [{"wide": torch.randn(300, 32).double() * scales, "none": torch.zeros(2, 0)} for _ in range(20)]
+    sites = [each | {"counts": torch.arange(3.0).double(), "share": torch.randn(5) / 20} for each in sites]
+    ciphertexts, checksums = zip(*(own.encrypt(each, "") for each in sites), strict=True)
+    total = own.decrypt(add([*map(load_ciphertexts, ciphertexts)]), layout_of(sites[0]), "", checksums)
+    assert total["counts"].tolist() == [0, 20, 40]
+    torch.testing.assert_close(total["wide"] / scales, sum(each["wide"] for each in sites) / scales, atol=1e-6, rtol=0)
+    torch.testing.assert_close(total["share"], sum(each["share"] for each in sites))
+    with pytest.raises(ValueError, match="NaN or enormous"):
+        own.encrypt({"share": torch.tensor([torch.nan])}, "")
+
+
+def test_the_study_gets_the_plain_answer_and_its_warnings_name_no_site(study):
+    plain = study.config(GRAPH, *LONGER, *ASKED, "holdout=0.2")
+    _, effect, scores = pipeline.train(pipeline.prepare(plain, study.tables))
+    assert [study.effect.estimate, *study.effect.interval] == pytest.approx(
+        [effect.estimate, *effect.interval], abs=0.01
+    )
+    assert study.result["scores"] == pytest.approx(scores, abs=0.01)
+    assert not study.effect.sites
+    for words in ("isn't the same at every site: it differs among", "contradict", "overlap", "secure aggregation"):
+        assert any(words in each for each in study.effect.warnings)
+    assert any('differs at "south"' in each for each in effect.warnings)
+    with pytest.raises(QueryError, match='hides the sums of "north"'):
+        study.finished().effect("T", "Y", site="north")
+    assert len(study.finished().dose_response("T", "Y")) == 2
+
+
+def test_nothing_of_one_site_reaches_the_coordinator(study, key):
+    in_the_clear = {"offer": {"key", "fewest"}, "consent": {"given", "key", "fewest"}, "finish": set(), "close": set()}
+    in_the_clear |= {"agree": {"needed", "agreed", "notes", "seal"}, "decrypt": set(), "summary": {"sealed"}}
+    for request, reply in (each for exchanges in study.transcript.values() for each in exchanges):
+        assert reply.body.keys() <= in_the_clear.get(reply.kind, {"receipt", "layout", "fewest"})
+        if reply.kind == DECRYPT:
+            assert len(request.body["receipts"]) == 3
+        else:
+            assert len(load_ciphertexts([*reply.tensors.values()])) == len(reply.tensors)
+
+    def numbers(content):
+        inner = content.values() if isinstance(content, dict) else content if isinstance(content, list) else ()
+        return {content} if isinstance(content, float) else set().union(*map(numbers, inner))
+
+    files = b"".join(each.read_bytes() for each in study.study.rglob("*") if each.is_file())
+    replies = [reply for exchanges in study.transcript.values() for _, reply in exchanges]
+    readable = files + b"".join(each.to_bytes() for each in replies if each.kind in in_the_clear)
+    south = {line["kind"]: line for line in study.sent("south") if line["encrypted"]}
+    summary = south["summary"]["content"]["summary"]["columns"]["Y"]
+    own = {summary["mean"], summary["variance"], *south["round"]["content"]["losses"].values()}
+    own |= numbers(south["holdout"]["sums"]["likelihood"])
+    spellings = [form for each in own for form in (repr(each).encode(), np.float64(each).tobytes())]
+    assert len(own) > 3 and not [each for each in spellings if each in readable]
+    assert repr(json.loads((study.study / "schema.json").read_text())["columns"][0]["mean"]).encode() in readable
+    assert not [part for part in json.loads(Path(key).read_text()).values() if part[-40:].encode() in readable]
+
+
+def test_a_site_decrypts_only_a_true_sum_over_enough_sites(consortium, key):
+    sites = consortium(tables((60, 60, 60)), key=key)
+    transcript = record(sites)
+    sites.launch("T -> Y", *SHORT)
+    rounds = {site: [reply for _, reply in each if reply.kind == ROUND] for site, each in transcript.items()}
+    north, south, west = (each[1] for each in rounds.values())
+
+    def decrypt(summed, named, site="north"):
+        total = add([load_ciphertexts([*each.tensors.values()]) for each in summed])
+        body = {"task": sites.result["task"], "receipts": [each.body["receipt"] for each in named]}
+        reply = Message.from_bytes(sites.call(site, Message(DECRYPT, body, dict(enumerate(total))).to_bytes()))
+        return reply.body["reason"] if reply.kind == REFUSED else reply.kind
+
+    assert decrypt([south, west], [south, west]) == DECRYPT
+    assert "this is over 1" in decrypt([south], [south])
+    assert "this is over 1" in decrypt([south, south], [south, south])
+    assert "different requests" in decrypt([south, rounds["west"][2]], [south, rounds["west"][2]])
+    assert "no holder of its `key`" in decrypt([south, west], [south, replace(west, body={"receipt": "made up"})])
+    sites.set_policy("west", key=key, fewest_sites=3)
+    assert "over 3 different sites" in decrypt([north, south], [north, south], "west")
+    assert "isn't the sum that its receipts name" in decrypt([south], [north, south, west])
+    assert "retired" in decrypt([south, west], [south, west])
+
+
+def test_a_site_follows_only_the_sites_own_agreement_and_one_start_of_a_round(consortium, key):
+    sites = consortium(tables((60, 60)), key=key)
+
+    def reweighting(request):
+        message = Message.from_bytes(request)
+        if "0" in message.body.get("decisions", ()):
+            message.body["decisions"]["0"]["agreed"]["sites"]["south"]["rows"] = 10**9
+        return sites.call("north", message.to_bytes())
+
+    def repeating(request):
+        if in_round(request, 1):
+            sites.call("north", request)
+            message = Message.from_bytes(request)
+            request = replace(message, tensors={name: 0 * each for name, each in message.tensors.items()}).to_bytes()
+        return sites.call("north", request)
+
+    for transport, reason in ((reweighting, "isn't the one that a site worked out"), (repeating, "from other weights")):
+        sites.transports["north"] = transport
+        with pytest.raises(PolicyError, match=reason):
+            sites.launch("T -> Y", *SHORT, folder=transport.__name__)
+
+
+def test_it_survives_the_loss_of_the_decrypting_site_and_a_resumed_study(consortium, key):
+    sites, lost, back = consortium(tables((60, 80, 100)), key=key), [], threading.Event()
+
+    def failing(request):
+        if lost and Message.from_bytes(request).kind in (ROUND, DECRYPT):
+            back.wait()
+        return sites.call("north", request)
+
+    def log(record):
+        if record["round"] == 0:
+            lost.append(True)
+            sites.roster.limits = sites.roster.limits.model_copy(update={"patience": 2})
+        if record["round"] == 1:
+            back.set()
+            raise KeyboardInterrupt
+
+    sites.transports["north"] = failing
+    with pytest.raises(SystemExit):
+        sites.launch("T -> Y", *SHORT, log=log)
+    sites.restart("north")
+    result = sites.launch("T -> Y", *SHORT)
+    assert [len(each["sites"]) for each in result["rounds"]] == [3, 2, 3, 3]
+    secure = weights(sites.run("south"), "south")
+
+    def absent(request):
+        return b"" if in_round(request, 1) else sites.call("north", request)
+
+    sites.transports["north"] = absent
+    sites.launch("T -> Y", "federation.tuning_rounds=0", folder="plain")
+    torch.testing.assert_close(secure, weights(sites.run("south"), "south"), atol=1e-4, rtol=0)
+
+
+def test_a_discovered_graph_and_a_warning_about_one_site(consortium, key):
+    a, b, rest = np.random.default_rng(0).normal(size=(3, 900))
+    table = pd.DataFrame({"a": a, "b": b, "c": a + b + rest})
+    sites = consortium({"north": table[:300], "south": table[300:600], "west": table[600:]}, key=key, discovery=True)
+    sites.launch(None, *SHORT, "anchored.error_variance=0")
+    assert (sites.study / "graph.txt").read_text().strip().splitlines() == ["a -> c", "b -> c"]
+    table[600:].assign(a=1000 * table["a"]).to_csv(sites.folder / "west" / "table.csv", index=False)
+    sites.launch("a -> c", *SHORT, folder="units")
+    assert any('amiss in "a"' in each for each in sites.warnings)
+    assert any("Warning" in each and '"west"' in each for each in sites.consoles["north"])
+
+
+def test_what_cannot_be_hidden_is_refused(consortium, key, tmp_path_factory):
+    made = tables((60, 60, 60))
+    sites = consortium(made | {site: made[site].drop(columns="W") for site in ("south", "west")}, key=key)
+    with pytest.raises(ConfigError, match='mechanism of "W" are recorded at 1'):
+        sites.launch("W -> Y", *SHORT)
+    with pytest.raises(ConfigError, match="site_fraction=1"):
+        sites.launch("T -> Y", *SHORT, "federation.site_fraction=0.7")
+    write_key(other := tmp_path_factory.mktemp("other") / "sites.key")
+    for policy, error, reason in (
+        ({"key": key, "fewest_sites": 4}, DeploymentError, "must be over 4 sites"),
+        ({"key": str(other)}, DeploymentError, "don't hold the same key"),
+        ({}, PolicyError, "has no `key`"),
+    ):
+        sites.set_policy("west", **policy)
+        with pytest.raises(error, match=reason):
+            sites.launch("T -> Y", *SHORT)
+    sites.set_policy("west", key=key, secure_aggregation=True)
+    with pytest.raises(PolicyError, match="only studies with secure aggregation"):
+        sites.launch("T -> Y")
+    write_key(sites.folder / "west" / "came with the kit.key")
+    sites.set_policy("west", key="came with the kit.key")
+    with pytest.raises(ConfigError, match="keep the key outside the kit"):
+        Policy.read(sites.folder / "west")
