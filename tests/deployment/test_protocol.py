@@ -76,7 +76,7 @@ def test_restarts_of_a_site_and_of_the_coordinator_change_nothing(consortium):
         if (record["stage"], record["round"]) == ("proxies", 1):
             raise KeyboardInterrupt
 
-    with pytest.raises(SystemExit):  # what Lightning makes of an interrupt
+    with pytest.raises(KeyboardInterrupt):
         sites.launch(GRAPH, share, log=crash)
     with pytest.raises(RunFolderError, match="other settings"):
         sites.launch(GRAPH, share, "seed=1")

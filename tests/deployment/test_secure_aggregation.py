@@ -175,7 +175,7 @@ def test_it_survives_the_loss_of_the_decrypting_site_and_a_resumed_study(consort
             raise KeyboardInterrupt
 
     sites.transports["north"] = failing
-    with pytest.raises(SystemExit):
+    with pytest.raises(KeyboardInterrupt):
         sites.launch("T -> Y", *SHORT, log=log)
     sites.restart("north")
     result = sites.launch("T -> Y", *SHORT)
