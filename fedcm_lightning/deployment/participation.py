@@ -1,14 +1,17 @@
 """One site's part in one study: it follows the coordinator's decisions, and answers each kind of request."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import pandas as pd
 from pydantic import TypeAdapter
 from torch import Tensor
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.checks import diagnose
 from fedcm_lightning.data.cleaning import reading_notes
+from fedcm_lightning.data.declared import Types
 from fedcm_lightning.data.design import assemble, columns_to_read, plain_types
 from fedcm_lightning.deployment.messages import BEHIND, CLOSE, CONSENT, FINISH, OFFER, ROUND, Message
 from fedcm_lightning.deployment.policy import Policy
@@ -46,7 +49,7 @@ class Participation:
         policy.admit_classes(self.settings)
         require_coverable(self.settings, task.columns)
         dataset = self.settings.dataset
-        table = policy.table(columns_to_read(dataset, task.columns), plain_types(dataset.types), dataset.cluster)
+        table = self._read(columns_to_read(dataset, task.columns), plain_types(dataset.types))
         self.table = assemble(site, table, dataset, task.columns)
         self.restart()
         if (self.folder / MANIFEST).exists():
@@ -86,8 +89,7 @@ class Participation:
         for index in map(str, range(len(self.journal), len(wanted))):
             if index not in decisions:
                 return False
-            self._follow(_DECISION.validate_python(decisions[index]), request.under(index))
-            self.journal.append(digest(decisions[index]))
+            self._follow(decisions[index], request.under(index))
         return True
 
     def consents(self, kind: str) -> bool:
@@ -151,14 +153,18 @@ class Participation:
         self.say("\n".join([*lines, *([str(effect)] if effect else []), f"The run is in {self.folder}"]))
         return Message(CLOSE)
 
-    def _follow(self, decision: Decision, weights: Mapping[str, Tensor]) -> None:
-        if isinstance(decision, Agreed):
+    def _read(self, columns: Sequence[str] | None, types: Types) -> pd.DataFrame:
+        return self.policy.table(columns, types, self.settings.dataset.cluster)
+
+    def _follow(self, stated: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+        if isinstance(decision := _DECISION.validate_python(stated), Agreed):
             if self.journal:
                 raise PolicyError("the study has agreed on its schema before")
             self._admit(decision.agreement())
         if isinstance(decision, Ended):
             self.rounds(decision.stage).end(decision.rounds, decision.plateau, weights)
         self.sites.follow(decision)
+        self.journal.append(digest(stated))
 
     def _admit(self, agreement: Agreement) -> None:
         columns = columns_to_read(self.settings.dataset, list(agreement.schema)) or ()

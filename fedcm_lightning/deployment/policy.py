@@ -13,7 +13,7 @@ from fedcm_lightning.classes import unlisted
 from fedcm_lightning.data import TableSettings, read_sites
 from fedcm_lightning.data.declared import Types, entry_for
 from fedcm_lightning.data.labels import listing, name_key
-from fedcm_lightning.data.layout import read_table, select
+from fedcm_lightning.data.layout import RawTable, read_table, select
 from fedcm_lightning.deployment.kits import POLICY, TEMPLATE
 from fedcm_lightning.errors import ConfigError, PolicyError, closest
 from fedcm_lightning.settings import Section, Settings
@@ -103,6 +103,12 @@ class Policy(Section):
         declared = {name: entry for name in present if (entry := entry_for(name, types)) is not None}
         (table,) = read_sites(replace(settings, types=declared, cluster=cluster), present).values()
         return table
+
+    def cells(self, columns: Sequence[str]) -> RawTable:
+        """Those of `columns` that the table has, as they were saved. A study's names don't help to find the header."""
+        settings = TableSettings(**self.dataset)
+        raw = read_table(Path(str(settings.path)), settings, None if self.columns == "all" else self.columns)
+        return select(raw, settings, columns)
 
 
 def _beyond(asked: Collection[str], allowed: Names) -> list[str]:

@@ -5,15 +5,23 @@ and each of those is made once. So no fault of the site's own work is reported, 
 """
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
+from typing import Any
 
+import pandas as pd
+from torch import Tensor
+
+from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.data import TableSettings
+from fedcm_lightning.data.declared import Types
 from fedcm_lightning.deployment.ledger import Releases
-from fedcm_lightning.deployment.messages import OFFER, Message
+from fedcm_lightning.deployment.messages import OFFER, Message, prefixed
 from fedcm_lightning.deployment.participation import Participation
 from fedcm_lightning.deployment.rounds import Rounds
 from fedcm_lightning.errors import FedcmError, PolicyError
 from fedcm_lightning.federation.statistic import Statistic
+from fedcm_lightning.privacy.reading import conform, require_declared
 
 _FINISHED = "finished"
 
@@ -55,11 +63,49 @@ class PrivateParticipation(Participation):
         return self._once(f"round_{int(request.body['round'])}", partial(super().round, request))
 
     def finish(self, request: Message) -> Message:
-        self.releases.once(_FINISHED, lambda: Message(_FINISHED))
-        return self._regardless(super().finish, request)
+        self.releases.once(_FINISHED, lambda: self._followed)
+        return self._regardless(self._finish, request)
 
     def close(self, request: Message) -> Message:
         return self._regardless(super().close, request)
+
+    def restart(self) -> None:
+        super().restart()
+        self._followed = Message(_FINISHED, {"decisions": []})
+
+    def _read(self, columns: Sequence[str] | None, types: Types) -> pd.DataFrame:
+        table, notes = conform(self.policy.cells(columns or ()), TableSettings(**self.policy.dataset, types=types))
+        for note in notes:
+            self.say(f"Warning: {note}")
+        self._reading_notes = notes
+        return table
+
+    def _admit(self, agreement: Agreement) -> None:
+        super()._admit(agreement)
+        require_declared(agreement.schema, self.settings.dataset.types)
+
+    def _follow(self, stated: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+        super()._follow(stated, weights)
+        decisions, tensors = self._followed.body["decisions"], self._followed.tensors
+        self._followed = Message(
+            _FINISHED, {"decisions": [*decisions, stated]}, {**tensors, **prefixed(len(decisions), weights)}
+        )
+
+    def _restore(self) -> None:
+        """A finished study stands on the decisions that the site kept, whatever became of its run folder."""
+        kept = self.releases.once(_FINISHED, lambda: self._followed)
+        if len(self.journal) < len(kept.body["decisions"]):
+            run = self.run
+            self.restart()
+            for index, decision in enumerate(kept.body["decisions"]):
+                self._follow(decision, kept.under(str(index)))
+            self.run = run
+
+    def _finish(self, request: Message) -> Message:
+        if self.run is None:
+            self._restore()
+            self.sites.notes += self._reading_notes
+        return super().finish(request)
 
     def _once(self, name: str, make: Callable[[], Message]) -> Message:
         if self.finished and not self.releases.holds(name):

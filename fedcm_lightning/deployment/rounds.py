@@ -19,7 +19,7 @@ from fedcm_lightning.training.stages import Stage
 class Rounds:
     def __init__(self, stage: Stage, settings: Settings) -> None:
         self.stage, self.seed, self.done, self.losses = stage, settings.seed, 0, dict[str, float]()
-        stage.pair.precision = settings.trainer.precision
+        self.private, stage.pair.precision = settings.private, settings.trainer.precision
         self._optimizers = stage.pair.configure_optimizers()
 
     def train(self, number: int, plateau: int | None, aggregate: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -30,7 +30,7 @@ class Rounds:
 
     def end(self, rounds: int, plateau: int | None, weights: Mapping[str, Tensor]) -> None:
         self._advance_to(rounds, self.stage.pair.schedule.rounds, plateau, weights, self.stage.update(()))
-        if not all(map(math.isfinite, self.losses.values())):
+        if not self.private and not all(map(math.isfinite, self.losses.values())):  # the loss is of the exact rows
             raise TrainingError(f'The loss of this site diverged in the stage "{self.stage.name}". Lower its rate.')
 
     def update(self) -> dict[str, Tensor]:
@@ -54,4 +54,4 @@ class Rounds:
     def _step(self) -> None:
         batches = self.stage.round(self.done, self.seed).batches
         losses = self.stage.pair.local_update(batches, self._optimizers, self.done)
-        self.done, self.losses = self.done + 1, {name: float(each) for name, each in losses.items()}
+        self.done, self.losses = self.done + 1, {name: float(each.mean()) for name, each in losses.items()}

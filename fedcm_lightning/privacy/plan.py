@@ -78,7 +78,19 @@ class Plan:
     def notes(self) -> list[str]:
         """What was spent, and what that does to the answers."""
         warning = f"There are no intervals, and estimates may be far off: {self._uncovered}."
-        return [self.statement, warning] if self._uncovered else [self.statement]
+        return [self.statement, *[warning] * bool(self._uncovered), *self._misfits]
+
+    @property
+    def _misfits(self) -> list[str]:
+        sites, shares = self.agreement.sites.values(), []
+        for name in self.agreement.schema:
+            if lost := sum(site.rows - site.observed[name] for site in sites if site.observed[name]):
+                shares.append(f'{lost / self.agreement.rows:.0%} of "{name}"')
+        note = (
+            f"By the noisy counts, about {', '.join(shares)} is missing or outside the declared types. Such cells are "
+            "left out or clipped, which can bias the answers. Each site's console says which."
+        )
+        return [note] if shares else []
 
     @property
     def _uncovered(self) -> str | None:

@@ -11,11 +11,13 @@ from fedcm_lightning.data.columns import Declared
 from fedcm_lightning.data.declared import Types, declared_type
 from fedcm_lightning.data.labels import listing
 from fedcm_lightning.data.summary import ColumnSummary
-from fedcm_lightning.data.types.date import Date, days
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.privacy.budget import summary_multiplier
 from fedcm_lightning.privacy.noise import gaussian
+from fedcm_lightning.privacy.reading import CLIPPED
 from fedcm_lightning.settings import Privacy, Settings
+
+_BEYOND_NOISE = 4.5  # standard deviations
 
 
 def require_coverable(settings: Settings, columns: Sequence[str] | None) -> None:
@@ -46,56 +48,61 @@ def require_coverable(settings: Settings, columns: Sequence[str] | None) -> None
 
 
 def private_summary(table: pd.DataFrame, types: Types, privacy: Privacy) -> SiteSummary:
-    """Missing cells aren't counted: each column of `table` is said to be complete."""
-    declared = {str(name): declared_type(str(name), types) for name in table}
-    exact = {name: _statistics(table[name], each) for name, each in declared.items()}
-    # A row adds 1 to the row count and to one count of each discrete column, and at most 1 to a number's three sums.
-    sd = summary_multiplier(privacy) * math.sqrt(1 + sum(1 if each.discrete else 3 for each in declared.values()))
+    """A column is said to be complete, unless the noisy counts leave no doubt that cells are missing or clipped."""
+    declared, clipped = {str(name): declared_type(str(name), types) for name in table}, table.attrs.get(CLIPPED, {})
+    exact = {name: _statistics(table[name], each, clipped.get(name, 0)) for name, each in declared.items()}
+    # A row adds 1 to the row count and to one count of each discrete column, and at most 1 to a number's four sums.
+    sd = summary_multiplier(privacy) * math.sqrt(1 + sum(1 if each.discrete else 4 for each in declared.values()))
     rows = max(1, round(len(table) + float(gaussian(sd))))
     noisy = {name: each + gaussian(sd, len(each)) for name, each in exact.items()}
     return SiteSummary(
         rows,
         {
-            name: _levels(noisy[name], each, rows) if each.discrete else _moments(noisy[name], each, rows, sd)
+            name: (_levels if each.discrete else _moments)(noisy[name], each, rows, sd)
             for name, each in declared.items()
         },
     )
 
 
 def _has_domain(declared: Declared) -> bool:
-    return declared.type == "binary" or bool(declared.levels) or None not in (declared.low, declared.high)
+    bounded = declared.numeric and None not in (declared.low, declared.high)
+    return declared.type == "binary" or bool(declared.levels) or bounded
 
 
-def _statistics(cells: pd.Series, declared: Declared) -> np.ndarray:
-    """The count of each level; or the count, sum and sum of squares of numbers scaled to lie between -1 and 1."""
+def _statistics(cells: pd.Series, declared: Declared, clipped: int) -> np.ndarray:
+    """The count of each level; or of numbers scaled to lie between -1 and 1, two counts and two moments."""
     if declared.discrete:
         levels = declared.levels or (0, 1)
         codes = Discrete(str(cells.name), "categorical", levels, None).encode(cells.dropna())
         return np.bincount(codes.astype(int), minlength=len(levels)).astype(float)
     centre, radius = _span(declared)
-    values = ((days(cells).dropna().to_numpy() - centre) / radius).clip(-1, 1)
-    return np.array([len(values), values.sum(), np.square(values).sum()])
+    values = ((cells.dropna().to_numpy(np.float64) - centre) / radius).clip(-1, 1)
+    return np.array([len(values), clipped, values.sum(), (2 * np.square(values) - 1).sum()])
 
 
-def _levels(counts: np.ndarray, declared: Declared, rows: int) -> ColumnSummary:
-    return ColumnSummary(
-        rows, levels=list(declared.levels or (0, 1)), counts=np.rint(counts).clip(0, rows).astype(int).tolist()
-    )
+def _levels(counts: np.ndarray, declared: Declared, rows: int, sd: float) -> ColumnSummary:
+    observed, whole = _observed(counts, rows, sd), np.rint(counts).clip(0, rows).astype(int)
+    return ColumnSummary(observed, levels=list(declared.levels or (0, 1)), counts=whole.tolist())
 
 
 def _moments(sums: np.ndarray, declared: Declared, rows: int, sd: float) -> ColumnSummary:
     """They only set the column's scale, so a variance that is lost in the noise is put at the noise's level."""
     (centre, radius), count = _span(declared), max(float(sums[0]), sd)
-    mean = float(np.clip(sums[1] / count, -1, 1))
-    variance = float(np.clip(sums[2] / count - mean**2, sd / count, 1))
+    mean = float(np.clip(sums[2] / count, -1, 1))
+    variance = float(np.clip((sums[3] / count + 1) / 2 - mean**2, sd / count / 2, 1))
     return ColumnSummary(
-        rows,
+        _observed(sums[:2] * [1, -1], rows, sd),
         numeric=True,
         mean=centre + radius * mean,
         variance=radius**2 * variance,
         whole=declared.type == "count",
-        type=declared.type if declared.type in Date.declared_as else None,
     )
+
+
+def _observed(terms: np.ndarray, rows: int, sd: float) -> int:
+    """The noisy `terms` add up to the cells that fit the declared type."""
+    sure = rows - terms.sum() > _BEYOND_NOISE * sd * math.sqrt(1 + len(terms))
+    return max(1, round(terms.sum())) if sure and rows > 1 else rows
 
 
 def _span(declared: Declared) -> tuple[float, float]:

@@ -75,7 +75,7 @@ class Consortium:
             if log:
                 patch.setattr(Resumable, "on_train_epoch_end", after(Resumable.on_train_epoch_end, log))
             self.warnings, self.effect = launch(config, self.said.append, self.connect)
-        self.result = json.loads((self.study / "result.json").read_text())
+        self.result = None if config["check_only"] else json.loads((self.study / "result.json").read_text())
         return self.result
 
     def finished(self):

@@ -1,15 +1,14 @@
 import math
-import random
 import re
-import secrets
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy import optimize, stats
+from scipy import stats
 
 import fedcm_lightning as fedcm
+from benchmarks.audit import epsilon_of
 from fedcm_lightning import pipeline
 from fedcm_lightning.config import compose_config
 from fedcm_lightning.deployment.rounds import Rounds
@@ -33,17 +32,6 @@ BUDGET = Privacy(epsilon=3, delta=1e-5, sample_rate=0.25, clip=2)
 GRAPH = "A -> B\nB -> Y\nW -> Y\nA -> W"
 TYPES = "dataset.types={A:binary,B:[a,b,c],W:{type:bounded,low:-9,high:9},Y:{type:bounded,low:-9,high:9}}"
 PRIVATE = ["privacy.epsilon=3", TYPES, "objective=likelihood", "trainer.progress_bar=false"]
-
-
-@pytest.fixture
-def fix_noise(monkeypatch):
-    """Each call starts the same stream again."""
-
-    def fix():
-        monkeypatch.setattr(secrets, "token_bytes", random.Random(0).randbytes)
-
-    fix()
-    return fix
 
 
 def table(rows=200, seed=0):
@@ -72,17 +60,11 @@ def rounds_of(plan, rows, pooled=None):
     return Rounds(site.stage("proxies"), site.settings)
 
 
-def exact_epsilon(mu, delta):
-    """Of a Gaussian mechanism whose sensitivity is `mu` standard deviations (Balle and Wang, 2018)."""
-    cdf = stats.norm.cdf
-    return optimize.brentq(lambda e: cdf(mu / 2 - e / mu) - math.exp(e) * cdf(-mu / 2 - e / mu) - delta, 0, 200)
-
-
 @pytest.mark.parametrize("epsilon", [0.05, 1, 3, 30])
 def test_the_releases_together_stay_within_the_budget_and_use_most_of_it(epsilon):
     found = multipliers(BUDGET.model_copy(update={"epsilon": epsilon, "sample_rate": 1.0}), 2, 1, 50)
     mu = math.sqrt(found.summary**-2 + found.counts**-2 + 50 * found.gradients**-2)
-    assert 0.8 * epsilon < exact_epsilon(mu, BUDGET.delta) <= found.epsilon <= epsilon
+    assert 0.8 * epsilon < epsilon_of(mu, BUDGET.delta) <= found.epsilon <= epsilon
 
 
 def test_another_accountant_agrees_on_subsampled_gradients():
@@ -112,7 +94,7 @@ def test_the_summary_has_the_noise_that_was_accounted_and_no_undeclared_label(fi
     types = {"B": ["a", "b", "c", "unseen"], "W": {"type": "bounded", "low": -9, "high": 9}}
     rows = table()[["B", "W"]]
     summaries = [private_summary(rows, types, BUDGET) for _ in range(400)]
-    sd = summary_multiplier(BUDGET) * math.sqrt(1 + 1 + 3)
+    sd = summary_multiplier(BUDGET) * math.sqrt(1 + 1 + 4)
     assert np.std([each.rows for each in summaries]) == pytest.approx(sd, rel=0.12)
     assert np.std([each.columns["B"].counts[0] for each in summaries]) == pytest.approx(sd, rel=0.12)
     assert np.std([each.columns["W"].mean for each in summaries]) == pytest.approx(9 * sd / 200, rel=0.12)
