@@ -40,6 +40,7 @@ class Agreement:
     noise: dict[str, float]  # the variance of the added noise, in the user's units, of each column that has any
     site_level: frozenset[str] = frozenset()  # the columns that vary between sites and within none
     discovery: Discovery | None = None  # of a graph that was discovered
+    answers: bool = False  # whether a private study keeps a share of its budget for an answer
 
     @cached_property
     def graph(self) -> ADMG:
@@ -91,6 +92,7 @@ class Agreement:
             "noise": self.noise,
             "site_level": sorted(self.site_level),
             "discovery": self.discovery and self.discovery.model_dump(),
+            "answers": self.answers,
         }
 
     @classmethod
@@ -98,7 +100,8 @@ class Agreement:
         sites = {name: SiteCounts(**site) for name, site in saved["sites"].items()}
         shared, site_level = frozenset(saved["shared"]), frozenset(saved.get("site_level", ()))
         schema, discovery = Schema.from_dict(saved), Discovery(**saved["discovery"]) if saved.get("discovery") else None
-        return cls(partial, schema, saved["shares"], shared, sites, saved["noise"], site_level, discovery)
+        answers = bool(saved.get("answers"))
+        return cls(partial, schema, saved["shares"], shared, sites, saved["noise"], site_level, discovery, answers)
 
 
 def agree_on_model(

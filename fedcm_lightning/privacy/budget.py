@@ -13,7 +13,7 @@ from scipy.optimize import brentq
 
 from fedcm_lightning.settings import Privacy
 
-SUMMARY_SHARE = 0.1  # of the budget, counted in inverse variances
+SUMMARY_SHARE, DISCOVERY_SHARE, ANSWER_SHARE = 0.1, 0.3, 0.35  # of the budget, counted in inverse variances
 _ORDERS = [1.25, 1.5, 1.75, 2.5, 3.5, *np.unique(np.geomspace(2, 1000, 40).astype(int)).tolist()]
 _TOLERANCE = 1e-3
 
@@ -22,32 +22,43 @@ Release = tuple[float, float, int]  # the noise's standard deviation over the se
 
 @dataclass(frozen=True)
 class Multipliers:
-    """The noise of each release over its sensitivity, zero where there is no such release, and what all three spend."""
+    """The noise of each release over its sensitivity, zero where there is no such release, and what all spend."""
 
     summary: float
+    discovery: float
+    answer: float
     counts: float
     gradients: float
     epsilon: float
 
 
 @cache
-def summary_multiplier(privacy: Privacy) -> float:
-    """It depends on the budget alone, because the summary comes before the study is agreed."""
-    return _least_noise(privacy, lambda scale: [(scale, 1.0, 1)]) / math.sqrt(SUMMARY_SHARE)
+def multiplier(privacy: Privacy, share: float) -> float:
+    """Of a release that takes a fixed `share`. It depends on the budget alone, so it can precede the agreement."""
+    return _least_noise(privacy, lambda scale: [(scale, 1.0, 1)]) / math.sqrt(share)
 
 
 @cache
-def multipliers(privacy: Privacy, tables: int, by_rows: int, steps: int) -> Multipliers:
-    """What the summary leaves is split between the `tables` and the mechanisms learned `by_rows`, by their number."""
-    summary, rate, mechanisms = summary_multiplier(privacy), privacy.sample_rate, tables + by_rows
+def multipliers(
+    privacy: Privacy, tables: int, by_rows: int, steps: int, discovers: bool = False, answers: bool = False
+) -> Multipliers:
+    """What the fixed shares leave is split between the `tables` and the mechanisms learned `by_rows`, by their number."""
+    shares = ((SUMMARY_SHARE, True), (DISCOVERY_SHARE, discovers), (ANSWER_SHARE, answers))
+    summary, discovery, answer = (multiplier(privacy, share) * taken for share, taken in shares)
+    rate, mechanisms = privacy.sample_rate, tables + by_rows
     counts = math.sqrt(mechanisms / tables) if tables else 0.0
     gradients = rate * math.sqrt(steps * mechanisms / by_rows) if by_rows else 0.0
 
     def releases(scale: float) -> list[Release]:
-        return [(summary, 1.0, 1), (scale * counts, 1.0, 1), (scale * gradients, rate, steps)]
+        return [
+            *((each, 1.0, 1) for each in (summary, discovery, answer, scale * counts)),
+            (scale * gradients, rate, steps),
+        ]
 
     scale = _least_noise(privacy, releases) if mechanisms else 0.0
-    return Multipliers(summary, scale * counts, scale * gradients, _epsilon(releases(scale), privacy.delta))
+    return Multipliers(
+        summary, discovery, answer, scale * counts, scale * gradients, _epsilon(releases(scale), privacy.delta)
+    )
 
 
 def _least_noise(privacy: Privacy, releases: Callable[[float], Sequence[Release]]) -> float:

@@ -41,6 +41,16 @@ def with_replicas(noisy: Tensor, sd: float, replicas: int) -> Tensor:
     return torch.cat([main, _nearest_counts(drawn + sd * torch.randn_like(drawn))])
 
 
+def own_with_replicas(own: Tensor, pooled: Tensor, share: float, sd: float, replicas: int) -> Tensor:
+    """A site's own noisy counts, for a mechanism with site terms. Some may be negative, but not their sum over sites.
+
+    Each site takes its `share` of what makes the `pooled` counts possible.
+    """
+    main = own + share * (_nearest_counts(pooled) - pooled)
+    spread = (main.clamp(min=0) + sd**2).sqrt()
+    return torch.cat([main[None], main + spread * torch.randn(replicas, *main.shape)])
+
+
 def _nearest_counts(noisy: Tensor) -> Tensor:
     """The closest counts that aren't negative and have the same sum over the levels (Duchi et al., 2008).
 

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from fedcm_lightning.models.layers import per_member, spread
 from fedcm_lightning.models.proxies import Batch, ProxyStack
 from fedcm_lightning.models.rows import Rows, take
-from fedcm_lightning.models.structure import input_parts
+from fedcm_lightning.models.structure import bent, cosines, input_parts
 from fedcm_lightning.models.variables import Features
 from fedcm_lightning.privacy.noise import gaussian, uniform
 from fedcm_lightning.privacy.plan import Plan
@@ -50,7 +50,11 @@ class NoisyGradients:
         for each in stack.conditionals:
             inputs = torch.cat(input_parts(features, each.inputs) or [blank], 2)
             complete = torch.stack([values[name] for name in (each.column, *each.inputs)]).isfinite().all(0)
-            parts.append((pad(inputs, (0, 0, 0, stack.width - inputs.shape[2])), codes[each.column], chosen & complete))
+            inputs, terms = pad(inputs, (0, 0, 0, stack.width - inputs.shape[2])), stack.network.terms
+            if terms and (numbers := bent(stack.variables, each.inputs)):
+                inputs = torch.cat([inputs, cosines(features, numbers, terms)], 2)
+            width = stack.width + stack.curves * terms
+            parts.append((pad(inputs, (0, 0, 0, width - inputs.shape[2])), codes[each.column], chosen & complete))
         return Batch(*(torch.cat(each).float() for each in zip(*parts, strict=True)))
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import median
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.data.labels import listing
@@ -40,8 +41,8 @@ class Plan:
 
     @property
     def noise(self) -> Multipliers:
-        steps = self.asked.federation.rounds * self.asked.federation.local_steps
-        return multipliers(self.asked.privacy, len(self.tables), len(self.by_rows), steps)
+        fixed = self.asked.graph.discover, self.agreement.answers
+        return multipliers(self.asked.privacy, len(self.tables), len(self.by_rows), self._steps, *fixed)
 
     @property
     def count_sd(self) -> float:
@@ -55,30 +56,59 @@ class Plan:
 
     @property
     def settings(self) -> Settings:
-        """Held-out losses aren't covered, so nothing is tuned. Replicas that would miss the noise aren't trained."""
-        federation = self.asked.federation.model_copy(update={"tuning_rounds": 0})
-        intervals = Intervals(replicas=0) if self._uncovered else self.asked.intervals
+        """Held-out losses aren't covered, so nothing is tuned. Replicas that would miss the noise aren't trained.
+
+        No fold is trained either: `folds` is left only to say that the doubly robust correction takes their place.
+        """
+        stated, drowned = self.asked.intervals, {"site_effects": "none"} if self._drowns_site_terms else {}
+        federation = self.asked.federation.model_copy(update={"tuning_rounds": 0, **drowned})
+        intervals = Intervals(replicas=stated.replicas)
+        if self._uncovered and stated.replicas != 0:
+            intervals = Intervals(folds=stated.folds, replicas=0)
         return self.asked.model_copy(update={"federation": federation, "intervals": intervals})
 
     @property
     def statement(self) -> str:
         noise, privacy = self.noise, self.asked.privacy
         releases = [f"its summary (noise multiplier {noise.summary:.3g})"]
+        if noise.discovery:
+            releases.append(f"the moments for discovery ({noise.discovery:.3g})")
         if self.tables:
             releases.append(f"the counts behind {_names(self.tables)} ({noise.counts:.3g})")
         if self.by_rows:
             releases.append(f"the gradients of {_names(self.by_rows)} ({noise.gradients:.3g})")
+        if noise.answer:
+            releases.append(f"the answer to the study's query ({noise.answer:.3g})")
         return (
             f"Differential privacy: each site spent epsilon {noise.epsilon:.3g} at delta {privacy.delta:g}, for one "
             f"row added or removed, on {', '.join(releases)}. Row counts are noisy, and the sites' tables weren't "
-            "checked against each other. The budget doesn't cover a site's own run folder or its answers."
+            "checked against each other. The budget doesn't cover a run folder, whose answers read its exact rows."
         )
 
     @property
     def notes(self) -> list[str]:
         """What was spent, and what that does to the answers."""
-        warning = f"There are no intervals, and estimates may be far off: {self._uncovered}."
-        return [self.statement, *[warning] * bool(self._uncovered), *self._misfits]
+        notes = {
+            f"Only doubly robust answers have intervals, and others may be far off: {self._uncovered}.": self._uncovered,
+            "The sites are too small for terms of their own under this budget. If they differ both in whom they treat "
+            "and in how their people fare, the answers are biased.": self._drowns_site_terms,
+        }
+        return [self.statement, *filter(notes.get, notes), *self._misfits]
+
+    @property
+    def _steps(self) -> int:
+        return self.asked.federation.rounds * self.asked.federation.local_steps
+
+    @property
+    def _drowns_site_terms(self) -> bool:
+        """Whether at the median site the privacy noise in such a term would outweigh that of sampling."""
+        agreement, apart = self.agreement, self.asked.federation.site_effects == "auto"
+        needed = {each: self.count_sd**2 * math.prod(shape) for each, shape in self.tables.items()}
+        needed |= dict.fromkeys(self.by_rows, (self.gradient_sd / self.asked.privacy.sample_rate) ** 2 / self._steps)
+        rows = median(site.rows for site in agreement.sites.values())
+        return apart and any(
+            rows < n and agreement.has_site_term(each.column, each.inputs) for each, n in needed.items()
+        )
 
     @property
     def _misfits(self) -> list[str]:

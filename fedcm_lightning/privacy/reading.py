@@ -7,12 +7,16 @@ tell the oldest patient's age.
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.data import Discrete, Numeric, Schema, TableSettings
+from fedcm_lightning.data import ColumnType, Discrete, Numeric, Schema, TableSettings
 from fedcm_lightning.data.cells import Cells
 from fedcm_lightning.data.columns import Declared
 from fedcm_lightning.data.declared import Types, declared_type
+from fedcm_lightning.data.design import composites
+from fedcm_lightning.data.labels import as_level
 from fedcm_lightning.data.layout import RawTable
 from fedcm_lightning.data.numerals import read_numbers
+from fedcm_lightning.data.summary import ColumnSummary
+from fedcm_lightning.data.types.survival import Survival
 from fedcm_lightning.errors import PolicyError
 
 CLIPPED = "clipped"  # in a table's `attrs`: how many cells of each column were
@@ -44,12 +48,33 @@ def conform(table: RawTable, settings: TableSettings) -> tuple[pd.DataFrame, lis
     return conformed, notes
 
 
+def part_types(types: Types) -> Types:
+    """Of the columns behind each survival time, such that no row that conforms to them can be refused."""
+    parts: dict[str, object] = {}
+    for each in (each.options for each in composites(types).values()):
+        censored = [each["censored"]] if "censored" in each else [0, "censored"]
+        parts[str(each["time"])] = {"type": "bounded", "low": 0}
+        parts[str(each["event"])] = {"type": "categorical", "levels": [*map(as_level, (*censored, *each["causes"]))]}
+    return {**(types or {}), **parts} if parts else types
+
+
+def declared_column(name: str, types: Types) -> ColumnType:
+    """As far as it is known without any row. A number is left as it is."""
+    if (declared := declared_type(name, types)).discrete:
+        return Discrete(name, "categorical", declared.levels or (0, 1), None)
+    if declared.numeric:
+        return Numeric(name, "continuous", 0.0, 1.0, declared.low, declared.high, False, False)
+    return Survival.agree(name, {"": ColumnSummary(1, type=declared.type)}, declared)
+
+
 def require_declared(schema: Schema, types: Types) -> None:
     """With any other schema than the declared one, whether a row can be encoded would depend on what it holds."""
     for name, column in schema.items():
         declared = declared_type(name, types)
         if declared.discrete:
             fits = isinstance(column, Discrete) and None not in map(column.index, declared.levels or (0, 1))
+        elif not declared.numeric:
+            fits = column == declared_column(name, types)
         else:
             low, high = declared.low or 0.0, declared.high or 0.0
             fits = (

@@ -56,7 +56,7 @@ class ProxyNetworks:
             raise ConfigError(f"A time to an event takes a likelihood, which objective={objective.name} lacks.")
         self.copies = Copies.of(agreement, settings, self.hidden)
         own = torch.tensor([agreement.sites[site].rows for site in self.sites])
-        site_terms = settings.federation.site_effects == "auto" and bool(objective.likelihood) and not settings.private
+        site_terms = settings.federation.site_effects == "auto" and bool(objective.likelihood)
         with seeded(settings.seed, "proxies"):
             stacks = [
                 ProxyStack(signature, members, self.variables, self._rows_behind(members), own)

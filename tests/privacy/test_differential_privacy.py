@@ -19,7 +19,7 @@ from fedcm_lightning.federation.statistic import release
 from fedcm_lightning.federation.sums import NoisyCounts
 from fedcm_lightning.models.proxies import Batch
 from fedcm_lightning.privacy import noise
-from fedcm_lightning.privacy.budget import multipliers, summary_multiplier
+from fedcm_lightning.privacy.budget import SUMMARY_SHARE, multiplier, multipliers
 from fedcm_lightning.privacy.counts import noisy_counts, pool, with_replicas
 from fedcm_lightning.privacy.gradients import clipped_sums
 from fedcm_lightning.privacy.plan import Plan
@@ -94,7 +94,7 @@ def test_the_summary_has_the_noise_that_was_accounted_and_no_undeclared_label(fi
     types = {"B": ["a", "b", "c", "unseen"], "W": {"type": "bounded", "low": -9, "high": 9}}
     rows = table()[["B", "W"]]
     summaries = [private_summary(rows, types, BUDGET) for _ in range(400)]
-    sd = summary_multiplier(BUDGET) * math.sqrt(1 + 1 + 4)
+    sd = multiplier(BUDGET, SUMMARY_SHARE) * math.sqrt(1 + 1 + 4)
     assert np.std([each.rows for each in summaries]) == pytest.approx(sd, rel=0.12)
     assert np.std([each.columns["B"].counts[0] for each in summaries]) == pytest.approx(sd, rel=0.12)
     assert np.std([each.columns["W"].mean for each in summaries]) == pytest.approx(9 * sd / 200, rel=0.12)
