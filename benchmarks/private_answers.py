@@ -1,4 +1,4 @@
-"""A private study's own answer and graph against the truth: 5 sites of 2,000 rows. The noise is secret, so runs differ."""
+"""A private study's answer and graph against the truth. The noise is secret, so runs differ."""
 
 from collections.abc import Callable, Sequence
 

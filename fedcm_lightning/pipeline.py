@@ -115,8 +115,9 @@ def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect
         if settings.federation.engine == "flare":
             from fedcm_lightning.deployment.rehearsal import rehearse
 
-            trained, notes, held_out = rehearse(settings, prepared.source.tables, stages, say)
-            scores.update(held_out)
+            trained, notes, rehearsed = rehearse(settings, prepared.source.tables, stages, say)
+            scores.update(rehearsed.scores)
+            study.effect = rehearsed.effect
             return trained, [*read, *notes]
         study.run(stages)
         alone = [
@@ -135,7 +136,7 @@ def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect
         scores.update(truth.scores(trained, prepared.source, prepared.sites.tables, effect))
         return scores
 
-    return *record(prepared.config, settings, _fingerprint(prepared), work, say, score), scores
+    return *record(prepared.config, settings, _fingerprint(prepared), work, say, score, lambda: study.effect), scores
 
 
 def _fingerprint(prepared: Prepared) -> Mapping[str, str]:

@@ -19,6 +19,7 @@ from fedcm_lightning.discovery import (
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.graph import PartialGraph, agree_on_share
 from fedcm_lightning.privacy.plan import Plan
+from fedcm_lightning.privacy.question import obstacle
 from fedcm_lightning.privacy.secure import SECURE_NOTE, require_hideable
 from fedcm_lightning.privacy.summary import require_coverable
 from fedcm_lightning.queries.questions import check_question
@@ -38,9 +39,9 @@ def checked_graph(settings: Settings) -> PartialGraph | None:
         "privacy.epsilon": settings.private,
         "holdout, since a picture has no likelihood": settings.holdout,
     }
-    for image, obstacle in product(image_columns(settings.dataset.types), filter(obstacles.get, obstacles)):
-        raise ConfigError(f'"{image}" is an image, and images can\'t be trained with {obstacle}.')
-    require_coverable(settings, graph.all_columns if graph else None)
+    for image, hindrance in product(image_columns(settings.dataset.types), filter(obstacles.get, obstacles)):
+        raise ConfigError(f'"{image}" is an image, and images can\'t be trained with {hindrance}.')
+    require_coverable(settings, graph.all_columns if graph else settings.graph.columns)
     return graph
 
 
@@ -60,12 +61,16 @@ def settle(
         discovery = kept_of(graph, noisy=noise != 0)
         say(f"{described(graph)}\n{graph.to_text()}")
         agreement = agree_on_model(partial, summaries, settings.federation, types)
-        if noise != 0:
+        if noise != 0 and not settings.private:
             found = {str(name): each for name, each in graph.noise_variance.items()}
             variances = {name: each for name, each in found.items() if isinstance(agreement.schema[name], Numeric)}
             agreement = agree_on_model(partial, summaries, settings.federation, types, variances)
     agreement = replace(agreement, discovery=discovery)
     notes += [NO_CONFOUNDERS] * bool(discovery and not discovery.hidden)
+    if settings.private and settings.question:
+        if reason := obstacle(agreement, settings, settings.question):
+            notes.append(f"The budget can't cover the study's query, since {reason}. Only a run folder answers it.")
+        agreement = replace(agreement, answers=not reason)
     # The check's tests would take the privacy noise for disagreements.
     notes += (
         _check(agreement, summaries, say) if settings.privacy.epsilon is None else Plan.of(agreement, settings).notes

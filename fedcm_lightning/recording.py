@@ -36,8 +36,12 @@ def record(
     work: Work,
     say: Callable[[str], None],
     score: Score | None = None,
+    released: Callable[[], Effect | None] = lambda: None,
 ) -> tuple[Run, Effect | None]:
-    """Do the `work`, write the run folder if the settings name one, and answer their query if they have one."""
+    """Do the `work`, write the run folder if the settings name one, and answer their query if they have one.
+
+    A private study has `released` its answer by then, if its budget covers it.
+    """
     folder = None if settings.output_dir is None else Path(settings.output_dir)
     if wants(settings, "artifact") and folder is None:
         raise ConfigError("logger.artifact=true uploads files of the run folder. Set output_dir too.")
@@ -54,7 +58,7 @@ def record(
         run = Run(trained, config, list(dict.fromkeys(notes)))
         if folder:
             storage.write(trained, config, run.warnings, folder)
-        effect = answer(run, settings)
+        effect = released() or answer(run, settings)
         for logger in loggers if score and (scores := score(trained, effect)) else ():
             logger.log_metrics(dict(scores), step=len(trained.history))
         if folder and wants(settings, "artifact"):

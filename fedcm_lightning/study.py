@@ -4,6 +4,8 @@ This is the only statement of the sequence. It reaches the sites through a `Fede
 deployment do the same, and neither brings two sites' rows together.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from fedcm_lightning.checks import diagnose
 from fedcm_lightning.checks.holdout import held_out_loss
 from fedcm_lightning.data import SiteSummary
 from fedcm_lightning.discovery import discover
+from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.callback import Aggregation
 from fedcm_lightning.federation.decisions import Agreed, Ended, Pooled, Sorted, Tuned
@@ -21,9 +24,12 @@ from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.images.kinds import Moments, find_centres
 from fedcm_lightning.images.model import score_units
 from fedcm_lightning.images.wiring import wire
+from fedcm_lightning.privacy.answer import answer
 from fedcm_lightning.privacy.counts import pool
+from fedcm_lightning.privacy.moments import discover_privately
 from fedcm_lightning.privacy.plan import Plan
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.queries.answers import Effect
+from fedcm_lightning.settings import Query, Settings
 from fedcm_lightning.training.images import in_standard_errors, stage_name
 from fedcm_lightning.training.networks import tunes
 from fedcm_lightning.training.stages import Stages
@@ -40,11 +46,14 @@ class Study:
         self.federation, self.settings, self.graph, self.say = federation, settings, graph, say
         self.notes: list[str] = []
         self.scores: dict[str, float] = {}
+        self.effect: Effect | None = None  # of a private study, within its budget
 
     def agree(self) -> Agreement:
         """Section 4.1: a graph, a shared set that is a union of its c-components, and one schema for all sites."""
-        graph = self.graph or discover(self.settings, self._described(Covariances()))
+        exact = not self.settings.private
+        graph = self.graph or (discover(self.settings, self._described(Covariances())) if exact else None)
         summaries = {site: SiteSummary.from_dict(each) for site, each in self._described(Summary()).items()}
+        graph = graph or discover_privately(self.federation, summaries)
         agreement, self.notes = planning.settle(self.settings, graph, summaries, self.say)
         self.federation.announce(Agreed.on(agreement))
         return agreement
@@ -60,6 +69,8 @@ class Study:
 
         # Section 4.3: the proxies of equation 9, one for each column. Those of the shared set are averaged.
         self._train("proxies", stages)
+        if agreement.answers and (question := self.settings.question):
+            self._answer_privately(question)
 
         # Algorithm 2, at each site alone: its DCM learns from its own rows, and from the proxies' samples of each
         # c-factor, against the observational and the interventional critics of equation 7.
@@ -75,6 +86,14 @@ class Study:
         stage = self.federation.stage(name)
         rounds = stages.run(stage, [Aggregation(stage, self.settings)])
         self.federation.announce(Ended(stage=name, rounds=rounds, plateau=stage.pair.schedule.plateau))
+
+    def _answer_privately(self, question: Query) -> None:
+        """The budget covers this one question, which is put to the shared proxies."""
+        if (willing := self.federation.consenting("answers")).sites:
+            effect = answer(willing, question)
+            others = [site for site in self.federation.agreement.sites if site not in willing.sites]
+            note = f"The answer leaves out the people of {some(others)}, for want of `answers: true`."
+            self.effect = replace(effect, warnings=(*[note] * bool(others), *effect.warnings, *self.notes))
 
     def _tune(self, stages: Stages) -> None:
         """Not in the paper: how flexible each proxy may be, by its loss on held-out rows."""

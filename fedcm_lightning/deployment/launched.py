@@ -76,6 +76,11 @@ class LaunchedRun(Run):
             raise QueryError(f'The study has no site "{site}". It has: {", ".join(self._sites)}.')
         if site is not None and self._settings.privacy.secure_aggregation:
             raise QueryError(f'privacy.secure_aggregation hides the sums of "{site}". Ask its own run folder.')
+        if consent == "answers" and self._settings.private:
+            raise QueryError(
+                "A private study's budget covers the query that it was launched with, whose answer is in effect.json, "
+                "and no other. Each site can still ask its own run folder."
+            )
         with self._connect(self._settings, lambda text: None) as roster:
             remote = remote_for(self._settings).of_finished(
                 self._settings, self._agreement, self._task, roster, self._sites

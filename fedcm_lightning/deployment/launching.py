@@ -78,9 +78,14 @@ def launch(config: Config, say: Say, connect: Connect = over_flare) -> tuple[lis
             for logger in loggers if study.scores else ():
                 logger.log_metrics(study.scores, step=len(stages.history))
             run, effect = LaunchedRun(folder, lambda settings, say: nullcontext(roster)), None
-            if settings.question and not remote.consenting("answers").sites:
+            if settings.private:
+                effect = study.effect
+                notes += [NO_ANSWERS] * (remote.agreement.answers and not effect)
+            elif settings.question and not remote.consenting("answers").sites:
                 notes = [*notes, NO_ANSWERS]
-            elif effect := answer(run, settings):
+            else:
+                effect = answer(run, settings)
+            if effect:
                 _write_effect(folder, effect)
             report(run, settings, effect, loggers)
     return notes, effect

@@ -75,6 +75,10 @@ class Releases:
     def once(self, name: str, release: Callable[[], Message]) -> Message:
         return Message.from_bytes(self._once(f"{name}.safetensors", lambda: release().to_bytes()))
 
+    def keep(self, name: str, message: Message) -> None:
+        """Unlike a release, it replaces the one before."""
+        _write(self.folder / f"{name}.safetensors", message.to_bytes())
+
     def _once(self, name: str, make: Callable[[], bytes]) -> bytes:
         if not (path := self.folder / name).exists():
             _write(path, make())

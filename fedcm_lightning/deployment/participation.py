@@ -30,7 +30,7 @@ from fedcm_lightning.settings import Config, Query, Settings
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import MANIFEST
 from fedcm_lightning.training.callbacks import log_records
-from fedcm_lightning.training.stages import Stages
+from fedcm_lightning.training.stages import Stage, Stages
 from fedcm_lightning.training.trained import Trained
 
 RUNS = "runs"
@@ -49,7 +49,7 @@ class Participation:
         policy.admit_classes(self.settings)
         require_coverable(self.settings, task.columns)
         dataset = self.settings.dataset
-        table = self._read(columns_to_read(dataset, task.columns), plain_types(dataset.types))
+        table = self._read(columns_to_read(dataset, task.columns), dataset.types)
         self.table = assemble(site, table, dataset, task.columns)
         self.restart()
         if (self.folder / MANIFEST).exists():
@@ -73,7 +73,7 @@ class Participation:
         if not self.catch_up(request):
             return Message(BEHIND)
         if request.kind == CONSENT:
-            return Message(CONSENT, {"given": self.finished and self.consents(request.body["to"])})
+            return Message(CONSENT, {"given": self.would_send(request.body["to"])})
         if request.kind in STATISTICS:
             return self.release(STATISTICS[request.kind].model_validate(request.body["arguments"]))
         return {ROUND: self.round, FINISH: self.finish, CLOSE: self.close}[request.kind](request)
@@ -95,6 +95,9 @@ class Participation:
     def consents(self, kind: str) -> bool:
         return self.policy.consents(kind)
 
+    def would_send(self, kind: str) -> bool:
+        return self.finished and self.consents(kind)
+
     def release(self, statistic: Statistic) -> Message:
         if not self.consents(statistic.consent):
             raise PolicyError(f"it doesn't send {statistic.name} for {statistic.consent} (`{statistic.consent}`)")
@@ -103,7 +106,7 @@ class Participation:
 
     def rounds(self, name: str) -> Rounds:
         if self._rounds is None or self._rounds.stage.name != name:
-            self._rounds = Rounds(self.sites.stage(name), self.settings)
+            self._rounds = self._new_rounds(self.sites.stage(name))
         return self._rounds
 
     def round(self, request: Message) -> Message:
@@ -153,8 +156,11 @@ class Participation:
         self.say("\n".join([*lines, *([str(effect)] if effect else []), f"The run is in {self.folder}"]))
         return Message(CLOSE)
 
+    def _new_rounds(self, stage: Stage) -> Rounds:
+        return Rounds(stage, self.settings)
+
     def _read(self, columns: Sequence[str] | None, types: Types) -> pd.DataFrame:
-        return self.policy.table(columns, types, self.settings.dataset.cluster)
+        return self.policy.table(columns, plain_types(types), self.settings.dataset.cluster)
 
     def _follow(self, stated: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
         if isinstance(decision := _DECISION.validate_python(stated), Agreed):

@@ -15,15 +15,18 @@ from torch import Tensor
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.data import TableSettings
 from fedcm_lightning.data.declared import Types
+from fedcm_lightning.data.design import plain_types
 from fedcm_lightning.deployment.ledger import Releases
 from fedcm_lightning.deployment.messages import OFFER, Message, prefixed
 from fedcm_lightning.deployment.participation import Participation
-from fedcm_lightning.deployment.rounds import Rounds
+from fedcm_lightning.deployment.rounds import PrivateRounds, Rounds
 from fedcm_lightning.errors import FedcmError, PolicyError
 from fedcm_lightning.federation.statistic import Statistic
-from fedcm_lightning.privacy.reading import conform, require_declared
+from fedcm_lightning.federation.sums import NoisyCounts
+from fedcm_lightning.privacy.reading import conform, part_types, require_declared
+from fedcm_lightning.training.stages import Stage
 
-_FINISHED = "finished"
+_FINISHED, _SITE_TERMS = "finished", "site_terms"
 
 
 class PrivateParticipation(Participation):
@@ -47,11 +50,15 @@ class PrivateParticipation(Participation):
         return super().reply(request)
 
     def consents(self, kind: str) -> bool:
-        return super().consents(kind) and kind not in ("checks", "answers")
+        return super().consents(kind) and kind != "checks"
+
+    def would_send(self, kind: str) -> bool:
+        return self.consents(kind)
 
     def release(self, statistic: Statistic) -> Message:
         if not statistic.noised:
             raise PolicyError(f"differential privacy doesn't cover this request ({statistic.name})")
+        self.releases.pin(f"{statistic.name} request", statistic.model_dump())
         return self._once(statistic.name, partial(super().release, statistic))
 
     def rounds(self, name: str) -> Rounds:
@@ -60,7 +67,12 @@ class PrivateParticipation(Participation):
         return super().rounds(name)
 
     def round(self, request: Message) -> Message:
-        return self._once(f"round_{int(request.body['round'])}", partial(super().round, request))
+        is_new = not self.releases.holds(name := f"round_{int(request.body['round'])}")
+        reply = self._once(name, partial(super().round, request))
+        if is_new:
+            assert isinstance(self._rounds, PrivateRounds)
+            self.releases.keep(_SITE_TERMS, Message(_SITE_TERMS, {}, self._rounds.proxies.site_terms))
+        return reply
 
     def finish(self, request: Message) -> Message:
         self.releases.once(_FINISHED, lambda: self._followed)
@@ -73,7 +85,12 @@ class PrivateParticipation(Participation):
         super().restart()
         self._followed = Message(_FINISHED, {"decisions": []})
 
+    def _new_rounds(self, stage: Stage) -> Rounds:
+        kept = partial(self.releases.once, _SITE_TERMS, lambda: Message(_SITE_TERMS))
+        return PrivateRounds(stage, self.settings, lambda: kept().tensors)
+
     def _read(self, columns: Sequence[str] | None, types: Types) -> pd.DataFrame:
+        types = plain_types(part_types(types))
         table, notes = conform(self.policy.cells(columns or ()), TableSettings(**self.policy.dataset, types=types))
         for note in notes:
             self.say(f"Warning: {note}")
@@ -85,6 +102,8 @@ class PrivateParticipation(Participation):
         require_declared(agreement.schema, self.settings.dataset.types)
 
     def _follow(self, stated: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+        if stated.get("type") == "pooled":
+            self.sites.released_counts = dict(self.release(NoisyCounts()).tensors)
         super()._follow(stated, weights)
         decisions, tensors = self._followed.body["decisions"], self._followed.tensors
         self._followed = Message(

@@ -29,6 +29,7 @@ from fedcm_lightning.privacy.encryption import write_key
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import subfolders
+from fedcm_lightning.study import Study
 from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.trained import Trained
 
@@ -38,7 +39,7 @@ _LINES_SHOWN = 8
 
 def rehearse(
     settings: Settings, tables: Mapping[str, pd.DataFrame], stages: Stages, say: Say
-) -> tuple[Trained, list[str], dict[str, float]]:
+) -> tuple[Trained, list[str], Study]:
     """Unlike a deployment, it stops if a site is lost: on one machine, that is a fault to look into."""
     types = _numbered_categories(tables) | (settings.dataset.types or {})
     dataset, limits = (
@@ -64,7 +65,7 @@ def rehearse(
         for site, name in subfolders(list(tables)).items() if settings.output_dir else ():
             (home := Path(str(settings.output_dir)) / "sites" / name).mkdir(parents=True, exist_ok=True)
             shutil.copy(kits[site] / SENT, home)
-    return replace(trained, settings=remote.settings), notes, study.scores
+    return replace(trained, settings=remote.settings), notes, study
 
 
 def _free_port() -> int:
@@ -93,7 +94,9 @@ def _write_site(kit: Path, table: pd.DataFrame, settings: Settings, key: Path | 
     # The labels are clean already: any that differ only by case were meant to.
     dataset = {"path": "table.parquet", "keep_case": list(table.select_dtypes(exclude="number"))}
     policy = {"dataset": dataset, "share": "all", "discovery": True, "allow": [*filter(None, settings.classes)]}
-    (kit / POLICY).write_text(yaml.safe_dump(policy | {"key": key and str(key)}), encoding="utf-8")
+    (kit / POLICY).write_text(
+        yaml.safe_dump(policy | {"answers": settings.private, "key": key and str(key)}), encoding="utf-8"
+    )
 
 
 @contextmanager

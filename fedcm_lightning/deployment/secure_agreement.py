@@ -8,14 +8,14 @@ from typing import Any
 from fedcm_lightning.agreement import Agreement, SiteCounts
 from fedcm_lightning.deployment.messages import Message, joined
 from fedcm_lightning.deployment.participation import Participation
-from fedcm_lightning.errors import ConfigError, GraphError, some
+from fedcm_lightning.errors import ConfigError, GraphError, QueryError, some
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.decisions import Agreed, Decision
 from fedcm_lightning.federation.statistic import BySite, Statistic
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.privacy.secure import require_hideable
 from fedcm_lightning.recording import digest
-from fedcm_lightning.settings import Config
+from fedcm_lightning.settings import Config, Query
 from fedcm_lightning.study import Study
 
 Replies = Mapping[str, Mapping[str, Message]]  # by the digest of the request, then by site
@@ -44,15 +44,18 @@ class _Answered(Batched):
         return joined(replies)
 
 
-def agree(part: Participation, graph: str | None, anchored: Config, replies: Replies, fewest: int) -> dict[str, Any]:
+def agree(part: Participation, asked: Config, replies: Replies, fewest: int) -> dict[str, Any]:
     """What the coordinator is told: the statistic that is `needed` next, a mistake of its own, or what is `agreed`."""
-    settings = part.settings.model_copy(update={"anchored": anchored})
+    if {"population", "rows"} & asked["query"].keys():  # they name files, which a site never opens for a study
+        return {"mistake": "A private study under secure aggregation takes no query.population or query.rows."}
+    graph = asked["graph"]
+    settings = part.settings.model_copy(update={"anchored": asked["anchored"], "query": Query(**asked["query"])})
     study = Study(_Answered(part, replies), settings, PartialGraph.parse(graph) if graph else None, lambda text: None)
     try:
         require_hideable(settings, agreement := study.agree(), fewest)
     except _NotAskedError as missing:
         return {"needed": missing.args[0]}
-    except (ConfigError, GraphError) as error:
+    except (ConfigError, GraphError, QueryError) as error:
         return {"mistake": str(error)}
     naming = re.compile("|".join(rf"(?<!\w){re.escape(site)}(?!\w)" for site in agreement.sites))
     notes, kept = ([each for each in study.notes if bool(naming.search(each)) == named] for named in (False, True))

@@ -47,6 +47,8 @@ class SecureRemote(Remote):
         """A site runs `Study.agree`, on summaries that the coordinator carries but can't read."""
         graph = study.graph
         asked = {"graph": graph and graph.to_text(), "anchored": self.settings.anchored, "fewest": self._fewest}
+        question = self.settings.question if self.settings.private else None
+        asked["query"] = question.arguments if question else {}
         sealed: list[list[str]] = []
         while AGREE not in self.checkpoint.releases:
             body = self._ask_one(AGREE, asked | {"sealed": sealed}, {}, self.sites, self.roster.limits.give_up).body

@@ -122,7 +122,7 @@ class SecureAggregation:
                 each.body["site"]: Message(each.kind, each.body["body"], each.tensors) for each in opened
             }
         fewest = max([self.fewest, request.body["fewest"]])
-        body = secure_agreement.agree(part, request.body["graph"], request.body["anchored"], replies, fewest)
+        body = secure_agreement.agree(part, request.body, replies, fewest)
         if "agreed" in body:
             body["seal"] = self.key.seal(digest([part.task.name, body["agreed"]]).encode())
         return Message(AGREE, body)

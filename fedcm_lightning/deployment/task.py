@@ -42,7 +42,7 @@ class Task(Section):
         """The site's `own` training config, with the study's part laid over it."""
         return own | {
             **{name: self.settings[name] for name in sorted(Settings.TRAINING)},
-            "graph": {"discover": self.discovers},
+            "graph": {"discover": self.discovers, "columns": self.columns if self.discovers else None},
             "dataset": own["dataset"] | {name: self.dataset[name] for name in _DATASET},
             "anchored": own["anchored"] | {"keep": self.keep},
         }

@@ -102,6 +102,7 @@ class Sites(Party):
             self.as_read[site] = kept.drop(columns=design.columns)  # before the zeros of dropout are blanked
         self.tables = without_dropped_cells(settings, self.as_read)
         self.held_out = without_dropped_cells(settings, {site: held for site, (_, held) in parts.items()})
+        self.released_counts: dict[str, torch.Tensor] = {}  # of a private study, with their noise
         self._loaded: set[str | None] = set()
         self._cache: dict[str, tuple[Hashable, Any]] = {}
 
@@ -121,7 +122,7 @@ class Sites(Party):
             self.notes += gaps_note(self.agreement, self.tables) if self.plan else []
         elif isinstance(decision, Pooled):
             assert isinstance(self.proxies, PrivateTraining)
-            self.proxies.learn_from(decision.counts)
+            self.proxies.learn_from(decision.counts, self.released_counts)
         elif isinstance(decision, Sorted):
             centres = None if decision.centres is None else torch.tensor(decision.centres)
             self.tables = self.image(decision.column).sort(self.tables, centres, decision.evidence)

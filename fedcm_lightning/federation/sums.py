@@ -73,6 +73,7 @@ class NoisyCounts(Statistic):
         assert sites.plan is not None
         released = [noisy_counts(sites.plan, site, table) for site, table in sites.tables.items()]
         tables = {str(index): torch.stack(each) for index, each in enumerate(zip(*released, strict=True))}
+        sites.released_counts = tables
         return tables | {"sites": torch.stack([each.any(1) for each in tables.values()], 1)}
 
 

@@ -42,7 +42,7 @@ def multiplier(privacy: Privacy, share: float) -> float:
 def multipliers(
     privacy: Privacy, tables: int, by_rows: int, steps: int, discovers: bool = False, answers: bool = False
 ) -> Multipliers:
-    """What the fixed shares leave is split between the `tables` and the mechanisms learned `by_rows`, by their number."""
+    """What the fixed shares leave is split evenly among the `tables` and the mechanisms learned `by_rows`."""
     shares = ((SUMMARY_SHARE, True), (DISCOVERY_SHARE, discovers), (ANSWER_SHARE, answers))
     summary, discovery, answer = (multiplier(privacy, share) * taken for share, taken in shares)
     rate, mechanisms = privacy.sample_rate, tables + by_rows

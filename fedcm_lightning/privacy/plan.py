@@ -89,7 +89,7 @@ class Plan:
     def notes(self) -> list[str]:
         """What was spent, and what that does to the answers."""
         notes = {
-            f"Only doubly robust answers have intervals, and others may be far off: {self._uncovered}.": self._uncovered,
+            f"Only doubly robust answers have intervals. Others may be far off: {self._uncovered}.": self._uncovered,
             "The sites are too small for terms of their own under this budget. If they differ both in whom they treat "
             "and in how their people fare, the answers are biased.": self._drowns_site_terms,
         }

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fedcm_lightning.agreement import Agreement, SiteCounts
+from fedcm_lightning.federation.statistic import Sums
 from fedcm_lightning.models.proxies import Batch, Proxies, ProxyStack
-from fedcm_lightning.privacy.counts import Pooled, with_replicas
+from fedcm_lightning.models.structure import Conditional
+from fedcm_lightning.privacy.counts import Pooled, own_with_replicas, with_replicas
 from fedcm_lightning.privacy.gradients import NoisyGradients
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.randomness import seeded
@@ -19,6 +21,11 @@ from fedcm_lightning.training.proxies import LocalTraining
 
 class PrivateProxies(Proxies):
     add_noisy_gradients: Callable[[], None] | None = None
+
+    @property
+    def site_terms(self) -> dict[str, Tensor]:
+        terms = {str(index): stack.network.site_term for index, stack in enumerate(self.stacks)}
+        return {name: each.detach() for name, each in terms.items() if each is not None}
 
     def regularise(self) -> None:
         if self.add_noisy_gradients:
@@ -39,12 +46,22 @@ class PrivateTraining(LocalTraining):
         if by_rows := [stack for stack in self.proxies.shared_stacks if not stack.signature.cells]:
             self.proxies.add_noisy_gradients = NoisyGradients(self.plan, by_rows, self.sites, self.seen).add
 
-    def learn_from(self, pooled: Pooled) -> None:
-        with seeded(self.settings.seed, "private counts"):
-            self._counts = {
-                each: with_replicas(torch.tensor(cells).view(shape[0], -1), sd, self.settings.intervals.bootstrap)
-                for (each, shape), (cells, sd) in zip(self.plan.tables.items(), pooled, strict=True)
-            }
+    def learn_from(self, pooled: Pooled, own: Sums) -> None:
+        """`own` are the noisy counts that these sites released. Each table becomes `(sites, copies, levels, cells)`."""
+        seed, replicas, self._shares = self.settings.seed, self.copies.replicas, dict[Conditional, Tensor]()
+        apart = {each for stack in self.proxies.stacks if stack.signature.site_terms for each in stack.conditionals}
+        for index, ((each, shape), (cells, sd)) in enumerate(zip(self.plan.tables.items(), pooled, strict=True)):
+            total, rows = torch.tensor(cells).view(shape[0], -1), self.agreement.contributions(each.column, each.inputs)
+            with seeded(seed, "private counts", index):
+                shares = [with_replicas(total, sd, replicas) / sum(rows.values())] * len(self.sites)
+            for place, site in enumerate(self.sites):
+                if each in apart and rows[site]:
+                    counts, share = own[str(index)][place].float().view_as(total), rows[site] / sum(rows.values())
+                    with seeded(seed, "private counts", index, site):
+                        shares[place] = (
+                            own_with_replicas(counts, total, share, self.plan.count_sd, replicas) / rows[site]
+                        )
+            self._shares[each] = torch.stack(shares)
 
     def batches(self, round_: int) -> Iterator[list[Batch]]:
         for step in super().batches(round_):
@@ -52,19 +69,18 @@ class PrivateTraining(LocalTraining):
             yield [self._without_rows(stack, batch) if stack.signature.shared else batch for stack, batch in pairs]
 
     def _without_rows(self, stack: ProxyStack, batch: Batch) -> Batch:
-        """The pooled noisy counts in the place of the site's own; or nothing, where the gradient comes with noise."""
+        """Noisy counts in the place of the exact ones; or nothing, where the gradient comes with noise."""
         if stack not in self._public:
             self._public[stack] = (
-                batch._replace(codes=self._shares(stack, batch.codes.shape[-1]))
+                batch._replace(codes=self._table(stack, batch.codes.shape[-1]))
                 if stack.signature.cells
                 else Batch(*(torch.zeros_like(each[:, :1, ..., :1]) for each in batch))
             )
         return self._public[stack]
 
-    def _shares(self, stack: ProxyStack, cells: int) -> Tensor:
-        counts = [self._counts[each] for each in stack.conditionals]
-        padded = torch.stack([pad(each, (0, cells - each.shape[-1])) for each in counts])
-        return padded.repeat_interleave(stack.sites, 0).to(stack.rows.device) / stack.rows
+    def _table(self, stack: ProxyStack, cells: int) -> Tensor:
+        shares = [self._shares[each] for each in stack.conditionals]
+        return torch.cat([pad(each, (0, cells - each.shape[-1])) for each in shares]).to(stack.rows.device)
 
 
 def gaps_note(agreement: Agreement, tables: Mapping[str, pd.DataFrame]) -> list[str]:

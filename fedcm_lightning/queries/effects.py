@@ -13,7 +13,7 @@ from fedcm_lightning.graph import ADMG, Orientation, identify
 from fedcm_lightning.queries import by_model, instruments, review, rivals, wording
 from fedcm_lightning.queries.answers import Effect, Mediation, e_value
 from fedcm_lightning.queries.doubts import result_warnings, support_warnings
-from fedcm_lightning.queries.estimation import Estimate, copies_of, estimate
+from fedcm_lightning.queries.estimation import Estimate, copies_of, corrects, estimate
 from fedcm_lightning.queries.expectation import relevant_graph
 from fedcm_lightning.queries.follow_up import measure_of
 from fedcm_lightning.queries.formula import Formula, NoFormula
@@ -194,8 +194,8 @@ def _estimated(
         if not request.is_plain:
             raise QueryError(f"The graph doesn't identify this by any formula that is implemented: {reason}.") from None
         formula = None
-    notes, folds = support_warnings(federation, graph, request), copies_of(federation).folds
-    if formula and (not request.is_plain or (folds and not federation.agreement.noise)):
+    notes = support_warnings(federation, graph, request)
+    if formula and (not request.is_plain or (corrects(federation, formula) and not federation.agreement.noise)):
         found = estimate(federation, request.target(graph), measure, by_site)
         return found, measure, notes + result_warnings(federation, graph, request, measure, found, formula)
     found = by_model.estimate(federation, graph, request, measure)

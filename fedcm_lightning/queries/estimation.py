@@ -56,12 +56,20 @@ def copies_of(federation: Federation) -> Copies:
     return Copies.of(agreement, federation.settings, hidden_columns(agreement, federation.variables))
 
 
+def corrects(federation: Federation, formula: Formula) -> bool:
+    """It takes folds, or else proxies that learned under differential privacy, which can't overfit a row."""
+    if (settings := federation.settings).private:
+        shared = federation.agreement.shared.issuperset(step.column for step in formula.steps)
+        return shared and settings.intervals.folds > 0 and settings.intervals.replicas == 0
+    return copies_of(federation).folds > 0
+
+
 def estimate(federation: Federation, target: Target, measure: Measure, by_site: bool = False) -> Estimate:
     """Doubly robust, unless the run has no folds, its readings are noisy, or most of its rows are elsewhere."""
     agreement, copies = federation.agreement, copies_of(federation)
     formula, by_site = Formula.of(target, federation.variables), by_site and federation.per_site
     read = {name for step in formula.steps for name in (step.column, *step.conditional.inputs)}
-    if not copies.folds or not read.isdisjoint(agreement.noise):
+    if not corrects(federation, formula) or not read.isdisjoint(agreement.noise):
         return _resampled(federation, target, measure, copies)
     share = sum(agreement.sites[site].rows for site in federation.sites) / agreement.rows
     hidden = read.intersection(hidden_columns(agreement, federation.variables))
@@ -171,6 +179,8 @@ def _from_elsewhere(model: Estimate, own: Estimate, share: float) -> Estimate:
     if ((model.results - own.results).abs() > CLEAR * own.variances.sqrt()).any():
         return replace(own, sites=own.sites if len(own.sites) > 1 else dict.fromkeys(own.sites, own), corrections=None)
     found = replace(model, variances=model.variances.maximum(share * own.variances))
+    if model.variances.isnan().all():  # it has no copies, so only the rows at hand can bound its error
+        found = replace(model, variances=own.variances + (model.results - own.results) ** 2, freedom=own.freedom)
     return replace(found, sites=found.sites if len(found.sites) > 1 else dict.fromkeys(found.sites, found))
 
 

@@ -115,6 +115,8 @@ def _traffic(agreement: Agreement, settings: Settings, history: Sequence[Record]
         plan = Plan.of(agreement, settings)
         rows, spent = [("summary", "Its noisy row count, level counts and moments", "once", "")], [Text(plan.statement)]
         rows += [("counts", "Noisy tables of counts", "once", "")] * bool(plan.tables)
+        rows += [("moments", "Noisy cross-products, for discovery", "once", "")] * settings.graph.discover
+        rows += [("answer", "A noisy histogram and noisy sums of its rows' scores", "once", "")] * agreement.answers
     proxies = [
         (key.column, _names(key.inputs))
         for key in conditionals_for(agreement, variables_for(agreement, settings))
