@@ -94,7 +94,7 @@ intervals:
 privacy:              # differential privacy for each site's rows; see docs/deployment.md
   epsilon: null       # null is off
   delta: 1.0e-5
-  sample_rate: 0.25   # for mechanisms that learn from rows: each row's chance to be in a step
+  sample_rate: 0.1    # for mechanisms that learn from rows: each row's chance to be in a step
   clip: 2.0           # and the longest gradient that one row can give one mechanism
   secure_aggregation: false  # the coordinator reads only sums over the sites; it needs no epsilon
 

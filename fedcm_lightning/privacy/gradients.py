@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedcm_lightning.models.layers import per_member, spread
+from fedcm_lightning.models.hazards import Hazards
+from fedcm_lightning.models.heads import LOGIT_GAIN, Categorical, Head
+from fedcm_lightning.models.layers import view_members
 from fedcm_lightning.models.proxies import Batch, ProxyStack
 from fedcm_lightning.models.rows import Rows, take
 from fedcm_lightning.models.structure import bent, cosines, input_parts
@@ -36,9 +38,10 @@ class NoisyGradients:
             chunks = (self._batch(stack, sampled, each) for each in positions.split(CHUNK, -1))
             sums = zip(*(clipped_sums(stack, each, self.privacy.clip) for each in chunks), strict=True)
             rows = self.expected_rows.repeat(len(stack.conditionals))
+            sd = self.sd * (steepest(stack.signature.head) or 1)
             for parameter, parts in zip(stack.network.parameters(), sums, strict=True):
                 if parameter.grad is not None:
-                    noise = torch.from_numpy(gaussian(self.sd, *parameter.shape)).to(rows.device)
+                    noise = torch.from_numpy(gaussian(sd, *parameter.shape)).to(rows.device)
                     parameter.grad += ((noise + sum(parts)) / rows.view(-1, *[1] * (noise.dim() - 1))).float()
 
     def _batch(self, stack: ProxyStack, sampled: Tensor, positions: Tensor) -> Batch:
@@ -58,17 +61,28 @@ class NoisyGradients:
         return Batch(*(torch.cat(each).float() for each in zip(*parts, strict=True)))
 
 
+def steepest(head: Head) -> float | None:
+    """About the longest gradient that one row gives the head's outputs. A number's has no such limit."""
+    if isinstance(head, Categorical | Hazards):
+        return LOGIT_GAIN * (1 if head.outputs == 1 else 2)
+    return None
+
+
 @torch.enable_grad()
 def clipped_sums(stack: ProxyStack, batch: Batch, clip: float) -> list[Tensor]:
-    """The sum over rows of each parameter's gradient, once a row's gradient in a conditional is no longer than `clip`.
+    """The sum over rows of each parameter's gradient, once a row's is no longer than `clip`, in units of `steepest`.
 
-    Each row gets a copy of the network to itself, so one backward pass gives all their gradients apart.
+    Each row gets a copy of the network to itself, so one backward pass gives all their gradients apart. Clipping only
+    the rows that surprise a model would make it overconfident. So where the surprise has a limit, a row is shortened
+    as if it were at that limit.
     """
     inputs, codes = (each.permute(0, 3, 2, 1) for each in (batch.inputs, batch.codes))
-    network = spread(stack.network, -1, inputs.shape[1]).requires_grad_()
-    loss = stack.signature.head.loss(network(inputs), network.log_scale, codes).sum()
-    found = torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
-    gradients = [each.nan_to_num(0.0, 0.0, 0.0) for each in found]
-    lengths = torch.stack([per_member(each.square()) for each in gradients]).sum(0).sqrt()
-    factors = batch.weights[:, 0] * clip / lengths.clamp(min=clip)
-    return [(each * factors.view(*factors.shape, *[1] * (each.dim() - 2))).sum(1, keepdim=True) for each in gradients]
+    network = view_members(stack.network, lambda p: p.expand(-1, inputs.shape[1], *p.shape[2:])).requires_grad_()
+    loss = stack.signature.head.loss(outputs := network(inputs), network.log_scale, codes).sum()
+    found = torch.autograd.grad(loss, [outputs, *network.parameters()], materialize_grads=True)
+    surprise, *gradients = (each.flatten(2).nan_to_num(0.0, 0.0, 0.0) for each in found)
+    lengths = torch.stack([each.norm(dim=-1) for each in gradients]).norm(dim=0)
+    if limit := steepest(stack.signature.head):
+        lengths = lengths / surprise.norm(dim=-1).clamp(1e-12, limit)
+    factors = batch.weights * clip / lengths[:, None].clamp(min=clip)
+    return [(factors @ each).view_as(own) for each, own in zip(gradients, stack.network.parameters(), strict=True)]
