@@ -24,7 +24,9 @@ from fedcm_lightning.federation.decisions import Agreed, Pooled
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import release
 from fedcm_lightning.federation.sums import NoisyCounts, Summary
+from fedcm_lightning.privacy.answer import ScoreLengths, ScoreSums
 from fedcm_lightning.privacy.counts import pool
+from fedcm_lightning.privacy.question import request_of
 
 EPSILON, DELTA, ROUNDS, CONFIDENCE = 3.0, 1e-5, 3, 0.95
 GRAPH = "W -> T -> Y\nW -> Y"
@@ -32,6 +34,7 @@ SETTINGS = [
     *("dataset=csv", "objective=likelihood", "model.hidden=[2]", "intervals.replicas=0", "federation.local_steps=1"),
     *(f"federation.rounds={ROUNDS}", f"privacy.epsilon={EPSILON}", f"privacy.delta={DELTA}", "privacy.sample_rate=1"),
     "dataset.types={W:binary,T:binary,Y:{type:bounded,low:-20,high:20}}",
+    *("query.treatment=T", "query.outcome=Y", "federation.site_effects=none"),
 ]
 ROWS = pd.DataFrame({"W": np.arange(400) % 2, "T": np.arange(400) // 2 % 2, "Y": np.linspace(-2, 2, 400)})
 PLANTED = pd.concat([ROWS, pd.DataFrame([{"W": 1, "T": 1, "Y": 20.0}])], ignore_index=True)
@@ -64,6 +67,10 @@ def transcripts(tables: list[pd.DataFrame]) -> np.ndarray:
     for number in range(ROUNDS):
         update = rounds.train(number, None, start)
         sent += [each.transpose(0, 1).clone() for name, each in update.items() if name.endswith("exp_avg")]
+    rounds.end(ROUNDS, None, start)
+    target = request_of(agreement, prepared.settings.query).target(agreement.graph)
+    for statistic in (ScoreLengths(target=target), ScoreSums(target=target, clip=4)):
+        sent += release(statistic, sites).sums.values()
     return torch.cat([each.reshape(len(tables), -1).double() for each in sent], 1).numpy()
 
 

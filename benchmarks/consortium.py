@@ -79,6 +79,13 @@ class Network:
             self.processes[name].kill()
             self.processes[name].wait()
 
+    def cpu_seconds(self) -> float:
+        """Of all that was started and all that those started, whether it has ended or not."""
+        import psutil  # it comes with the flare extra, without which the tests that use this module skip
+
+        times = [each.cpu_times() for each in psutil.Process().children(recursive=True)]
+        return sum(sum(each[:4]) for each in times) + sum(psutil.Process().cpu_times()[2:4])
+
     def output(self, name: str) -> str:
         return (self.folder / f"{name}.log").read_text()
 

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,7 +32,9 @@ def consortium_of(table: pd.DataFrame, seed: int) -> Iterator[tuple[Consortium, 
         for index, site in enumerate(SITES)
     }
     with tempfile.TemporaryDirectory() as folder, Network(Path(folder)) as network:
-        yield Consortium(network, tables, share="all", answers=True, keep_payloads=True), tables
+        network.run("fedcm_lightning.cli.key")
+        policy = {"share": "all", "answers": True, "keep_payloads": True, "key": f"{folder}/sites.key"}
+        yield Consortium(network, tables, **policy), tables
 
 
 def synthetic(rows: int) -> pd.DataFrame:
@@ -43,19 +46,30 @@ def site_run(consortium: Consortium, site: str, result: dict) -> fedcm.Run:
 
 
 def nhefs(bench: Bench) -> None:
-    """The effect of quitting on weight at each site, with a marker planted in one row."""
+    """The effect of quitting on weight, in the clear and under secure aggregation, with a marker planted in one row."""
     table = pd.read_csv(bench.data / "nhefs/NHEFS.csv")
     table.loc[0, ["wt71", "exercise"]] = MARKER, 77
+    asked = ["query.treatment=qsmk", "query.outcome=wt82_71", *bench.overrides]
     with consortium_of(table, bench.first_seed) as (consortium, tables):
-        consortium.launch(NHEFS, "study", *bench.overrides)
-        result, simulated = consortium.result("study"), bench.fit(tables, NHEFS).effect("qsmk", "wt82_71")
-        for site in SITES:
-            ours, theirs = site_run(consortium, site, result).effect("qsmk", "wt82_71"), simulated.sites[site]
-            show(site, deployed=ours.estimate, simulated=theirs.estimate, gap=abs(ours.estimate - theirs.estimate))
-            show(f"{site}, intervals", deployed=ours.interval, simulated=theirs.interval)
+        simulated = bench.fit(tables, NHEFS).effect("qsmk", "wt82_71")
+        show("simulated", estimate=simulated.estimate, interval=simulated.interval)
         (home,) = (site for site in SITES if 0 in tables[site].index)
         markers = [str(MARKER).encode(), np.float64(MARKER).tobytes(), b", 77]"]
-        show("marker", files_that_hold_it=len(consortium.files_that_hold(markers, home, "study")))
+        markers += [
+            each[-40:].encode() for each in json.loads((consortium.network.folder / "sites.key").read_text()).values()
+        ]
+        for case in ("plain", "secure"):
+            started, before = time.monotonic(), consortium.network.cpu_seconds()
+            consortium.launch(NHEFS, case, f"privacy.secure_aggregation={case == 'secure'}", *asked)
+            effect = consortium.effect(case)
+            show(
+                case,
+                estimate=effect["estimate"],
+                interval=effect["interval"],
+                seconds=time.monotonic() - started,
+                cpu_seconds=consortium.network.cpu_seconds() - before,
+                files_with_marker_or_key=len(consortium.files_that_hold(markers, home, case)),
+            )
 
 
 def odd_site(bench: Bench) -> None:

@@ -6,11 +6,15 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from fedcm_lightning.deployment.messages import REFUSED, Message
-from fedcm_lightning.errors import FedcmError
+from fedcm_lightning.errors import FedcmError, QueryError
+from fedcm_lightning.privacy.encryption import write_key
+from fedcm_lightning.privacy.gradients import NoisyGradients
 from tests.deployment.conftest import Consortium
-from tests.deployment.test_protocol import tables
+from tests.deployment.test_protocol import in_round, tables
+from tests.privacy.test_private_answers import ASKED, BINARY, binary_tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -28,7 +32,10 @@ def types(high=100, labels="a,b,c"):
 def neighbours(tmp_path_factory):
     """Two sites whose tables differ in one extreme row, which stands where a header might."""
     with_row = pd.concat([pd.DataFrame([EXTREME]), ROWS])
-    return [Consortium(tmp_path_factory.mktemp("site"), {"north": each}) for each in (ROWS, with_row)]
+    return [
+        Consortium(tmp_path_factory.mktemp("site"), {"north": each}, answers=True, discovery=True)
+        for each in (ROWS, with_row)
+    ]
 
 
 def outline(content):
@@ -63,6 +70,72 @@ def test_one_extreme_row_changes_nothing_but_the_noisy_numbers(neighbours, overr
     first, second = (transcript(each, GRAPH, overrides) for each in neighbours)
     assert first == second
     assert first[1][0] == "summary" and not {"failed", "refused"} & {kind for kind, _, _ in first}
+
+
+@pytest.mark.parametrize(
+    ("graph", "overrides"),
+    [
+        (GRAPH, [types(), "query.treatment=T", "query.outcome=Y"]),
+        (
+            "G -> D",
+            ["dataset.types={G:[a,b,c],D:{type:survival,time:Y,event:T,until:3,causes:[1]}}", "federation.share=[D]"],
+        ),
+        (None, [types(), "graph.columns=[W,Y]", "check_only=true"]),
+    ],
+    ids=["answer", "survival", "discovery"],
+)
+def test_nor_does_it_change_an_answer_a_survival_time_or_discovery(neighbours, graph, overrides, monkeypatch):
+    monkeypatch.setattr("fedcm_lightning.privacy.answer._clip", lambda *given: 5.0)  # the rows are too few for one
+    first, second = (transcript(each, graph, overrides) for each in neighbours)
+    assert first == second and not {"failed", "refused"} & (kinds := {kind for kind, _, _ in first})
+    assert {GRAPH: "score_sums", "G -> D": "close", None: "noisy_moments"}[graph] in kinds
+
+
+@pytest.mark.parametrize("secure", ["false", "true"])
+def test_the_study_answers_one_question_within_its_budget(consortium, tmp_path_factory, secure):
+    pytest.importorskip("tenseal", reason="the secure extra isn't installed")
+    write_key(key := tmp_path_factory.mktemp("key") / "sites.key")
+    sites, requests = consortium(binary_tables(), answers=True, key=str(key)), {}
+
+    def recording(request):
+        requests[Message.from_bytes(request).kind] = request
+        return sites.call("north", request)
+
+    sites.transports["north"] = recording
+    longer = ["federation.rounds=6", "federation.local_steps=6", f"privacy.secure_aggregation={secure}"]
+    sites.launch("V -> T -> Y\nV -> Y", "privacy.epsilon=3", BINARY, *ASKED, *longer, "report=true")
+    low, high = json.loads((sites.study / "effect.json").read_text())["interval"]
+    assert (low + high) / 2 == pytest.approx(0.1, abs=0.07) and 0.04 < high - low < 0.12
+    with pytest.raises(QueryError, match="and no other"):
+        sites.finished().effect("V", "Y")
+    (again := Message.from_bytes(requests["score_sums"])).body["arguments"]["clip"] *= 2
+    assert "changed after" in Message.from_bytes(sites.call("north", again.to_bytes())).body["reason"]
+
+
+def test_a_restarted_site_keeps_its_terms_and_draws_no_noise_for_past_rounds(consortium, monkeypatch):
+    sites, steps, terms = consortium(tables((900, 900))), [], []
+    add = NoisyGradients.add
+
+    def counting(noisy):
+        steps.append(noisy)
+        terms.append(torch.cat([stack.network.site_term.detach().flatten() for stack in noisy.stacks]))
+        add(noisy)
+
+    def restarting(request):
+        if in_round(request, 1) and Message.from_bytes(request).body["decisions"] == {}:
+            kept.append(
+                torch.cat(
+                    [each.flatten() for each in sites.sites["north"]._current._rounds.proxies.site_terms.values()]
+                )
+            )
+            sites.restart("north")
+        return sites.call("north", request)
+
+    monkeypatch.setattr(NoisyGradients, "add", counting)
+    sites.transports["north"], kept = restarting, []
+    sites.launch(GRAPH, *SHORT, types().replace("count,high:100", "bounded,low:-5,high:5"))
+    assert len(steps) == 2 * 2 * 2 and len(set(steps)) == 3  # sites, rounds and steps; one site was built twice
+    assert kept[0].any() and any(torch.equal(kept[0], each) for each in terms)
 
 
 def test_a_column_named_like_a_cell_finds_no_other_header(neighbours):

@@ -258,7 +258,7 @@ def test_a_private_study_is_charged_once_and_never_releases_twice(consortium):
         *("summary", "counts", *["round"] * 4, "finish", "close")
     ]
     assert all(not each["content"].get("losses") for each in sites.sent("north"))
-    assert sites.run("north").effect("T", "Y").interval is None
+    assert sites.run("north").effect("T", "Y").method == "doubly robust"
     sites.restart("north")
     assert all(sites.call("north", request) == reply for request, reply in requests[kinds.index("summary") :])
 

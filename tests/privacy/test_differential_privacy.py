@@ -21,7 +21,7 @@ from fedcm_lightning.models.proxies import Batch
 from fedcm_lightning.privacy import noise
 from fedcm_lightning.privacy.budget import SUMMARY_SHARE, multiplier, multipliers
 from fedcm_lightning.privacy.counts import noisy_counts, pool, with_replicas
-from fedcm_lightning.privacy.gradients import clipped_sums
+from fedcm_lightning.privacy.gradients import clipped_sums, steepest
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.privacy.summary import private_summary
 from fedcm_lightning.settings import Privacy
@@ -41,8 +41,8 @@ def table(rows=200, seed=0):
     return pd.DataFrame({"A": a, "B": b, "W": w, "Y": w / 2 + (b == "c") + draw.normal(size=rows) / 2})
 
 
-def plan_for(rows, *overrides):
-    config = compose_config(["dataset=csv", *PRIVATE, *overrides]) | {"graph": {"edges": GRAPH, "path": None}}
+def plan_for(rows, *overrides, graph=GRAPH):
+    config = compose_config(["dataset=csv", *PRIVATE, *overrides]) | {"graph": {"edges": graph, "path": None}}
     prepared = pipeline.prepare(config, {"north": rows})
     return Plan.of(prepared.sites.agreement, prepared.settings)
 
@@ -62,8 +62,9 @@ def rounds_of(plan, rows, pooled=None):
 
 @pytest.mark.parametrize("epsilon", [0.05, 1, 3, 30])
 def test_the_releases_together_stay_within_the_budget_and_use_most_of_it(epsilon):
-    found = multipliers(BUDGET.model_copy(update={"epsilon": epsilon, "sample_rate": 1.0}), 2, 1, 50)
-    mu = math.sqrt(found.summary**-2 + found.counts**-2 + 50 * found.gradients**-2)
+    found = multipliers(BUDGET.model_copy(update={"epsilon": epsilon, "sample_rate": 1.0}), 2, 1, 50, True, True)
+    once = found.summary, found.discovery, found.answer, found.counts
+    mu = math.sqrt(sum(each**-2 for each in once) + 50 * found.gradients**-2)
     assert 0.8 * epsilon < epsilon_of(mu, BUDGET.delta) <= found.epsilon <= epsilon
 
 
@@ -128,6 +129,17 @@ def first_gradient(plan, rows):
     return 10 * torch.cat([each.flatten() for name, each in update.items() if name.endswith("exp_avg")])
 
 
+@pytest.mark.parametrize("surprise", [0, 1])
+def test_an_event_is_shortened_as_if_it_were_the_greatest_surprise(surprise):
+    plan = plan_for(table(), "federation.share=[A]", graph="W -> A")
+    (stack,) = site_of(plan, table()).proxies.proxies.shared_stacks
+    inputs = torch.full((1, 1, stack.width + stack.curves * stack.network.terms, 1), 2.0)
+    batch = Batch(inputs, torch.eye(2)[surprise].view(1, 1, 2, 1), torch.ones(1, 1, 1))
+    length = torch.cat([each.flatten() for each in clipped_sums(stack, batch, 0.5)]).norm()
+    chance = float(torch.exp(-stack.likelihood_loss(batch).detach()))
+    assert float(length) == pytest.approx(0.5 * steepest(stack.signature.head) * (1 - chance), rel=1e-4)
+
+
 def test_one_row_moves_a_gradient_by_no_more_than_the_clip(fix_noise):
     rows = table().assign(A=lambda each: each["A"].mask(each["Y"] > 1))
     plan = plan_for(rows, "federation.share=[W,Y]", "federation.local_steps=1", "privacy.sample_rate=1")
@@ -160,7 +172,11 @@ def test_clipped_sums_match_a_loop_over_rows():
     plan = plan_for(table(), "federation.share=[Y]")
     (stack,) = site_of(plan, table()).proxies.proxies.shared_stacks
     torch.manual_seed(0)
-    batch = Batch(torch.randn(1, 1, stack.width, 6), torch.randn(1, 1, 1, 6), torch.tensor([[[1.0, 1, 0, 1, 1, 1]]]))
+    batch = Batch(
+        torch.randn(1, 1, stack.width + stack.curves * stack.network.terms, 6),
+        torch.randn(1, 1, 1, 6),
+        torch.tensor([[[1.0, 1, 0, 1, 1, 1]]]),
+    )
     expected = 0
     for row in range(6):
         loss = stack.likelihood_loss(Batch(*(each[..., row : row + 1] for each in batch))).sum()
@@ -182,8 +198,8 @@ def test_a_run_says_what_it_spent_and_gives_intervals_only_where_they_cover_the_
     assert counted.effect("A", "W").interval is not None
     by_rows = fedcm.fit(sites, GRAPH, share=["Y"], overrides=quick)
     effect = by_rows.effect("W", "Y", values=(0, 1))
-    assert (effect.estimate, effect.interval) == (pytest.approx(0.5, abs=0.15), None)
-    assert "no intervals" in by_rows.warnings[1]
+    assert effect.method == "doubly robust" and 0.35 < effect.interval[0] < 0.5 < effect.interval[1] < 0.65
+    assert by_rows.effect("A", "W").interval is None and "Only doubly robust answers have" in by_rows.warnings[1]
     assert "drowns the counts" in plan_for(table(), "federation.share=[B]", "privacy.epsilon=0.1").notes[1]
 
 
@@ -209,7 +225,9 @@ def test_the_report_says_what_was_spent(tmp_path):
 @pytest.mark.parametrize(
     ("graph", "overrides", "reason"),
     [
-        ("discovered", PRIVATE, "doesn't cover discovery"),
+        ("discovered", PRIVATE, "list the columns"),
+        ("discovered", [*PRIVATE, "graph.columns=[A,B,W]"], 'and not "B"'),
+        ("A -> D", ["privacy.epsilon=3", "dataset.types={A:binary,D:{type:survival,time:W,event:B}}"], "until: 365"),
         (GRAPH, [*PRIVATE, "objective=wgan"], "shared critics"),
         (GRAPH, [*PRIVATE, "dataset.noise_variance=0.1"], "draw of each true value"),
         (GRAPH, ["privacy.epsilon=3", "dataset.types={A:binary,B:categorical,W:positive}"], 'for "B", "W", "Y"'),
