@@ -84,7 +84,9 @@ class Answering:
             *effect.warnings,
         ]
         warn(notes, 5)
-        return replace(effect, warnings=(*notes, *doubts.bearing_on(self._agreement, request, self._notes)))
+        notes += doubts.bearing_on(self._agreement, request, self._notes)
+        answered_by = self._agreement, self._among(federation, site).sites
+        return replace(effect, warnings=tuple(notes), _request=request, _answered_by=answered_by)
 
     def _left_out(self, federation: Federation, site: Sites) -> list[str]:
         note = f"This folder holds {', '.join(self._sites)} alone: the answer leaves out the other sites' people."

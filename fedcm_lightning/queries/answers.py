@@ -98,6 +98,7 @@ class Effect:
     assumptions: tuple[str, ...] = ()
     parts: dict[str, "Effect"] = field(default_factory=dict)
     _request: Any = field(default=None, repr=False, compare=False)  # for the report, which asks further
+    _answered_by: Any = field(default=None, repr=False, compare=False)  # the agreement, and the sites
 
     def to_dict(self) -> dict[str, Any]:
         """The effect as plain containers, as in `effect.json`."""

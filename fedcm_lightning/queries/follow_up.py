@@ -6,7 +6,7 @@ from fedcm_lightning.data import Numeric
 from fedcm_lightning.data.types.survival import STEPS, Survival
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Sum
+from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Sum, Sums
 from fedcm_lightning.models.hazards import SurvivalVariable
 from fedcm_lightning.queries.measures import Measure, Timeline
 from fedcm_lightning.queries.questions import Request
@@ -46,10 +46,7 @@ def measure_of(federation: Federation, request: Request) -> Measure:
         return Measure(request.scale, unit=column.std, zero=column.mean)
     if not isinstance(column, Survival):
         return Measure(request.scale)
-    given = tuple(each for each in request.given if each.column not in request.treatments)
-    seen = federation.total(
-        FollowUp(column=column.name, settings=[request.settings[0], request.settings[-1]], given=given)
-    )
+    seen = _follow_up(federation, request)
     timing = ((seen["passed"] + 1) / (seen["events"] + 2)).clamp(0.05, 0.995)
     _, before, after = seen["at_risk"][:, 0].tolist()
     timeline = Timeline(
@@ -61,3 +58,14 @@ def measure_of(federation: Federation, request: Request) -> Measure:
         request.cause,
     )
     return Measure(request.scale, timeline=timeline, times=request.times, halves=request.scale == "hazard_ratio")
+
+
+def at_risk(federation: Federation, request: Request) -> torch.Tensor:
+    """The rows under observation in each interval: all that meet the condition, then those of each arm."""
+    return _follow_up(federation, request)["at_risk"].round().long()
+
+
+def _follow_up(federation: Federation, request: Request) -> Sums:
+    given = tuple(each for each in request.given if each.column not in request.treatments)
+    settings = [request.settings[0], request.settings[-1]]
+    return federation.total(FollowUp(column=request.outcome.column, settings=settings, given=given))

@@ -1,7 +1,7 @@
-"""What a reviewer asks about an adjusted effect: balance, subgroups, and what an omitted confounder could do."""
+"""What a reviewer asks about an adjusted effect: its subgroups, and what an omitted confounder could do."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -13,7 +13,7 @@ from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Sum
 from fedcm_lightning.models.variables import Variables
-from fedcm_lightning.queries.answer_sums import Influences, as_tensors
+from fedcm_lightning.queries.answer_sums import Influences, as_tensors, by_unit, jacobian
 from fedcm_lightning.queries.answers import Sensitivity
 from fedcm_lightning.queries.estimation import Estimate
 from fedcm_lightning.queries.formula import Formula
@@ -24,16 +24,8 @@ from fedcm_lightning.queries.wording import spell_conditions
 from fedcm_lightning.queries.worlds import prediction
 
 MOST_GROUPS = 8  # of one covariate
-OVERLAP_BINS = 10
-
-
-@dataclass(frozen=True)
-class Review:
-    """Tables for a report."""
-
-    cohort: pd.DataFrame
-    balance: pd.DataFrame
-    overlap: pd.DataFrame
+ABOVE = 1e-5  # standard deviations
+FEWEST_ROWS = 20  # of a subgroup that is listed
 
 
 def adjusts(target: Target, variables: Variables) -> bool:
@@ -53,6 +45,12 @@ def covariates_of(target: Target, variables: Variables) -> list[str]:
     return [name for name in sources if name not in target.treatments and variables[name].column.kind != "image"]
 
 
+def fewest(*parts: Tensor) -> Tensor:
+    """The rows behind a sum over one of the `parts` of a site: subtraction would give away the smallest of them."""
+    counts = torch.stack(torch.broadcast_tensors(*parts)).double()
+    return counts.where(counts > 0, counts.sum(0)).amin(0)
+
+
 class Adjustment(Influences):
     """Moments of the covariates, the treatment and the outcome; and of the weight of each row's error in the answer."""
 
@@ -61,51 +59,35 @@ class Adjustment(Influences):
     def __call__(self, sites: Sites) -> Computed:
         correction, trained = self.correction(sites), sites.trained
         rows, variables, (treatment,) = trained.rows, trained.dcm.variables, self.target.treatments
-        regression, shared = correction.regressions[-1], as_tensors(self.weights)[-1]
-        coefficients = regression.coefficients(shared, self.slopes(sites).steps[-1]).unflatten(
-            3, (regression.scores.shape[3], -1)
-        )
-        parts = []
-        for block, each in zip(correction.blocks, correction.residuals[-1], strict=True):
-            weight = correction.representer(block, each, coefficients[..., :1])[:, :, :, :, 0]
-            weight = weight * each.exposure.unsqueeze(3)
-            arm = block.generator(correction.formula.propensities[treatment])
-            chances = prediction(arm.variable, arm.params(block.features))
-            chance = chances[:, :, 0, int(self.target.worlds[1][treatment].value)]
-            balancing = correction.terms[correction.formula.steps[0].column].balancing(block) * block.weights
-            size = weight[:, :, 0].square().sum(2).sqrt()
-            parts.append(torch.stack([size, balancing, chance.expand_as(size)], 2))
-        size, balancing, chance = correction.by_row(parts).unbind(1)
+        steps, by_step = zip(correction.regressions, correction.residuals, as_tensors(self.weights), strict=True), []
+        for (regression, residuals, shared), slopes in zip(steps, self.slopes(sites).steps, strict=True):
+            channels = regression.scores.shape[3]
+            coefficients = regression.coefficients(shared, slopes).unflatten(3, (channels, -1))[..., :1]
+            parts = [
+                (correction.representer(block, each, coefficients)[:, :, 0, :, 0] * each.exposure).square().sum(2, True)
+                for block, each in zip(correction.blocks, residuals, strict=True)
+            ]
+            errors = regression.squares[:, 0].sum(-1) / regression.mean_weight[:, 0] / max(1, channels - 1)
+            by_step.append(torch.stack([correction.by_row(parts).sum((1, 2)), errors], 1))
         others = [each for each in self.target.given if each.column != treatment]
         arms = torch.cat([near(rows, variables, {treatment: each[treatment].value}) for each in self.target.worlds], 1)
         arms, counts = arms * meeting(rows, variables, others), rows.counts
-        x = _terms(sites, covariates_of(self.target, variables))
-        weights = torch.cat([arms * trained.design[:, 1:], arms * balancing[:, None]], 1)
-        sizes = arms.sum(-1).repeat(1, 2)
-        bins = (chance * OVERLAP_BINS).long().clamp(max=OVERLAP_BINS - 1)[:, None].expand_as(arms)
-        overlap = arms.new_zeros(*arms.shape[:2], OVERLAP_BINS).scatter_add_(2, bins, arms)
         outcome = variables[self.target.outcomes[0].column]
         worth, values = self.target.outcomes[0].worth, rows[outcome.column.name]
         y = torch.tensor(worth)[values.long()] if worth else values if outcome.bends else 0 * values
         used = arms.sum(1, keepdim=True)
-        both = torch.cat([x, arms[:, 1:], y], 1) * used
+        both = torch.cat([_terms(sites, covariates_of(self.target, variables)), arms[:, 1:], y], 1) * used
         both = (both - both.sum(-1, keepdim=True) / used.sum(-1, keepdim=True).clamp(min=1)) * used
+        # Products over fewer rows than terms would give the rows away, as those with a small arm would its rows.
+        spare = used.sum((1, 2)) - both.shape[1] * (sites.smallest_count > 1)
         return {
-            "rows": Sum(sizes[:, :2], sizes[:, :2]),
-            "weights": Sum(weights.sum(-1), sizes),
-            "sums": Sum(weights @ x.mT, sizes),
-            "squares": Sum(weights[:, :2] @ x.square().mT, sizes[:, :2]),
-            "overlap": Sum(overlap, overlap),
-            # Products over fewer rows than terms would give the rows away.
-            "products": Sum(both @ both.mT, used.sum((1, 2)) - both.shape[1] * (sites.smallest_count > 1)),
-            "representer": Sum(size.square().sum(-1), counts),
-            "errors": Sum(regression.squares[:, 0].sum(-1) / regression.mean_weight[:, 0], counts),
-            "observed": Sum(regression.rows[:, 0], counts),
+            "products": Sum(both @ both.mT, spare.minimum(fewest(*arms.sum(-1).unbind(1)))),
+            "steps": Sum(torch.stack(by_step, 1), counts),
         }
 
 
 class Subgroups(Influences):
-    """For each group of each covariate, the sums of the rows' doubly robust scores and of their squares."""
+    """For everyone and then for each of the `groups`, the sums of the doubly robust scores and of their squares."""
 
     name = "subgroups"
 
@@ -113,13 +95,27 @@ class Subgroups(Influences):
 
     def __call__(self, sites: Sites) -> Computed:
         correction, trained = self.correction(sites), sites.trained
-        scores = correction.influences(correction.regressions, self.slopes(sites), as_tensors(self.weights))[0][:, 0]
-        mass = correction.by_row([correction.worlds.mass(each).unsqueeze(2) for each in correction.blocks])[:, 0]
-        sums = torch.stack([mass, scores, scores.square(), scores * mass, mass.square(), (mass > 0).double()], -1)
-        found = torch.cat(
-            [meeting(trained.rows, trained.dcm.variables, [each]).double() @ sums for each in self.groups], 1
-        )
-        return {"sums": Sum(found, found[..., -1])}
+        means = torch.tensor(self.means, dtype=torch.float64)
+        slope, worlds = jacobian(self.measure, means[None])[0].float(), correction.worlds
+        # The proxies' own predictions: the errors bring the correction, and corrected ones would count it twice.
+        plain = [
+            torch.einsum("qwv,sfwvr->sfqr", slope, worlds(each) - means[..., None].float())
+            * worlds.mass(each).unsqueeze(2)
+            for each in correction.blocks
+        ]
+        slopes = replace(self.slopes(sites), spreads=plain)
+        scores = correction.influences(correction.regressions, slopes, as_tensors(self.weights))[0][:, :1]
+        mass = correction.by_row([worlds.mass(each).unsqueeze(2) for each in correction.blocks])
+        parts, found, behind = torch.cat([mass, scores], 1), [], []
+        # A site that has none of the people whom the answer is for still adds its errors.
+        people = torch.where((mass > 0).any(-1, keepdim=True), mass > 0, scores != 0)
+        for group in ([], *([each] for each in self.groups)):
+            inside = meeting(trained.rows, trained.dcm.variables, group).double()
+            units = by_unit(sites, parts * inside, self.by_site)[0]
+            rows = ((mass > 0) * inside).sum(-1)
+            found.append(torch.cat([rows, units.sum(-1), (units @ units.mT).flatten(1)], 1))
+            behind.append(fewest((people * inside).sum((1, 2)), (people * (1 - inside)).sum((1, 2))))
+        return {"sums": Sum(torch.stack(found, 1), torch.stack(behind, 1))}
 
 
 def _terms(sites: Sites, names: list[str]) -> Tensor:
@@ -136,8 +132,8 @@ def _owners(target: Target, variables: Variables) -> list[str]:
 def sensitivity(federation: Federation, found: Estimate, arguments: dict[str, Any]) -> Sensitivity | None:
     """The bias is at most the product of the outcome's error, the representer's size and the two shares' roots."""
     sums, target = federation.total(Adjustment(**arguments)), arguments["target"]
-    variance = sums["errors"] / sums["observed"].clamp(min=1)
-    if not (scale := float((variance * sums["representer"] * sums["observed"]).sqrt()) / found.mass):
+    representer, errors = sums["steps"].T  # a mediator's errors reach the outcome too
+    if not (scale := float((errors * representer).sum().sqrt()) / found.mass):
         return None
     effect = abs(float(found.results[0]))
     ratios = [max(0.0, each) / scale for each in (effect, effect - float(found.margin()[0]))]
@@ -162,29 +158,6 @@ def sensitivity(federation: Federation, found: Estimate, arguments: dict[str, An
     return Sensitivity(robustness, of_interval, name, of_treatment[name], of_outcome[name], biases[name])
 
 
-def review(federation: Federation, arguments: dict[str, Any]) -> Review:
-    released = federation.by_site(Adjustment(**arguments)) if federation.per_site else None
-    sums = released.total() if released else federation.total(Adjustment(**arguments))
-    cohort = {
-        "all sites": sums["rows"],
-        **(dict(zip(released.sites, released["rows"], strict=True)) if released else {}),
-    }
-    means = sums["sums"] / sums["weights"].clamp(min=1e-30)[:, None]
-    spread = (
-        (sums["squares"] / sums["weights"][:2, None].clamp(min=1e-30) - means[:2].square())
-        .mean(0)
-        .clamp(min=1e-12)
-        .sqrt()
-    )
-    gaps = {"before": ((means[1] - means[0]) / spread).abs(), "after": ((means[3] - means[2]) / spread).abs()}
-    balance = pd.DataFrame(gaps, _owners(arguments["target"], federation.variables)).groupby(level=0, sort=False).max()
-    return Review(
-        pd.DataFrame({site: each.long().tolist() for site, each in cohort.items()}).T,
-        balance.sort_values("before", ascending=False),
-        pd.DataFrame(sums["overlap"].T.numpy()),
-    )
-
-
 def subgroups(federation: Federation, found: Estimate, arguments: dict[str, Any]) -> pd.DataFrame:
     """The effect in the groups of each covariate, with the p-value of their being equal; the least first."""
     schema, groups = federation.agreement.schema, list[Condition]()
@@ -197,23 +170,30 @@ def subgroups(federation: Federation, found: Estimate, arguments: dict[str, Any]
             groups += [Condition(name, high=middle - 1), Condition(name, low=middle)]
         elif not column.levels:
             middle = column.middle()  # type: ignore[attr-defined]
-            groups += [Condition(name, high=middle), Condition(name, low=middle + 1e-5)]
+            groups += [Condition(name, high=middle), Condition(name, low=middle + ABOVE)]
     columns = ["covariate", "group", "rows", "estimate", "low", "high", "p_value"]
     if not groups:
         return pd.DataFrame(columns=columns)
-    mass, scores, squares, across, masses, rows = federation.total(Subgroups(**arguments, groups=groups))["sums"].T
+    sums = federation.total(Subgroups(**arguments, groups=groups))["sums"]
+    rows, mass, scores, masses, across, _, squares = sums.T
     shift = scores / mass
     errors = (squares - 2 * shift * across + shift.square() * masses).clamp(min=0).sqrt() / mass
-    labels = [spell_conditions(schema, [each]) if each.values or each.low < -1e9 else "above that" for each in groups]
+    # What widens the whole answer's interval, such as imputation or few clusters, widens each group's alike.
+    errors = errors * (found.margin()[0] / (1.96 * errors[0])).clamp(min=1)
+    labels = [
+        spell_conditions(schema, [each])
+        if each.values or each.low < -1e9 or schema[each.column].levels
+        else f"{each.column} above {schema[each.column].spell_limit(each.low - ABOVE)}"
+        for each in groups
+    ]
     numbers = {
-        "rows": rows.long(),
-        "estimate": found.results[0] + shift,
-        "precision": errors**-2,
-        "margin": 1.96 * errors,
+        "rows": rows[1:].round().long(),
+        "estimate": found.results[0] + shift[1:] - shift[0],
+        "precision": errors[1:] ** -2,
+        "margin": 1.96 * errors[1:],
     }
-    table = pd.DataFrame({"covariate": [each.column for each in groups], "group": labels, **numbers}).query(
-        "rows >= 20 and margin > 0"
-    )
+    table = pd.DataFrame({"covariate": [each.column for each in groups], "group": labels, **numbers})
+    table = table[(table.rows >= FEWEST_ROWS) & (table.margin > 0)]
     by = table.assign(weighted=table.estimate * table.precision).groupby("covariate")
     centre = by.weighted.transform("sum") / by.precision.transform("sum")
     statistic = ((table.estimate - centre) ** 2 * table.precision).groupby(table.covariate).transform("sum")

@@ -7,6 +7,7 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.report.fit import Fit
+from fedcm_lightning.report.review import Review
 from fedcm_lightning.run import Run
 
 __all__ = ["publish"]
@@ -39,8 +40,9 @@ def publish(
         return
     from fedcm_lightning.report import outlets, pictures, sections, style  # only these need matplotlib
 
+    reviews = {key: Review.of(run, effect) for key, effect in keyed.items()}
     with style.styled():
-        content = sections.sections(settings, run._history, run.warnings, keyed, fit)
+        content = sections.sections(settings, run._history, run.warnings, reviews, fit)
         write, trained = outlets.page_writer(sections.overview(fit.agreement, settings)), getattr(run, "_trained", None)
         generated = pictures.generated_pictures(trained) if trained else []
         if path is not None:

@@ -6,6 +6,8 @@ from itertools import compress
 
 from matplotlib.figure import Figure
 
+from fedcm_lightning.queries.answers import Range
+
 MOST_TABLE_ROWS = 200
 
 
@@ -31,13 +33,25 @@ class Picture:
 
 @dataclass(frozen=True)
 class Text:
-    """`kind` is "plain", "headline", "formula" or "warning"."""
+    """`kind` is "plain", "question", "headline", "note" or "warning"."""
 
     text: str
     kind: str = "plain"
 
 
-Block = Table | Picture | Text
+@dataclass(frozen=True)
+class Bullets:
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Equation:
+    """The `text` of an identification, which a page typesets."""
+
+    text: str
+
+
+Block = Table | Picture | Text | Bullets | Equation
 
 
 @dataclass(frozen=True)
@@ -47,3 +61,12 @@ class Section:
     key: str
     title: str
     blocks: Sequence[Block]
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    """Without an exponent for sums of money."""
+    return "" if value is None or value != value else f"{float(f'{value:.{digits}g}') + 0.0:,.12g}"
+
+
+def span(ends: Range | None, between: str = " to ", digits: int = 4) -> str:
+    return between.join(number(each, digits) for each in ends or ())

@@ -1,4 +1,4 @@
-"""Training curves, distributions and effects as figures."""
+"""Training curves and distributions as figures."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,9 +8,8 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
 from fedcm_lightning.data import ColumnType, Numeric
-from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.report.fit import bin_edges
-from fedcm_lightning.report.style import BLUE, GREY, INK, ORANGE, PALE, WIDTH, panels, short
+from fedcm_lightning.report.style import BLUE, ORANGE, PALE, panels, short
 from fedcm_lightning.training.trained import Record
 
 MOST_BARS = 32
@@ -58,24 +57,3 @@ def _levels(axes: Axes, column: ColumnType, real: np.ndarray, generated: np.ndar
 def _outline(axes: Axes, real: np.ndarray, generated: np.ndarray, edges: np.ndarray) -> None:
     axes.stairs(real, edges, fill=True, color=PALE)
     axes.stairs(generated, edges, color=ORANGE, linewidth=1.4, zorder=3)
-
-
-def forest(effects: Sequence[tuple[str, Effect]]) -> Figure:
-    """One line for each labelled effect, the first in bold."""
-    height = 0.28 * len(effects) + 0.55
-    figure = Figure((WIDTH, height))
-    axes = figure.add_axes((0.24, 0.35 / height, 0.73, 1 - 0.4 / height), ylim=(len(effects) - 0.4, -0.6))
-    axes.axvline(0, color=GREY, linewidth=0.8, linestyle=":")
-    for line, (_, effect) in enumerate(effects):
-        colour = BLUE if line else INK
-        if effect.interval:
-            axes.plot(effect.interval, (line, line), color=colour, linewidth=1.4)
-        if effect.bounds:
-            axes.plot(effect.bounds, (line, line), color=ORANGE, linewidth=7, solid_capstyle="butt", marker="|")
-        if effect.estimate is not None:
-            axes.plot(effect.estimate, line, "o" if line else "D", color=colour, markersize=6)
-    axes.set_yticks(range(len(effects)), [short(label, 32) for label, _ in effects])
-    axes.get_yticklabels()[0].set_fontweight("bold")
-    axes.tick_params("y", length=0)
-    axes.spines["left"].set_visible(False)
-    return figure

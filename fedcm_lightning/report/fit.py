@@ -40,7 +40,8 @@ class Distributions(Statistic):
     def __call__(self, sites: Sites) -> Computed:
         with seeded(sites.settings.seed, "report"):
             comparisons, sums = compare(Subsample.of(sites)), dict[str, Sum | Counts]()
-        for name, each in comparisons.items():
+        for name in _drawn(sites.agreement):
+            each = comparisons[name]
             column, rows = sites.agreement.schema[name], each.observed
             sums |= {
                 f"{name}/distance": Sum(each.distances().nan_to_num(), rows),
@@ -49,6 +50,11 @@ class Distributions(Statistic):
                 f"{name}/generated": Sum(_histogram(column, each.generated), rows),
             }
         return sums
+
+
+def _drawn(agreement: Agreement) -> list[str]:
+    """A time to an event has no histogram, since censoring hides part of it."""
+    return [name for name, column in agreement.schema.items() if column.levels or isinstance(column, Numeric)]
 
 
 def _histogram(column: ColumnType, values: torch.Tensor) -> torch.Tensor:
@@ -74,9 +80,7 @@ class Fit:
         if not federation.per_site:
             return cls(agreement, {}, {})
         released = examined(federation).by_site(Distributions())
-        for name in (
-            name for name in agreement.schema if f"{name}/rows" in released.sums and released[f"{name}/rows"].any()
-        ):
+        for name in (name for name in _drawn(agreement) if released.sums and released[f"{name}/rows"].any()):
             recorded = released[f"{name}/rows"] > 0
             lines = zip(released.sites, released[f"{name}/distance"].tolist(), recorded, strict=True)
             distances[name] = {site: distance for site, distance, counts in lines if counts}

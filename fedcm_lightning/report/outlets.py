@@ -11,7 +11,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from lightning.pytorch.loggers import WandbLogger
 from matplotlib.figure import Figure
 
-from fedcm_lightning.report.content import Picture, Section, Table, Text
+from fedcm_lightning.report.content import Bullets, Equation, Picture, Section, Table
+from fedcm_lightning.report.typesetting import typeset
 
 MOST_FIGURES = 64
 
@@ -21,6 +22,8 @@ def page_writer(overview: Mapping[str, str]) -> Callable[[Sequence[Section], Pat
     loader = FileSystemLoader(Path(__file__).parent)
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters["data_uri"] = lru_cache(MOST_FIGURES)(_data_uri)
+    environment.filters["typeset"] = typeset
+    environment.tests["equation"] = lambda block: isinstance(block, Equation)
     page = environment.get_template("page.html")
     return lambda sections, path: path.write_text(page.render(overview=overview, sections=sections), "utf-8")
 
@@ -36,12 +39,15 @@ def send_to_wandb(sections: Sequence[Section], logger: WandbLogger) -> None:
 
     media: dict[str, Any] = {}
     for section in sections:
+        texts = []
         for block in section.blocks:
             if isinstance(block, Picture):
                 media[f"report/{section.key}/{block.title}"] = wandb.Image(block.figure, caption=block.caption)
             elif isinstance(block, Table):
                 header, rows = block.shown()
                 media[f"report/{section.key}/{block.title}"] = wandb.Table([*header], rows)
-        if texts := [[block.text] for block in section.blocks if isinstance(block, Text)]:
+            else:
+                texts += [[line] for line in (block.lines if isinstance(block, Bullets) else [block.text])]
+        if texts:
             media[f"report/{section.key}/text"] = wandb.Table(["text"], texts)
     logger.experiment.log(media)

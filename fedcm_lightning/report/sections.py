@@ -9,24 +9,26 @@ from fedcm_lightning.errors import some
 from fedcm_lightning.models.structure import conditionals_for
 from fedcm_lightning.models.variables import variables_for
 from fedcm_lightning.privacy.plan import Plan
-from fedcm_lightning.queries.answers import Effect, Range
+from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.report import figures
-from fedcm_lightning.report.content import Block, Picture, Section, Table, Text
+from fedcm_lightning.report.content import Block, Picture, Section, Table, Text, number
 from fedcm_lightning.report.drawing import draw_graph
+from fedcm_lightning.report.effect_sections import effect_sections
 from fedcm_lightning.report.fit import Fit
+from fedcm_lightning.report.review import Review
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.training.trained import Record
 
-MOST_PANELS, MOST_LINES, MOST_NAMES = 16, 24, 12
+MOST_PANELS, MOST_NAMES = 16, 12
 
 
 def sections(
-    settings: Settings, history: Sequence[Record], notes: Sequence[str], effects: Mapping[str, Effect], fit: Fit
+    settings: Settings, history: Sequence[Record], notes: Sequence[str], reviews: Mapping[str, Review], fit: Fit
 ) -> list[Section]:
     agreement = fit.agreement
     return [
-        _warnings(notes, [*effects.values()]),
-        *(_effect(agreement, effect, key) for key, effect in effects.items()),
+        _warnings(notes, [each.effect for each in reviews.values()]),
+        *(section for key, each in reviews.items() for section in effect_sections(agreement, each, key)),
         _graph(agreement),
         _data(agreement),
         _traffic(agreement, settings, history),
@@ -54,29 +56,6 @@ def _warnings(notes: Sequence[str], effects: Sequence[Effect]) -> Section:
     return Section("warnings", "Warnings", [Text(note, "warning") for note in every] or [quiet])
 
 
-def _effect(agreement: Agreement, effect: Effect, key: str) -> Section:
-    largest = sorted(effect.sites, key=lambda site: -agreement.sites[site].rows)[:MOST_LINES]
-    ways = [(f"if {edges}", each) for edges, each in effect.orientations.items()]
-    overall = [("overall", effect), *ways]
-    caption = "Dots are estimates, and lines 95% intervals. Orange bars are bounds, where there is no estimate."
-    if len(largest) < len(effect.sites):
-        caption += f" The {MOST_LINES} largest sites are shown."
-    lines = [*overall, *((site, each) for site, each in effect.sites.items() if site in largest)]
-    rows = [
-        (label, _number(each.estimate), _span(each.interval), _span(each.bounds), _span(each.bounds_fit, ", "))
-        for label, each in (*overall, *effect.sites.items())
-    ]
-    reasons = [f"{label}: {each.identification}" for label, each in ways] or [effect.identification]
-    blocks: list[Block] = [
-        Text(effect.query),
-        Text(effect.summary, "headline"),
-        *(Text(reason, "formula") for reason in reasons if reason),
-        Picture("by site", figures.forest(lines), caption),
-        Table("numbers", ("for", "estimate", "95% interval", "bounds", "misfit at the bounds"), rows),
-    ]
-    return Section(key, key.replace("_", " ").capitalize(), blocks)
-
-
 def _graph(agreement: Agreement) -> Section:
     graph = agreement.graph
     shared = {node for node in graph.nodes if graph.columns(node)[0] in agreement.shared}
@@ -92,7 +71,7 @@ def _data(agreement: Agreement) -> Section:
             column.describe(),
             _missing(sum(site.observed[name] for site in agreement.sites.values()), agreement.rows),
             some(label for label, site in agreement.sites.items() if not site.observed[name]),
-            _number(agreement.noise.get(name)),
+            number(agreement.noise.get(name)),
         )
         for name, column in agreement.schema.items()
     ]
@@ -137,7 +116,7 @@ def _traffic(agreement: Agreement, settings: Settings, history: Sequence[Record]
         *spent,
         Text(
             "Training moves no row. The warnings and this page add sums over each site's rows: shares of bins, "
-            "distances, regression moments and each site's effects."
+            "distances, regression moments counts and moments by arm, and each site's effects."
         ),
         Table("messages", ("stage", "what a site sends", "how often", "size, at most"), rows),
         Table("shared proxies", ("proxy of", "given"), proxies) if proxies else Text("No mechanism is shared."),
@@ -179,12 +158,3 @@ def _names(names: Sequence[str]) -> str:
 
 def _missing(observed: int, cells: int) -> str:
     return f"{cells - observed:,} ({1 - observed / cells:.1%})" if observed < cells else "0"
-
-
-def _number(value: float | None) -> str:
-    """Four digits, without an exponent for sums of money."""
-    return "" if value is None else f"{float(f'{value:.4g}'):,.12g}"
-
-
-def _span(ends: Range | None, between: str = " to ") -> str:
-    return between.join(map(_number, ends or ()))

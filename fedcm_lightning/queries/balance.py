@@ -1,0 +1,179 @@
+"""The two arms that an effect compares: who is in them, how alike they are, and how far they overlap."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from fedcm_lightning.data import Discrete, Numeric
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Sum
+from fedcm_lightning.models.hazards import SurvivalVariable
+from fedcm_lightning.models.structure import input_width
+from fedcm_lightning.models.variables import Variables
+from fedcm_lightning.queries.blocks import own_rows
+from fedcm_lightning.queries.formula import Formula
+from fedcm_lightning.queries.questions import Request
+from fedcm_lightning.queries.review import covariates_of, fewest
+from fedcm_lightning.queries.support import meeting, near
+from fedcm_lightning.queries.target import Condition, Outcome, Target
+from fedcm_lightning.queries.worlds import prediction
+
+MOST_LEVELS = 8  # of a covariate; rarer labels go unlisted, and more ordered levels count as a number
+OVERLAP_BINS = 20
+
+
+def arms_of(sites: Sites, settings: Sequence[Mapping[str, float]], given: Sequence[Condition]) -> Tensor:
+    """One for each row that had a setting and meets the conditions on other columns, `(sites, settings, rows)`."""
+    rows, variables = sites.trained.rows, sites.trained.dcm.variables
+    others = [each for each in given if each.column not in settings[0]]
+    return torch.cat([near(rows, variables, each) for each in settings], 1) * meeting(rows, variables, others)
+
+
+class Cohort(Statistic):
+    """Each arm's rows, and its events where the outcome is one."""
+
+    name, consent = "cohort", "answers"
+
+    settings: list[dict[str, float]]
+    given: tuple[Condition, ...]
+    outcome: Outcome
+    cause: int | None
+
+    def __call__(self, sites: Sites) -> Computed:
+        trained, arms = sites.trained, arms_of(sites, self.settings, self.given)
+        variable = trained.dcm.variables[self.outcome.column]
+        seen = trained.seen[:, :, trained.rows.columns.index(self.outcome.column)]
+        sums = {"rows": Counts(arms.sum(-1))}
+        if isinstance(variable, SurvivalVariable):
+            cause = variable.code(seen.nan_to_num())[:, :, 2]
+            sums["events"] = Counts((arms * (cause > 0 if self.cause is None else cause == self.cause + 1)).sum(-1))
+        elif {*self.outcome.worth} == {0, 1}:
+            events = torch.tensor(self.outcome.worth)[seen.nan_to_num().long()] * ~seen.isnan()
+            sums["events"] = Counts((arms * events).sum(-1))
+        return {**sums, "rounded": torch.full((len(arms),), sites.smallest_count > 1)}
+
+
+class Balance(Statistic):
+    """The covariates in each arm, as they are and weighted by the inverse of the cross-fitted propensity."""
+
+    name, consent = "balance", "answers"
+
+    target: Target
+
+    def __call__(self, sites: Sites) -> Computed:
+        trained, (treatment,) = sites.trained, self.target.treatments
+        rows, variables = trained.rows, trained.dcm.variables
+        levels = [each[treatment].value for each in self.target.worlds]
+        arms = arms_of(sites, [{treatment: each} for each in levels], self.target.given).double()
+        inverse, chance = self._propensities(sites, int(levels[0]), int(levels[1]))
+        sampled, sizes = arms * trained.design[:, 1:], arms.sum(-1)
+        weights = torch.cat([sampled, sampled * inverse[:, None]], 1)  # (sites, both arms before and after, rows)
+        behind = fewest(*sizes.unbind(1), rows.counts - sizes.sum(1))
+        bins = (chance * OVERLAP_BINS).long().clamp(max=OVERLAP_BINS - 1)[:, None].expand_as(arms)
+        sums: dict[str, Sum | Counts] = {
+            "overlap": Counts(arms.new_zeros(*sizes.shape, OVERLAP_BINS).scatter_add_(2, bins, arms)),
+            "weights": Sum(torch.stack([weights.sum(-1), weights.square().sum(-1)], -1), behind),
+        }
+        # A weighted count is rounded as a plain one is: to multiples of the smallest count, in rows of mean weight.
+        step = (sites.smallest_count * weights.sum(-1) / sizes.repeat(1, 2).clamp(min=1)).clamp(min=1e-30)[..., None]
+        for name in covariates_of(self.target, variables):
+            if _by_level(variables, name):
+                cells = rows[name].long().expand_as(weights)
+                counts = weights.new_zeros(*step.shape[:2], variables[name].levels).scatter_add_(2, cells, weights)
+                found = (counts / step).round() * step if sites.smallest_count > 1 else counts
+            else:
+                scores, values = getattr(variables[name].column, "scores", None), rows[name].double()
+                values = torch.tensor(scores).double()[values.long()] if scores else values
+                found = weights @ torch.cat([values, values.square()], 1).mT
+            sums[f"covariate/{name}"] = Sum(found, behind)
+        return sums
+
+    def _propensities(self, sites: Sites, first: int, second: int) -> tuple[Tensor, Tensor]:
+        """Each row's stabilised weight, and its chance of the second arm among the two, `(sites, rows)`."""
+        trained, (treatment,) = sites.trained, self.target.treatments
+        variables, shares = trained.dcm.variables, torch.tensor(trained.agreement.shares[treatment])
+        conditional, size = Formula.of(self.target, variables).propensities[treatment], len(trained.rows)
+        found = torch.zeros(len(trained.sites) * size, 2)
+        for block in own_rows(trained, 8 * input_width(variables, conditional.inputs) + 64, True):
+            generator, code = block.generator(conditional), block.features.codes[treatment]
+            chances = prediction(generator.variable, generator.params(block.features))[:, :, 0].clamp(min=1e-6)
+            weights = (code * shares[:, None]).sum(2) / (code * chances).sum(2)
+            for levels in ([*map(int, each.values)] for each in self.target.given if each.column == treatment):
+                weights = weights * chances[:, :, levels].sum(2) / shares[levels].sum()
+            weights = weights.clamp(1e-3, max(3.0, math.sqrt(trained.agreement.rows) / 4))  # as in the answer
+            chance = (chances[:, :, second] / (chances[:, :, first] + chances[:, :, second])).expand_as(weights)
+            places, present = block.sites[:, None, None] * size + block.positions, block.weights > 0
+            found[places[present]] = torch.stack([weights, chance], -1)[present]
+        weights, chance = found.double().view(-1, size, 2).unbind(-1)
+        return weights, chance
+
+
+@dataclass(frozen=True)
+class Counted:
+    """`total`, and each of `sites`, holds each arm's "rows" and maybe its "events"."""
+
+    total: dict[str, list[int]]
+    sites: dict[str, dict[str, list[int]]]
+    rounded: bool  # whether some site keeps the small-count rule
+
+
+@dataclass(frozen=True)
+class Compared:
+    """`balance` has each arm's mean or share, and their standardised difference before and after weighting."""
+
+    balance: pd.DataFrame
+    overlap: Tensor  # (arms, bins of the propensity)
+    effective_rows: list[float]  # of each arm after weighting, by Kish's formula
+
+
+def cohort(federation: Federation, request: Request) -> Counted:
+    settings = [request.settings[0], request.settings[-1]]
+    statistic = Cohort(settings=settings, given=request.given, outcome=request.outcome, cause=request.cause)
+    released = federation.by_site(statistic) if federation.per_site else None
+    total = released.total() if released else federation.total(statistic)
+    keys = [key for key in ("rows", "events") if key in total]
+    sites = {
+        site: {key: released[key][index].long().tolist() for key in keys}
+        for index, site in enumerate(released.sites if released else ())
+        if released
+    }
+    return Counted({key: total[key].round().long().tolist() for key in keys}, sites, bool(total["rounded"]))
+
+
+def compare(federation: Federation, target: Target) -> Compared | None:
+    """None if an arm has too few rows at every site. Differences are in units of the unweighted spread."""
+    sums, lines = federation.total(Balance(target=target)), []
+    weights, squares = sums["weights"].unbind(1)
+    if not weights.all():
+        return None
+    for name in covariates_of(target, federation.variables):
+        found, column = sums[f"covariate/{name}"], federation.agreement.schema[name]
+        if isinstance(column, Discrete) and _by_level(federation.variables, name):
+            shares = found / found.sum(1, keepdim=True).clamp(min=1e-30)
+            common = shares[:2].sum(0).argsort(descending=True, stable=True)[:MOST_LEVELS].sort().values.tolist()
+            for level in [1] if len(column.levels) == 2 else common:
+                share = shares[:, level]
+                label = f"{name} = {column.spell(level)}"
+                lines.append((label, True, *share[:2].tolist(), *_differences(share, share * (1 - share))))
+        else:
+            means, spread = found[:, 0] / weights, found[:, 1] / weights - (found[:, 0] / weights).square()
+            shown = means * column.std + column.mean if isinstance(column, Numeric) else means
+            shown = shown * (math.nan if column.kind == "date" else 1)
+            lines.append((name, False, *shown[:2].tolist(), *_differences(means, spread)))
+    table = pd.DataFrame(lines, columns=["covariate", "is_share", "first", "second", "before", "after"])
+    table = table.sort_values("before", key=abs, ascending=False, kind="stable")
+    return Compared(table, sums["overlap"], (weights.square() / squares)[2:].tolist())
+
+
+def _differences(means: Tensor, variances: Tensor) -> list[float]:
+    return ((means[1::2] - means[::2]) / variances[:2].mean().clamp(min=1e-6).sqrt()).tolist()
+
+
+def _by_level(variables: Variables, name: str) -> bool:
+    levels = variables[name].levels
+    return bool(levels) and (levels <= MOST_LEVELS or not variables[name].dense_width)

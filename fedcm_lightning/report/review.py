@@ -1,0 +1,109 @@
+"""The further questions that a report puts to the sites about an effect. Like the effect, they get sums alone."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from fedcm_lightning.data.types.survival import Survival
+from fedcm_lightning.errors import QueryError, some
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.queries import balance, effects, follow_up, review, wording
+from fedcm_lightning.queries.answers import Effect, Sensitivity
+from fedcm_lightning.queries.formula import NoFormula
+from fedcm_lightning.queries.questions import Request
+from fedcm_lightning.run import Run
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Each arm's adjusted risk at the `times` after the first, which is 0."""
+
+    times: tuple[float, ...]
+    risks: np.ndarray  # (arms, times, estimate and both ends of its interval)
+    at_risk: dict[str, list[int]]  # in the interval that starts at each time but the last
+    event: str
+    competing: bool  # whether other causes can forestall the event
+    unit: str
+    asked: float
+
+
+@dataclass
+class Review:
+    """What can't be had for this kind of effect is None."""
+
+    effect: Effect
+    arms: tuple[str, ...] = ()
+    cohort: balance.Counted | None = None
+    compared: balance.Compared | None = None
+    curves: Curves | None = None
+    subgroups: pd.DataFrame | None = None
+    sensitivity: Sensitivity | None = None
+    difference: Effect | None = None  # what `subgroups` and `sensitivity` are about, on whatever scale `effect` is
+    measured: str = ""
+    within_sites: bool = False  # whether the site is adjusted for
+    gap: str = ""  # why the review stops short
+
+    @classmethod
+    def of(cls, run: Run, effect: Effect) -> "Review":
+        found = cls(effect, sensitivity=effect.sensitivity)
+        if effect._answered_by is None:
+            return found
+        agreement, sites = effect._answered_by
+        if agreement is not run._agreement and agreement.to_dict() != run._agreement.to_dict():
+            return replace(found, gap="This effect is from another run, so the page has no tables about its rows.")
+        try:
+            with run._federation() as federation:
+                if absent := [site for site in sites if site not in federation.sites]:
+                    raise QueryError(f"The site {some(absent)} answered the question, but doesn't answer now.")
+                found._ask(federation.among(sites), effect._request)
+        except QueryError as error:
+            found.gap = f"Some tables about this effect are missing. {error}"
+        return found
+
+    def _ask(self, federation: Federation, request: Request) -> None:
+        agreement, request = federation.agreement, replace(request, mediators=())
+        ends = request.worlds[0], request.worlds[-1]
+        self.arms = tuple(wording.spell_world(agreement.schema, each) for each in ends)
+        self.within_sites = (
+            federation.settings.federation.site_effects == "auto"
+            and len(agreement.sites) > 1
+            and agreement.site_level.isdisjoint(request.treatments)
+        )
+        fixed = not any(each.when for world in ends for each in world.values())
+        has_arms = fixed and ends[0] != ends[1] and all(agreement.schema[name].levels for name in request.treatments)
+        if has_arms:
+            self.cohort = balance.cohort(federation, request)
+        if self.effect.estimate is None or not self.effect.means or request.instrument:
+            return
+        request = request if request.scale == "rmst" else replace(request, scale="difference")
+        self.measured = wording.measured(agreement.schema, request)
+        if isinstance(column := agreement.schema[request.outcome.column], Survival):
+            self.curves = _curves(federation, request, column, self.arms if has_arms else ())
+        try:
+            if not has_arms or not review.adjusts(target := request.target(agreement.graph), federation.variables):
+                return
+        except NoFormula:
+            return
+        self.compared = balance.compare(federation, target)
+        if (found := effects.adjusted(federation, request)) and found.influence:
+            middle, margin = float(found.results[0]), float(found.margin()[0])
+            self.difference = Effect("", middle, (middle - margin, middle + margin), True)
+            self.subgroups = review.subgroups(federation, found, found.influence)
+            if not self.sensitivity and not request.times:
+                self.sensitivity = review.sensitivity(federation, found, found.influence)
+
+
+def _curves(federation: Federation, request: Request, column: Survival, arms: tuple[str, ...]) -> Curves:
+    table, _ = effects.curve(federation, replace(request, scale="difference", times=column.edges[1:]))
+    risks = table[["estimate", "low", "high"]].to_numpy().reshape(len(request.worlds), -1, 3)
+    everyone, *by_arm = follow_up.at_risk(federation, request).tolist()
+    return Curves(
+        column.edges,
+        np.pad(risks[[0, -1]], ((0, 0), (1, 0), (0, 0))),
+        dict(zip(arms, by_arm, strict=True)) if arms else {"all rows": everyone},
+        column.name if request.cause is None else f"{column.name} from cause {column.causes[request.cause]}",
+        request.cause is not None and len(column.causes) > 1,
+        column.time,
+        request.times[0],
+    )
