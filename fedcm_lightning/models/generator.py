@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from fedcm_lightning.data import Numeric
 from fedcm_lightning.models.heads import Mixture
 from fedcm_lightning.models.latents import Scope
-from fedcm_lightning.models.layers import Network, concatenate
+from fedcm_lightning.models.layers import Network, concatenate, main_copy
+from fedcm_lightning.models.rank_critic import RankCritic, rank
 from fedcm_lightning.models.structure import Conditional, bent, cosines, input_parts, input_width
 from fedcm_lightning.models.variables import Features, Variable, Variables
 
@@ -20,6 +22,7 @@ class Generator(nn.Module):
         super().__init__()
         self.column, self.inputs = conditional.column, conditional.inputs
         self.variable, self.network, self.scope = variable, network, scope
+        self.critic: RankCritic | None = None  # it corrects the draws, and nothing else
 
     @classmethod
     def untrained(
@@ -74,4 +77,26 @@ class Generator(nn.Module):
         return self.variable.head.log_prob(self.by_class(features), self.log_scale.unsqueeze(2), code.unsqueeze(2))
 
     def draw(self, features: Features, noise: Tensor, joint_class: Tensor | None = None) -> Tensor:
-        return self.variable.head.draw(self.params(features, joint_class), self.log_scale, noise)
+        head, params = self.variable.head, self.params(features, joint_class)
+        if self.critic is None or not isinstance(head, Mixture):
+            return head.draw(params, self.log_scale, noise)
+        return self.critic.draw(head, self._read(features), params, self.log_scale, noise)
+
+    @torch.no_grad()
+    def fit_critic(self, features: Features, weights: Tensor) -> None:
+        """Keep a critic if some site's rows differ in shape from the main copy's draws."""
+        head, code = self.variable.head, features.codes[self.column]
+        if self.scope or type(head) is not Mixture:
+            return
+        main, column = main_copy(self), self.variable.column
+        params, value = main.params(features), code[:, :, :1]
+        if isinstance(column, Numeric) and column.integer:  # a sample is rounded afterwards
+            value = value + (torch.rand(value.shape[-1]) - 0.5) / column.std
+        ranks = rank(head.shape(params), (value - params[:, :, :1]) * torch.exp(-main.log_scale))[:, :, 0]
+        critic = RankCritic((inputs := self._read(features)).shape[2])
+        if critic.fit(inputs, params.expand(-1, -1, -1, ranks.shape[-1]), ranks, weights * (code[:, :, 1] if head.spike else 1)):
+            self.critic = critic
+
+    def _read(self, features: Features) -> Tensor:
+        parts = input_parts(features, self.inputs)
+        return concatenate(parts) if parts else self.log_scale.new_zeros(1, 1, 1, 1)

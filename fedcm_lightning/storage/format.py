@@ -25,8 +25,9 @@ from fedcm_lightning.images.wiring import Wiring
 from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import one_site
+from fedcm_lightning.models.rank_critic import RankCritic
 from fedcm_lightning.models.rows import Rows, side_by_side
-from fedcm_lightning.models.structure import Conditional
+from fedcm_lightning.models.structure import Conditional, input_width
 from fedcm_lightning.models.variables import Variables, variables_for
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Config, Settings
@@ -139,6 +140,10 @@ def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Tr
         dcm, proxies = _untrained(structure, agreement, settings)
         images = _read_images(structure.get("images", ()), dcm.variables, settings, homes.values())
     weights = [load_file(home / "model.safetensors") for home in homes.values()]
+    for path, each in [*dcm.named_modules(prefix="dcm")]:
+        if isinstance(each, Generator) and any(f"{path}.critic.coefficients" in site for site in weights):
+            each.critic = RankCritic(input_width(dcm.variables, each.inputs))
+            weights = [each.critic.state_dict(prefix=f"{path}.critic.") | site for site in weights]  # a site may lack it
     for key, parameter in _modules(dcm, proxies, images.models.values()).named_parameters():
         stored = torch.cat([site[key] for site in weights])
         if stored.shape[2:] != parameter.shape[2:]:

@@ -15,7 +15,7 @@ from fedcm_lightning.models.pair import Schedule
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import Conditional, covariate_columns
 from fedcm_lightning.models.targets import SMALL_TABLE, c_factor
-from fedcm_lightning.models.variables import Variables
+from fedcm_lightning.models.variables import Features, Variables
 from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.training.proxies import LocalTraining, batch_size
@@ -24,6 +24,7 @@ from fedcm_lightning.training.trained import Trained
 
 STEPS_PER_ROUND = 10
 FEWEST_SAMPLES, MOST_SAMPLES = 2**13, 2**16
+MOST_JUDGED = 2**13  # of a site's rows
 
 Proxies = Mapping[Conditional, Generator]
 
@@ -125,6 +126,15 @@ class CausalModelTraining:
         return Stage(name, pair, batches)
 
 
+def fit_rank_critics(dcm: DCM, rows: Rows, seed: int) -> None:
+    """Each site's own rows judge its generators of numbers. A site reads the same rows wherever it runs."""
+    judged = rows.main().batch(0, MOST_JUDGED)
+    features = Features(dcm.variables, judged.codes(dcm.variables))
+    for generator in (each for component in dcm.components for each in component.generators):
+        with seeded(seed, "ranks", generator.column):
+            generator.fit_critic(features, judged.weights)
+
+
 def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
     """What the sites of `local` do on their own, once their proxies are fitted."""
     agreement, settings = local.agreement, local.settings
@@ -134,6 +144,8 @@ def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
         each.network.absorb_site_term()
     dcm = CausalModelTraining(agreement, agreement.graph, local.variables, proxies, rows, settings).train(stages)
     at_home = {key: each.cpu().eval() for key, each in proxies.items()}
+    if settings.objective.likelihood and settings.objective.observational and not settings.private:
+        fit_rank_critics(dcm.cpu(), rows.to("cpu"), settings.seed)
     return Trained(
         agreement,
         settings,
