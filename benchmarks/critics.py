@@ -16,7 +16,9 @@ Random = np.random.Generator
 Mechanism = Callable[[Random, np.ndarray, np.ndarray], np.ndarray]  # the outcome, given a treatment and a confounder
 
 MECHANISMS: dict[str, Mechanism] = {
-    "two_modes": lambda r, t, w: 0.5 * w + np.where(r.random(len(t)) < 0.3 + 0.4 * t, 2, -2) + 0.4 * r.normal(size=len(t)),
+    "two_modes": lambda r, t, w: (
+        0.5 * w + np.where(r.random(len(t)) < 0.3 + 0.4 * t, 2, -2) + 0.4 * r.normal(size=len(t))
+    ),
     "five_modes": lambda r, t, w: 0.2 * w + 2.0 * r.binomial(4, 0.3 + 0.35 * t) + 0.25 * r.normal(size=len(t)),
     "splitting": lambda r, t, w: 0.5 * w + 2.5 * t * r.choice([-1, 1], len(t)) + 0.5 * r.normal(size=len(t)),
     "log_normal": lambda r, t, w: np.exp(0.5 * t + 0.4 * w + 0.8 * r.normal(size=len(t))),

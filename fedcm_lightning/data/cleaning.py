@@ -44,7 +44,7 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
     cleaned |= {column.name: column.cleaned(common, table.separator) for column in others}
     for name in clusters:  # identifiers, which only have to be told apart
         cells = Cells(name, table.cells[name], table.origin, settings)
-        cleaned[name] = pd.Series(np.where(cells.is_present, cells.values, None)[cells.codes])
+        cleaned[name] = pd.Series(np.where(cells.is_present, cells.values, np.array(None))[cells.codes])
     for name in images:
         markers = [*as_list(settings.missing), *as_list(entry_for(name, settings.missing_in))]
         cleaned[name] = clean_pictures(table.cells[name], markers, table.folder, f'{table.origin}, column "{name}"')

@@ -94,7 +94,9 @@ class Generator(nn.Module):
             value = value + (torch.rand(value.shape[-1]) - 0.5) / column.std
         ranks = rank(head.shape(params), (value - params[:, :, :1]) * torch.exp(-main.log_scale))[:, :, 0]
         critic = RankCritic((inputs := self._read(features)).shape[2])
-        if critic.fit(inputs, params.expand(-1, -1, -1, ranks.shape[-1]), ranks, weights * (code[:, :, 1] if head.spike else 1)):
+        if critic.fit(
+            inputs, params.expand(-1, -1, -1, ranks.shape[-1]), ranks, weights * (code[:, :, 1] if head.spike else 1)
+        ):
             self.critic = critic
 
     def _read(self, features: Features) -> Tensor:

@@ -33,7 +33,7 @@ def conform(table: RawTable, settings: TableSettings) -> tuple[pd.DataFrame, lis
         if (declared := cells.declared).discrete:
             values, clipped = _levels(cells.values, numbers, declared), np.zeros(len(numbers), bool)
         else:
-            values = (numbers.round() if declared.type == "count" else numbers).clip(declared.low, declared.high)
+            values = np.clip(numbers.round() if declared.type == "count" else numbers, declared.low, declared.high)
             clipped = (values != numbers) & ~np.isnan(numbers)
         columns[name] = pd.Series(values[cells.codes]).infer_objects()
         outside[name] = int(cells.counts[clipped].sum())

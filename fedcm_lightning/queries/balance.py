@@ -136,7 +136,7 @@ def cohort(federation: Federation, request: Request) -> Counted:
     statistic = Cohort(settings=settings, given=request.given, outcome=request.outcome, cause=request.cause)
     released = federation.by_site(statistic) if federation.per_site else None
     total = released.total() if released else federation.total(statistic)
-    keys = [key for key in ("rows", "events") if key in total]
+    keys: list[str] = [key for key in ("rows", "events") if key in total]
     sites = {
         site: {key: released[key][index].long().tolist() for key in keys}
         for index, site in enumerate(released.sites if released else ())

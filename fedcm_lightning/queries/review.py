@@ -21,7 +21,6 @@ from fedcm_lightning.queries.riesz import CLIP, MOST_COVARIATES
 from fedcm_lightning.queries.support import meeting, near
 from fedcm_lightning.queries.target import Condition, Target
 from fedcm_lightning.queries.wording import spell_conditions
-from fedcm_lightning.queries.worlds import prediction
 
 MOST_GROUPS = 8  # of one covariate
 ABOVE = 1e-5  # standard deviations

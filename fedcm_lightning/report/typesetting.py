@@ -59,7 +59,7 @@ def _factor(token: str, tokens: list[str]) -> Element:
 
 
 def _names(text: str) -> Element:
-    parts, listed = [], 0
+    parts, listed = list[Element](), 0
     for token in (each.strip() for each in _IN_LIST.findall(text)):
         if token in ("do(", ")", "|"):
             parts, listed = [*parts, *[_text("mi", "do")] * (token == "do("), _mark(token[-1])], 0

@@ -143,7 +143,8 @@ def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Tr
     for path, each in [*dcm.named_modules(prefix="dcm")]:
         if isinstance(each, Generator) and any(f"{path}.critic.coefficients" in site for site in weights):
             each.critic = RankCritic(input_width(dcm.variables, each.inputs))
-            weights = [each.critic.state_dict(prefix=f"{path}.critic.") | site for site in weights]  # a site may lack it
+            blank = each.critic.state_dict(prefix=f"{path}.critic.")  # a site may lack it
+            weights = [blank | site for site in weights]
     for key, parameter in _modules(dcm, proxies, images.models.values()).named_parameters():
         stored = torch.cat([site[key] for site in weights])
         if stored.shape[2:] != parameter.shape[2:]:
