@@ -23,6 +23,7 @@ from fedcm_lightning.privacy.question import obstacle
 from fedcm_lightning.privacy.secure import SECURE_NOTE, require_hideable
 from fedcm_lightning.privacy.summary import require_coverable
 from fedcm_lightning.queries.questions import check_question
+from fedcm_lightning.queries.wording import AT_RANDOM
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.sources import configured_graph
 
@@ -95,8 +96,6 @@ def settle(
 def _check(agreement: Agreement, summaries: Mapping[str, SiteSummary], say: Say) -> list[str]:
     checked = check(summaries, agreement.schema)
     say(str(checked))
-    missing = (
-        f"{checked.missing_cells:,} cells are missing. They are taken to be missing at random, and all "
-        f"{checked.rows:,} rows are used."
-    )
+    cells = "1 cell is" if checked.missing_cells == 1 else f"{checked.missing_cells:,} cells are"
+    missing = f"{cells} missing. Missing cells are {AT_RANDOM}, and all {checked.rows:,} rows are used."
     return [missing] * bool(checked.missing_cells) + checked.flags

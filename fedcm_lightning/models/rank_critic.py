@@ -53,9 +53,9 @@ class RankCritic(nn.Module):
         whitened = self.whitening @ _context(inputs, params)
         trust = (1 - 4 * whitened.square().sum(2, keepdim=True)).relu()  # none where the site has no such rows
         density = 1 + _cosines((torch.arange(BINS)[None] + 0.5) / BINS).T @ (self.coefficients @ (whitened * trust))
-        density = density.clamp(min=1e-3)
-        ends = density.cumsum(2)
+        ends = (density := density.clamp(min=1e-3)).cumsum(2)
         reach = noise[..., 1:, :] * ends[:, :, -1:]
+        ends, density = (each.expand(*reach.shape[:2], -1, reach.shape[-1]) for each in (ends, density))
         index = (ends < reach).sum(2, keepdim=True).clamp(max=BINS - 1)
         ranks = (index + 1 - (ends.gather(2, index) - reach) / density.gather(2, index)) / BINS
         value = params[:, :, :1] + log_scale.exp() * _quantile(head.shape(params), ranks.clamp(1e-6, 1 - 1e-6))

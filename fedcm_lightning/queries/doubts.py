@@ -24,6 +24,7 @@ from fedcm_lightning.queries.support import (
     outside_the_data,
     population_support,
 )
+from fedcm_lightning.queries.wording import AT_RANDOM
 
 MOST_NAMED = 5
 CLEAR = 3.0  # standard errors
@@ -86,7 +87,7 @@ def bearing_on(agreement: Agreement, request: Request, notes: Iterable[str]) -> 
     nodes = {*graph.nodes} if agreement.partial.undirected_edges else graph.ancestors(map(graph.node_of, named))
     nodes = {other for node in nodes for other in graph.c_component(node)}
     relevant, known = nodes.union(*map(graph.columns, nodes)), {*graph.nodes, *agreement.schema}
-    quoted = {note: known.intersection(re.findall(r'"([^"]+)"', note)) for note in notes}
+    quoted = {note: known.intersection(re.findall(r'"([^"]+)"', note)) for note in notes if AT_RANDOM not in note}
     return [note for note, names in quoted.items() if not names or names & relevant or " more" in note]
 
 
