@@ -58,8 +58,9 @@ federation:
   batch_size: 256     # per site; it grows with the square root of the rows beyond 4,096
 
 model:
-  hidden: [32]        # the layers of each generator's perceptron
+  hidden: [32, 32]    # the layers of each generator's perceptron
   bends: 16           # cosines in the curve of each numeric input; 0 leaves curves to the perceptron
+  deep_covariates: 6  # the later columns in a block of covariates get the linear mechanism; null: none do
   components: 3       # normals in the mixture of a numeric column
   latent_classes: 16  # classes of a hidden confounder; confounders that overlap share them out
   mechanisms: null    # by column, another mechanism than the default: {Y: flow}
@@ -79,7 +80,7 @@ latents:              # fitting confounded components to the proxies by likeliho
 
 critics:              # training the whole model against its critics
   hidden: [32, 32]
-  steps: 50
+  steps: 20
   lr: 0.01
   generator_lr: 0.0005
 

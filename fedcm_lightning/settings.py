@@ -83,6 +83,7 @@ class Federation(Section):
 class Model(Section):
     hidden: Widths
     bends: Annotated[int, Field(ge=0, le=64)]
+    deep_covariates: Annotated[int, Field(ge=0)] | None
     components: Annotated[int, Field(gt=0, le=32)]
     latent_classes: Annotated[int, Field(ge=2, le=256)]
     mechanisms: dict[str, str] | None

@@ -81,8 +81,8 @@ def _flags(column: ColumnType, summaries: Mapping[str, SiteSummary], alpha: floa
         codes = sorted({as_level(code) for part in wild.values() for code in part.codes})
         yield (
             f"has wild values at {listing(wild)}{f' (such as {listing(codes)})' if codes else ''}, far beyond its "
-            f"others. These {sum(part.wild for part in wild.values()):,} cells are taken as missing. If they are "
-            "real, declare the column's type in dataset.types."
+            f"others. Such cells, {sum(part.wild for part in wild.values()):,} in all, are taken as missing. If they "
+            "are real, declare the column's type in dataset.types."
         )
     yield from column.flags(parts, alpha)
 
@@ -238,7 +238,8 @@ def _is_rescaled(part: ColumnSummary, usual: ColumnSummary, alpha: float) -> boo
     """A change of units shifts log|x|, whatever the column's shape, and stretches its spread the same way."""
     shift = part.log_mean - usual.log_mean
     stretch = math.log(part.variance / usual.variance) / 2
-    if abs(shift) < math.log(_UNIT_RATIO) or stretch / shift < 1 / 3:
+    centred = usual.mean**2 < usual.variance / 2  # then only the spread tells, and populations differ in that
+    if abs(shift) < math.log(_UNIT_RATIO) * (1 + centred) or stretch / shift < 1 / 3:
         return False
     error = math.sqrt(max(part.log_variance, usual.log_variance) * (1 / part.nonzero + 1 / usual.nonzero))
     return bool(abs(shift) > -special.stdtrit(part.nonzero + usual.nonzero - 2, alpha / 2) * error)

@@ -36,3 +36,7 @@ class Mechanism(ABC):
     def head(self, usual: Head) -> Head:
         """Given the usual head of the column's type."""
         return usual
+
+    def is_tuned(self, saturated: bool) -> bool:
+        """Whether its flexibility is worth choosing. `saturated` inputs have a term for each of their combinations."""
+        return True

@@ -49,16 +49,25 @@ def slope_precision(
     first, cell = roles[..., Role.FIRST].unsqueeze(2), roles[..., Role.CELL].unsqueeze(2)
     a, b, c = (group_means(each, roles, leads) for each in (linear**2, linear * gated * (1 - first - cell), gated**2))
     middle, radius = (a + c) / 2, torch.hypot((a - c) / 2, b).clamp(min=1e-12)
-    wide, narrow = (
-        1 / (m / 2 + (m**2 / 4 + m / information).sqrt() + FLOOR / information)
-        for m in (middle + radius, (middle - radius).clamp(min=0))
-    )
+    wide, narrow = (_precision(m, information) for m in (middle + radius, (middle - radius).clamp(min=0)))
     mean, tilt = (wide + narrow) / 2, (wide - narrow) / (2 * radius)
     aa, ab, cc = (mean + tilt * (a - middle)).clamp(min=0), tilt * b, (mean + tilt * (c - middle)).clamp(min=0)
     outlying = (aa * linear**2 + 2 * ab * linear * gated + cc * gated**2).clamp(min=0)
     aa, ab, cc = (each * TAILS / (TAILS + outlying) for each in (aa, ab, cc))
     aa[:, :, :leads] = aa[:, :, :leads] * (1 - first) + VAGUE * first
     return aa, ab, cc
+
+
+def _precision(square: Tensor, information: Tensor) -> Tensor:
+    return 1 / (square / 2 + (square**2 / 4 + square / information).sqrt() + FLOOR / information)
+
+
+def on_plain_slopes(slopes: Tensor, log_scale: Tensor, head: Head, evidence: Evidence) -> Penalty:
+    """As `on_slopes`, for a network with one linear path."""
+    roles, variances, rows, _ = evidence
+    squares = slopes.square()
+    precision = _precision(group_means(squares, roles, head.leads), rows * head.information(log_scale) * variances)
+    return Penalty(slopes, TAILS / (TAILS / precision + squares) / rows, slopes)
 
 
 def on_slopes(slopes: Tensor, gated_slopes: Tensor, log_scale: Tensor, head: Head, evidence: Evidence) -> list[Penalty]:

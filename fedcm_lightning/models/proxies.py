@@ -88,6 +88,8 @@ class ProxyStack(Pair):
         if signature.site_terms:
             network.site_term = zeros(signature.head.outputs, 1)
         self.network = spread(network, rows.numel(), 1)
+        biases = torch.tensor([variables[each.column].first_bias for each in conditionals], dtype=torch.float32)
+        self.network.bias.data += biases.repeat_interleave(self.sites, 0).view_as(self.network.bias)
         self.critic: Critic | None = None
         roles, variances = zip(*map(self._describe_inputs, conditionals), strict=True)
         self.register_buffer("roles", torch.stack(roles).repeat_interleave(self.sites, 0)[:, None], persistent=False)
@@ -206,7 +208,7 @@ def group(
         replicated = each.column not in unreplicated
         cells = padded(table_cells(each, variables), 8) if replicated else 0
         variable, width = variables[each.column], input_width(variables, each.inputs)
-        width = padded(width, 4) if variable.mechanism.pads else width
+        width = padded(width, 4 if replicated else 16) if variable.mechanism.pads else width
         roles = each.column in shared, replicated, each in with_site_terms
         kinds[Signature(variable.mechanism, variable.head, width, cells, *roles)].append(each)
     return kinds
@@ -229,7 +231,8 @@ class Proxies(Pair):
         """The stacks that train, and send, in this stage."""
         return [stack for stack in self.stacks if stack.network.bias.requires_grad]
 
-    def losses(self, batch: Sequence[Batch]) -> Losses:
+    def losses(self, batch: Sequence[Batch | None]) -> Losses:
+        """A stack without a batch sits this step out."""
         copies = max(stack.network.bias.shape[1] for stack in self.stacks)
 
         def per_site(loss: Tensor, sites: int) -> Tensor:
@@ -238,6 +241,7 @@ class Proxies(Pair):
         return add_losses(
             {name: per_site(loss, stack.sites) for name, loss in stack.losses(rows).items()}
             for stack, rows in zip(self.active, batch, strict=True)
+            if rows is not None
         )
 
     def start_round(self, round_: int) -> None:

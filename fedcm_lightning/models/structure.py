@@ -13,7 +13,7 @@ from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.layers import concatenate
 from fedcm_lightning.models.rows import Rows
-from fedcm_lightning.models.variables import Features, Variables
+from fedcm_lightning.models.variables import Features, Variables, covariate_blocks
 
 SMALL_TABLE = 2048  # cells
 MOST_JOINT_CELLS = 64
@@ -68,9 +68,7 @@ def outside_parents(graph: ADMG, component: Iterable[str]) -> tuple[str, ...]:
 
 
 def covariate_columns(graph: ADMG) -> frozenset[str]:
-    """The columns of root nodes that have several columns and no latent. Effects average over their real rows."""
-    blocks = (node for node in graph.nodes if len(graph.columns(node)) > 1 and not graph.parents(node))
-    return frozenset(component_columns(graph, (node for node in blocks if len(graph.c_component(node)) == 1)))
+    return frozenset(component_columns(graph, covariate_blocks(graph)))
 
 
 def small_table(variables: Variables, names: Iterable[str]) -> int:
@@ -87,6 +85,11 @@ def joint_cells(variables: Variables, inputs: Sequence[str]) -> int:
     """
     cells = small_table(variables, inputs)
     return cells if len(inputs) > 1 and cells <= MOST_JOINT_CELLS else 0
+
+
+def is_saturated(variables: Variables, inputs: Sequence[str]) -> bool:
+    """Whether a linear model of these inputs can give each of their combinations its own value."""
+    return bool(joint_cells(variables, inputs)) or (not inputs[1:] and all(variables[name].levels for name in inputs))
 
 
 def input_parts(features: Features, inputs: Sequence[str]) -> list[Tensor]:

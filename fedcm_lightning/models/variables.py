@@ -6,7 +6,7 @@ the *features* that its children read.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, cast
@@ -18,7 +18,8 @@ from torch import Tensor
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.data import ColumnType, Discrete, Numeric
 from fedcm_lightning.errors import ConfigError, closest
-from fedcm_lightning.models.heads import Categorical, Head, Mixture, constant
+from fedcm_lightning.graph import ADMG
+from fedcm_lightning.models.heads import LOGIT_GAIN, Categorical, Head, Mixture, constant
 from fedcm_lightning.models.mechanism import MECHANISMS, Mechanism
 from fedcm_lightning.models.mechanisms.custom import Custom
 from fedcm_lightning.settings import Model, Settings
@@ -74,6 +75,11 @@ class Variable(Constant, ABC):
     def bends(self) -> bool:
         """Whether it has a `normal_score`, along which its children's curves are laid out."""
         return False
+
+    @property
+    def first_bias(self) -> Sequence[float]:
+        """Where its head's outputs start."""
+        return [0.0] * self.head.outputs
 
     def normal_score(self, features: Tensor) -> Tensor:
         raise NotImplementedError
@@ -133,6 +139,14 @@ class DiscreteVariable(Variable):
     @property
     def rarity(self) -> float:
         return min(1.0, 5 * math.prod(self.shares)) if self.levels == 2 else 1.0
+
+    @property
+    def first_bias(self) -> Sequence[float]:
+        """At the levels' shares, which a rare level would take many steps to reach."""
+        if type(self.head) is not Categorical:
+            return super().first_bias
+        logits = np.log(np.maximum(self.shares, 1e-3 / self.levels)) / LOGIT_GAIN
+        return [logits[1] - logits[0]] if self.levels == 2 else [0.0] * self.head.leads + [*logits - logits.mean()]
 
     def code(self, value: Tensor) -> Tensor:
         return (value.unsqueeze(-2) == torch.arange(self.levels, device=value.device)[:, None]).float()
@@ -234,7 +248,13 @@ VARIABLES: dict[str, type[Variable]] = {"levels": DiscreteVariable, "number": Nu
 Variables = Mapping[str, Variable]
 
 
-def variables_of(schema: Mapping[str, ColumnType], shares: Mapping[str, Sequence[float]], settings: Model) -> Variables:
+def variables_of(
+    schema: Mapping[str, ColumnType],
+    shares: Mapping[str, Sequence[float]],
+    settings: Model,
+    linear: Collection[str] = (),
+) -> Variables:
+    """The columns in `linear` have that mechanism, unless the user has chosen one."""
     named, own = settings.mechanisms or {}, settings.networks or {}
     for key, entries in (("mechanisms", named), ("networks", own)):
         for name in entries.keys() - schema.keys():
@@ -245,7 +265,8 @@ def variables_of(schema: Mapping[str, ColumnType], shares: Mapping[str, Sequence
         raise ConfigError(f'There is no mechanism "{name}". model.mechanisms takes {", ".join(MECHANISMS)}.')
 
     def mechanism(name: str) -> Mechanism:
-        return (Custom if name in own else MECHANISMS[named.get(name, "default")]).of(name, settings)
+        usual = "linear" if name in linear else "default"
+        return (Custom if name in own else MECHANISMS[named.get(name, usual)]).of(name, settings)
 
     return {
         name: VARIABLES[column.encoding].of(column, mechanism(name), shares.get(name, ()), settings)
@@ -266,4 +287,12 @@ class Features(dict[str, Tensor]):
 
 
 def variables_for(agreement: Agreement, settings: Settings) -> Variables:
-    return variables_of(agreement.schema, agreement.shares, settings.model)
+    graph, deep = agreement.graph, settings.model.deep_covariates
+    late = () if deep is None else {name for node in covariate_blocks(graph) for name in graph.columns(node)[deep:]}
+    return variables_of(agreement.schema, agreement.shares, settings.model, late)
+
+
+def covariate_blocks(graph: ADMG) -> list[str]:
+    """The root nodes that have several columns and no latent. Effects average over their real rows."""
+    roots = (node for node in graph.nodes if len(graph.columns(node)) > 1 and not graph.parents(node))
+    return [node for node in roots if len(graph.c_component(node)) == 1]

@@ -13,7 +13,7 @@ _ABSENT_FROM_1: Config = {
     "holdout": 0.0,
     "report": True,
     "federation": {"server_lr": 1.0, "server_momentum": 0.0, "site_effects": "none"},
-    "model": {"bends": 0, "mechanisms": None, "networks": None},
+    "model": {"bends": 0, "deep_covariates": None, "mechanisms": None, "networks": None},
     "stopping": {"patience": 0, "tolerance": 0.0},
     "dataset": {"noise_variance": None},
 }

@@ -113,7 +113,11 @@ class History(Callback):
 
     def _require_finite(self, module: LightningModule, losses: Sequence[float]) -> None:
         """A run that blew up can settle again at a finite loss, so the weights are watched too."""
-        learned = [p.detach() for name, p in module.named_parameters() if p.numel() and ".fixed." not in name]
+        learned = [
+            p.detach()
+            for name, p in module.named_parameters()
+            if p.numel() and p.requires_grad and ".fixed." not in name
+        ]
         weight = float(torch.nn.utils.get_total_norm(learned, math.inf))
         if not (weight < LARGEST_WEIGHT and all(abs(loss) < LARGEST_LOSS for loss in losses)):
             raise TrainingError(

@@ -14,6 +14,7 @@ from fedcm_lightning.models.structure import bent, cosines, input_parts, joint_c
 from fedcm_lightning.models.variables import Features, Variables
 
 SMALLEST_BATCH = 32
+COVARIATES_EVERY = 3  # steps
 KEPT_CELLS = 2**25  # of the table of all rows' features; a larger one is made for each batch
 
 
@@ -27,7 +28,7 @@ class Loader:
         self._cells = {stack: self._cell_inputs(stack) for stack in stacks if stack.signature.cells}
         self._kept: dict[ProxyStack, Batch] = {}
         # Blocks of covariates are many and wide, and effects don't rest on them, so they get smaller batches.
-        sources = {True: (rows, self.size), False: (rows.main(), min(self.size, max(SMALLEST_BATCH, self.size // 8)))}
+        sources = {True: (rows, self.size), False: (rows.main(), min(self.size, max(SMALLEST_BATCH, self.size // 4)))}
         self._feeds = [
             _RowBatches(own, *source, counted)
             for replicated, source in sources.items()
@@ -41,14 +42,26 @@ class Loader:
             each.whole = None
 
     def batches(self, first: int, steps: int) -> Iterator[list[Batch]]:
-        self._kept |= {stack: self._table(stack) for stack in self._cells if stack not in self._kept}
         for step in range(first, first + steps):
-            made = dict(self._kept)
-            for each in (each for each in self._feeds if each.stacks[0] not in made):
-                made |= (batches := each.batch(step))
-                if each.size == len(self.rows):
-                    self._kept |= batches
+            made = self._batch(step, self._feeds)
             yield [made[stack] for stack in self.stacks]
+
+    def sparing_batches(self, first: int, steps: int) -> Iterator[list[Batch | None]]:
+        """Covariates learn in few of the steps."""
+        others = [each for each in self._feeds if each.stacks[0].signature.replicated]
+        for step in range(steps):
+            every = step % COVARIATES_EVERY == 0 or not any(each.signature.replicated for each in self.stacks)
+            made = self._batch(first + step, self._feeds if every else others)
+            yield [made[stack] if every or stack.signature.replicated else None for stack in self.stacks]
+
+    def _batch(self, step: int, feeds: Sequence["_RowBatches"]) -> dict[ProxyStack, Batch]:
+        self._kept |= {stack: self._table(stack) for stack in self._cells if stack not in self._kept}
+        made = dict(self._kept)
+        for each in (each for each in feeds if each.stacks[0] not in made):
+            made |= (batches := each.batch(step))
+            if each.size == len(self.rows):
+                self._kept |= batches
+        return made
 
     def _levels(self, names: Sequence[str]) -> list[int]:
         return [self.variables[name].head.width for name in names]

@@ -1,5 +1,6 @@
 """A study's proxies through tuning and fitting, without any row. A coordinator has these, as each site does."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -14,6 +15,7 @@ from fedcm_lightning.models.structure import (
     conditionals_for,
     covariate_columns,
     hidden_columns,
+    is_saturated,
 )
 from fedcm_lightning.models.variables import Variables, variables_for
 from fedcm_lightning.randomness import seeded
@@ -21,7 +23,7 @@ from fedcm_lightning.settings import Settings
 from fedcm_lightning.training.copies import Copies
 from fedcm_lightning.training.optimizers import proxy_optimizer, proxy_schedule
 from fedcm_lightning.training.stages import Stage
-from fedcm_lightning.training.tuning import FOLDS, STRENGTHS, UNTUNED
+from fedcm_lightning.training.tuning import PARTS, STRENGTHS, UNTUNED
 
 
 def signatures(
@@ -34,8 +36,14 @@ def signatures(
 
 
 def tunes(agreement: Agreement, settings: Settings) -> bool:
-    replicated = any(each.replicated for each in signatures(agreement, variables_for(agreement, settings)))
-    return bool(settings.objective.likelihood and settings.federation.tuning_rounds and replicated)
+    variables = variables_for(agreement, settings)
+    flexible = any(_is_tuned(*each, variables) for each in signatures(agreement, variables).items())
+    return bool(settings.objective.likelihood and settings.federation.tuning_rounds and flexible)
+
+
+def _is_tuned(signature: Signature, conditionals: Sequence[Conditional], variables: Variables) -> bool:
+    saturated = all(is_saturated(variables, each.inputs) for each in conditionals)
+    return signature.replicated and signature.mechanism.is_tuned(saturated)
 
 
 class ProxyNetworks:
@@ -62,29 +70,33 @@ class ProxyNetworks:
                 ProxyStack(signature, members, self.variables, self._rows_behind(members), own)
                 for signature, members in signatures(agreement, self.variables, site_terms).items()
             ]
+            self.tuned = [each for each in stacks if _is_tuned(each.signature, each.conditionals, self.variables)]
             for stack in stacks:
-                stack.set_strength(torch.tensor(UNTUNED))
+                plain = objective.likelihood and stack.signature.replicated and stack not in self.tuned
+                stack.set_strength(torch.tensor(math.inf if plain else UNTUNED))
+                stack.network.rest_if_unused()
                 if not objective.likelihood:
                     stack.add_critic(objective, settings.critics.hidden)
         self.proxies = self.module(stacks).to(device)
         self.proxies.objective, self.proxies.optimizer = objective, proxy_optimizer(settings.optimizer)
-        self.replicated = [stack for stack in stacks if stack.signature.replicated]
         federation = settings.federation
         rounds = {"tuning": federation.tuning_rounds, "proxies": federation.rounds}
         self._schedules = {name: proxy_schedule(settings, each) for name, each in rounds.items()}
 
     def stage(self, name: str) -> Stage:
-        """In "tuning", each copy is one strength of decay without one fold of the rows; "proxies" has `Copies`."""
+        """In "tuning", each copy is one strength of decay; "proxies" has `Copies`."""
         tuning, settings = name == "tuning", self.settings
-        strengths = torch.tensor(STRENGTHS, device=self.device).repeat_interleave(FOLDS)
-        for stack in self.replicated:
-            stack.replicate(len(strengths) if tuning else len(self.copies))
-            stack.share_of_rows = 1 - 1 / FOLDS if tuning else 1.0
-            if tuning:
-                stack.set_strength(strengths[:, None, None])
         for stack in self.proxies.stacks:
-            if not stack.signature.replicated:  # it waits for the next stage, unless hidden cells are drawn from it
+            stack.share_of_rows = 1 - 1 / PARTS if tuning else 1.0
+            if tuning and stack in self.tuned:
+                stack.replicate(len(STRENGTHS))
+                stack.set_strength(torch.tensor(STRENGTHS, device=self.device)[:, None, None])
+            elif not tuning and stack.signature.replicated:
+                stack.replicate(len(self.copies))
+            if stack not in self.tuned:  # it waits for the next stage, unless hidden cells are drawn from it
                 stack.requires_grad_(not tuning or bool(self.hidden))
+                if stack.network.bias.requires_grad:
+                    stack.network.rest_if_unused()
         self.proxies.schedule = self._schedules[name]
         shared: dict[Pair, Tensor] = {stack: self.site_rows(stack) for stack in self.proxies.shared_stacks}
         # The loss is no measure of fit against critics, nor while hidden cells are redrawn, and privacy hides it.
@@ -93,9 +105,9 @@ class ProxyNetworks:
 
     def keep(self, strengths: Mapping[int, Tensor]) -> None:
         """End the tuning of these stacks, by their number, with each conditional's choice, `(conditionals, sites)`."""
-        for stack in self.replicated:  # a coordinator isn't told the choice for a stack that stays at the sites
+        for stack in self.tuned:  # a coordinator isn't told the choice for a stack that stays at the sites
             strength = strengths.get(self.proxies.stacks.index(stack), torch.zeros(len(stack.conditionals), 1).long())
-            stack.keep(strength.to(self.device).expand(-1, stack.sites).flatten() * FOLDS)
+            stack.keep(strength.to(self.device).expand(-1, stack.sites).flatten())
 
     def site_rows(self, stack: ProxyStack) -> Tensor:
         """The rows that weigh the study's sites in a shared stack's average, `(conditionals, sites)`."""

@@ -1,7 +1,7 @@
 """The sites' side of training the proxies. One object serves one site on its own machine, or all in a simulation."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -25,10 +25,11 @@ from fedcm_lightning.training.imputation import Imputation
 from fedcm_lightning.training.loader import Loader
 from fedcm_lightning.training.networks import ProxyNetworks
 from fedcm_lightning.training.stages import Stage
-from fedcm_lightning.training.tuning import FOLDS, STRENGTHS, choose_strength, fold_weights
+from fedcm_lightning.training.tuning import STRENGTHS, choose_strength, split_weights
 
 SWEEPS = 5
 HELD_OUT_BATCHES = 32
+FULL_BATCHES = 3  # the sites together take no fewer rows in a step than so many batches hold
 
 
 def encode(agreement: Agreement, site: str, table: pd.DataFrame, seed: int, copies: Copies) -> tuple[Rows, Tensor]:
@@ -44,7 +45,9 @@ def encode(agreement: Agreement, site: str, table: pd.DataFrame, seed: int, copi
 
 
 def batch_size(agreement: Agreement, settings: Settings) -> int:
-    return round(settings.federation.batch_size * math.sqrt(max(1.0, agreement.largest / 4096)))
+    """Of one site. The average of many sites' steps is steady enough with smaller batches."""
+    size = settings.federation.batch_size * math.sqrt(max(1.0, agreement.largest / 4096))
+    return math.ceil(size * min(1.0, max(1 / 8, FULL_BATCHES * agreement.largest / agreement.rows)))
 
 
 class LocalTraining(ProxyNetworks):
@@ -64,7 +67,7 @@ class LocalTraining(ProxyNetworks):
     def stage(self, name: str) -> Stage:
         stage, tuning = super().stage(name), name == "tuning"
         units = self.design[:, 0].long().to(self.device)
-        weights = fold_weights(self.seen, units, held_out=False) if tuning else self.seen.weights
+        weights = split_weights(self.seen, units, held_out=False) if tuning else self.seen.weights
         copies = weights.shape[1] if self.hidden and self.copies.replicas and not tuning else 1
         self.rows = replace(self.rows, values=self.rows.values[:, :1].repeat(1, copies, 1, 1), weights=weights)
         size = batch_size(self.agreement, self.settings)
@@ -72,8 +75,8 @@ class LocalTraining(ProxyNetworks):
         self._chain = self._views(copies) if self.hidden else []
         self.proxies.validate = self._validate if tuning else None
         if tuning:
-            held_out = replace(self.rows, weights=fold_weights(self.seen, units, held_out=True))
-            self._held_out = Loader(self.replicated, held_out, size, self._counted)
+            held_out = replace(self.rows, weights=split_weights(self.seen, units, held_out=True))
+            self._held_out = Loader(self.tuned, held_out, size, self._counted)
         return replace(stage, batches=self.batches, after_restoring=self.settle_draws)
 
     @cached_property
@@ -82,8 +85,8 @@ class LocalTraining(ProxyNetworks):
         self._held_out.forget()
         steps = min(HELD_OUT_BATCHES, math.ceil(self.agreement.largest / self._held_out.size))
         return {
-            self.proxies.stacks.index(stack): each.view(-1, stack.sites, len(STRENGTHS), FOLDS).mean(-1)
-            for stack, each in zip(self.replicated, self._losses(0, steps), strict=True)
+            self.proxies.stacks.index(stack): each.view(-1, stack.sites, len(STRENGTHS))
+            for stack, each in zip(self.tuned, self._losses(0, steps), strict=True)
         }
 
     def keep(self, strengths: Mapping[int, Tensor]) -> None:
@@ -98,7 +101,7 @@ class LocalTraining(ProxyNetworks):
     @torch.no_grad()
     def _losses(self, first: int, steps: int) -> list[Tensor]:
         losses = [
-            [stack.likelihood_loss(each) for stack, each in zip(self.replicated, batch, strict=True)]
+            [stack.likelihood_loss(each) for stack, each in zip(self.tuned, batch, strict=True)]
             for batch in self._held_out.batches(first, steps)
         ]
         return [torch.stack(own).mean(0) for own in zip(*losses, strict=True)]
@@ -109,12 +112,13 @@ class LocalTraining(ProxyNetworks):
             self._held_out.forget()
         return torch.cat([each.mean(1).view(-1, len(self.sites)) for each in self._losses(round_, 1)]).sum(0)
 
-    def batches(self, round_: int) -> Iterator[list[Batch]]:
+    def batches(self, round_: int) -> Iterator[Sequence[Batch | None]]:
         if self.hidden:
             self._imputation.redraw(self.rows, self._chain, round_)
             self._loader.forget()
         steps = self.settings.federation.local_steps
-        return self._loader.batches(round_ * steps, steps)
+        sparing = self.settings.objective.likelihood and not (self.hidden or self.settings.private)
+        return (self._loader.sparing_batches if sparing else self._loader.batches)(round_ * steps, steps)
 
     def settle_draws(self) -> None:
         """Let the draws of the hidden cells catch up with proxies that were restored rather than trained."""

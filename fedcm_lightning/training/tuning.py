@@ -1,4 +1,4 @@
-"""Choosing how flexible each proxy may be, by cross-validation on the axis of copies."""
+"""Choosing how flexible each proxy may be: each strength of decay is one copy, and all are scored on the same rows."""
 
 import math
 
@@ -7,20 +7,19 @@ from torch import Tensor
 
 from fedcm_lightning.models.rows import Rows
 
-STRENGTHS = (math.inf, 0.5, 0.15, 0.04, 0.008)  # of the perceptron's decay; the first leaves the linear paths alone
+STRENGTHS = (math.inf, 0.3, 0.08, 0.02)  # of the perceptron's decay; the first leaves the linear paths alone
 UNTUNED = 0.3
-FOLDS = 3
-EVIDENCE = 3.0  # nats over all rows, which each step toward more flexibility has to earn
+PARTS = 5  # of the rows, of which one is held out
+EVIDENCE = 2.0  # nats over the held-out rows, which each step toward more flexibility has to earn
 
 
-def fold_weights(rows: Rows, units: Tensor, held_out: bool) -> Tensor:
-    """`(sites, strengths * folds, rows)`: the rows in or out of each copy's fold, weighted to stand for all."""
-    in_fold = units[:, None] % FOLDS == torch.arange(FOLDS, device=units.device)[:, None]
-    weights = in_fold * float(FOLDS) if held_out else ~in_fold * FOLDS / (FOLDS - 1)
-    return weights.repeat(1, len(STRENGTHS), 1) * rows.weights[:, :1]
+def split_weights(rows: Rows, units: Tensor, held_out: bool) -> Tensor:
+    """`(sites, 1, rows)`: the rows that are held out, or the others, weighted to stand for all."""
+    apart = units[:, None] % PARTS == 0
+    return (apart * float(PARTS) if held_out else ~apart * PARTS / (PARTS - 1)) * rows.weights[:, :1]
 
 
 def choose_strength(losses: Tensor, rows: Tensor) -> Tensor:
-    """The index of the best strength, from mean held-out `losses` `(..., strengths)` that rest on `rows` `(...)`."""
+    """The index of the best strength, from mean held-out `losses` `(..., strengths)` of a study of `rows` `(...)`."""
     handicap = EVIDENCE * torch.arange(len(STRENGTHS), device=losses.device)
-    return (losses.nan_to_num(math.inf) * rows.unsqueeze(-1) + handicap).argmin(-1)
+    return (losses.nan_to_num(math.inf) * rows.unsqueeze(-1) / PARTS + handicap).argmin(-1)

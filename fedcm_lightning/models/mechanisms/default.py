@@ -31,6 +31,9 @@ class Default(Mechanism):
     def network(self, inputs: int, outputs: int, confounded: bool = False) -> Network:
         return WideAndDeep(inputs, self.hidden, outputs, gated=not confounded, bends=self.bends)
 
+    def is_tuned(self, saturated: bool) -> bool:
+        return not saturated
+
 
 class WideAndDeep(Network):
     """A linear path, the same again gated by the first input, and a perceptron, summed.
