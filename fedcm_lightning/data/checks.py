@@ -60,12 +60,12 @@ def check(summaries: Mapping[str, SiteSummary], schema: Mapping[str, ColumnType]
     types = pd.Series({name: column.describe() for name, column in schema.items()}, name="type")
     alpha = _FALSE_ALARMS / (len(schema) * len(summaries))
     flags = [f'"{name}" {flag}' for name, column in schema.items() for flag in _flags(column, summaries, alpha)]
-    flags += [
-        f'Site "{site}" has {each.repeated:,} rows that repeat another. If they were exported twice, remove them: they '
-        "make intervals too narrow. If they are one person's visits, name the person's column in dataset.cluster."
-        for site, each in summaries.items()
-        if each.repeated
-    ]
+    if repeated := {site: each.repeated for site, each in summaries.items() if each.repeated}:
+        flags.append(
+            f"{sum(repeated.values()):,} rows at {listing(repeated)} repeat another. If they were exported twice, "
+            "remove them: they make intervals too narrow. If they are one person's visits, name the person's column "
+            "in dataset.cluster."
+        )
     return Check(pd.concat([types, missing / rows], axis=1), flags, int(rows.sum()), int(missing.to_numpy().sum()))
 
 

@@ -10,6 +10,7 @@ from fedcm_lightning.data.declared import Types, declared_type
 
 FEWEST_VALUES = 12
 MOST_CODED, MOST_WILD = 0.5, 0.005  # of a column's values
+FEWEST_REPEATS = 0.04  # of a site's rows; fewer narrow an interval by less than that
 _CODE = re.compile(r"-?(9+[678]?|(7{2,}|8{2,}))(\.9+)?")
 
 
@@ -81,10 +82,16 @@ def _beyond_a_gap(ascending: np.ndarray) -> int:
 def repeated_rows(table: pd.DataFrame) -> int:
     """The rows that repeat another although their values are too varied to do so by chance; zero if they are few."""
     codes = pd.DataFrame({name: pd.factorize(cells)[0] for name, cells in table.items()})
-    if not (again := codes.duplicated()).any():
+    distinct = codes[~(again := codes.duplicated())]
+    if not again.any() or len(distinct) < FEWEST_VALUES:
         return 0
-    distinct = codes[~again]
-    shares = (codes.loc[again, name].map(distinct[name].value_counts()) - 0.99 for name in codes)
-    chance = len(distinct) * np.prod([each / len(distinct) for each in shares], axis=0)
-    repeats = int((chance < 0.0101).sum())
-    return repeats if repeats >= max(2, len(table) / 50) else 0
+
+    def others_alike(name: str) -> pd.Series:
+        """For a value that one row has, Good and Turing's estimate: days that tie elsewhere may tie here too."""
+        counts = distinct[name].value_counts()
+        lone = max(1e-3, 2 * (counts == 2).sum() / max(1, (counts == 1).sum()))
+        return codes.loc[again, name].map((counts - 1).where(counts > 1, min(1.0, lone)))
+
+    chance = len(distinct) * np.prod([others_alike(name) / len(distinct) for name in codes], axis=0)
+    repeats = int((chance < 0.005).sum())
+    return repeats if repeats >= max(3, FEWEST_REPEATS * len(table)) else 0

@@ -45,7 +45,7 @@ def cox(time, event, arm):
 
 @pytest.fixture(scope="module")
 def cohort():
-    """Sicker patients are treated more and leave the study sooner. The treatment prevents one cause, and adds to one."""
+    """Sicker patients are treated more and leave sooner. The treatment prevents one cause, and adds to another."""
     random = np.random.default_rng(0)
     x = random.normal(size=ROWS)
     t = random.binomial(1, expit(0.8 * x))
