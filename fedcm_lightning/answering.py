@@ -29,8 +29,8 @@ class Answering:
     def _part(self, site: str | None) -> Trained:
         return self._trained if site is None else self._trained.site(str(site))
 
-    def _federation(self, site: str | None = None, consent: str = "answers") -> AbstractContextManager[Federation]:
-        return nullcontext(Batched.of(self._part(site)))
+    def _federation(self, consent: str = "answers") -> AbstractContextManager[Federation]:
+        return nullcontext(Batched.of(self._trained))
 
     def _among(self, federation: Federation, site: Sites) -> Federation:
         names = (

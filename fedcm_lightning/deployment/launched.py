@@ -71,11 +71,7 @@ class LaunchedRun(Run):
         self._connect, self._settings = connect, Settings.of(self._config)
 
     @contextmanager
-    def _federation(self, site: str | None = None, consent: str = "answers") -> Iterator[Federation]:
-        if site is not None and site not in self._sites:
-            raise QueryError(f'The study has no site "{site}". It has: {", ".join(self._sites)}.')
-        if site is not None and self._settings.privacy.secure_aggregation:
-            raise QueryError(f'privacy.secure_aggregation hides the sums of "{site}". Ask its own run folder.')
+    def _federation(self, consent: str = "answers") -> Iterator[Federation]:
         if consent == "answers" and self._settings.private:
             raise QueryError(
                 "A private study's budget covers the query that it was launched with, whose answer is in effect.json, "
@@ -86,9 +82,17 @@ class LaunchedRun(Run):
                 self._settings, self._agreement, self._task, roster, self._sites
             )
             willing = remote.consenting(consent)
-            if consent == "answers" and (not willing.sites or site not in (None, *willing.sites)):
-                raise QueryError(NO_ANSWERS if site is None else f'Site "{site}" adds no sums to answers (`answers`).')
-            yield willing if site is None else willing.among([site])
+            if consent == "answers" and not willing.sites:
+                raise QueryError(NO_ANSWERS)
+            yield willing
+
+    def _among(self, federation: Federation, site: Sites) -> Federation:
+        named = [] if site is None else [*map(str, site)] if isinstance(site, list | tuple) else [str(site)]
+        if named and self._settings.privacy.secure_aggregation:
+            raise QueryError(f"privacy.secure_aggregation hides the sums of {some(named)}. Ask a site's own folder.")
+        for name in (each for each in named if each in self._sites and each not in federation.sites):
+            raise QueryError(f'Site "{name}" adds no sums to answers (`answers`).')
+        return super()._among(federation, site)
 
     def _part(self, site: str | None) -> Trained:
         raise QueryError("A launched study's models stay at its sites. Draw samples from a site's own run folder.")

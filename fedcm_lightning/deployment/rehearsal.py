@@ -101,7 +101,7 @@ def _write_site(kit: Path, table: pd.DataFrame, settings: Settings, key: Path | 
 
 @contextmanager
 def _services(kits: Mapping[str, Path], settings: Settings, scratch: str) -> Iterator[dict[Path, Popen[bytes]]]:
-    hardware = [f"trainer.{key}={json.dumps(value)}" for key, value in settings.trainer]
+    hardware = [f"trainer.{key}={json.dumps(value)}" for key, value in settings.trainer if key != "jobs_per_gpu"]
     path = os.pathsep.join([*(str(Path(each).resolve()) for each in sys.path), str(Path(__file__).parents[2])])
     with ExitStack() as stack:
         services = {}

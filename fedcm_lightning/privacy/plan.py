@@ -16,6 +16,7 @@ from fedcm_lightning.training.networks import signatures
 # The mean count of a table's cells, over the noise's standard deviation. Below it, many cells are clipped at zero,
 # which biases the fit by more than the replicas show.
 LEAST_SIGNAL_TO_NOISE = 3.0
+FEWEST_STEPS = 150  # no check of the fit is covered, so nothing else would show that it hasn't settled
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class Plan:
             f"Only doubly robust answers have intervals. Others may be far off: {self._uncovered}.": self._uncovered,
             "The sites are too small for terms of their own under this budget. If they differ both in whom they treat "
             "and in how their people fare, the answers are biased.": self._drowns_site_terms,
+            f"The proxies take only {self._steps} steps, too few to learn the sites' own terms, so the answers may be "
+            "biased. Raise federation.rounds.": self._steps < FEWEST_STEPS,
         }
         return [self.statement, *filter(notes.get, notes), *self._misfits]
 

@@ -24,14 +24,20 @@ class Imputation:
     """One step of iterated sampling-importance-resampling per row, which leaves the posterior unchanged."""
 
     def __init__(
-        self, seen: Rows, hidden: Sequence[str], noise: Mapping[str, float], variables: Variables, gapped: Iterable[str]
+        self,
+        seen: Rows,
+        hidden: Sequence[str],
+        noise: Mapping[str, float],
+        variables: Variables,
+        gapped: Iterable[str],
+        device: torch.device,
     ) -> None:
         """`seen` is NaN where missing, which only the `gapped` columns are. `noise` has the encoded variances."""
-        self.seen, self.hidden, self.noise, self.variables = seen, frozenset(hidden), noise, variables
+        self.seen, self.hidden, self.noise, self.variables = seen.to(device), frozenset(hidden), noise, variables
         self.gapped = frozenset(gapped)
         gaps = torch.stack([seen[name][:, 0].isnan() for name in hidden]).any(0) | bool(noise)
-        self.gaps = gaps.sum(-1, keepdim=True)
-        self.positions = gaps.argsort(dim=-1, descending=True, stable=True)[:, : max(1, int(self.gaps.max()))]
+        most = max(1, int(gaps.sum(-1).max()))
+        self.positions = gaps.argsort(dim=-1, descending=True, stable=True)[:, :most].to(device)
 
     @torch.no_grad()
     def redraw(self, rows: Rows, chain: Sequence[Generator], round_: int | None = None) -> None:

@@ -28,7 +28,7 @@ class Loader:
         self._cells = {stack: self._cell_inputs(stack) for stack in stacks if stack.signature.cells}
         self._kept: dict[ProxyStack, Batch] = {}
         # Blocks of covariates are many and wide, and effects don't rest on them, so they get smaller batches.
-        sources = {True: (rows, self.size), False: (rows.main(), min(self.size, max(SMALLEST_BATCH, self.size // 4)))}
+        sources = {True: (rows, self.size), False: (rows.main(), min(self.size, max(SMALLEST_BATCH, size // 4)))}
         self._feeds = [
             _RowBatches(own, *source, counted)
             for replicated, source in sources.items()

@@ -77,6 +77,9 @@ class ProxyNetworks:
                 stack.network.rest_if_unused()
                 if not objective.likelihood:
                     stack.add_critic(objective, settings.critics.hidden)
+        self._learned = {
+            stack: {path for path, each in stack.named_parameters() if each.requires_grad} for stack in stacks
+        }
         self.proxies = self.module(stacks).to(device)
         self.proxies.objective, self.proxies.optimizer = objective, proxy_optimizer(settings.optimizer)
         federation = settings.federation
@@ -94,9 +97,8 @@ class ProxyNetworks:
             elif not tuning and stack.signature.replicated:
                 stack.replicate(len(self.copies))
             if stack not in self.tuned:  # it waits for the next stage, unless hidden cells are drawn from it
-                stack.requires_grad_(not tuning or bool(self.hidden))
-                if stack.network.bias.requires_grad:
-                    stack.network.rest_if_unused()
+                for path, each in stack.named_parameters():
+                    each.requires_grad_(path in self._learned[stack] and (not tuning or bool(self.hidden)))
         self.proxies.schedule = self._schedules[name]
         shared: dict[Pair, Tensor] = {stack: self.site_rows(stack) for stack in self.proxies.shared_stacks}
         # The loss is no measure of fit against critics, nor while hidden cells are redrawn, and privacy hides it.

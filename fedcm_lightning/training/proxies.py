@@ -55,10 +55,8 @@ class LocalTraining(ProxyNetworks):
 
     def load(self, tables: Mapping[str, pd.DataFrame]) -> None:
         sites = [encode(self.agreement, site, tables[site], self.settings.seed, self.copies) for site in self.sites]
-        self.seen, self.design = (
-            join_sites([rows for rows, _ in sites]).to(self.device),
-            side_by_side([d for _, d in sites]),
-        )
+        self._on_host, self.design = join_sites([rows for rows, _ in sites]), side_by_side([each for _, each in sites])
+        self.seen = self._on_host.to(self.device)
         self.rows = replace(self.seen, values=self.seen.values.nan_to_num())
         chain = proxy_conditionals(self.agreement.graph, self.variables)
         counted = informative(self.seen, chain, self.agreement.incomplete)
@@ -147,4 +145,4 @@ class LocalTraining(ProxyNetworks):
     def _imputing(self, hidden: list[str]) -> Imputation:
         numeric = {name: column for name, column in self.agreement.schema.items() if isinstance(column, Numeric)}
         noise = {name: variance / numeric[name].std ** 2 for name, variance in self.agreement.noise.items()}
-        return Imputation(self.seen, hidden, noise, self.variables, self.agreement.incomplete)
+        return Imputation(self._on_host, hidden, noise, self.variables, self.agreement.incomplete, self.device)

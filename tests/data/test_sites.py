@@ -21,7 +21,7 @@ def folder(path, files):
 
 def test_the_yaml_and_the_dataclass_have_the_same_defaults():
     config = OmegaConf.load(ROOT / "conf/dataset/csv.yaml")
-    assert OmegaConf.to_container(config) == asdict(TableSettings())
+    assert OmegaConf.to_container(config) | {"cluster": None} == asdict(TableSettings())  # train.yaml has that one
     changes = {"sheet": 2, "types": {"a": ["x", "y"]}, "recode": {"a": {2: 1}}}
     merged = OmegaConf.merge(OmegaConf.structured(TableSettings), config, changes)
     assert OmegaConf.to_object(merged) == TableSettings(**changes)

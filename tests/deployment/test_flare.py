@@ -120,7 +120,9 @@ def test_a_study_outlives_a_site_and_the_coordinator_and_leaks_no_marker(consort
     run = f"run=kits/south/runs/{result['study']}"
     code, output = network.run("evaluate", run, "treatment=T", "outcome=Y", "out=effect.json")
     assert code == 0, output
-    simulated = fedcm.fit(tables(), GRAPH, overrides=overrides).effect("T", "Y", site="south")
+    fedcm.fit(tables(), GRAPH, overrides=overrides).save(folder := network.folder / "simulated")
+    shutil.rmtree(folder / "sites" / "north")
+    simulated = fedcm.load(folder).effect("T", "Y", site="south")
     assert json.loads((network.folder / "effect.json").read_text())["estimate"] == pytest.approx(
         simulated.estimate, abs=0.02
     )

@@ -16,6 +16,7 @@ from fedcm_lightning.errors import DeploymentError, PolicyError, QueryError, Run
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
 GRAPH = "W -> T\nW -> Y\nT -> Y\nG -> T\nG -> Y"
+ALIKE = "federation.site_effects=none"  # a site relearns its own terms from the last average if it has missed rounds
 PRIVATE = (
     "privacy.epsilon=3",
     "dataset.types={W:{type:bounded,low:-6,high:6},Y:{type:bounded,low:-30,high:30},T:binary,G:[a,b,c]}",
@@ -52,7 +53,7 @@ def in_round(request, number, stage="proxies"):
     [
         (["federation.tuning_rounds=0", "federation.rounds=1"], 1e-5),
         (["federation.share=[Y,G]"], 1e-3),
-        (["federation.site_fraction=0.5", "federation.algorithm=fedprox"], 1e-3),
+        (["federation.site_fraction=0.5", "federation.algorithm=fedprox", ALIKE], 1e-3),
         (["federation.share=[]"], 1e-3),
     ],
 )
@@ -70,25 +71,25 @@ def test_a_block_of_covariates_is_trained_as_in_the_simulation(consortium, share
 
 
 def test_restarts_of_a_site_and_of_the_coordinator_change_nothing(consortium):
-    sites, share = consortium(tables(), smallest_count=1), "federation.share=[Y]"
+    sites, share = consortium(tables(), smallest_count=1), ["federation.share=[Y]", ALIKE]
 
     def crash(record):
         if (record["stage"], record["round"]) == ("proxies", 1):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        sites.launch(GRAPH, share, log=crash)
+        sites.launch(GRAPH, *share, log=crash)
     with pytest.raises(RunFolderError, match="other settings"):
-        sites.launch(GRAPH, share, "seed=1")
+        sites.launch(GRAPH, *share, "seed=1")
     sites.restart("south")
-    sites.launch(GRAPH, share)
+    sites.launch(GRAPH, *share)
     rounds = [
         (each["content"]["stage"], each["content"]["round"])
         for each in sites.sent("south")
         if "round" in each["content"]
     ]
     assert rounds == [("tuning", 0), ("tuning", 1), *(("proxies", each) for each in range(4))]
-    assert_as_simulated(sites, GRAPH, share, atol=1e-3)
+    assert_as_simulated(sites, GRAPH, *share, atol=1e-3)
 
 
 def test_a_slow_site_is_waited_for_once_and_then_rejoins(consortium):
@@ -106,7 +107,7 @@ def test_a_slow_site_is_waited_for_once_and_then_rejoins(consortium):
         if record["round"] == 3:
             wake.set()
 
-    finished = sites.launch(GRAPH, "federation.tuning_rounds=0", log=log)
+    finished = sites.launch(GRAPH, "federation.tuning_rounds=0", ALIKE, log=log)
     assert [each["missing"] for each in sites.result["rounds"]] == [{}, *[{"south": "no answer"}] * 3]
     assert sum('"south" has not answered' in each for each in sites.said) == 1
     assert finished["finished"] == list(sites.tables)

@@ -25,7 +25,7 @@ QUESTIONS = {
     "hazard ratio": lambda run: run.effect("T", "D", scale="hazard_ratio"),
     "survival": lambda run: run.survival("T", "D", times=[2, 5]),
     "individuals": lambda run: run.individual_effects("T", "M", rows=PEOPLE),
-    "modifiers": lambda run: run.effect_modifiers("T", "M"),
+    "modifiers": lambda run: run.effect_modifiers("T", "Y"),
     "counterfactual": lambda run: run.counterfactual(PEOPLE.assign(T=1, M=1, Y=2.0), do={"T": 0}),
 }
 

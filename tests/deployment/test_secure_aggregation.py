@@ -19,7 +19,7 @@ from fedcm_lightning.errors import ConfigError, DeploymentError, PolicyError, Qu
 from fedcm_lightning.privacy.encryption import Key, add, layout_of, load_ciphertexts, write_key
 from tests.deployment.conftest import Consortium
 from tests.deployment.test_back_ends import ASKED, GRAPH, LONGER, TABLES
-from tests.deployment.test_protocol import in_round, tables, weights
+from tests.deployment.test_protocol import ALIKE, in_round, tables, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -108,7 +108,10 @@ def test_nothing_of_one_site_reaches_the_coordinator(study, key):
     own |= numbers(south["holdout"]["sums"]["likelihood"])
     spellings = [form for each in own for form in (repr(each).encode(), np.float64(each).tobytes())]
     assert len(own) > 3 and not [each for each in spellings if each in readable]
-    assert repr(json.loads((study.study / "schema.json").read_text())["columns"][0]["mean"]).encode() in readable
+    pooled = [
+        each["mean"] for each in json.loads((study.study / "schema.json").read_text())["columns"] if "mean" in each
+    ]
+    assert repr(pooled[0]).encode() in readable
     assert not [part for part in json.loads(Path(key).read_text()).values() if part[-40:].encode() in readable]
 
 
@@ -176,9 +179,9 @@ def test_it_survives_the_loss_of_the_decrypting_site_and_a_resumed_study(consort
 
     sites.transports["north"] = failing
     with pytest.raises(KeyboardInterrupt):
-        sites.launch("T -> Y", *SHORT, log=log)
+        sites.launch("T -> Y", *SHORT, ALIKE, log=log)
     sites.restart("north")
-    result = sites.launch("T -> Y", *SHORT)
+    result = sites.launch("T -> Y", *SHORT, ALIKE)
     assert [len(each["sites"]) for each in result["rounds"]] == [3, 2, 3, 3]
     secure = weights(sites.run("south"), "south")
 
@@ -186,7 +189,7 @@ def test_it_survives_the_loss_of_the_decrypting_site_and_a_resumed_study(consort
         return b"" if in_round(request, 1) else sites.call("north", request)
 
     sites.transports["north"] = absent
-    sites.launch("T -> Y", "federation.tuning_rounds=0", folder="plain")
+    sites.launch("T -> Y", "federation.tuning_rounds=0", ALIKE, folder="plain")
     torch.testing.assert_close(secure, weights(sites.run("south"), "south"), atol=1e-4, rtol=0)
 
 

@@ -1,10 +1,12 @@
 import re
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
+import fedcm_lightning as fedcm
 from fedcm_lightning import checks
 from fedcm_lightning.checks import subsample
 from fedcm_lightning.checks.residuals import DRAWS
@@ -75,11 +77,17 @@ def test_a_blended_mechanism_is_not_reported_again_as_a_bad_fit(faulty):
     assert len(diagnose(faulty._trained)) == 2
 
 
-def test_one_site_alone_sees_the_missing_edge_and_its_own_bad_fit(faulty):
-    edge, misfit = diagnose(faulty._trained.site("north"))
+def test_one_site_alone_sees_the_missing_edge(faulty):
+    (edge,) = diagnose(faulty._trained.site("north"))
     assert "contradict" in edge
-    assert 'rows of "north" badly' in misfit
-    assert {"Y"} <= {*re.findall(r'"(\w)"', misfit)} <= {"T", "W", "Y"}  # Y, or an edge into it
+
+
+def test_one_site_alone_leaves_a_shared_effect_that_its_own_rows_refute(fit, tmp_path):
+    tables = {"large": table(2000, 0, effect=2.5), "north": table(250, 1)}
+    fit(tables, "W -> T -> Y\nW -> Y", "intervals.replicas=null").save(tmp_path)
+    shutil.rmtree(tmp_path / "sites" / "large")
+    low, high = fedcm.load(tmp_path).effect("T", "Y", site="north").interval
+    assert low < 1 < high < 1.6
 
 
 def test_diagnosing_is_repeatable_and_leaves_the_random_state(faulty):

@@ -6,6 +6,7 @@ from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.queries import questions
 from fedcm_lightning.queries.overlap import overlap_warnings
+from fedcm_lightning.settings import Query
 
 UNTRAINED = ("federation.rounds=1", "latents.steps=1")  # the rows alone decide
 
@@ -13,7 +14,7 @@ UNTRAINED = ("federation.rounds=1", "latents.steps=1")  # the rows alone decide
 def warnings_of(run, treatment, outcome, values=None, given=None, graph=None):
     agreement = run._trained.agreement
     settings = questions.contrast(agreement.schema, questions.treatment_names(agreement, treatment), values)
-    asked = questions.ask(agreement, settings, outcome, given, None)
+    asked = questions.ask(agreement, settings, Query(outcome=outcome, given=given))
     return overlap_warnings(
         Batched.of(run._trained), ADMG.parse(graph) if graph else agreement.graph, asked, agreement.rows
     )

@@ -104,12 +104,12 @@ def test_another_sites_rows_count_only_through_the_shared_proxies_and_the_summar
 def test_bytes_are_logged_and_none_are_sent_without_federation(quick):
     def sent(share):
         history = fedcm.fit(SITES, GRAPH, share=share, overrides=[*quick, "objective=likelihood"])._trained.history
-        return [record["bytes_sent"] for record in history if record["stage"] == "tuning"]
+        return [record["bytes_sent"] for record in history if record["stage"] == "proxies"]
 
     assert set(sent([])) == {0}
-    # X has 4 levels, so 5 outputs, and reads 1 input. Weights travel with two moments, for 15 replicas, in float32.
-    weights = 5 * 3 + 1 + (32 + 32 + 5 * 32)
-    assert sent(["X"])[0] == 4 * 15 * 3 * weights
+    # X has 4 levels, so 5 outputs, and reads 1 binary input, which needs no perceptron. Weights travel with two
+    # moments, in float32, for the main copy, 6 folds and 2 replicas.
+    assert sent(["X"])[0] == 4 * 3 * (1 + 6 + 2) * (5 * 3 + 1)
 
 
 def test_fedprox_keeps_a_round_closer_to_its_start():
@@ -144,7 +144,7 @@ def test_a_whole_training_step_runs_on_the_meta_device(objective, quick, monkeyp
     for name, update in stage.update([]).items():
         update.copy_(stage.pair.strategy.aggregate(name, update, stage.rows(name)))
     training = CausalModelTraining(
-        agreement, agreement.graph, local.variables, local.proxies.generators(), local.imputed_rows(), settings
+        agreement, agreement.graph, local.variables, local.proxies.generators(), local.imputed_rows()[0], settings
     )
     assert isinstance(training.train(stages), DCM)
     assert stages.history[-1]["stage"] == "critics"

@@ -192,7 +192,7 @@ def test_replicas_of_counts_vary_by_sampling_and_noise_together():
 
 
 def test_a_run_says_what_it_spent_and_gives_intervals_only_where_they_cover_the_noise(fix_noise):
-    sites, quick = {"north": table(600), "south": table(600, 1)}, [*PRIVATE, "federation.rounds=20"]
+    sites, quick = {"north": table(600), "south": table(600, 1)}, [*PRIVATE, "federation.rounds=40"]
     counted = fedcm.fit(sites, GRAPH, share=["A", "B"], overrides=quick)
     assert "epsilon 3 at delta 1e-05" in counted.warnings[0] or "epsilon 2.99 at delta 1e-05" in counted.warnings[0]
     assert counted.effect("A", "W").interval is not None

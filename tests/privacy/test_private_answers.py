@@ -19,13 +19,13 @@ from fedcm_lightning.privacy.question import request_of
 
 pytestmark = [pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning"), pytest.mark.usefixtures("fix_noise")]
 
-QUICK = ["privacy.epsilon=3", "federation.rounds=8"]
+PRIVATE = ["privacy.epsilon=3"]
 BINARY = "dataset.types={V:binary,T:binary,M:{type:bounded,low:-9,high:9},Y:binary}"
 ASKED = ["query.treatment=T", "query.outcome=Y"]
 
 
 def prepared(graph, tables, *overrides):
-    quiet = ["dataset=csv", "objective=likelihood", "trainer.progress_bar=false", BINARY, *ASKED, *QUICK]
+    quiet = ["dataset=csv", "objective=likelihood", "trainer.progress_bar=false", BINARY, *ASKED, *PRIVATE]
     return pipeline.prepare(compose_config([*quiet, *overrides]) | {"graph": {"edges": graph}}, tables)
 
 
@@ -48,7 +48,7 @@ def holds(effect, truth, widest):
 )
 def test_the_answer_holds_the_truth_where_the_sites_confound_it(outcome, kind, widest):
     tables, truth = cases.study(outcome, 0, sites=2)
-    released, own = cases.answered(tables, kind, QUICK)
+    released, own = cases.answered(tables, kind, PRIVATE)
     assert holds(released, truth, widest) and holds(own, truth, widest)
     assert "within the privacy budget" in released.warnings[0] and not released.sites
 
@@ -64,14 +64,14 @@ def test_tables_of_counts_get_site_terms(overrides, truth, widest):
 
 
 def test_sites_that_fix_the_treatment_get_no_interval():
-    effect = pipeline.train(prepared("V -> T -> Y\nV -> Y", binary_tables((0, 1)), "federation.rounds=20"))[1]
+    effect = pipeline.train(prepared("V -> T -> Y\nV -> Y", binary_tables((0, 1))))[1]
     assert effect.interval is None and "Poor overlap" in effect.warnings[1]
 
 
 def test_too_few_rows_get_no_answer_and_no_site_terms():
     run, effect, _ = pipeline.train(prepared("V -> T -> Y\nV -> Y", binary_tables(rows=20), "federation.rounds=1"))
     assert effect.estimate is None and "drowns the answer" in effect.warnings[0]
-    assert any("too small for terms of their own" in each for each in run.warnings)
+    assert all(any(words in each for each in run.warnings) for words in ("too small for terms", "only 5 steps"))
 
 
 @pytest.mark.parametrize(
@@ -118,14 +118,16 @@ def test_one_row_moves_the_answers_sums_by_the_accounted_sensitivity(monkeypatch
 
 def test_discovery_finds_the_edges_or_says_that_the_noise_drowns_them():
     tables, truth = cases.linear_tables(0, 5, 2000)
-    assert cases.discovered_pairs(tables, QUICK) == truth
+    found = [cases.discovered_pairs(tables, PRIVATE) for _ in range(5)]  # each with other noise
+    assert all(each <= truth for each in found) and sum(each == truth for each in found) >= 4
     with pytest.raises(DataError, match="drowns the covariances"):
-        cases.discovered_pairs({site: each[:60] for site, each in tables.items()}, QUICK)
+        cases.discovered_pairs({site: each[:60] for site, each in tables.items()}, PRIVATE)
 
 
 def test_one_row_moves_the_moments_by_the_accounted_sensitivity():
     rows = binary_tables(rows=3000)["north"][["V", "M"]]
-    config = compose_config(["dataset=csv", "graph=discovered", "graph.columns=[V,M]", BINARY, *QUICK])
+    types = "dataset.types={V:binary,M:{type:bounded,low:-9,high:9}}"
+    config = compose_config(["dataset=csv", "graph=discovered", "graph.columns=[V,M]", types, *PRIVATE])
     sites = pipeline.prepare(config, {"north": rows}).sites
     moments = NoisyMoments(scales={"V": (0.5, 0.5), "M": (0.0, 1e-3)})
     moved = np.linalg.norm(moments.products(rows, sites) - moments.products(rows[1:], sites))

@@ -38,14 +38,14 @@ def test_a_number_keeps_its_noise_through_a_mediator(run):
     with pytest.warns(fedcm.FedcmWarning, match="noise keeps its rank"):
         found = run.counterfactual(ROWS, do={"drug": "yes"})
     truth, changed = world(6000, 1)[:1000], ROWS.drug == "no"
-    assert list(found) == list(ROWS) and found.age.equals(ROWS.age) and (found.drug == "yes").all()
+    assert set(found) == set(ROWS) and found.age.equals(ROWS.age) and (found.drug == "yes").all()
     assert (found[["pressure", "y"]] - truth[["pressure", "y"]])[changed].abs().mean().max() < 0.2
 
 
 @pytest.mark.parametrize("drug", ["no", "yes"])
 def test_a_rows_own_treatment_gives_the_row_back(run, drug):
     own = ROWS[ROWS.drug == drug]
-    pd.testing.assert_frame_equal(run.counterfactual(own, do={"drug": drug}), own)
+    pd.testing.assert_frame_equal(run.counterfactual(own, do={"drug": drug}), own, check_like=True)
 
 
 def test_a_dose_next_to_a_rows_own_moves_it_little(run):

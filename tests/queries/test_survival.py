@@ -217,7 +217,7 @@ DATED = SMALL.assign(came="2020-03-01", left=["2020-02-01", *["2020-04-01"] * 59
         (SMALL.assign(died=0), "time:years", "has no events"),
         (SMALL.assign(died=["dead", "alive"] * 30), "time:years", "Name the value that does with censored:"),
         (SMALL.assign(entered=3), "time:years,entry:entered", '"entered" is after the end'),
-        (SMALL, "time:days", 'no column "days"'),
+        (SMALL, "time:days", 'has a column "days"'),
         (SMALL, "start:years", "name the column of the event, and either"),
     ],
 )

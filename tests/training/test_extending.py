@@ -152,7 +152,7 @@ def test_lightnings_own_callbacks_logger_and_scheduler_take_part(quick, tmp_path
 
 def test_a_callback_can_change_the_gradients_of_each_step(quick):
     run = fit(quick, f"+callbacks.freeze._target_='{__name__}:Freezing'")
-    assert all(not each.network.bias.any() for each in run._trained.proxies.values())
+    assert all(not each.network.linear.any() for each in run._trained.proxies.values())
 
 
 def test_bfloat16_changes_the_arithmetic_but_not_the_answer(quick):

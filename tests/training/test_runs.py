@@ -47,9 +47,9 @@ def test_a_site_can_take_its_subfolder_alone(run, tmp_path):
     run.save(tmp_path)
     shutil.rmtree(tmp_path / "sites" / "north")
     with pytest.warns(fedcm.FedcmWarning, match="holds ../Süd alone"):
-        assert fedcm.load(tmp_path).effect("Z", "Y").estimate == pytest.approx(
-            run.effect("Z", "Y", site="../Süd").estimate
-        )
+        alone = (loaded := fedcm.load(tmp_path)).effect("Z", "Y")
+    assert alone.interval[0] < run.effect("Z", "Y", site="../Süd").estimate < alone.interval[1]
+    assert loaded.sample(100, site="../Süd", seed=0).equals(run.sample(100, site="../Süd", seed=0))
 
 
 def test_a_folder_of_format_1_still_gives_its_answers(tmp_path):
