@@ -1,4 +1,4 @@
-# At one site: make the key that all sites use for secure aggregation. See docs/deployment.md.
+# At one site: make the key that all sites use for secure aggregation. See docs/privacy.md.
 defaults:
   - _self_
   - quiet_hydra

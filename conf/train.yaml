@@ -92,7 +92,7 @@ intervals:
   folds: 6            # for cross-fitting the doubly robust answers; 0 leaves the model's own, with a bootstrap
   replicas: null      # of the bootstrap; null trains 15 where some answers need them; 0 gives no intervals at all
 
-privacy:              # differential privacy for each site's rows; see docs/deployment.md
+privacy:              # differential privacy for each site's rows; see docs/privacy.md
   epsilon: null       # null is off
   delta: 1.0e-5
   sample_rate: 0.1    # for mechanisms that learn from rows: each row's chance to be in a step
