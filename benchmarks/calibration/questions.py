@@ -40,6 +40,18 @@ def people(random: Random) -> Study:
     return replace(back_door(x, t, y, 1), questions=questions)
 
 
+def each_site(random: Random) -> Study:
+    """The sites' people differ, and so do their risks and the effects on them."""
+    site, z = np.repeat(np.arange(3), [1500, 700, 300]), random.normal(size=LARGE)
+    means, levels = random.normal(0, 0.5, (2, 3))
+    x = random.normal(size=(len(site), 2)) + means[site, None]
+    t = random.binomial(1, expit(0.6 * x[:, 0] + levels[site]))
+    y = random.binomial(1, expit(x[:, 0] - 1.5 + levels[site] + 0.7 * t))
+    truths = (expit(z + each - 0.8).mean() - expit(z + each - 1.5).mean() for each in means + levels)
+    questions = {str(index): asking(truth, site=f"site {index}") for index, truth in enumerate(truths)}
+    return replace(back_door(x, t, y, 0, site), questions=questions)
+
+
 def mediated(random: Random) -> Study:
     x, a, b = random.normal(size=(3, 2000))
     t = random.binomial(1, expit(x / 2))
@@ -60,4 +72,4 @@ def compliers(random: Random) -> Study:
     return Study(dealt(table), "z -> t -> y\nt <-> y", {"": asking(1, instrument="z")})
 
 
-KINDS = [scales, people, mediated, compliers]
+KINDS = [scales, people, each_site, mediated, compliers]

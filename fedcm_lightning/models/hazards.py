@@ -65,6 +65,8 @@ class Hazards:
         (hazards, censoring), (events, exposure, censorings) = self.log_hazards(params), self.observed(code)
         spared = (exposure - events.sum(-2)).clamp(min=0)
         fit = (events * hazards[..., 1:, :]).sum(-2) + spared * hazards[..., 0, :]
+        # An event is seen only if it comes before a censoring. Without that, the chances would add up to over one.
+        fit = fit + events.sum(-2) * (-censoring.sigmoid() / 2).log1p()
         return (fit + censorings * censoring + torch.maximum(spared, censorings) * logsigmoid(-censoring)).sum(-2)
 
     def loss(self, params: Tensor, log_scale: Tensor, code: Tensor) -> Tensor:
@@ -73,7 +75,9 @@ class Hazards:
     def draw(self, params: Tensor, log_scale: Tensor, noise: Tensor) -> Tensor:
         """Follow-up as a site would record it, censoring included."""
         hazards, censoring = self.log_hazards(params.detach())
-        exits = torch.cat([(hazards[..., :1, :] + logsigmoid(censoring).unsqueeze(-2)), hazards[..., 1:, :]], -2).exp()
+        lost = censoring.sigmoid().unsqueeze(-2)
+        events = hazards[..., 1:, :].exp() * (1 - lost / 2)  # a censoring hides the events of half its interval
+        exits = torch.cat([lost * (1 - events.sum(-2, keepdim=True)), events], -2)
         chances = incidence(exits).flatten(-3, -2)
         rest = (1 - chances.sum(-2, keepdim=True)).clamp(min=0)
         index = choose(torch.cat([chances, rest], -2), noise[..., :1, :]).argmax(-2, keepdim=True)

@@ -60,9 +60,8 @@ class Regressions(Statistic):
         return sums
 
     def correction(self, sites: Sites) -> Correction:
-        return sites.cached(
-            "correction", (self.target, self.draw), lambda: Correction(sites.trained, self.target, self.draw)
-        )
+        arguments = (self.target, self.draw, sites.smallest_count)
+        return sites.cached("correction", arguments, lambda: Correction(sites.trained, *arguments))
 
 
 class CorrectedTotals(Regressions):
@@ -131,13 +130,14 @@ class Influences(ResultSlopes):
             summed = influences.new_zeros(*influences.shape[:2], BUCKETS)
             sums["buckets"] = summed.scatter_add_(2, buckets.expand_as(influences), influences * sent)
             units, _ = by_unit(sites, influences * ~sent)
-        return sums | {
+        sums |= {
             "squares": units.square().sum(-1),
             "fourths": units.pow(4).sum(-1),
             "expected": expected,
             "prior": prior,
             "own": by_unit(sites, own)[0].square().sum(-1) + own_prior,
         }
+        return {name: Sum(each, self.rows(sites)) for name, each in sums.items()}
 
 
 class OwnEvidence(Regressions):

@@ -34,7 +34,7 @@ class Slopes:
 class Correction:
     """For one target, and one draw of the missing cells."""
 
-    def __init__(self, trained: Trained, target: Target, draw: int | None) -> None:
+    def __init__(self, trained: Trained, target: Target, draw: int | None, smallest: int) -> None:
         self.trained, self.target, variables = trained, target, trained.dcm.variables
         self.formula = Formula.of(target, variables)
         self.worlds = Worlds(target, self.formula, variables, trained.agreement.rows)
@@ -48,6 +48,9 @@ class Correction:
         self.residuals = [
             [each.residuals(block, counted.get(name)) for block in self.blocks] for name, each in self.terms.items()
         ]
+        if smallest > 1:
+            pairs = zip(self.terms.values(), self.residuals, strict=True)
+            self.residuals = [self._without_small_cells(own, each.cells, smallest) for each, own in pairs]
         self.regressions = [
             self._regression(each, own) for each, own in zip(self.terms.values(), self.residuals, strict=True)
         ]
@@ -125,6 +128,18 @@ class Correction:
             places = (block.sites[:, None, None] * size + block.positions).flatten()
             found.index_add_(0, places, (part * (block.weights > 0).unsqueeze(2)).mT.flatten(0, 2).double())
         return found.view(-1, size, found.shape[1]).mT
+
+    def _without_small_cells(self, residuals: list[Residuals], cells: slice, smallest: int) -> list[Residuals]:
+        """The regression's sums would give away the rows of a small arm or subgroup, so those take no part in it."""
+        members = [each.terms[:, :, cells] for each in residuals]
+        pairs = [*zip(members, residuals, strict=True)]
+        counts = [torch.einsum("sfcr,sfjr->sjc", own, (each.exposure > 0).float()) for own, each in pairs]
+        enough, kept = (self._by_site(self.blocks, counts) >= smallest).float(), []
+        for block, (own, each) in zip(self.blocks, pairs, strict=True):
+            counted = torch.einsum("sfcr,sjc->sfjr", own, enough[block.sites])
+            errors, variances = (values * counted.unsqueeze(3) for values in (each.errors, each.variances))
+            kept.append(each._replace(exposure=each.exposure * counted, errors=errors, variances=variances))
+        return kept
 
     def _regression(self, terms: Terms, residuals: Sequence[Residuals]) -> Regression:
         agreement, conditional = self.trained.agreement, terms.step.conditional

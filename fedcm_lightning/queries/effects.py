@@ -195,10 +195,16 @@ def _estimated(
             raise QueryError(f"The graph doesn't identify this by any formula that is implemented: {reason}.") from None
         formula = None
     notes = support_warnings(federation, graph, request)
-    if formula and (not request.is_plain or (corrects(federation, formula) and not federation.agreement.noise)):
+    robust = formula and corrects(federation, formula) and not federation.agreement.noise
+    if formula and (robust or request.times or not request.is_plain):
         found = estimate(federation, request.target(graph), measure, by_site)
         return found, measure, notes + result_warnings(federation, graph, request, measure, found, formula)
     found = by_model.estimate(federation, graph, request, measure)
+    if request.times:
+        notes.append(
+            "No g-formula reaches this risk, so it comes from the causal model, whose hidden confounders may also act "
+            "on censoring. Where many are censored before that time, it may be off by more than its interval allows."
+        )
     notes += result_warnings(federation, graph, request, measure, found, formula)
     return found, replace(measure, timeline=None), notes
 

@@ -205,6 +205,9 @@ def _with_evidence(found: Estimate, own: BySite) -> Estimate:
     trust = between * precisions / (1 + between * precisions)
     moved, weights = trust * (results - modelled), torch.tensor([[found.sites[site].mass] for site in names]).double()
     moved = modelled + moved - (weights * moved).sum(0) / weights.sum()
+    # How far the model sets a site apart is itself an estimate, though no worse a one than the site's own evidence.
+    apart = (modelled - found.results).square()
+    errors = errors + torch.where(variances > 0, apart.minimum((variances - errors).clamp(min=0)), apart)
     doubt = errors.maximum((1 - trust) ** 2 * (errors + between) + trust**2 * variances)
     sites = {
         site: replace(found.sites[site], results=moved[index], variances=doubt[index])

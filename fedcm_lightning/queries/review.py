@@ -70,7 +70,7 @@ class Adjustment(Influences):
             by_step.append(torch.stack([correction.by_row(parts).sum((1, 2)), errors], 1))
         others = [each for each in self.target.given if each.column != treatment]
         arms = torch.cat([near(rows, variables, {treatment: each[treatment].value}) for each in self.target.worlds], 1)
-        arms, counts = arms * meeting(rows, variables, others), rows.counts
+        arms = arms * meeting(rows, variables, others)
         outcome = variables[self.target.outcomes[0].column]
         worth, values = self.target.outcomes[0].worth, rows[outcome.column.name]
         y = torch.tensor(worth)[values.long()] if worth else values if outcome.bends else 0 * values
@@ -81,7 +81,7 @@ class Adjustment(Influences):
         spare = used.sum((1, 2)) - both.shape[1] * (sites.smallest_count > 1)
         return {
             "products": Sum(both @ both.mT, spare.minimum(fewest(*arms.sum(-1).unbind(1)))),
-            "steps": Sum(torch.stack(by_step, 1), counts),
+            "steps": Sum(torch.stack(by_step, 1), self.rows(sites)),
         }
 
 

@@ -74,6 +74,7 @@ class Terms:
             self.scored = []
         self.audits = not trained.copies.folds  # such proxies may have no curves of their own
         self.ridges: list[Ridge] = []
+        self.cells = slice(0)  # the terms that say which arm and subgroup a row is in
         self._scores: dict[int, list[Tensor]] = {}
 
     @torch.no_grad()
@@ -100,6 +101,7 @@ class Terms:
             else:
                 slopes.append(features[name][:, :, :MOST_CELLS])
         parts, slope = [(one, FREE), (cells, ARM)], concatenate(slopes)
+        self.cells = slice(1, 1 + cells.shape[2])
         for name in doses:
             dose = features[name][:, :, :1]
             parts += [(_product(cells, _quadratic(dose)), ARM), (_product(dose.clamp(-CLIP, CLIP), slope), SLOPE)]

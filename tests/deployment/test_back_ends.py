@@ -1,14 +1,21 @@
 """A deployment gets what a simulation does."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
 from fedcm_lightning import pipeline
 from fedcm_lightning.errors import PolicyError, QueryError
+from fedcm_lightning.federation.batched import Batched
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.federation.statistic import release
+from fedcm_lightning.queries.answer_sums import CorrectedTotals, Influences, OwnEvidence, Regressions, ResultSlopes
+from fedcm_lightning.queries.effects import measure_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -91,12 +98,23 @@ def test_a_subgroup_under_the_smallest_count_adds_nothing(consortium):
     sites.launch(GRAPH)
     assert sites.finished().effect("T", "Y", given={"G": 1}).sites["south"].estimate is not None
     sites.set_policy("south", answers=True, smallest_count=8)
-    before = len(sites.sent("south"))
     assert sites.finished().effect("T", "Y", given={"G": 1}).sites["south"].estimate is None
-    sums = [
-        each for line in sites.sent("south")[before:] if line["kind"] != "rows_near" for each in line["sums"].items()
-    ]
-    assert sums and {number for _, value in sums for number in np.ravel(value)} <= {0, 8}  # 7 rows count as 8
+    honest, released = sites.run("south")._trained, []
+    changed = replace(honest, rows=replace(honest.rows, values=honest.rows.values.clone()))
+    for name in "WY":
+        changed.rows[name].add_(changed.rows["G"])
+    for trained in (honest, changed):
+        (local := Sites.of(trained)).smallest_count = 8
+        request = sites.run("south")._ask(None, "T", "Y", None, given={"G": 1})
+        target, measure = request.target(trained.agreement.graph), measure_of(Batched.of(trained), request)
+        asked = {"target": target, "fitted": [None], "measure": measure, "means": [[0.0], [1.0]], "weights": [None]}
+        statistics = (Regressions, CorrectedTotals, ResultSlopes, Influences, OwnEvidence)
+        found = (
+            release(each(**{key: asked[key] for key in asked if key in each.model_fields}), local)
+            for each in statistics
+        )
+        released.append(torch.cat([sums.flatten() for each in found for sums in each.sums.values()]))
+    assert released[0].any() and torch.equal(*released)
 
 
 def test_a_site_that_sends_no_checks_runs_its_own(consortium):

@@ -7,7 +7,7 @@ from fedcm_lightning.models.cells import Cells
 from fedcm_lightning.models.critic import TableCritic
 from fedcm_lightning.models.dcm import Component, ancestral
 from fedcm_lightning.models.mechanisms.default import Default
-from fedcm_lightning.models.rows import Rows
+from fedcm_lightning.models.rows import Rows, tally
 from fedcm_lightning.models.variables import DiscreteVariable
 from fedcm_lightning.randomness import seeded
 
@@ -45,3 +45,8 @@ def test_a_trained_table_critic_scores_the_cells_that_lack_mass_higher_and_goes_
     (slope,) = torch.autograd.grad(critic.adversarial_loss(real, generated)["generator"].sum(), generated)
     too_few, matched = (slope[0, 0, 1] - slope[0, 0, 0]).tolist()
     assert too_few < -0.05 and matched == pytest.approx(0, abs=1e-4)
+
+
+def test_a_million_small_weights_add_up():
+    weights = torch.full((1, 1, 10**6), 0.1)
+    assert float(tally(torch.zeros(1, 1, 10**6, dtype=torch.long), weights, 1)) == pytest.approx(10**5, rel=1e-6)
