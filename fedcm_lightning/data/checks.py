@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 _FALSE_ALARMS = 1e-3  # per kind of test, over all columns, sites and levels
 _UNIT_RATIO = 1.8  # just under pounds to kilograms
+_CENTRED_RATIO = 5.0
 _FEWEST_VALUES = 5
+_SMALL_SITE = 40  # rows
 _SITES_SHOWN = 8
 
 
@@ -141,6 +143,8 @@ def _codings(column: "Discrete", parts: Parts, counts: np.ndarray, alpha: float)
         if alone.any():
             finding = f"has {listing(levels[alone])} only at {{}}"
         elif lacks.any() and seen.sum() == 1:
+            if parts[site].observed < _SMALL_SITE and parts[site].observed < counts.sum() / 20:
+                continue  # sites differ in their shares too, so a small one among many may well have one level
             finding = f"is constant ({listing(levels[seen])}) at {{}}"
         elif lacks.any():
             finding = f"is never {listing(levels[~seen])} at {{}}, where it takes {listing(levels[seen])}"
@@ -238,8 +242,11 @@ def _is_rescaled(part: ColumnSummary, usual: ColumnSummary, alpha: float) -> boo
     """A change of units shifts log|x|, whatever the column's shape, and stretches its spread the same way."""
     shift = part.log_mean - usual.log_mean
     stretch = math.log(part.variance / usual.variance) / 2
-    centred = usual.mean**2 < usual.variance / 2  # then only the spread tells, and populations differ in that
-    if abs(shift) < math.log(_UNIT_RATIO) * (1 + centred) or stretch / shift < 1 / 3:
+    # Near zero, populations that differ in their mean or spread also differ by some factor.
+    centred = min(part.mean**2 / part.variance, usual.mean**2 / usual.variance) < 2 and (
+        part.negative or usual.negative
+    )
+    if abs(shift) < math.log(_CENTRED_RATIO if centred else _UNIT_RATIO) or stretch / shift < 1 / 3:
         return False
     error = math.sqrt(max(part.log_variance, usual.log_variance) * (1 / part.nonzero + 1 / usual.nonzero))
     return bool(abs(shift) > -special.stdtrit(part.nonzero + usual.nonzero - 2, alpha / 2) * error)

@@ -11,6 +11,7 @@ from fedcm_lightning.queries.blocks import other_rows, own_rows
 from fedcm_lightning.queries.correction import Coefficients, Correction, Slopes
 from fedcm_lightning.queries.formula import Formula
 from fedcm_lightning.queries.measures import Measure
+from fedcm_lightning.queries.remainder import remainder_sums
 from fedcm_lightning.queries.target import Target
 from fedcm_lightning.queries.worlds import Worlds
 
@@ -87,6 +88,9 @@ class ResultSlopes(CorrectedTotals):
         slopes, rows = self.slopes(sites), self.rows(sites)
         pairs = enumerate(zip(self.correction(sites).regressions, slopes.steps, strict=True))
         sums = {f"{index}/slopes": Sum(each.reduced(own), rows) for index, (each, own) in pairs if not each.is_local}
+        for index in range(len(slopes.steps)):
+            moved, totals = remainder_sums(self.correction(sites), slopes, index)
+            sums |= {f"{index}/moved": Sum(moved, rows), f"{index}/fit": Sum(totals, rows)}
         return sums | {"corrections": Sum(slopes.corrections, rows)}
 
     def slopes(self, sites: Sites) -> Slopes:

@@ -25,9 +25,8 @@ class Slopes:
     """Of the sites' totals of some results."""
 
     steps: list[Tensor]  # in each step's coefficients, (sites, intervals, terms, channels * results)
-    spreads: list[
-        Tensor
-    ]  # for each block: how far each row's own result lies from the mean, (sites, folds, results, rows)
+    stretches: list[Tensor]  # in a stretch of each step's predictions, (sites, intervals, results)
+    spreads: list[Tensor]  # by block: each row's own result less the mean, (sites, folds, results, rows)
     corrections: Tensor  # (sites, results): what the correction adds to the totals
 
 
@@ -70,7 +69,7 @@ class Correction:
             mass = self.worlds.mass(block)
             values = self.worlds(block, self._shift(fitted)) * mass[:, :, None, None]
             sums.append((values.sum((1, 4), dtype=torch.float64), mass.double().sum((1, 2)), (mass > 0).sum((1, 2))))
-        totals, masses, rows = (self._by_site(self.people, each) for each in zip(*sums, strict=True))
+        totals, masses, rows = (self.by_site(self.people, each) for each in zip(*sums, strict=True))
         return totals, masses, rows if self.target.population is None else self.trained.rows.counts
 
     @torch.enable_grad()
@@ -79,19 +78,21 @@ class Correction:
     ) -> Slopes:
         """`means` are `(sites, worlds, values)`, and their `jacobian` `(sites, results, worlds, values)`."""
         fitted = [each.requires_grad_() for each in self._fitted(regressions, common)]
-        slopes, spreads = [each.new_zeros(*each.shape, jacobian.shape[1]) for each in fitted], []
+        stretches = [each.new_zeros(each.shape[:2], requires_grad=True) for each in fitted]
+        slopes, spreads = [each.new_zeros(*each.shape, jacobian.shape[1]) for each in (*fitted, *stretches)], []
         for block in self.people:
-            centred = self.worlds(block, self._shift(fitted)) - means[block.sites, None, ..., None].float()
+            centred = self.worlds(block, self._shift(fitted, stretches)) - means[block.sites, None, ..., None].float()
             results = torch.einsum("sqwv,sfwvr->sfqr", jacobian[block.sites].float(), centred)
             results = results * self.worlds.mass(block).unsqueeze(2)
             spreads.append(results.detach())
             for index, total in enumerate(results.sum((0, 1, 3))):
-                found = torch.autograd.grad(total, fitted, retain_graph=True, materialize_grads=True)
+                found = torch.autograd.grad(total, [*fitted, *stretches], retain_graph=True, materialize_grads=True)
                 for slope, each in zip(slopes, found, strict=True):
                     slope[..., index] += each
+        slopes, stretched = slopes[: len(fitted)], slopes[len(fitted) :]
         pairs = zip(slopes, fitted, strict=True)
         corrections = torch.stack([(slope * each.detach()[..., None]).sum((1, 2, 3)) for slope, each in pairs]).sum(0)
-        return Slopes([each.flatten(3) for each in slopes], spreads, corrections)
+        return Slopes([each.flatten(3) for each in slopes], stretched, spreads, corrections)
 
     def influences(
         self, regressions: Sequence[Regression], slopes: Slopes, common: Coefficients
@@ -134,7 +135,7 @@ class Correction:
         members = [each.terms[:, :, cells] for each in residuals]
         pairs = [*zip(members, residuals, strict=True)]
         counts = [torch.einsum("sfcr,sfjr->sjc", own, (each.exposure > 0).float()) for own, each in pairs]
-        enough, kept = (self._by_site(self.blocks, counts) >= smallest).float(), []
+        enough, kept = (self.by_site(self.blocks, counts) >= smallest).float(), []
         for block, (own, each) in zip(self.blocks, pairs, strict=True):
             counted = torch.einsum("sfcr,sjc->sfjr", own, enough[block.sites])
             errors, variances = (values * counted.unsqueeze(3) for values in (each.errors, each.variances))
@@ -152,17 +153,19 @@ class Correction:
     def _fitted(regressions: Sequence[Regression], common: Coefficients) -> list[Tensor]:
         return [each.coefficients(shared, each.scores) for each, shared in zip(regressions, common, strict=True)]
 
-    def _shift(self, fitted: Sequence[Tensor]) -> Shift:
-        by_column = dict(zip(self.terms, fitted, strict=True))
+    def _shift(self, fitted: Sequence[Tensor], stretches: Sequence[Tensor] = ()) -> Shift:
+        by_column, stretch = (dict(zip(self.terms, each, strict=False)) for each in (fitted, stretches))
 
         def shift(step: Step, particles: Particles, features: Features, predicted: Tensor) -> Tensor:
             terms = self.terms[step.column](particles, features, predicted)
             found = torch.einsum("sjbc,sfbr->sfjcr", by_column[step.column][particles.block.sites].float(), terms)
+            if stretch:
+                found = found + stretch[step.column][particles.block.sites, None, :, None, None].float() * predicted
             return found - found.mean(3, keepdim=True) if features.variables[step.column].levels else found
 
         return shift
 
-    def _by_site(self, blocks: Sequence[Block], parts: Sequence[Tensor]) -> Tensor:
+    def by_site(self, blocks: Sequence[Block], parts: Sequence[Tensor]) -> Tensor:
         joined = torch.cat([*parts])
         sites = torch.cat([block.sites for block in blocks])
         return joined.new_zeros(len(self.trained.sites), *joined.shape[1:]).index_add_(0, sites, joined)

@@ -23,6 +23,7 @@ from fedcm_lightning.queries.answer_sums import (
 )
 from fedcm_lightning.queries.formula import Formula
 from fedcm_lightning.queries.measures import Measure
+from fedcm_lightning.queries.remainder import remainder
 from fedcm_lightning.queries.target import Target
 from fedcm_lightning.training.copies import IMPUTATIONS, Copies
 
@@ -136,7 +137,11 @@ def corrected(
         units = units if spread["squares"].any() else (spread["buckets"].abs() > 1e-9).any(0).sum()
     # Satterthwaite's degrees of freedom. Where a few rows carry the answer, their own errors may be small by luck.
     freedom = (3 * squares.square() / fourths.clamp(min=1e-300)).clamp(min=1).minimum((units - 1).clamp(min=1))
-    variances = (squares * units / (units - 1).clamp(min=1) + spread["prior"]) / mass**2
+    bias = sum(
+        remainder(step, federation.variables, slopes[f"{index}/moved"], slopes[f"{index}/fit"]) ** 2
+        for index, step in enumerate(formula.steps)
+    )
+    variances = (squares * units / (units - 1).clamp(min=1) + spread["prior"] + bias) / mass**2
     found = Estimate(
         measure(means), variances, freedom, means, "doubly robust", float(mass), slopes["corrections"] / mass
     )

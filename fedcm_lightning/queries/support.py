@@ -17,7 +17,7 @@ from fedcm_lightning.queries.questions import Request
 from fedcm_lightning.queries.target import NEAR, Condition, all_met
 from fedcm_lightning.queries.wording import spell, spell_conditions
 
-FEW_ROWS = 10
+FEW_ROWS, SMALL_SITE = 10, 40
 
 
 def near(rows: Rows, variables: Variables, setting: Mapping[str, float], reach: float = NEAR) -> Tensor:
@@ -163,9 +163,10 @@ def fixed_by_sites(federation: Federation, request: Request) -> list[str]:
             top, level = counts["rows"].max(1)
             rows = torch.tensor([agreement.sites[site].rows for site in counts.sites])
             by_chance = torch.tensor(agreement.shares[name])[level] ** rows * len(rows)
-            if fixed := [
-                site for site, each in zip(counts.sites, (top == rows) & (by_chance < 1e-3), strict=True) if each
-            ]:
+            alike = (top == rows) & (by_chance < 1e-3)
+            # Sites differ in how often they treat, so among many small ones a few have one level by chance.
+            alike &= (rows >= SMALL_SITE) | (rows[alike].sum() > rows.sum() / 20)
+            if fixed := [site for site, each in zip(counts.sites, alike, strict=True) if each]:
                 notes.append(
                     f'Every row of the site {some(fixed)} has the same "{name}". The answer assumes that its effect '
                     "there is what it is for like people at the sites where it varies."
