@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fedcm_lightning.models.hazards import SurvivalVariable
 from fedcm_lightning.models.structure import input_width
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.queries.correction import Correction, Slopes
@@ -53,7 +54,9 @@ def remainder_sums(correction: Correction, slopes: Slopes, index: int) -> tuple[
 def remainder(step: Step, variables: Variables, moved: Tensor, totals: Tensor) -> Tensor:
     """The likely bias of the totals. Overfitting by slopes doesn't count, since the correction has those too."""
     explained, overfit, variances, squares = totals
-    slopes = 2 * (1 + input_width(variables, step.conditional.inputs))
-    noise = squares / variances.clamp(min=1e-300) * max(1, variables[step.column].levels)
+    variable = variables[step.column]
+    outputs = variable.head.intervals * variable.head.causes if isinstance(variable, SurvivalVariable) else 1
+    slopes = 2 * (1 + input_width(variables, step.conditional.inputs)) * max(outputs, variable.levels)
+    noise = squares / variances.clamp(min=1e-300)
     missed = MISSED_PER_OVERFIT * (overfit - 2 * slopes * noise).clamp(min=0)
     return moved * missed / (missed + explained.clamp(min=1e-300))
