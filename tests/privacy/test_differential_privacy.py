@@ -1,5 +1,6 @@
 import math
 import re
+import secrets
 
 import numpy as np
 import pandas as pd
@@ -82,7 +83,8 @@ def test_the_noise_is_normal(fix_noise):
     assert stats.kstest(noise.gaussian(3.0, 20_000), "norm", (0, 3)).pvalue > 0.01
 
 
-def test_the_seed_does_not_determine_the_noise():
+def test_the_seed_does_not_determine_the_noise(monkeypatch):
+    monkeypatch.setattr("fedcm_lightning.privacy.noise.secrets", secrets)
     plan = plan_for(table(), "seed=0")
     assert plan.agreement.schema != plan_for(table(), "seed=0").agreement.schema
     torch.manual_seed(0)

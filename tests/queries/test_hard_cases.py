@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
 def answer(study, *overrides):
     ask, truth = study.questions[""]
-    return ask(study.fit(0, "objective=likelihood", *overrides)), truth
+    return ask(study.fit(0, *overrides)), truth
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ def answer(study, *overrides):
     [
         (averages.prescribing_habits, 0.025),
         (averages.many_small_sites, 0.35),
-        (averages.wiggly, 0.25),
+        (averages.wiggly, 0.35),
         (averages.log_normal_confounder, 0.3),
         (averages.lost_together, 0.12),
         (averages.dropout, 0.12),

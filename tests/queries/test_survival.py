@@ -298,8 +298,11 @@ def test_a_hidden_confounder_alone_gives_manskis_bounds():
     )
     effect = run.effect("t", "death", at=3)
     assert effect.estimate is None and effect.bounds[0] < truth[1] - truth[0] < effect.bounds[1]
-    assert effect.bounds == pytest.approx(
-        (after - before - table.t.mean(), after - before + 1 - table.t.mean()), abs=0.05
-    )
+    # The confounder may act on censoring too. At the worst, all or none of those lost by then had the event.
+    died, lost = ((table.years <= 3) & (table.died == each) for each in (1, 0))
+    seen, share = (died * (2 * table.t - 1)).mean(), table.t.mean()
+    worst = (seen - (lost & (table.t == 0)).mean() - share, seen + (lost & (table.t == 1)).mean() + 1 - share)
+    assert worst[0] - 0.03 < effect.bounds[0] < after - before - share + 0.01
+    assert after - before + 1 - share - 0.01 < effect.bounds[1] < worst[1] + 0.03
     with pytest.raises(fedcm.FedcmError, match="not identifiable"):
         run.survival("t", "death")
