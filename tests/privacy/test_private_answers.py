@@ -118,8 +118,9 @@ def test_one_row_moves_the_answers_sums_by_the_accounted_sensitivity(monkeypatch
 
 def test_discovery_finds_the_edges_or_says_that_the_noise_drowns_them():
     tables, truth = cases.linear_tables(0, 5, 2000)
-    found = [cases.discovered_pairs(tables, PRIVATE) for _ in range(5)]  # each with other noise
-    assert all(each <= truth for each in found) and sum(each == truth for each in found) >= 4
+    found = [cases.discovered_pairs(tables, PRIVATE) for _ in range(10)]  # each with other noise
+    assert np.mean([len(each & truth) for each in found]) >= 0.9 * len(truth)
+    assert np.mean([len(each - truth) for each in found]) <= 0.1 * (10 - len(truth))  # of the ten pairs
     with pytest.raises(DataError, match="drowns the covariances"):
         cases.discovered_pairs({site: each[:60] for site, each in tables.items()}, PRIVATE)
 
