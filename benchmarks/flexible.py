@@ -5,6 +5,7 @@ ACIC 2016 takes every `zymu_*.csv` in its folder. causallib's source has ten.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -13,6 +14,7 @@ from doubleml import DoubleMLData, DoubleMLIRM
 from dowhy import gcm
 from econml.dml import CausalForestDML
 from econml.metalearners import SLearner, TLearner, XLearner
+from matplotlib.figure import Figure
 from sklearn.ensemble import HistGradientBoostingClassifier as Classifier
 from sklearn.ensemble import HistGradientBoostingRegressor as Regressor
 from stochtree import BARTModel
@@ -20,9 +22,18 @@ from stochtree import BARTModel
 from benchmarks.calibration import averages
 from benchmarks.harness import Bench, adjusted, main, show, timed
 from benchmarks.speed import boosted_aipw
+from fedcm_lightning.report.style import BLUE, GREY, WIDTH, styled
 
 Problem = tuple[pd.DataFrame, np.ndarray, np.ndarray, np.ndarray]  # covariates, treatment, outcome, true effects
 TREES = {"random_state": 0}
+RESULTS: dict[str, pd.DataFrame] = {}
+PLOT = Path("docs/peers.svg")
+PLOTTED = {
+    "ACIC, average effect": ("ACIC", "average"),
+    "ACIC, each row's effect": ("ACIC", "individual"),
+    "IHDP, each row's effect": ("IHDP", "individual"),
+    "ACIC, CPU seconds": ("ACIC", "seconds"),
+}
 
 
 def double_ml(x: np.ndarray, t: np.ndarray, y: np.ndarray) -> float:
@@ -86,8 +97,9 @@ def scores(bench: Bench, problem: Problem, peers: dict[str, Callable]) -> Iterat
 def compare(case: str, bench: Bench, problems: list[Problem], peers: dict[str, Callable]) -> None:
     """The absolute error of the average effect, and the root mean squared error of the rows' effects."""
     found = pd.DataFrame([each for problem in problems for each in scores(bench, problem, peers)])
-    for name, own in found.groupby("name", sort=False):
-        show(f"{case}, mean of {len(own)}, {name}", **own.drop(columns="name").mean().dropna())
+    RESULTS[case] = found.groupby("name", sort=False).mean()
+    for name, own in RESULTS[case].iterrows():
+        show(f"{case}, mean of {len(problems)}, {name}", **own.dropna())
 
 
 def acic(bench: Bench) -> None:
@@ -118,7 +130,24 @@ def simulated(bench: Bench) -> None:
         show(kind.__name__, **pd.DataFrame(found).groupby("name", sort=False)["average"].mean())
 
 
+def plot(path: Path) -> None:
+    with styled():
+        figure = Figure((WIDTH, 2.7), layout="constrained")
+        figure.suptitle("Errors and time, lower is better. fedcm's sites keep their rows; every peer gets them pooled.")
+        for axes, (title, (case, column)) in zip(figure.subplots(1, 4, sharey=True), PLOTTED.items(), strict=True):
+            values = RESULTS[case][column]
+            colours = [BLUE if name == "fedcm" else GREY for name in values.index]
+            bars = axes.barh(values.index, values.fillna(0), 0.6, color=colours)
+            axes.bar_label(bars, ["" if np.isnan(each) else f"{each:#.3g}" for each in values], padding=3)
+            axes.set(title=title, xticks=[], xlim=(0, 1.35 * values.max()), ylim=(len(values) - 0.5, -0.5))
+            axes.spines["bottom"].set_visible(False)
+            axes.tick_params(length=0)
+        figure.savefig(path, metadata={"Date": None})
+
+
 if __name__ == "__main__":
     gcm.config.disable_progress_bars()
     gcm.config.set_default_n_jobs(1)
     main(__doc__, {each.__name__: each for each in (acic, ihdp, simulated)})
+    if len(RESULTS) == 2:
+        plot(PLOT)

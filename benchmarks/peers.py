@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import networkx as nx
@@ -11,8 +10,6 @@ import numpy as np
 import pandas as pd
 from dowhy import gcm
 from econml.dr import LinearDRLearner
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from pgmpy.parameter_estimator import DiscreteBayesianEstimator, DiscreteMLE
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.pipeline import make_pipeline
@@ -21,7 +18,6 @@ from sklearn.preprocessing import FunctionTransformer
 from benchmarks import networks
 from benchmarks.harness import Bench, adjusted, main, show, timed
 from fedcm_lightning.data.synthetic import DiscreteSCM
-from fedcm_lightning.report.style import BLUE, GREY, WIDTH, styled
 
 OURS = "fedcm"
 COVARIATES, TREATMENT, OUTCOME = [f"x{number}" for number in range(1, 26)], "treatment", "y_factual"
@@ -32,8 +28,6 @@ TABLE_ESTIMATORS = {
     "pgmpy, BDeu prior": DiscreteBayesianEstimator,
     "pgmpy, K2 prior": partial(DiscreteBayesianEstimator, prior_type="K2"),
 }
-PLOT = Path("docs/peers.svg")
-PLOTTED = {"IHDP, 12 sites of 50": "error of the average effect"} | dict.fromkeys(BNLEARN, "total variation distance")
 
 
 class Score(NamedTuple):
@@ -42,7 +36,6 @@ class Score(NamedTuple):
 
 
 Scores = Mapping[str, Score]
-RESULTS: dict[str, Scores] = {}
 
 
 def report(case: str, repeats: Iterable[Scores]) -> None:
@@ -50,7 +43,7 @@ def report(case: str, repeats: Iterable[Scores]) -> None:
     for scores in repeats:
         for name, score in scores.items():
             found[name].append(score)
-    RESULTS[case] = means = {name: Score(*np.mean(each, 0)) for name, each in found.items()}
+    means = {name: Score(*np.mean(each, 0)) for name, each in found.items()}
     for name, score in means.items():
         show(f"{case}, {name}", **score._asdict())
     best = min(means.keys() - {OURS}, key=means.__getitem__)
@@ -143,29 +136,7 @@ def random_networks(bench: Bench) -> None:
         report(f"random networks, Dirichlet({concentration})", scores)
 
 
-def bars(axes: Axes, case: str) -> None:
-    names, errors = list(RESULTS[case]), [score.error for score in RESULTS[case].values()]
-    drawn = axes.barh(names, errors, 0.6, color=[BLUE if name == OURS else GREY for name in names])
-    axes.bar_label(drawn, fmt="{:#.3g}", padding=3)
-    axes.set(title=case, xlabel=PLOTTED[case], xticks=[], xlim=(0, 1.35 * max(errors)))
-    axes.invert_yaxis()
-    axes.spines["bottom"].set_visible(False)
-    axes.tick_params(length=0)
-
-
-def plot(path: Path) -> None:
-    with styled():
-        figure = Figure((WIDTH, 2.3), layout="constrained")
-        figure.suptitle("Error, lower is better. fedcm's sites keep their rows; every peer gets them pooled.")
-        for index, (axes, case) in enumerate(zip(figure.subplots(1, len(PLOTTED)), PLOTTED, strict=True)):
-            bars(axes, case)
-            axes.tick_params(labelleft=index < 2)
-        figure.savefig(path, metadata={"Date": None})
-
-
 if __name__ == "__main__":
     gcm.config.disable_progress_bars()
     gcm.config.set_default_n_jobs(1)
     main(__doc__, {each.__name__: each for each in (ihdp, three_site_ihdp, bnlearn, random_networks)})
-    if PLOTTED.keys() <= RESULTS.keys():
-        plot(PLOT)

@@ -15,7 +15,7 @@ EPSILONS = (0.1, 0.3, 1, 3, 10)
 LEVELS = 20
 MEDIATOR = f"X:{{type:categorical,levels:{list(range(LEVELS))}}}"
 TYPES = f"dataset.types={{Z:binary,Y:binary,{MEDIATOR}}}"
-PLOT = Path(__file__).parents[1] / "docs" / "privacy.svg"
+PLOT = Path("privacy.svg")
 
 
 def mediator(bench: Bench) -> None:

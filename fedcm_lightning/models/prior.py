@@ -6,7 +6,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from fedcm_lightning.models.heads import Head, Mixture
+from fedcm_lightning.models.heads import Categorical, Head, Mixture
 from fedcm_lightning.models.layers import Evidence, Penalty
 
 VAGUE = 0.25  # the precision of biases, and of the slope of the most treatment-like input
@@ -15,6 +15,7 @@ CELL_PRECISION, CELL_ROWS = 0.3, 10.0  # weak: shrinkage toward uniform adds up 
 TAILS = 10.0  # Student's degrees of freedom. Shrinking a strong confounder's slope would leave its bias in the effect.
 CURVE_COST, CURVE_GROWTH, CURVE_FLOOR = 1.5, 0.75, 0.2
 SITE_COST, SITE_FLOOR = 2.0, 0.3
+LEVEL_FLOOR = 0.08  # in its place for many levels, whose noise would add up to a worse table than the pooled one
 
 
 class Role(IntEnum):
@@ -115,6 +116,7 @@ def on_curves(curves: Tensor, terms: int, log_scale: Tensor, head: Head, evidenc
     return Penalty(curves, precision / evidence.rows, curves)
 
 
-def on_site_terms(terms: Tensor, information: Tensor, rows: Tensor) -> Penalty:
+def on_site_terms(terms: Tensor, head: Head, information: Tensor, rows: Tensor) -> Penalty:
     """Heavy tails: a term within about 2.5 standard errors goes nearly to zero, and a clear one is barely touched."""
-    return Penalty(terms, SITE_COST / (rows * terms.square() + SITE_FLOOR / information), terms)
+    floor = LEVEL_FLOOR if isinstance(head, Categorical) and head.levels > 4 else SITE_FLOOR
+    return Penalty(terms, SITE_COST / (rows * terms.square() + floor / information), terms)

@@ -172,7 +172,9 @@ class ProxyStack(Pair):
             self._penalties = [Penalty(network.bias, VAGUE / rows, network.bias), *own]
             if network.site_term is not None:
                 information = self.signature.head.information(network.log_scale) * self.rarity
-                self._penalties.append(on_site_terms(network.site_term, information, self.own_rows))
+                self._penalties.append(
+                    on_site_terms(network.site_term, self.signature.head, information, self.own_rows)
+                )
 
     def shared_tensors(self) -> dict[str, Tensor]:
         return {name: each for name, each in super().shared_tensors().items() if each is not self.network.site_term}
