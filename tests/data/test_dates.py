@@ -77,7 +77,8 @@ def test_short_years_are_read_with_a_warning(spelling):
 @pytest.mark.parametrize(("spelling", "period"), [("%Y-%m", "M"), ("%b %Y", "M"), ("%YQ%q", "Q"), ("%G-W%V", "W")])
 def test_a_period_is_its_first_day(spelling, period):
     periods = DAYS.dt.to_period(period)
-    assert cleaned(periods.dt.strftime(spelling)).tolist() == periods.dt.start_time.tolist()
+    spelt = (periods if period == "Q" else periods.dt.start_time).dt.strftime(spelling)  # periods know no %G
+    assert cleaned(spelt).tolist() == periods.dt.start_time.tolist()
 
 
 @pytest.mark.parametrize(

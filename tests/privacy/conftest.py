@@ -1,5 +1,4 @@
 import random
-import secrets
 
 import pytest
 
@@ -9,7 +8,7 @@ def fix_noise(monkeypatch):
     """Each call starts the same stream again."""
 
     def fix():
-        monkeypatch.setattr(secrets, "token_bytes", random.Random(0).randbytes)
+        monkeypatch.setattr("fedcm_lightning.privacy.noise.secrets.token_bytes", random.Random(0).randbytes)
 
     fix()
     return fix
