@@ -22,7 +22,7 @@ _FALSE_ALARMS = 1e-3  # per kind of test, over all columns, sites and levels
 _UNIT_RATIO = 1.8  # just under pounds to kilograms
 _CENTRED_RATIO = 5.0
 _FEWEST_VALUES = 5
-_SMALL_SITE = 40  # rows
+SMALL_SITE = 40  # rows
 _SITES_SHOWN = 8
 
 
@@ -143,7 +143,7 @@ def _codings(column: "Discrete", parts: Parts, counts: np.ndarray, alpha: float)
         if alone.any():
             finding = f"has {listing(levels[alone])} only at {{}}"
         elif lacks.any() and seen.sum() == 1:
-            if parts[site].observed < _SMALL_SITE and parts[site].observed < counts.sum() / 20:
+            if parts[site].observed < SMALL_SITE and parts[site].observed < counts.sum() / 20:
                 continue  # sites differ in their shares too, so a small one among many may well have one level
             finding = f"is constant ({listing(levels[seen])}) at {{}}"
         elif lacks.any():

@@ -141,7 +141,8 @@ class Influences(ResultSlopes):
             "prior": prior,
             "own": by_unit(sites, own)[0].square().sum(-1) + own_prior,
         }
-        return {name: Sum(each, self.rows(sites)) for name, each in sums.items()}
+        rows = self.rows(sites)
+        return {name: Sum(each, rows) for name, each in sums.items()}
 
 
 class OwnEvidence(Regressions):

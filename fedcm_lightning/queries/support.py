@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedcm_lightning.data.checks import SMALL_SITE
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
@@ -17,7 +18,7 @@ from fedcm_lightning.queries.questions import Request
 from fedcm_lightning.queries.target import NEAR, Condition, all_met
 from fedcm_lightning.queries.wording import spell, spell_conditions
 
-FEW_ROWS, SMALL_SITE = 10, 40
+FEW_ROWS = 10
 
 
 def near(rows: Rows, variables: Variables, setting: Mapping[str, float], reach: float = NEAR) -> Tensor:
