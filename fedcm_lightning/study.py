@@ -31,7 +31,7 @@ from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.settings import Query, Settings
 from fedcm_lightning.training.images import in_standard_errors, stage_name
-from fedcm_lightning.training.networks import tunes
+from fedcm_lightning.training.networks import covariates_apart, tunes
 from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.tuning import choose_strength
 
@@ -64,6 +64,8 @@ class Study:
             self._learn_image(column, stages)
         if self.settings.private and (plan := Plan.of(agreement, self.settings)).tables:
             federation.announce(Pooled(counts=pool(plan, federation.total(NoisyCounts()))))
+        if covariates_apart(agreement, federation.settings):
+            self._train("covariates", stages)
         if tunes(agreement, federation.settings):
             self._tune(stages)
 

@@ -55,7 +55,10 @@ class Generator(nn.Module):
         """The head's parameters for each joint class, `(sites, copies, classes, outputs, rows)`."""
         parts = input_parts(features, self.inputs)
         if self.network.terms:
-            parts.append(cosines(features, bent(features.variables, self.inputs), self.network.terms))
+            key = tuple(bent(features.variables, self.inputs)), self.network.terms
+            if key not in features.cosines:
+                features.cosines = {key: cosines(features, *key)}
+            parts.append(features.cosines[key])
         x = concatenate(parts) if parts else self.log_scale.new_zeros(1, 1, 1, 1)
         sets = self.network(x).unflatten(2, (-1, self.variable.head.outputs))
         if not self.scope:

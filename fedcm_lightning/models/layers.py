@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from fedcm_lightning.models.lookups import Lookups
+
 if TYPE_CHECKING:
     from fedcm_lightning.models.heads import Head
 
@@ -19,14 +21,19 @@ M = TypeVar("M", bound=nn.Module)
 def apply_weight(weight: Tensor, x: Tensor) -> Tensor:
     """`weight @ x` for `(sites, copies, out, in)` and `(sites, copies, in, rows)`."""
     if x.shape[1] == 1:  # copies that share their input share one matrix product
-        return (weight.flatten(1, 2) @ x[:, 0]).unflatten(1, weight.shape[1:3])
+        return (weight.flatten(1, 2) @ x.squeeze(1)).unflatten(1, weight.shape[1:3])
     return weight @ x
 
 
+def later_layers(weights: Sequence[Tensor], biases: Sequence[Tensor], first: Tensor) -> Tensor:
+    """The rest of a perceptron, from the product of its `first` layer."""
+    for weight, bias in zip(weights, biases, strict=True):
+        first = apply_weight(weight, silu(first + bias, inplace=not torch.is_grad_enabled()))
+    return first
+
+
 def perceptron(weights: Sequence[Tensor], biases: Sequence[Tensor], x: Tensor) -> Tensor:
-    for weight, bias in zip(weights, biases, strict=False):
-        x = silu(apply_weight(weight, x) + bias)
-    return apply_weight(weights[-1], x)
+    return later_layers(weights[1:], biases, apply_weight(weights[0], x))
 
 
 def zeros(*shape: int) -> nn.Parameter:
@@ -76,8 +83,9 @@ class Network(nn.Module):
         self.widest = outputs  # of its activations, as far as it knows
         self.terms = 0  # the cosines of each numeric input, which it reads after all the inputs
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.unbiased(x).float() + (self.bias if self.site_term is None else self.bias + self.site_term)
+    def forward(self, x: Tensor | Lookups) -> Tensor:
+        out = self.looked_up(x) if isinstance(x, Lookups) else self.unbiased(x)
+        return out.float() + (self.bias if self.site_term is None else self.bias + self.site_term)
 
     def add_curves(self, inputs: int, leads: int) -> None:
         """Give the first `leads` outputs a curve in each of so many numeric inputs, if this network has curves."""
@@ -89,6 +97,10 @@ class Network(nn.Module):
             self.site_term = None
 
     def unbiased(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def looked_up(self, x: Lookups) -> Tensor:
+        """As `unbiased`, for a mechanism that `looks_up`."""
         raise NotImplementedError
 
     def penalties(self, head: "Head", evidence: Evidence) -> list[Penalty]:

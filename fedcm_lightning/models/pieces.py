@@ -10,12 +10,12 @@ from fedcm_lightning.models.layers import Network, per_member, view_members
 CACHED = 2**20  # numbers in the widest activation of a piece
 
 
-def in_pieces(loss_of: Callable[[Network, slice], Tensor], network: Network, rows: int) -> Tensor:
-    """`loss_of(network, slice(None))`, which is per member, with the same gradient."""
+def in_pieces(loss_of: Callable[[Network, slice | None], Tensor], network: Network, rows: int) -> Tensor:
+    """`loss_of(network, None)`, which is per member, with the same gradient."""
     sites, copies = network.bias.shape[:2]
     size = max(1, CACHED // (copies * network.widest * rows))
     if network.bias.device.type != "cpu" or sites <= 2 * size:
-        return loss_of(network, slice(None))
+        return loss_of(network, None)
     losses, slopes = [], [torch.zeros_like(each) for each in network.parameters()]
     for part in (slice(start, start + size) for start in range(0, sites, size)):
         piece = view_members(network, lambda p, part=part: p[part])  # type: ignore[misc]

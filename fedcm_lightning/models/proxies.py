@@ -17,11 +17,13 @@ from fedcm_lightning.models.layers import (
     Network,
     Penalty,
     concatenate,
+    map_members,
     pick_copies,
     spread,
     view_members,
     zeros,
 )
+from fedcm_lightning.models.lookups import Lookups
 from fedcm_lightning.models.mechanism import Mechanism
 from fedcm_lightning.models.pair import Losses, Pair, add_losses
 from fedcm_lightning.models.pieces import in_pieces
@@ -36,9 +38,12 @@ STRONGEST = 2.0  # decay, for a network that has nothing to switch off
 class Batch(NamedTuple):
     """Rows of one stack, or the cells of its table of counts."""
 
-    inputs: Tensor  # (conditionals * sites, 1 or copies, inputs, rows)
+    inputs: Tensor | Lookups  # (conditionals * sites, 1 or copies, inputs, rows)
     codes: Tensor  # (conditionals * sites, 1 or copies, width, rows)
     weights: Tensor  # (conditionals * sites, 1 or copies, rows)
+
+    def of(self, members: slice) -> "Batch":
+        return Batch(self.inputs[members], self.codes[members], self.weights[members])
 
 
 @dataclass(frozen=True)
@@ -143,16 +148,31 @@ class ProxyStack(Pair):
         self.network.rest_if_unused()
         self.strength = self.strength.gather(1, copy.view(-1, 1, 1, 1))
 
+    def among(self, chosen: Sequence[int]) -> "ProxyStack":
+        """A stack of some of the conditionals, as they stand."""
+
+        def own(tensor: Tensor) -> Tensor:
+            return tensor.unflatten(0, (-1, self.sites))[list(chosen)].flatten(0, 1)
+
+        rows, conditionals = own(self.rows).view(-1, self.sites), [self.conditionals[index] for index in chosen]
+        part = ProxyStack(self.signature, conditionals, self.variables, rows, self.own_rows.flatten()[: self.sites])
+        network = view_members(self.network, own)
+        network.drop_padding(part.width, part.curves)
+        part.network, part.strength = map_members(network), own(self.strength)
+        part.network.rest_if_unused()
+        return part.to(rows.device)
+
     def likelihood_loss(self, batch: Batch) -> Tensor:
-        def loss_of(network: Network, members: slice) -> Tensor:
-            inputs, codes, weights = (each[members] for each in batch)
+        def loss_of(network: Network, members: slice | None) -> Tensor:
+            inputs, codes, weights = batch if members is None else batch.of(members)
             return (weights * self.signature.head.loss(network(inputs), network.log_scale, codes)).sum(-1)
 
-        return in_pieces(loss_of, self.network, batch.inputs.shape[-1])
+        return in_pieces(loss_of, self.network, batch.weights.shape[-1])
 
     def losses(self, batch: Batch) -> Losses:
         if self.critic is None:
             return {"generator": self.likelihood_loss(batch)}
+        assert isinstance(batch.inputs, Tensor)
         if isinstance(self.critic, TableCritic):
             assert isinstance(self.signature.head, Categorical)
             return self.critic.adversarial_loss(
@@ -194,6 +214,7 @@ class ProxyStack(Pair):
         network.drop_padding(
             input_width(self.variables, conditional.inputs), len(bent(self.variables, conditional.inputs))
         )
+        network.rest_if_unused()
         return Generator(conditional, self.variables[conditional.column], network)
 
 
@@ -221,6 +242,9 @@ class Proxies(Pair):
 
     def __init__(self, stacks: Sequence[ProxyStack]) -> None:
         super().__init__()
+        self.hold(stacks)
+
+    def hold(self, stacks: Sequence[ProxyStack]) -> None:
         self.stacks = list(stacks)
         self.modules_ = nn.ModuleList(stacks)
 
@@ -233,17 +257,17 @@ class Proxies(Pair):
         """The stacks that train, and send, in this stage."""
         return [stack for stack in self.stacks if stack.network.bias.requires_grad]
 
-    def losses(self, batch: Sequence[Batch | None]) -> Losses:
-        """A stack without a batch sits this step out."""
-        copies = max(stack.network.bias.shape[1] for stack in self.stacks)
+    def losses(self, batch: Sequence[Batch]) -> Losses:
+        active = self.active
+        copies = max(stack.network.bias.shape[1] for stack in active)
 
-        def per_site(loss: Tensor, sites: int) -> Tensor:
-            return nn.functional.pad(loss.unflatten(0, (-1, sites)).sum(0), (0, copies - loss.shape[1]))
+        def per_site(loss: Tensor, stack: ProxyStack) -> Tensor:
+            loss = loss.unflatten(0, (-1, stack.sites)).sum(0) if stack.conditionals[1:] else loss
+            return loss if loss.shape[1] == copies else nn.functional.pad(loss, (0, copies - loss.shape[1]))
 
         return add_losses(
-            {name: per_site(loss, stack.sites) for name, loss in stack.losses(rows).items()}
-            for stack, rows in zip(self.active, batch, strict=True)
-            if rows is not None
+            {name: per_site(loss, stack) for name, loss in stack.losses(rows).items()}
+            for stack, rows in zip(active, batch, strict=True)
         )
 
     def start_round(self, round_: int) -> None:

@@ -118,7 +118,8 @@ def cosines(features: Features, names: Sequence[str], terms: int) -> Tensor:
     """
     scores = concatenate(features.variables[name].normal_score(features[name]) for name in names)
     order = constant(tuple(range(1, terms + 1)), scores.device)
-    return (torch.cos(torch.special.ndtr(scores).unsqueeze(3) * (math.pi * order)) * (2**0.5 / order)).flatten(2, 3)
+    angles, sizes = torch.special.ndtr(scores).unsqueeze(3) * (math.pi * order), 2**0.5 / order
+    return (angles.cos() * sizes if angles.requires_grad else angles.cos_().mul_(sizes)).flatten(2, 3)
 
 
 def informative(seen: Rows, chain: Sequence[Conditional], incomplete: Collection[str]) -> dict[str, Tensor]:

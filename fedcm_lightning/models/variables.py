@@ -149,7 +149,8 @@ class DiscreteVariable(Variable):
         return [logits[1] - logits[0]] if self.levels == 2 else [0.0] * self.head.leads + [*logits - logits.mean()]
 
     def code(self, value: Tensor) -> Tensor:
-        return (value.unsqueeze(-2) == torch.arange(self.levels, device=value.device)[:, None]).float()
+        code = value.new_empty(*value.shape[:-1], self.levels, value.shape[-1], dtype=torch.float32)
+        return torch.eq(value.unsqueeze(-2), constant(tuple(range(self.levels)), value.device), out=code)
 
     def value(self, code: Tensor) -> Tensor:
         return (code * torch.arange(self.levels, device=code.device)[:, None]).sum(-2)
@@ -158,7 +159,12 @@ class DiscreteVariable(Variable):
         parts = [] if self.scores is None else [(code * constant(self.scores, code.device)).sum(-2, keepdim=True)]
         if self.levels != 2:
             parts.append(code - constant(self.shares, code.device))
-        return torch.cat(parts, -2)
+        return torch.cat(parts, -2) if parts[1:] else parts[0]
+
+    def first_features(self, value: Tensor) -> Tensor:
+        """Of more than two levels: those up to the indicator of level 0."""
+        scores = [] if self.scores is None else [constant(self.scores, value.device)[:, 0][value.long()]]
+        return torch.stack([*scores, (value == 0).float() - self.shares[0]], -2)
 
 
 @dataclass(frozen=True)
@@ -274,12 +280,25 @@ def variables_of(
     }
 
 
+class LazyCodes(dict[str, Tensor]):
+    """The codes of the columns in `values`, each computed when it is first read."""
+
+    def __init__(self, variables: Variables, values: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.variables, self.source = variables, values
+
+    def __missing__(self, name: str) -> Tensor:
+        self[name] = self.variables[name].code(self.source[name])
+        return self[name]
+
+
 class Features(dict[str, Tensor]):
     """The features of the columns in `codes`, each computed when it is first read."""
 
     def __init__(self, variables: Variables, codes: Codes) -> None:
         super().__init__()
         self.variables, self.codes = variables, codes
+        self.cosines: dict[tuple, Tensor] = {}  # the last that were made: a treatment and its outcome read the same
 
     def __missing__(self, name: str) -> Tensor:
         self[name] = self.variables[name].features(self.codes[name])

@@ -63,13 +63,10 @@ class PrivateTraining(LocalTraining):
                         )
             self._shares[each] = torch.stack(shares)
 
-    def batches(self, round_: int) -> Iterator[list[Batch | None]]:
+    def batches(self, round_: int) -> Iterator[list[Batch]]:
         for step in super().batches(round_):
             pairs = zip(self.proxies.active, step, strict=True)
-            yield [
-                self._without_rows(stack, batch) if batch and stack.signature.shared else batch
-                for stack, batch in pairs
-            ]
+            yield [self._without_rows(stack, batch) if stack.signature.shared else batch for stack, batch in pairs]
 
     def _without_rows(self, stack: ProxyStack, batch: Batch) -> Batch:
         """Noisy counts in the place of the exact ones; or nothing, where the gradient comes with noise."""

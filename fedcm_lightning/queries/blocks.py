@@ -12,23 +12,11 @@ from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import view_members
 from fedcm_lightning.models.rows import take
 from fedcm_lightning.models.structure import Conditional
-from fedcm_lightning.models.variables import Features, Variables
+from fedcm_lightning.models.variables import Features, LazyCodes
 from fedcm_lightning.training.trained import Trained
 
 CELLS = 2**23  # numbers in the widest tensor of a block
 MOST_PAIRS = 2**17  # of a site and a row of a population; beyond that, the sites share the rows out
-
-
-class LazyCodes(dict[str, Tensor]):
-    """The codes of some columns' `values`, each made when it is first read."""
-
-    def __init__(self, variables: Variables, values: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        self.variables, self.values_ = variables, values
-
-    def __missing__(self, name: str) -> Tensor:
-        self[name] = self.variables[name].code(self.values_[name])
-        return self[name]
 
 
 @dataclass

@@ -95,7 +95,8 @@ class CausalModelTraining:
         with seeded(self.settings.seed, "critics"):
             pair.add_critics(critics.hidden, self.agreement.shared)
         pair.schedule = schedule(critics.steps, critics.generator_lr, critics.lr)
-        stages.run(self._stage("critics", pair, main, self.batch_size))
+        size = self.batch_size // 2 + 1 if self.settings.objective.likelihood else self.batch_size  # it only polishes
+        stages.run(self._stage("critics", pair, main, size, critics.steps))
         return dcm
 
     def _untrained(self, copies: int) -> list[Component]:
@@ -103,9 +104,11 @@ class CausalModelTraining:
             components = untrained_components(self.graph, self.variables, self.settings)
         return [spread(each, len(self.rows.counts), copies).to(self.rows.values.device) for each in components]
 
-    def targets(self, components: Sequence[Component], main: bool, any_level: float = 0.05) -> list[Rows]:
+    def targets(
+        self, components: Sequence[Component], main: bool, any_level: float = 0.05, most: int = MOST_SAMPLES
+    ) -> list[Rows]:
         """Enough samples of each c-factor that their own noise is small beside that of the real rows."""
-        size = min(MOST_SAMPLES, max(FEWEST_SAMPLES, 2 ** math.ceil(math.log2(self.agreement.rows))))
+        size = min(most, MOST_SAMPLES, max(FEWEST_SAMPLES, 2 ** math.ceil(math.log2(self.agreement.rows))))
         columns = {name for each in components for name in each.columns}
         proxies = {
             key: main_copy(each) if main else each for key, each in self.proxies.items() if key.column in columns
@@ -113,8 +116,10 @@ class CausalModelTraining:
         with seeded(self.settings.seed, "targets"), torch.no_grad():
             return [c_factor(self.graph, each, proxies, self.rows, size, any_level) for each in components]
 
-    def _stage(self, name: str, pair: DCMPair, main: bool, size: int) -> Stage:
-        learners = zip(pair.learners, self.targets([each.component for each in pair.learners], main), strict=True)
+    def _stage(self, name: str, pair: DCMPair, main: bool, size: int, steps: int = 0) -> Stage:
+        read = max(SMALL_TABLE + 1, steps * size) if steps else MOST_SAMPLES  # no more are drawn than the stage reads
+        drawn = self.targets([each.component for each in pair.learners], main, most=read)
+        learners = zip(pair.learners, drawn, strict=True)
         targets = [each.cells.counted(target) if each.cells else target for each, target in learners]
         own = None if pair.critic is None else self.rows.main() if main else self.rows
         own = pair.cells.counted(self.rows) if pair.cells else own

@@ -25,6 +25,8 @@ from fedcm_lightning.training.optimizers import proxy_optimizer, proxy_schedule
 from fedcm_lightning.training.stages import Stage
 from fedcm_lightning.training.tuning import PARTS, STRENGTHS, UNTUNED
 
+FEWEST_ROUNDS = 10  # of the covariates, which otherwise get a quarter of the others'
+
 
 def signatures(
     agreement: Agreement, variables: Variables, site_terms: bool = False
@@ -39,6 +41,15 @@ def tunes(agreement: Agreement, settings: Settings) -> bool:
     variables = variables_for(agreement, settings)
     flexible = any(_is_tuned(*each, variables) for each in signatures(agreement, variables).items())
     return bool(settings.objective.likelihood and settings.federation.tuning_rounds and flexible)
+
+
+def covariates_apart(agreement: Agreement, settings: Settings) -> bool:
+    """Whether blocks of covariates have a stage of their own. No effect rests on them, unless cells are drawn."""
+    variables = variables_for(agreement, settings)
+    both = len({each.replicated for each in signatures(agreement, variables)}) == 2
+    return (
+        both and bool(settings.objective.likelihood) and not (settings.private or hidden_columns(agreement, variables))
+    )
 
 
 def _is_tuned(signature: Signature, conditionals: Sequence[Conditional], variables: Variables) -> bool:
@@ -77,28 +88,32 @@ class ProxyNetworks:
                 stack.network.rest_if_unused()
                 if not objective.likelihood:
                     stack.add_critic(objective, settings.critics.hidden)
-        self._learned = {
-            stack: {path for path, each in stack.named_parameters() if each.requires_grad} for stack in stacks
-        }
+        self._learned = {stack: _learning(stack) for stack in stacks}
+        self._apart = covariates_apart(agreement, settings)
         self.proxies = self.module(stacks).to(device)
         self.proxies.objective, self.proxies.optimizer = objective, proxy_optimizer(settings.optimizer)
         federation = settings.federation
         rounds = {"tuning": federation.tuning_rounds, "proxies": federation.rounds}
+        rounds["covariates"] = min(federation.rounds, max(FEWEST_ROUNDS, federation.rounds // 4))
         self._schedules = {name: proxy_schedule(settings, each) for name, each in rounds.items()}
 
     def stage(self, name: str) -> Stage:
-        """In "tuning", each copy is one strength of decay; "proxies" has `Copies`."""
+        """In "tuning", each copy is one strength of decay; "proxies" has `Copies`, and "covariates" one copy."""
         tuning, settings = name == "tuning", self.settings
         for stack in self.proxies.stacks:
-            stack.share_of_rows = 1 - 1 / PARTS if tuning else 1.0
+            stack.share_of_rows, replicated = 1 - 1 / PARTS if tuning else 1.0, stack.signature.replicated
             if tuning and stack in self.tuned:
                 stack.replicate(len(STRENGTHS))
                 stack.set_strength(torch.tensor(STRENGTHS, device=self.device)[:, None, None])
-            elif not tuning and stack.signature.replicated:
+            elif name == "proxies" and replicated:
                 stack.replicate(len(self.copies))
-            if stack not in self.tuned:  # it waits for the next stage, unless hidden cells are drawn from it
-                for path, each in stack.named_parameters():
-                    each.requires_grad_(path in self._learned[stack] and (not tuning or bool(self.hidden)))
+            learns = {
+                "covariates": not replicated,
+                "tuning": stack in self.tuned or bool(self.hidden),  # hidden cells are drawn from every stack
+                "proxies": replicated or not self._apart,
+            }[name]
+            for path, each in stack.named_parameters():
+                each.requires_grad_(learns and path in self._learned[stack])
         self.proxies.schedule = self._schedules[name]
         shared: dict[Pair, Tensor] = {stack: self.site_rows(stack) for stack in self.proxies.shared_stacks}
         # The loss is no measure of fit against critics, nor while hidden cells are redrawn, and privacy hides it.
@@ -107,9 +122,19 @@ class ProxyNetworks:
 
     def keep(self, strengths: Mapping[int, Tensor]) -> None:
         """End the tuning of these stacks, by their number, with each conditional's choice, `(conditionals, sites)`."""
-        for stack in self.tuned:  # a coordinator isn't told the choice for a stack that stays at the sites
-            strength = strengths.get(self.proxies.stacks.index(stack), torch.zeros(len(stack.conditionals), 1).long())
-            stack.keep(strength.to(self.device).expand(-1, stack.sites).flatten())
+        stacks = []
+        for index, stack in enumerate(self.proxies.stacks):
+            if stack not in self.tuned:
+                stacks.append(stack)
+                continue
+            # A coordinator isn't told the choice for a stack that stays at the sites.
+            choice = strengths.get(index, torch.zeros(len(stack.conditionals), 1).long())
+            stack.keep(choice.to(self.device).expand(-1, stack.sites).flatten())
+            with seeded(self.settings.seed, "parts"):
+                parts = _by_depth(stack, choice[:, 0].tolist()) if stack.signature.shared else [stack]
+            self._learned |= {each: _learning(each) for each in parts}
+            stacks += parts
+        self.proxies.hold(stacks)
 
     def site_rows(self, stack: ProxyStack) -> Tensor:
         """The rows that weigh the study's sites in a shared stack's average, `(conditionals, sites)`."""
@@ -123,3 +148,13 @@ class ProxyNetworks:
             return [self.agreement.sites[site].rows for site in self.sites]
 
         return torch.tensor([*map(behind, conditionals)])
+
+
+def _learning(stack: ProxyStack) -> set[str]:
+    return {path for path, each in stack.named_parameters() if each.requires_grad}
+
+
+def _by_depth(stack: ProxyStack, choices: Sequence[int]) -> list[ProxyStack]:
+    """The plain conditionals apart from the others, so that they neither compute nor send what they switched off."""
+    plain, flexible = ([at for at, each in enumerate(choices) if bool(each) == deep] for deep in (False, True))
+    return [stack.among(plain), stack.among(flexible)] if plain and flexible else [stack]

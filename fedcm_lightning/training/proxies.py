@@ -69,12 +69,13 @@ class LocalTraining(ProxyNetworks):
         copies = weights.shape[1] if self.hidden and self.copies.replicas and not tuning else 1
         self.rows = replace(self.rows, values=self.rows.values[:, :1].repeat(1, copies, 1, 1), weights=weights)
         size = batch_size(self.agreement, self.settings)
-        self._loader = Loader(self.proxies.active, self.rows, size, self._counted)
+        looks_up = bool(self.settings.objective.likelihood) and not self.settings.private
+        self._loader = Loader(self.proxies.active, self.rows, size, self._counted, looks_up)
         self._chain = self._views(copies) if self.hidden else []
         self.proxies.validate = self._validate if tuning else None
         if tuning:
             held_out = replace(self.rows, weights=split_weights(self.seen, units, held_out=True))
-            self._held_out = Loader(self.tuned, held_out, size, self._counted)
+            self._held_out = Loader(self.tuned, held_out, size, self._counted, looks_up)
         return replace(stage, batches=self.batches, after_restoring=self.settle_draws)
 
     @cached_property
@@ -110,13 +111,12 @@ class LocalTraining(ProxyNetworks):
             self._held_out.forget()
         return torch.cat([each.mean(1).view(-1, len(self.sites)) for each in self._losses(round_, 1)]).sum(0)
 
-    def batches(self, round_: int) -> Iterator[Sequence[Batch | None]]:
+    def batches(self, round_: int) -> Iterator[Sequence[Batch]]:
         if self.hidden:
             self._imputation.redraw(self.rows, self._chain, round_)
             self._loader.forget()
         steps = self.settings.federation.local_steps
-        sparing = self.settings.objective.likelihood and not (self.hidden or self.settings.private)
-        return (self._loader.sparing_batches if sparing else self._loader.batches)(round_ * steps, steps)
+        return self._loader.batches(round_ * steps, steps)
 
     def settle_draws(self) -> None:
         """Let the draws of the hidden cells catch up with proxies that were restored rather than trained."""
@@ -136,7 +136,10 @@ class LocalTraining(ProxyNetworks):
     def _views(self, copies: int) -> list[Generator]:
         generators = self.proxies.generators()
         chain = proxy_conditionals(self.agreement.graph, self.variables)
-        return [view_members(generators[each], lambda p: p[:, :copies]) for each in chain]
+        views = [view_members(generators[each], lambda p: p[:, :copies]) for each in chain]
+        for each in views:
+            each.network.rest_if_unused()
+        return views
 
     @cached_property
     def _imputation(self) -> Imputation:

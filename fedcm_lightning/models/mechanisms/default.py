@@ -9,7 +9,8 @@ from torch.nn.functional import pad
 
 from fedcm_lightning.models import prior
 from fedcm_lightning.models.heads import Head
-from fedcm_lightning.models.layers import MLP, Evidence, Network, Penalty, apply_weight, perceptron, zeros
+from fedcm_lightning.models.layers import MLP, Evidence, Network, Penalty, apply_weight, later_layers, zeros
+from fedcm_lightning.models.lookups import Lookups
 from fedcm_lightning.models.mechanism import Mechanism
 from fedcm_lightning.settings import Model
 
@@ -19,7 +20,7 @@ FAN_IN = 32
 @dataclass(frozen=True)
 class Default(Mechanism):
     name = "default"
-    pads = True
+    pads = looks_up = True
 
     hidden: tuple[int, ...]
     bends: int = 0
@@ -59,27 +60,38 @@ class WideAndDeep(Network):
 
     def unbiased(self, x: Tensor) -> Tensor:
         x, cosines = x.tensor_split([self.linear.shape[-1]], 2)
-        out, gate = apply_weight(self.linear, x), x[:, :, :1]
+        return self._summed(apply_weight(self._first_weights(), x), x[:, :, :1], cosines)
+
+    def looked_up(self, x: Lookups) -> Tensor:
+        return self._summed(x.product(self._first_weights()), x.lines[:, :, :1], x.lines[:, :, x.columns.shape[-1] :])
+
+    def _first_weights(self) -> Tensor:
+        """All that read the inputs, for one product."""
+        gated = [self.gated] * bool(self.gated.shape[-1])
+        return torch.cat([self.linear, *gated, *[self.mlp.weights[0]] * self.deep], 2)
+
+    def _summed(self, first: Tensor, gate: Tensor, cosines: Tensor) -> Tensor:
+        outputs = self.linear.shape[2]
+        widths = [outputs, *[outputs] * bool(self.gated.shape[-1]), *[self.mlp.weights[0].shape[2]] * self.deep]
+        out, *rest = first.split(widths, 2)
         if self.gated.shape[-1]:
-            out = out.addcmul(gate, apply_weight(self.gated, x))
+            out = out.addcmul(gate, rest[0])
         if self.curves is not None:
             plain, gated = apply_weight(self.curves, cosines).chunk(2, 2)
-            out = out + pad(plain.addcmul(gate, gated), (0, 0, 0, out.shape[2] - plain.shape[2]))
+            bends = plain.addcmul(gate, gated)
+            out = out + (bends if bends.shape[2] == outputs else pad(bends, (0, 0, 0, outputs - bends.shape[2])))
         if not self.deep:
             return out
         weights = [each if gain == 1 else gain * each for each, gain in zip(self.mlp.weights, self.gains, strict=True)]
-        return out + perceptron(weights, list(self.mlp.biases), x)
+        return out + later_layers(weights[1:], list(self.mlp.biases), rest[-1])
 
     def penalties(self, head: Head, evidence: Evidence) -> list[Penalty]:
-        return [
-            *prior.on_slopes(self.linear, self.gated, self.log_scale, head, evidence),
-            *prior.on_perceptron(list(self.mlp.weights), self.gains, self.log_scale, head, evidence),
-            *(
-                []
-                if self.curves is None
-                else [prior.on_curves(self.curves, self.terms, self.log_scale, head, evidence)]
-            ),
-        ]
+        found = prior.on_slopes(self.linear, self.gated, self.log_scale, head, evidence)
+        if self.deep:
+            found += prior.on_perceptron(list(self.mlp.weights), self.gains, self.log_scale, head, evidence)
+        if self.curves is not None:
+            found.append(prior.on_curves(self.curves, self.terms, self.log_scale, head, evidence))
+        return found
 
     @torch.no_grad()
     def keep_flexible(self, members: Tensor) -> None:
