@@ -66,7 +66,8 @@ def _sample(cells: Cells) -> np.ndarray:
 
 def _dates(cells: Cells) -> np.ndarray | None:
     declared = cells.declared.type is not None
-    if not declared and not any(spelt(str(as_level(each))) for each in _sample(cells)):
+    whole = (each for each in _sample(cells) if not isinstance(each, float) or each.is_integer())
+    if not declared and not any(spelt(str(as_level(each))) for each in whole):
         return None
     texts = [
         str(as_level(each)) if present else "" for each, present in zip(cells.values, cells.is_present, strict=True)

@@ -17,9 +17,9 @@ from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.hazards import SurvivalVariable, incidence
 from fedcm_lightning.models.layers import view_members
 from fedcm_lightning.models.structure import Conditional
-from fedcm_lightning.models.variables import Features, Variables
+from fedcm_lightning.models.variables import Features, LazyCodes, Variables
 from fedcm_lightning.privacy.noise import uniform
-from fedcm_lightning.queries.blocks import CELLS, Block, LazyCodes
+from fedcm_lightning.queries.blocks import CELLS, Block
 from fedcm_lightning.queries.formula import Formula
 from fedcm_lightning.queries.target import Target, all_met
 from fedcm_lightning.queries.worlds import Worlds, prediction
