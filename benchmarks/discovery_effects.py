@@ -45,9 +45,9 @@ def known_cases(seed: int) -> Iterator[Study]:
 
 
 def random_study(seed: int) -> Study:
-    """Of every four models two have measurement error, and two come with their true order as tiers."""
+    """A quarter of the models have measurement error, and half come with their true order as tiers."""
     model, generator = Simulation.draw(WIDTH, 1 + seed % 3, seed), np.random.default_rng(seed)
-    noisy, tiered, names = seed % 2, seed // 2 % 2, model.columns
+    noisy, tiered, names = seed % 4 == 1, seed // 4 % 2, model.columns
     table, effects = model.table(ROWS, 0.25 * noisy), np.linalg.inv(np.eye(WIDTH) - model.weights)
     order = list(nx.topological_sort(nx.DiGraph(model.weights)))
     cause, effect = (order[at] for at in np.sort(generator.choice(WIDTH, 2, replace=False)))

@@ -16,8 +16,9 @@ from fedcm_lightning.models.rows import Rows, take
 from fedcm_lightning.models.variables import Features, Variables
 
 CANDIDATES = 4
+FEWEST_AT_ONCE = 256  # rows
 REDRAWN_PER_ROUND = 4096
-CELLS_AT_ONCE = (2**26, 2**20)  # on an accelerator, and in a CPU's cache
+CELLS_AT_ONCE = (2**26, 2**18)  # on an accelerator, and in a CPU's cache
 
 
 class Imputation:
@@ -48,7 +49,7 @@ class Imputation:
             shares = positions.split(max(REDRAWN_PER_ROUND, math.ceil(positions.shape[1] / 3)), -1)
             positions = shares[round_ % len(shares)]
         at_once = CELLS_AT_ONCE[rows.values.device.type == "cpu"] // (rows.values[..., 0].numel() * CANDIDATES)
-        for part in positions.split(max(256, at_once), -1):
+        for part in positions.split(max(FEWEST_AT_ONCE, at_once), -1):
             values = take(rows.values, part)
             self._step(rows.columns, values, take(self.seen.values, part), chain)
             rows.values.scatter_(-1, part[:, None, None].expand_as(values), values)
