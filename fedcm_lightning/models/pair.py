@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +38,12 @@ class Schedule:
     @property
     def end(self) -> int:
         return self.rounds if self.plateau is None else min(self.rounds, self.plateau + COOLING)
+
+    def hurried(self, most: int) -> "Schedule":
+        """The same fall of the rates, over at most so many rounds."""
+        rounds = min(most, self.rounds)
+        factors = (self.factors[each * self.rounds // rounds] for each in range(rounds) if self.factors)
+        return replace(self, rounds=rounds, factors=tuple(factors))
 
     def decay(self, round_: int) -> float:
         progress = round_ / self.rounds

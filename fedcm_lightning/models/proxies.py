@@ -42,6 +42,12 @@ class Batch(NamedTuple):
     codes: Tensor  # (conditionals * sites, 1 or copies, width, rows)
     weights: Tensor  # (conditionals * sites, 1 or copies, rows)
 
+    @property
+    def dense(self) -> Tensor:
+        """The inputs, where nothing is looked up: before critics, and under differential privacy."""
+        assert isinstance(self.inputs, Tensor)
+        return self.inputs
+
     def of(self, members: slice) -> "Batch":
         return Batch(self.inputs[members], self.codes[members], self.weights[members])
 
@@ -172,15 +178,14 @@ class ProxyStack(Pair):
     def losses(self, batch: Batch) -> Losses:
         if self.critic is None:
             return {"generator": self.likelihood_loss(batch)}
-        assert isinstance(batch.inputs, Tensor)
         if isinstance(self.critic, TableCritic):
             assert isinstance(self.signature.head, Categorical)
             return self.critic.adversarial_loss(
-                batch.codes, self.signature.head.log_probabilities(self.network(batch.inputs)).exp()
+                batch.codes, self.signature.head.log_probabilities(self.network(batch.dense)).exp()
             )
-        noise = torch.rand(NOISE_WIDTH, batch.inputs.shape[-1], device=batch.inputs.device)
-        drawn = self.signature.head.draw(self.network(batch.inputs), self.network.log_scale, noise)
-        inputs = batch.inputs[:, :, : self.width]
+        noise = torch.rand(NOISE_WIDTH, batch.dense.shape[-1], device=batch.dense.device)
+        drawn = self.signature.head.draw(self.network(batch.dense), self.network.log_scale, noise)
+        inputs = batch.dense[:, :, : self.width]
         real, fake = concatenate([inputs, batch.codes]), concatenate([inputs, drawn])
         return adversarial_loss([CriticBatch(self.critic, real, fake, batch.weights)])
 

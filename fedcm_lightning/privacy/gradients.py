@@ -76,7 +76,7 @@ def clipped_sums(stack: ProxyStack, batch: Batch, clip: float) -> list[Tensor]:
     the rows that surprise a model would make it overconfident. So where the surprise has a limit, a row is shortened
     as if it were at that limit.
     """
-    inputs, codes = (each.permute(0, 3, 2, 1) for each in (batch.inputs, batch.codes))
+    inputs, codes = (each.permute(0, 3, 2, 1) for each in (batch.dense, batch.codes))
     network = view_members(stack.network, lambda p: p.expand(-1, inputs.shape[1], *p.shape[2:])).requires_grad_()
     loss = stack.signature.head.loss(outputs := network(inputs), network.log_scale, codes).sum()
     found = torch.autograd.grad(loss, [outputs, *network.parameters()], materialize_grads=True)

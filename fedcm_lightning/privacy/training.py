@@ -74,7 +74,7 @@ class PrivateTraining(LocalTraining):
             self._public[stack] = (
                 batch._replace(codes=self._table(stack, batch.codes.shape[-1]))
                 if stack.signature.cells
-                else Batch(*(torch.zeros_like(each[:, :1, ..., :1]) for each in batch))
+                else Batch(*(torch.zeros_like(each[:, :1, ..., :1]) for each in (batch.dense, *batch[1:])))
             )
         return self._public[stack]
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
+import scipy  # it loads the optimisers when they are first used
 import torch
-from scipy.optimize import minimize
 from scipy.special import gammaincinv
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -185,7 +185,9 @@ def _with_propensity(federation: Federation, test: Overlap, moments: Sums) -> Ov
         gradient = (sums["gradient"].numpy() + RIDGE * slopes) * free
         return (float(sums["loss"]) + RIDGE * (flat @ flat) / 2) / rows, gradient.ravel() / rows
 
-    found = minimize(loss, np.zeros(free.size), jac=True, method="L-BFGS-B", options={"maxfun": STEPS, "gtol": 1e-3})
+    found = scipy.optimize.minimize(
+        loss, np.zeros(free.size), jac=True, method="L-BFGS-B", options={"maxfun": STEPS, "gtol": 1e-3}
+    )
     return test.model_copy(update={"slopes": found.x.reshape(free.shape).tolist()})
 
 

@@ -94,8 +94,8 @@ class ProxyNetworks:
         self.proxies.objective, self.proxies.optimizer = objective, proxy_optimizer(settings.optimizer)
         federation = settings.federation
         rounds = {"tuning": federation.tuning_rounds, "proxies": federation.rounds}
-        rounds["covariates"] = min(federation.rounds, max(FEWEST_ROUNDS, federation.rounds // 4))
         self._schedules = {name: proxy_schedule(settings, each) for name, each in rounds.items()}
+        self._schedules["covariates"] = self._schedules["proxies"].hurried(max(FEWEST_ROUNDS, federation.rounds // 4))
 
     def stage(self, name: str) -> Stage:
         """In "tuning", each copy is one strength of decay; "proxies" has `Copies`, and "covariates" one copy."""

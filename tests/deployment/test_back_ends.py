@@ -69,6 +69,16 @@ def test_both_back_ends_give_the_same_warnings_scores_and_answers(consortium, ov
     assert set(run.warnings) <= set(sites.run("north").warnings)
 
 
+def test_a_block_of_covariates_and_a_split_stack_are_trained_alike_by_both_back_ends(consortium):
+    tables = {site: each.assign(B=3 * (each.W + each.Y).abs() + each.A / 5) for site, each in TABLES.items()}
+    graph, sites = "C = W, G\nC -> T -> Y -> A\nC -> Y\nC -> B\nY -> B", consortium(tables, answers=True)
+    result = sites.launch(graph, *LONGER, *ASKED, "federation.tuning_rounds=12")
+    run, effect, _ = simulate(sites, graph, *LONGER, *ASKED, "federation.tuning_rounds=12")
+    assert [*dict.fromkeys(each["stage"] for each in result["rounds"])] == ["covariates", "tuning", "proxies"]
+    assert {each.network.deep for key, each in run._trained.proxies.items() if key.column in "ABY"} == {True, False}
+    assert numbers(sites.effect) == pytest.approx(numbers(effect), abs=0.01)
+
+
 def test_a_finished_study_answers_more_without_training_and_only_from_willing_sites(consortium):
     sites = consortium(TABLES)
     sites.launch(GRAPH, *ASKED, "report=true")
