@@ -71,13 +71,14 @@ class AdditiveSearch:
                 yield dag, 0.0
 
     def dependence(self, a: int, b: int, given: np.ndarray) -> np.ndarray:
-        """A bend may show in one direction only, so both are tested."""
+        """Above 1 is clear. A bend may show in one direction only, so a pair that seems independent gets both."""
 
         def directed(node: int, other: int, parents: list[int]) -> float:
             fit = self.fit(node, parents)
             return float((fit.statistics / fit.prices * self._stricter[node])[:, other].max())
 
-        return np.array([max(directed(a, b, each), directed(b, a, each)) for each in given.tolist()])
+        first = ((directed(a, b, each), each) for each in given.tolist())
+        return np.array([found if found > 1 else max(found, directed(b, a, each)) for found, each in first])
 
     def resampled(self, generator: np.random.Generator) -> "AdditiveSearch":
         basis = self.basis

@@ -219,7 +219,6 @@ class ProxyStack(Pair):
         network.drop_padding(
             input_width(self.variables, conditional.inputs), len(bent(self.variables, conditional.inputs))
         )
-        network.rest_if_unused()
         return Generator(conditional, self.variables[conditional.column], network)
 
 

@@ -147,6 +147,7 @@ def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
     proxies = {key: map_members(each) for key, each in local.proxies.generators().items()}
     for each in proxies.values():
         each.network.absorb_site_term()
+        each.network.rest_if_unused()
     dcm = CausalModelTraining(agreement, agreement.graph, local.variables, proxies, rows, settings).train(stages)
     at_home = {key: each.cpu().eval() for key, each in proxies.items()}
     if settings.objective.likelihood and settings.objective.observational and not settings.private:

@@ -137,7 +137,7 @@ class LocalTraining(ProxyNetworks):
         generators = self.proxies.generators()
         chain = proxy_conditionals(self.agreement.graph, self.variables)
         views = [view_members(generators[each], lambda p: p[:, :copies]) for each in chain]
-        for each in views:
+        for each in views if self.device.type == "cpu" else ():  # an accelerator would wait for the answer
             each.network.rest_if_unused()
         return views
 

@@ -14,7 +14,7 @@ from fedcm_lightning.models.rows import Rows, take
 from fedcm_lightning.models.structure import Conditional, bent, cosines, input_parts, input_width, joint_cells
 from fedcm_lightning.models.variables import DiscreteVariable, Features, LazyCodes
 
-KEPT_CELLS = 2**25  # of the table of all rows; a larger one is made for each batch
+KEPT_CELLS = (2**29, 2**25)  # of the table of all rows, on an accelerator and on a CPU; beyond, each batch makes one
 
 Part = tuple  # what makes some lines of the table, and its arguments
 
@@ -43,7 +43,8 @@ class RowBatches:
         ends = zip(self.parts, widths, accumulate(widths), strict=True)
         lines = {part: range(end - width, end) for part, width, end in ends}
         members = rows.values.shape[:2]
-        self.keeps = size < len(rows) and sum(widths) * members.numel() * (len(rows) + size) <= KEPT_CELLS
+        cells = sum(widths) * members.numel() * (len(rows) + size)
+        self.keeps = size < len(rows) and cells <= KEPT_CELLS[device.type == "cpu"]
         length = len(rows) + size if self.keeps else size
         starts = sum(widths) * torch.arange(members.numel()).view(*members, 1)
         self._selections, self._layouts = {}, {}

@@ -32,7 +32,7 @@ def table(rows, seed):
 @pytest.mark.parametrize("kept", [True, False], ids=["one table", "a table for each batch"])
 @pytest.mark.parametrize("copies", [1, 3])
 def test_a_batch_gives_each_generator_its_own_likelihood_of_the_next_rows(monkeypatch, kept, copies):
-    monkeypatch.setattr(row_batches, "KEPT_CELLS", 2**30 * kept)
+    monkeypatch.setattr(row_batches, "KEPT_CELLS", [2**30 * kept] * 2)
     tables = {"north": table(700, 0), "south": table(450, 1)}
     config = compose_config(["dataset=csv", TYPES, "intervals.replicas=0"]) | {"graph": {"edges": GRAPH}}
     study = pipeline.prepare(config, tables).study

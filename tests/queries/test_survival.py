@@ -286,8 +286,9 @@ def test_the_front_door_passes_a_hidden_confounder():
     effect = run.effect("t", "death", at=3)
     assert effect.means == pytest.approx(truth, abs=0.025) and not run.warnings
     for arm in (0, 1):
-        drawn = run.sample(10_000, do={"t": arm}, seed=0)
-        assert kaplan_meier(drawn.years, drawn.died == 1, 3) == pytest.approx(truth[arm], abs=0.03)
+        drawn = run.sample(40_000, do={"t": arm}, seed=0)
+        risk = kaplan_meier(drawn.years.to_numpy(), drawn.died.to_numpy() == 1, 3)
+        assert risk == pytest.approx(truth[arm], abs=0.03) and risk == pytest.approx(effect.means[arm], abs=0.015)
 
 
 def test_a_hidden_confounder_alone_gives_manskis_bounds():
