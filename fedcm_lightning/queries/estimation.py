@@ -66,7 +66,10 @@ def corrects(federation: Federation, formula: Formula) -> bool:
 
 
 def estimate(federation: Federation, target: Target, measure: Measure, by_site: bool = False) -> Estimate:
-    """Doubly robust, unless the run has no folds, its readings are noisy, or most of its rows are elsewhere."""
+    """Doubly robust, unless the run has no folds, its readings are noisy, or most of its rows are elsewhere.
+
+    A private run has no copies to tell the error of its proxies, so it is corrected by however few rows are at hand.
+    """
     agreement, copies = federation.agreement, copies_of(federation)
     formula, by_site = Formula.of(target, federation.variables), by_site and federation.per_site
     read = {name for step in formula.steps for name in (step.column, *step.conditional.inputs)}
@@ -77,7 +80,7 @@ def estimate(federation: Federation, target: Target, measure: Measure, by_site: 
     draws = range(min(IMPUTATIONS, copies.replicas)) if hidden and copies.replicas else [None]
     each = [corrected(federation, formula, target, measure, draw, by_site) for draw in draws]
     found = _combined(each) if each[1:] else each[0]
-    if share <= 0.5 and agreement.shared.issuperset(step.column for step in formula.steps):
+    if share <= 0.5 and copies.folds and agreement.shared.issuperset(step.column for step in formula.steps):
         return _from_elsewhere(_resampled(federation, target, measure, copies), found, share)
     if by_site and len(federation.sites) > 1:
         return _with_evidence(found, federation.by_site(OwnEvidence(target=target, measure=measure)))
@@ -184,8 +187,6 @@ def _from_elsewhere(model: Estimate, own: Estimate, share: float) -> Estimate:
     if ((model.results - own.results).abs() > CLEAR * own.variances.sqrt()).any():
         return replace(own, sites=own.sites if len(own.sites) > 1 else dict.fromkeys(own.sites, own), corrections=None)
     found = replace(model, variances=model.variances.maximum(share * own.variances))
-    if model.variances.isnan().all():  # it has no copies, so only the rows at hand can bound its error
-        found = replace(model, variances=own.variances + (model.results - own.results) ** 2, freedom=own.freedom)
     return replace(found, sites=found.sites if len(found.sites) > 1 else dict.fromkeys(found.sites, found))
 
 

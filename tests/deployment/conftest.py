@@ -1,8 +1,10 @@
 """A consortium in one process: the real sites and coordinator, with a function call in the place of FLARE."""
 
 import json
+import random
 import threading
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -41,6 +43,8 @@ class Consortium:
     def __init__(self, folder, tables, **policy):
         self.folder, self.tables, self.said, self.consoles = folder, tables, [], {site: [] for site in tables}
         self.sites, self._one_at_a_time = {}, threading.Lock()  # the sites share torch's random state
+        # The sites answer in any order, so each has its own seeded noise.
+        self._noise = {site: SimpleNamespace(token_bytes=random.Random(site).randbytes) for site in tables}
         self.transports = {site: lambda request, site=site: self.call(site, request) for site in tables}
         for site, table in tables.items():
             (folder / site).mkdir()
@@ -56,7 +60,8 @@ class Consortium:
         self.sites[site] = Site(site, self.folder / site, compose_config(QUICK), self.consoles[site].append)
 
     def call(self, site, request):
-        with self._one_at_a_time:
+        with self._one_at_a_time, pytest.MonkeyPatch.context() as patch:
+            patch.setattr("fedcm_lightning.privacy.noise.secrets", self._noise[site])
             return self.sites[site].answer(request)
 
     def config(self, graph, *overrides):

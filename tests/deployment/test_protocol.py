@@ -280,6 +280,13 @@ def test_a_private_study_is_charged_once_and_never_releases_twice(consortium):
         sites.launch(GRAPH, *PRIVATE, folder="second")
 
 
+def test_the_private_folder_of_a_small_site_answers_doubly_robustly(consortium):
+    sites = consortium(tables((200, 600)), budget={"epsilon": 5, "delta": 1e-4})
+    sites.launch(GRAPH, *PRIVATE)
+    effect = sites.run("north").effect("T", "Y")
+    assert effect.method == "doubly robust" and 1 < effect.interval[0] < 2 < effect.interval[1] < 3
+
+
 def test_a_site_trains_on_one_thread(consortium, monkeypatch):
     seen, train = set(), Participation.round
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
