@@ -67,13 +67,16 @@ class Generator(nn.Module):
         return common + own
 
     def params(self, features: Features, joint_class: Tensor | None = None) -> Tensor:
-        """The head's parameters, `(sites, copies, outputs, rows)`, for each row's `joint_class`."""
+        """The head's parameters, `(sites, copies, outputs, rows)`, for each row's `joint_class`.
+
+        Where there are more classes than rows of `features`, each row stands for as many in a run.
+        """
         params = self.by_class(features)
         if joint_class is None:
             return params[:, :, 0]
-        rows = joint_class.shape[-1]
-        index = joint_class[:, :, None, None].expand(*params.shape[:2], 1, params.shape[3], rows)
-        return params.expand(-1, -1, -1, -1, rows).gather(2, index)[:, :, 0]
+        sites, copies, _, outputs, rows = params.shape
+        index = joint_class.unflatten(-1, (rows, -1)).mT.unsqueeze(3).expand(sites, copies, -1, outputs, -1)
+        return params.gather(2, index).movedim(2, -1).flatten(-2)
 
     def log_prob(self, features: Features, code: Tensor) -> Tensor:
         """`(sites, copies, classes, rows)`."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid, pad
+from torch.nn.functional import pad, softplus
 
 from fedcm_lightning.data.types.survival import PLACES, STEPS, Survival
 from fedcm_lightning.models.heads import LOGIT_GAIN, choose, constant
@@ -44,12 +44,18 @@ class Hazards:
     def outputs(self) -> int:
         return (2 + self.intervals) * (self.causes + 1)
 
+    def logits(self, params: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of the causes against no event, `(..., intervals, causes, rows)`; and those of censoring."""
+        level, trend, own = params.unflatten(-2, (-1, self.causes + 1)).split([1, 1, self.intervals], -3)
+        time = torch.linspace(-LOGIT_GAIN, LOGIT_GAIN, self.intervals, device=params.device)[:, None, None]
+        line = torch.addcmul(LOGIT_GAIN * level - math.log(2 * self.intervals), trend, time)
+        censoring, causes = line.add(own, alpha=LOGIT_GAIN).split([1, self.causes], -2)
+        return causes, censoring.squeeze(-2)
+
     def log_hazards(self, params: Tensor) -> tuple[Tensor, Tensor]:
         """`(..., intervals, 1 + causes, rows)`, where the first is no event; and the logits of censoring."""
-        level, trend, own = params.unflatten(-2, (-1, self.causes + 1)).split([1, 1, self.intervals], -3)
-        time = torch.linspace(-1, 1, self.intervals, device=params.device)[:, None, None]
-        logits = LOGIT_GAIN * (level + trend * time + own) - math.log(2 * self.intervals)
-        return pad(logits[..., 1:, :], (0, 0, 1, 0)).log_softmax(-2), logits[..., 0, :]
+        causes, censoring = self.logits(params)
+        return pad(causes, (0, 0, 1, 0)).log_softmax(-2), censoring
 
     def observed(self, code: Tensor) -> Observed:
         end, start, cause = (code[..., index : index + 1, :] for index in range(3))
@@ -62,12 +68,14 @@ class Hazards:
         return Observed((last.unsqueeze(-2) & causes).float(), exposure, censored.float())
 
     def log_prob(self, params: Tensor, log_scale: Tensor, code: Tensor) -> Tensor:
-        (hazards, censoring), (events, exposure, censorings) = self.log_hazards(params), self.observed(code)
-        spared = (exposure - events.sum(-2)).clamp(min=0)
-        fit = (events * hazards[..., 1:, :]).sum(-2) + spared * hazards[..., 0, :]
+        (causes, censoring), (events, exposure, censorings) = self.logits(params), self.observed(code)
+        ended = events.sum(-2)
+        spared = (exposure - ended).clamp(min=0)
+        any_cause = causes.squeeze(-2) if self.causes == 1 else causes.logsumexp(-2)
+        lived = (ended + spared) * softplus(any_cause) + torch.maximum(spared, censorings) * softplus(censoring)
         # An event is seen only if it comes before a censoring. Without that, the chances would add up to over one.
-        fit = fit + events.sum(-2) * (-censoring.sigmoid() / 2).log1p()
-        return (fit + censorings * censoring + torch.maximum(spared, censorings) * logsigmoid(-censoring)).sum(-2)
+        seen = (-(ended * censoring).sum(-2).sigmoid() / 2).log1p() * ended.sum(-2)
+        return (events * causes).sum((-3, -2)) + seen + (censorings * censoring - lived).sum(-2)
 
     def loss(self, params: Tensor, log_scale: Tensor, code: Tensor) -> Tensor:
         return -self.log_prob(params, log_scale, code)

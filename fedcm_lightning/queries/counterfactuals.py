@@ -113,35 +113,49 @@ class _Twin:
                 variable.code(torch.full((1, 1, 1), self.do[name])) if name in self.do else real.codes[name]
             )
             if name in self.changed:
-                other.codes[name] = _carried(
-                    generator, params, generator.params(other, joint), real.codes[name], uniform()
-                )
+                after, noise = generator.params(other, joint), uniform().view(self.particles, size)
+                carry = _carried_level if isinstance(variable.head, Categorical) else _carried_number
+                other.codes[name] = carry(generator, params, after, real.codes[name], noise)
                 values[name] = other.codes[name] if variable.levels else variable.value(other.codes[name]).unsqueeze(2)
         weights = log_weights.double().clamp(min=LEAST_LOG_WEIGHT).exp().unsqueeze(2)
         totals = {"weights": weights, **{f"totals/{name}": weights * each for name, each in values.items()}}
         return {name: each.unflatten(-1, (self.particles, size)).mean(-2) for name, each in totals.items()}
 
 
-def _carried(generator: Generator, before: Tensor, after: Tensor, code: Tensor, uniform: Tensor) -> Tensor:
+def _carried_level(generator: Generator, before: Tensor, after: Tensor, code: Tensor, uniform: Tensor) -> Tensor:
     """The code under the parameters `after`, with the noise that gave `code` under those `before`."""
     variable, head = generator.variable, generator.variable.head
-    if isinstance(head, Categorical):
-        old, new = (head.log_probabilities(each) for each in (before, after))
-        if head.levels == 2 or variable.column.kind in ("ordinal", "count"):
-            rank = ((old.exp().cumsum(2) - old.exp() * uniform) * code).sum(2, keepdim=True)
-            return variable.code((new.exp().cumsum(2) < rank).sum(2).clamp(max=head.levels - 1).float())
-        # Given that the seen level won, its Gumbel is the largest, and the others are truncated below it.
-        waits = -torch.rand(head.levels + 1, len(uniform)).clamp(min=1e-12).log()
-        times = waits[:1] + (1 - code) * waits[1:] / old.exp().clamp(min=1e-20)
-        return variable.code((new - old - times.log()).argmax(2).float())
-    steps = torch.arange(QUANTILES)
+    assert isinstance(head, Categorical)
+    old, new = (head.log_probabilities(each) for each in (before, after))
+    if head.levels == 2 or variable.column.kind in ("ordinal", "count"):
+        rank = ((old.exp().cumsum(2) - old.exp() * uniform.flatten()) * code).sum(2, keepdim=True)
+        return variable.code((new.exp().cumsum(2) < rank).sum(2).clamp(max=head.levels - 1).float())
+    # Given that the seen level won, its Gumbel is the largest, and the others are truncated below it.
+    waits = -torch.rand(head.levels + 1, uniform.numel()).clamp(min=1e-12).log()
+    times = waits[:1] + (1 - code) * waits[1:] / old.exp().clamp(min=1e-20)
+    return variable.code((new - old - times.log()).argmax(2).float())
+
+
+def _carried_number(generator: Generator, before: Tensor, after: Tensor, code: Tensor, uniform: Tensor) -> Tensor:
+    """The same for a number. `uniform` is `(particles, rows)`."""
+    variable, steps = generator.variable, torch.arange(QUANTILES)
     noise = torch.stack([(steps * 0.6180339887 + 0.5) % 1, (steps + 0.5) / QUANTILES], 1).view(-1, 1, 1, NOISE_WIDTH, 1)
-    old, new = (variable.value(head.draw(each, generator.log_scale, noise)).sort(0).values for each in (before, after))
-    value = variable.value(code)
+
+    def by_particle(tensor: Tensor) -> Tensor:
+        """`(..., particles, rows)`, where one particle stands for all if they agree."""
+        each = tensor.expand(*tensor.shape[:-1], uniform.numel()).unflatten(-1, uniform.shape)
+        return each[..., :1, :] if torch.allclose(each, each[..., :1, :], atol=1e-6) else each
+
+    def quantiles(params: Tensor) -> Tensor:
+        drawn = variable.head.draw(by_particle(params).flatten(-2), generator.log_scale, noise)
+        return variable.value(drawn).sort(0).values.unflatten(-1, (-1, uniform.shape[1]))
+
+    old, new, value = quantiles(before), quantiles(after), by_particle(variable.value(code))
     below, ties = (old < value - 1e-6).sum(0), ((old - value).abs() <= 1e-6).sum(0)
     rank = (below + ties * uniform).long().clamp(max=QUANTILES - 1)[None]
     old, new = (each.expand(-1, *rank.shape[1:]).gather(0, rank)[0] for each in (old, new))
-    return variable.code(torch.where((ties > 0) | (old == new), new + (value - old) * (old == new), value + new - old))
+    moved = torch.where((ties > 0) | (old == new), new + (value - old) * (old == new), value + new - old)
+    return variable.code(moved.flatten(-2))
 
 
 def counterfactual(

@@ -163,13 +163,14 @@ class Expectation:
         particles = _Particles(variables, codes, start.weights[..., rows] / self.repeats)
         for name in self.columns:
             component, generator = dcm.owner(name)
+            inputs = particles.features  # from before they split by class, which only repeats them
             for latent in (each for each in generator.scope if each not in particles.classes):
                 levels = particles.branch(
                     component.class_log_probabilities(latent, particles.features),
                     None if latent in self.split else next(noise),
                 )
                 particles.classes[latent] = levels
-            params = generator.params(particles.features, component.joint_class(generator.scope, particles.classes))
+            params = generator.params(inputs, component.joint_class(generator.scope, particles.classes))
             variable, log_scale = generator.variable, generator.log_scale
             if name in question.given:
                 particles.codes[name] = variable.code(torch.full((1, 1, 1), question.given[name]))
