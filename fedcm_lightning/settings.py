@@ -21,6 +21,7 @@ from fedcm_lightning.errors import ConfigError, closest
 MOST_HELD_OUT = 0.9
 MOST_JOBS_PER_GPU = 24
 REPLICAS = 15
+HELD_OUT_LOSS = "holdout/loss"  # the score that `holdout` adds, by its name in the logs
 
 Config = dict[str, Any]
 Widths = Annotated[list[Annotated[int, Field(gt=0, le=4096)]], Field(min_length=1)]

@@ -14,8 +14,8 @@ from fedcm_lightning.models.layers import main_copy, one_site
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import covariate_columns
 from fedcm_lightning.models.variables import Features
+from fedcm_lightning.settings import HELD_OUT_LOSS
 
-LOSS = "holdout/loss"
 CHUNK = 4096
 
 
@@ -38,7 +38,7 @@ class HeldOutLikelihood(Statistic):
 def held_out_loss(federation: Federation) -> dict[str, float]:
     """The negative log-likelihood per row, unless no site releases it."""
     sums = federation.consenting("checks").total(HeldOutLikelihood())
-    return {LOSS: -float(sums["likelihood"] / sums["rows"])} if sums and sums["rows"] else {}
+    return {HELD_OUT_LOSS: -float(sums["likelihood"] / sums["rows"])} if sums and sums["rows"] else {}
 
 
 def _encode(agreement: Agreement, table: pd.DataFrame) -> torch.Tensor:

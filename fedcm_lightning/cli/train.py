@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from fedcm_lightning.cli.command import command, importing, in_sweep, warn
 from fedcm_lightning.cli.job import finished_before, sweep_job
 from fedcm_lightning.errors import DataError
-from fedcm_lightning.settings import Config
+from fedcm_lightning.settings import HELD_OUT_LOSS, Config
 
 if TYPE_CHECKING:
     from fedcm_lightning.pipeline import Prepared
@@ -24,11 +24,10 @@ def main(config: Config) -> float | None:
         return _train(config)
     config["output_dir"] = run_folder(config)
     if not config["overwrite"] and finished_before(folder := Path(config["output_dir"])):
-        from fedcm_lightning.checks.holdout import LOSS
         from fedcm_lightning.sweeps.summary import logged_results
 
         print(f"{folder} has finished before, and is left as it is. overwrite=true trains it again.")
-        return logged_results(folder).get(LOSS)
+        return logged_results(folder).get(HELD_OUT_LOSS)
     with sweep_job(config):
         return _train(config)
 
@@ -36,7 +35,6 @@ def main(config: Config) -> float | None:
 def _train(config: Config) -> float | None:
     with importing():
         from fedcm_lightning import pipeline
-        from fedcm_lightning.checks.holdout import LOSS
 
     try:
         prepared = pipeline.prepare(config, say=print)
@@ -58,10 +56,10 @@ def _train(config: Config) -> float | None:
     if "truth/effect" in scores:
         print(f"True effect: {scores['truth/effect']:.4g}")
         _print_association(prepared)
-    if LOSS in scores:
-        print(f"\nHeld-out loss: {scores[LOSS]:.5g} nats a row")
+    if HELD_OUT_LOSS in scores:
+        print(f"\nHeld-out loss: {scores[HELD_OUT_LOSS]:.5g} nats a row")
     print(f"\nThe run is in {folder}")
-    return scores.get(LOSS)
+    return scores.get(HELD_OUT_LOSS)
 
 
 def _chose_a_graph() -> bool:

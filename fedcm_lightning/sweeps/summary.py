@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedcm_lightning.errors import ConfigError, RunFolderError, closest
+from fedcm_lightning.settings import HELD_OUT_LOSS
 from fedcm_lightning.storage.checksums import MANIFEST
 from fedcm_lightning.sweeps.jobs import Figure, Job, read_jobs
 
@@ -16,7 +17,7 @@ REPEATS = ("seed", "dataset.replicate")  # jobs that differ in these alone are a
 UNSET = "default"
 _PLACES = ("output_dir", "overwrite")
 _RESULTS = ("holdout/", "truth/", "counting/", "effect/", "fit/")
-_HEADLINES = ("holdout/loss", "truth/error", "truth/tvd", "effect/estimate", "effect/bounds_low", "effect/bounds_high")
+_HEADLINES = (HELD_OUT_LOSS, "truth/error", "truth/tvd", "effect/estimate", "effect/bounds_low", "effect/bounds_high")
 _FITS = ("fit/tvd", "fit/wasserstein")
 _SITE_BOUND = re.compile(r"effect/sites/(.*)/bounds_low")
 
@@ -67,7 +68,7 @@ class Summary:
         table = table.reset_index(drop=not self.settings)
         if figure.paper and figure.axis in table:
             table.insert(len(self.settings) + 3, "paper", table[figure.axis].map(figure.paper))
-        return table.sort_values(figure.metric) if figure.metric == "holdout/loss" else table
+        return table.sort_values(figure.metric) if figure.metric == HELD_OUT_LOSS else table
 
     def bounds(self) -> pd.DataFrame:
         """One row for each site of each job whose effect has only bounds."""

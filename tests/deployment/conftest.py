@@ -4,6 +4,8 @@ import json
 import random
 import threading
 from contextlib import closing, contextmanager
+from copy import deepcopy
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -28,6 +30,11 @@ QUICK = [
     "trainer.progress_bar=false",
     "report=false",
 ]
+
+
+@cache
+def site_config():
+    return compose_config(QUICK)
 
 
 def after(save, log):
@@ -57,7 +64,7 @@ class Consortium:
         (self.folder / site / "policy.yaml").write_text(yaml.safe_dump(stated))
 
     def restart(self, site):
-        self.sites[site] = Site(site, self.folder / site, compose_config(QUICK), self.consoles[site].append)
+        self.sites[site] = Site(site, self.folder / site, deepcopy(site_config()), self.consoles[site].append)
 
     def call(self, site, request):
         with self._one_at_a_time, pytest.MonkeyPatch.context() as patch:
