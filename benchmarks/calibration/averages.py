@@ -60,6 +60,11 @@ def wiggly(random: Random, rows: int = 4000) -> Study:
     return back_door(x, t, t + 2 * bends + random.normal(size=rows), 1)
 
 
+def wiggly_and_small(random: Random) -> Study:
+    """Too few rows for a perceptron to learn the interaction."""
+    return wiggly(random, 800)
+
+
 def interactions(random: Random) -> Study:
     x = random.normal(size=(3000, 6))
     joint = x[:, 0] * x[:, 1] + 1.5 * (x[:, 2] > 0) * (x[:, 3] > 0.3)
@@ -183,5 +188,5 @@ KINDS = [
     *(linear, sixty_rows, many_covariates, prescribing_habits, site_confounding, many_small_sites),
     *(differing_populations, wiggly, interactions, kang_and_schafer, log_normal_confounder, costs, one_typo),
     *(rare_outcome, weak_overlap, missing_covariate, lost_together, dropout, front_door, numeric_front_door, dose),
-    *(two_treatments, villages, survey),
+    *(two_treatments, villages, survey, wiggly_and_small),
 ]

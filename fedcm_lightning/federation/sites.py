@@ -138,7 +138,7 @@ class Sites(Party):
         images = TrainedImages(*({name: each[part] for name, each in finished.items()} for part in (0, 1)))  # type: ignore[arg-type]
         self.trained = replace(train_causal_models(self.proxies, stages), images=images)
 
-    def cached(self, slot: str, key: Hashable, compute: Callable[[], T]) -> T:
+    def cached(self, slot: str, key: object, compute: Callable[[], T]) -> T:
         """For the statistics of one check or question, which share their work. A slot keeps its latest result."""
         if slot not in self._cache or self._cache[slot][0] != key:
             self._cache[slot] = key, compute()

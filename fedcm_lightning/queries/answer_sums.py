@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from fedcm_lightning.federation.sites import Sites
@@ -10,6 +11,7 @@ from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
 from fedcm_lightning.queries.blocks import other_rows, own_rows
 from fedcm_lightning.queries.correction import Coefficients, Correction, Slopes
 from fedcm_lightning.queries.formula import Formula
+from fedcm_lightning.queries.interactions import Pairs, cell_counts, product_sums, screened
 from fedcm_lightning.queries.measures import Measure
 from fedcm_lightning.queries.remainder import remainder_sums
 from fedcm_lightning.queries.target import Target
@@ -51,6 +53,7 @@ class Regressions(Statistic):
 
     target: Target
     draw: int | None = None
+    pairs: Pairs = Field(default_factory=dict)
 
     def __call__(self, sites: Sites) -> Computed:
         sums: dict[str, Sum] = {}
@@ -61,8 +64,35 @@ class Regressions(Statistic):
         return sums
 
     def correction(self, sites: Sites) -> Correction:
-        arguments = (self.target, self.draw, sites.smallest_count)
+        arguments = (self.target, self.draw, self.pairs, sites.smallest_count)
         return sites.cached("correction", arguments, lambda: Correction(sites.trained, *arguments))
+
+
+class Interactions(Regressions):
+    """How each step's residuals go with the products of two covariates."""
+
+    name = "interactions"
+
+    def __call__(self, sites: Sites) -> Computed:
+        correction, sums = self.correction(sites), {}
+        for (column, terms), residuals in zip(correction.terms.items(), correction.residuals, strict=True):
+            if not (names := screened(terms.variables, terms.covariates)):
+                continue
+            parts = [
+                (
+                    product_sums(
+                        block.features, names, terms.variable, each.errors[:, :, 0] * block.weights[:, :, None]
+                    ),
+                    cell_counts(block.features, names, each.exposure[:, :, 0]),
+                    each.exposure.sum((1, 2, 3)),
+                )
+                for block, each in zip(correction.blocks, residuals, strict=True)
+            ]
+            found, cells, rows = (correction.by_site(correction.blocks, each) for each in zip(*parts, strict=True))
+            # More sums than the rows have cells could be solved for those cells.
+            spare = rows - found.flatten(1).count_nonzero(1) / len(names) * (sites.smallest_count > 1)
+            sums[column] = Sum(found, cells.where(cells > 0, rows[:, None, None]).amin(2).minimum(spare[:, None]))
+        return sums
 
 
 class CorrectedTotals(Regressions):
@@ -101,7 +131,9 @@ class ResultSlopes(CorrectedTotals):
             )
             return correction.slopes(correction.regressions, as_tensors(self.fitted), *everywhere)
 
-        return sites.cached("slopes", (self.target, self.draw, self.fitted, self.measure, self.means), compute)  # type: ignore[arg-type]
+        return sites.cached(
+            "slopes", (self.target, self.draw, self.pairs, self.fitted, self.measure, self.means), compute
+        )
 
     def rows(self, sites: Sites) -> Tensor:
         """Those that the answer is for. Where there are none, the site still has residuals to add."""

@@ -11,6 +11,7 @@ from fedcm_lightning.models.structure import informative, proxy_conditionals
 from fedcm_lightning.models.variables import Features
 from fedcm_lightning.queries.blocks import Block, other_rows, own_rows
 from fedcm_lightning.queries.formula import Formula, Step
+from fedcm_lightning.queries.interactions import Pairs
 from fedcm_lightning.queries.riesz import COVARIATE, Regression, Residuals, Terms
 from fedcm_lightning.queries.target import Target
 from fedcm_lightning.queries.worlds import Particles, Shift, Worlds
@@ -33,11 +34,14 @@ class Slopes:
 class Correction:
     """For one target, and one draw of the missing cells."""
 
-    def __init__(self, trained: Trained, target: Target, draw: int | None, smallest: int) -> None:
+    def __init__(self, trained: Trained, target: Target, draw: int | None, pairs: Pairs, smallest: int) -> None:
         self.trained, self.target, variables = trained, target, trained.dcm.variables
         self.formula = Formula.of(target, variables)
         self.worlds = Worlds(target, self.formula, variables, trained.agreement.rows)
-        self.terms = {step.column: Terms(step, self.formula, target, trained) for step in self.formula.steps}
+        self.terms = {
+            step.column: Terms(step, self.formula, target, trained, pairs.get(step.column, ()))
+            for step in self.formula.steps
+        }
         self.blocks = self.people = [*own_rows(trained, self.worlds.width, True, draw)]
         if target.population is not None:
             self.people = [*other_rows(trained, target.population, self.worlds.width, True)]
@@ -47,9 +51,9 @@ class Correction:
         self.residuals = [
             [each.residuals(block, counted.get(name)) for block in self.blocks] for name, each in self.terms.items()
         ]
-        if smallest > 1:
-            pairs = zip(self.terms.values(), self.residuals, strict=True)
-            self.residuals = [self._without_small_cells(own, each.cells, smallest) for each, own in pairs]
+        for index, terms in enumerate(self.terms.values()):
+            for cells in terms.cells if smallest > 1 else ():
+                self.residuals[index] = self._without_small_cells(self.residuals[index], cells, smallest)
         self.regressions = [
             self._regression(each, own) for each, own in zip(self.terms.values(), self.residuals, strict=True)
         ]

@@ -15,6 +15,7 @@ from fedcm_lightning.models.structure import hidden_columns
 from fedcm_lightning.queries.answer_sums import (
     CorrectedTotals,
     Influences,
+    Interactions,
     Listed,
     OwnEvidence,
     Regressions,
@@ -22,12 +23,15 @@ from fedcm_lightning.queries.answer_sums import (
     ResultSlopes,
 )
 from fedcm_lightning.queries.formula import Formula
+from fedcm_lightning.queries.interactions import Pairs, missed_pairs, screened
 from fedcm_lightning.queries.measures import Measure
 from fedcm_lightning.queries.remainder import remainder
+from fedcm_lightning.queries.riesz import step_covariates
 from fedcm_lightning.queries.target import Target
 from fedcm_lightning.training.copies import IMPUTATIONS, Copies
 
 FEWEST_SITE_UNITS = 8  # sites, from which those that fix the treatment are taken for clusters
+ROWS_PER_PAIR = 80  # that each site needs, to fit the missed interactions from its own rows alone
 CLEAR = 2.5  # standard errors
 
 
@@ -83,7 +87,10 @@ def estimate(federation: Federation, target: Target, measure: Measure, by_site: 
     if share <= 0.5 and copies.folds and agreement.shared.issuperset(step.column for step in formula.steps):
         return _from_elsewhere(_resampled(federation, target, measure, copies), found, share)
     if by_site and len(federation.sites) > 1:
-        return _with_evidence(found, federation.by_site(OwnEvidence(target=target, measure=measure)))
+        pairs = found.influence["pairs"] if found.influence else {}
+        if min(each.rows for each in agreement.sites.values()) < ROWS_PER_PAIR * sum(map(len, pairs.values())):
+            pairs = {}
+        return _with_evidence(found, federation.by_site(OwnEvidence(target=target, measure=measure, pairs=pairs)))
     return replace(found, sites=dict.fromkeys(federation.sites, found) if by_site else {})
 
 
@@ -114,6 +121,7 @@ def corrected(
     federation: Federation, formula: Formula, target: Target, measure: Measure, draw: int | None, by_site: bool
 ) -> Estimate:
     arguments: dict[str, Any] = {"target": target, "draw": draw}
+    arguments["pairs"] = _missed_interactions(federation, formula, target, draw)
     regressions = federation.total(Regressions(**arguments))
 
     def solved(sums: Sums, part: str) -> Listed:
@@ -156,6 +164,15 @@ def corrected(
             variance = common + spreads["own"][index] / weight**2
             sites[site] = replace(found, results=measure(own), variances=variance, means=own, mass=float(weight))
     return replace(found, sites=sites, influence=arguments)
+
+
+def _missed_interactions(federation: Federation, formula: Formula, target: Target, draw: int | None) -> Pairs:
+    variables = federation.variables
+    names = {
+        step.column: screened(variables, step_covariates(step, formula, target, variables)) for step in formula.steps
+    }
+    sums = federation.total(Interactions(target=target, draw=draw)) if any(names.values()) else {}
+    return {column: found for column, own in names.items() if own and (found := missed_pairs(own, sums[column]))}
 
 
 def _require_rows(sums: Sums) -> None:

@@ -15,7 +15,7 @@ from fedcm_lightning.models.structure import input_width
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.queries.correction import Correction, Slopes
 from fedcm_lightning.queries.formula import Step
-from fedcm_lightning.queries.riesz import COVARIATE, SLOPE
+from fedcm_lightning.queries.riesz import COVARIATE, SLOPE, SURFACE
 from fedcm_lightning.queries.worlds import prediction
 
 MISSED_PER_OVERFIT = 2.0
@@ -25,7 +25,7 @@ def remainder_sums(correction: Correction, slopes: Slopes, index: int) -> tuple[
     """For one step: how far adjusting by its proxy moves the totals, `(sites, results)`; and, `(sites, 4)`, the sums of
     what it explains within the arms, of what it overfits, and of its errors' variances and their squares."""
     step, parts = correction.formula.steps[index], []
-    arms = torch.tensor([each not in (SLOPE, COVARIATE) for each in correction.terms[step.column].ridges])
+    arms = torch.tensor([each not in (SLOPE, COVARIATE, SURFACE) for each in correction.terms[step.column].ridges])
     for block, residuals in zip(correction.blocks, correction.residuals[index], strict=True):
         main = replace(block, copies=slice(1), _generators={})
         own, whole = (each.generator(step.conditional) for each in (block, main))

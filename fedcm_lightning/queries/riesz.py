@@ -15,13 +15,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
+from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.models.hazards import SurvivalVariable
 from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.layers import concatenate
 from fedcm_lightning.models.structure import bent, cosines
-from fedcm_lightning.models.variables import DiscreteVariable, Features, Variable
+from fedcm_lightning.models.variables import DiscreteVariable, Features, Variable, Variables
 from fedcm_lightning.queries.blocks import Block
 from fedcm_lightning.queries.formula import Formula, Step
+from fedcm_lightning.queries.interactions import MOST_PAIRS, Pair, are_binary, surface
 from fedcm_lightning.queries.target import Target, all_met
 from fedcm_lightning.queries.worlds import Particles, prediction
 from fedcm_lightning.training.trained import Trained
@@ -40,7 +42,7 @@ class Ridge(NamedTuple):
     share: float = 0.0
 
 
-FREE, ARM, SLOPE, COVARIATE = Ridge(1e-4), Ridge(1.0), Ridge(2.0, 0.005), Ridge(10.0, 0.25)
+FREE, ARM, SLOPE, COVARIATE, SURFACE = Ridge(1e-4), Ridge(1.0), Ridge(2.0, 0.005), Ridge(10.0, 0.25), Ridge(2.0)
 
 
 class Residuals(NamedTuple):
@@ -53,18 +55,24 @@ class Residuals(NamedTuple):
     variances: Tensor  # of the errors, by the proxy
 
 
+def step_covariates(step: Step, formula: Formula, target: Target, variables: Variables) -> list[str]:
+    """Those that its correction reads. A survival time has none: an interval's few events would show in such sums."""
+    inputs = () if isinstance(variables[step.column], SurvivalVariable) else step.conditional.inputs
+    return [name for name in inputs if name in formula.sources and name not in target.treatments]
+
+
 class Terms:
     """The regression's terms and weights, for real rows and for particles alike."""
 
-    def __init__(self, step: Step, formula: Formula, target: Target, trained: Trained) -> None:
+    def __init__(self, step: Step, formula: Formula, target: Target, trained: Trained, pairs: Sequence[Pair]) -> None:
         self.step, self.target, self.variables, self.agreement = step, target, trained.dcm.variables, trained.agreement
         inputs, self.variable = step.conditional.inputs, self.variables[step.column]
         self.arms = [name for name in target.treatments if name in inputs]
         self.subgroup = [each for each in target.given if each.column in inputs and each.column not in self.arms]
         self.mediators = [name for name in inputs if name not in formula.sources and name not in self.arms]
-        self.covariates = [name for name in inputs if name in formula.sources and name not in self.arms]
-        if isinstance(self.variable, SurvivalVariable):  # an interval's few events would show in such sums
-            self.covariates = []
+        self.covariates, self.pairs = step_covariates(step, formula, target, self.variables), pairs
+        if len(pairs) > MOST_PAIRS or not {name for pair in pairs for name in pair} <= {*self.covariates}:
+            raise PolicyError(f'the interactions asked for are not among the covariates of "{step.column}"')
         # A treatment's causes that this step doesn't read are instruments, and weights by them would only add noise.
         treated = (formula.propensities[name] for name in step.sets)
         self.propensities = [each for each in treated if not each.inputs or not {*each.inputs}.isdisjoint(inputs)]
@@ -74,7 +82,7 @@ class Terms:
             self.scored = []
         self.audits = not trained.copies.folds  # such proxies may have no curves of their own
         self.ridges: list[Ridge] = []
-        self.cells = slice(0)  # the terms that say which arm and subgroup a row is in
+        self.cells: list[slice] = []  # the terms that say which arm and subgroup, or cell of a pair, a row is in
         self._scores: dict[int, list[Tensor]] = {}
 
     @torch.no_grad()
@@ -101,7 +109,7 @@ class Terms:
             else:
                 slopes.append(features[name][:, :, :MOST_CELLS])
         parts, slope = [(one, FREE), (cells, ARM)], concatenate(slopes)
-        self.cells = slice(1, 1 + cells.shape[2])
+        self.cells = [slice(1, 1 + cells.shape[2])]
         for name in doses:
             dose = features[name][:, :, :1]
             parts += [(_product(cells, _quadratic(dose)), ARM), (_product(dose.clamp(-CLIP, CLIP), slope), SLOPE)]
@@ -117,6 +125,10 @@ class Terms:
             parts.append((_product(arms, covariates) if by_arm and arms.shape[2] == 2 else covariates, COVARIATE))
         if self.audits and (numbers := bent(variables, self.covariates)[:MOST_CELLS]):
             parts.append((cosines(features, numbers, DOSE_TERMS), Ridge(1.0, 1e-4)))
+        for pair in self.pairs:
+            start = sum(each.shape[2] for each, _ in parts)
+            self.cells += [slice(start, start + 4)] * are_binary(variables, pair)
+            parts.append((surface(features, pair), SURFACE))
         self.ridges = [ridge for each, ridge in parts for _ in range(each.shape[2])]
         return concatenate(each for each, _ in parts).expand(*particles.block.weights.shape[:2], -1, particles.size)
 

@@ -79,6 +79,19 @@ def test_a_block_of_covariates_and_a_split_stack_are_trained_alike_by_both_back_
     assert numbers(sites.effect) == pytest.approx(numbers(effect), abs=0.01)
 
 
+def test_both_back_ends_correct_for_an_interaction_that_the_proxies_miss(consortium):
+    tables = {
+        site: each.assign(T=(each.A > each.Y) * (each.W * (2 * each.G - 1) > -0.5) * 1) for site, each in TABLES.items()
+    }
+    tables = {
+        site: each.assign(Y=each["T"] + 2 * each.W * (2 * each.G - 1) + each.Y / 9) for site, each in tables.items()
+    }
+    graph, overrides = "C = W, G\nC -> T -> Y\nC -> Y", [*ASKED, "model.mechanisms={T:linear,Y:linear}"]
+    (sites := consortium(tables, answers=True)).launch(graph, *overrides)
+    assert numbers(sites.effect) == pytest.approx(numbers(simulate(sites, graph, *overrides)[1]), abs=0.01)
+    assert sites.effect.estimate == pytest.approx(1, abs=0.15)
+
+
 def test_a_finished_study_answers_more_without_training_and_only_from_willing_sites(consortium):
     sites = consortium(TABLES)
     sites.launch(GRAPH, *ASKED, "report=true")
