@@ -86,6 +86,30 @@ def odd_site(bench: Bench) -> None:
     print(*deployed["warnings"], sep="\n")
 
 
+def time_to_event(bench: Bench) -> None:
+    """The risk by a time, asked at the launch, and a hazard ratio, asked of the finished study."""
+    random, rows = np.random.default_rng(bench.first_seed), 2400
+    w = random.normal(size=rows)
+    t = (w + random.logistic(size=rows) > 0) * 1
+    event, lost = random.exponential(3 * np.exp(t / 2 - w / 2)), random.uniform(1, 8, rows)
+    table = pd.DataFrame({"W": w, "T": t, "years": np.minimum(event, lost), "died": (event < lost) * 1})
+    settings = ["dataset.types={Y:{type:survival,time:years,event:died}}", *bench.overrides]
+    with consortium_of(table, bench.first_seed) as (consortium, tables):
+        consortium.launch(GRAPH, "study", "query.treatment=T", "query.outcome=Y", "query.at=2", *settings)
+        risk, run = consortium.effect("study"), bench.fit(tables, GRAPH, overrides=settings)
+        asked = ["run=study", "treatment=T", "outcome=Y", "scale=hazard_ratio", "out=ratio.json"]
+        code, output = consortium.network.run("evaluate", *asked)
+        assert code == 0, output
+        ratio = json.loads((consortium.network.folder / "ratio.json").read_text())
+    for name, deployed, options in (("risk", risk, {"at": 2}), ("hazard ratio", ratio, {"scale": "hazard_ratio"})):
+        simulated = run.effect("T", "Y", **options)
+        show(
+            name,
+            deployed=[deployed["estimate"], *deployed["interval"]],
+            simulated=[simulated.estimate, *simulated.interval],
+        )
+
+
 def cost(bench: Bench) -> None:
     """A whole round of one step on few rows, with its checks, average, logs and checkpoint, against an empty one."""
     rounds, ours, empty = 40, [], []
@@ -146,4 +170,4 @@ def faults(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {each.__name__: each for each in (nhefs, odd_site, cost, faults)})
+    main(__doc__, {each.__name__: each for each in (nhefs, odd_site, time_to_event, cost, faults)})
