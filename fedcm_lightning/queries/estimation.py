@@ -50,6 +50,7 @@ class Estimate:
     evidence: dict[str, "Estimate"] = field(default_factory=dict)  # from the site's own rows alone
     heterogeneity: tuple[float, float] | None = None  # the first result's spread between sites, and its p-value
     influence: dict[str, Any] | None = None  # the arguments of `Influences`
+    unscreened: tuple[str, ...] = ()  # the columns whose proxies couldn't be tested for missed interactions
 
     def margin(self) -> Tensor:
         """Half the width of each 95% interval."""
@@ -121,7 +122,7 @@ def corrected(
     federation: Federation, formula: Formula, target: Target, measure: Measure, draw: int | None, by_site: bool
 ) -> Estimate:
     arguments: dict[str, Any] = {"target": target, "draw": draw}
-    arguments["pairs"] = _missed_interactions(federation, formula, target, draw)
+    arguments["pairs"], unscreened = _missed_interactions(federation, formula, target, draw)
     regressions = federation.total(Regressions(**arguments))
 
     def solved(sums: Sums, part: str) -> Listed:
@@ -163,16 +164,22 @@ def corrected(
             own, weight = totals["totals"][index] / totals["mass"][index], totals["mass"][index]
             variance = common + spreads["own"][index] / weight**2
             sites[site] = replace(found, results=measure(own), variances=variance, means=own, mass=float(weight))
-    return replace(found, sites=sites, influence=arguments)
+    return replace(found, sites=sites, influence=arguments, unscreened=unscreened)
 
 
-def _missed_interactions(federation: Federation, formula: Formula, target: Target, draw: int | None) -> Pairs:
+def _missed_interactions(
+    federation: Federation, formula: Formula, target: Target, draw: int | None
+) -> tuple[Pairs, tuple[str, ...]]:
+    """Those that were found, and the columns for which every site withheld its sums."""
     variables = federation.variables
     names = {
-        step.column: screened(variables, step_covariates(step, formula, target, variables)) for step in formula.steps
+        step.column: own
+        for step in formula.steps
+        if (own := screened(variables, step_covariates(step, formula, target, variables)))
     }
-    sums = federation.total(Interactions(target=target, draw=draw)) if any(names.values()) else {}
-    return {column: found for column, own in names.items() if own and (found := missed_pairs(own, sums[column]))}
+    sums = federation.total(Interactions(target=target, draw=draw)) if names else {}
+    pairs = {column: found for column, own in names.items() if (found := missed_pairs(own, sums[column]))}
+    return pairs, tuple(column for column in names if not sums[column].any())
 
 
 def _require_rows(sums: Sums) -> None:

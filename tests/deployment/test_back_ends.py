@@ -92,6 +92,17 @@ def test_both_back_ends_correct_for_an_interaction_that_the_proxies_miss(consort
     assert sites.effect.estimate == pytest.approx(1, abs=0.15)
 
 
+def test_an_answer_says_when_every_site_is_too_small_to_look_for_interactions(consortium):
+    tables = {
+        site: each[:40].assign(B=each.W.shift(-1), D=each.W.shift(-2), E=each.W.shift(-3), F=each.W.shift(-4))
+        for site, each in TABLES.items()
+    }
+    sites = consortium(tables, answers=True, smallest_count=5)
+    for covariates, warned in (("W, B", False), ("W, B, D, E, F", True)):
+        sites.launch(f"C = {covariates}\nC -> T -> Y\nC -> Y", *ASKED, folder=f"study_{warned}")
+        assert any('two covariates act on "Y" together' in each for each in sites.effect.warnings) == warned
+
+
 def test_a_finished_study_answers_more_without_training_and_only_from_willing_sites(consortium):
     sites = consortium(TABLES)
     sites.launch(GRAPH, *ASKED, "report=true")
