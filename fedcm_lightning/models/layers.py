@@ -178,3 +178,8 @@ def concatenate(tensors: Iterable[Tensor]) -> Tensor:
         *((*part.shape[:2], part.shape[-1]) for part in parts)
     )  # torch's imports sympy
     return torch.cat([part.expand(*members, -1, rows) for part in parts], -2)
+
+
+def outer(first: Tensor, second: Tensor) -> Tensor:
+    """In each row, every feature of the `first` times every feature of the `second`."""
+    return (first.unsqueeze(3) * second.unsqueeze(2)).flatten(2, 3)

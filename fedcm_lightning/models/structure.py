@@ -11,7 +11,7 @@ from torch import Tensor
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.heads import constant
-from fedcm_lightning.models.layers import concatenate
+from fedcm_lightning.models.layers import concatenate, outer
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.variables import Features, Variables, covariate_blocks
 
@@ -97,7 +97,7 @@ def input_parts(features: Features, inputs: Sequence[str]) -> list[Tensor]:
     parts = [features[name] for name in inputs]
     if joint_cells(features.variables, inputs):
         codes = (features.codes[name] for name in inputs)
-        parts.append(reduce(lambda joint, code: (joint.unsqueeze(3) * code.unsqueeze(2)).flatten(2, 3), codes))
+        parts.append(reduce(outer, codes))
     return parts
 
 

@@ -12,7 +12,7 @@ from scipy.special import chdtrc
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedcm_lightning.models.layers import concatenate
+from fedcm_lightning.models.layers import concatenate, outer
 from fedcm_lightning.models.structure import cosines
 from fedcm_lightning.models.variables import DiscreteVariable, Features, Variable, Variables
 
@@ -45,8 +45,7 @@ def surface(features: Features, pair: Pair) -> Tensor:
             return features[name][:, :, :1]
         return concatenate([variable.normal_score(features[name]).clamp(-CLIP, CLIP), cosines(features, [name], WAVES)])
 
-    first, second = map(factors, pair)
-    return (first.unsqueeze(3) * second.unsqueeze(2)).flatten(2, 3)
+    return outer(*map(factors, pair))
 
 
 def product_sums(features: Features, names: Sequence[str], variable: Variable, errors: Tensor) -> Tensor:

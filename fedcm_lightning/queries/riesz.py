@@ -18,7 +18,7 @@ from torch.nn.functional import logsigmoid, pad
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.models.hazards import SurvivalVariable
 from fedcm_lightning.models.heads import constant
-from fedcm_lightning.models.layers import concatenate
+from fedcm_lightning.models.layers import concatenate, outer
 from fedcm_lightning.models.structure import bent, cosines
 from fedcm_lightning.models.variables import DiscreteVariable, Features, Variable, Variables
 from fedcm_lightning.queries.blocks import Block
@@ -90,19 +90,19 @@ class Terms:
         """`(sites, folds, terms, particles)`. The first is the constant."""
         one, variables = torch.ones(1, 1, 1, 1), self.variables
         doses = [name for name in self.arms if not _has_arms(variables[name])]
-        arms = reduce(_product, (features.codes[name] for name in self.arms if name not in doses), one)
+        arms = reduce(outer, (features.codes[name] for name in self.arms if name not in doses), one)
         cells, slopes = (
             arms,
             [_summary(self.variable, predicted), *map(particles.wide, self._propensity_scores(particles))],
         )
         if ranges := [each for each in self.subgroup if not each.reach]:
             inside = all_met(ranges, variables, features.codes).unsqueeze(2)
-            cells = _product(cells, torch.cat([inside, 1 - inside], 2))
+            cells = outer(cells, torch.cat([inside, 1 - inside], 2))
         for each in (each for each in self.subgroup if each.reach):
             slopes.append(_quadratic(features[each.column][:, :, :1] - sum(each.values) / len(each.values)))
         for name in self.mediators:
             if 0 < variables[name].levels * cells.shape[2] <= MOST_CELLS and variables[name].levels < FEWEST_DOSES:
-                cells = _product(cells, features.codes[name])
+                cells = outer(cells, features.codes[name])
             elif variables[name].dense_width:
                 own = features[name][:, :, : variables[name].dense_width]
                 slopes += [_quadratic(own[:, :, :1]), own[:, :, 1:]]
@@ -112,17 +112,17 @@ class Terms:
         self.cells = [slice(1, 1 + cells.shape[2])]
         for name in doses:
             dose = features[name][:, :, :1]
-            parts += [(_product(cells, _quadratic(dose)), ARM), (_product(dose.clamp(-CLIP, CLIP), slope), SLOPE)]
+            parts += [(outer(cells, _quadratic(dose)), ARM), (outer(dose.clamp(-CLIP, CLIP), slope), SLOPE)]
             if variables[name].bends:
                 bends = cosines(features, [name], DOSE_TERMS).split(1, 2)
                 parts += [(each, Ridge(1.0, order**2 / 1500)) for order, each in enumerate(bends, 1) if order > 2]
-        parts.append((_product(arms, slope) if arms.shape[2] <= MOST_CELLS else slope, SLOPE))
+        parts.append((outer(arms, slope) if arms.shape[2] <= MOST_CELLS else slope, SLOPE))
         if self.covariates:
             covariates = concatenate(features[name] for name in self.covariates)[:, :, :MOST_COVARIATES].clamp(
                 -CLIP, CLIP
             )
             by_arm = self.target.population is not None or not self.agreement.site_level.isdisjoint(self.arms)
-            parts.append((_product(arms, covariates) if by_arm and arms.shape[2] == 2 else covariates, COVARIATE))
+            parts.append((outer(arms, covariates) if by_arm and arms.shape[2] == 2 else covariates, COVARIATE))
         if self.audits and (numbers := bent(variables, self.covariates)[:MOST_CELLS]):
             parts.append((cosines(features, numbers, DOSE_TERMS), Ridge(1.0, 1e-4)))
         for pair in self.pairs:
@@ -257,7 +257,3 @@ def _summary(variable: Variable, predicted: Tensor) -> Tensor:
 
 def _quadratic(value: Tensor) -> Tensor:
     return torch.cat([value, (value.square() / 2).clamp(max=CLIP**2)], 2)
-
-
-def _product(first: Tensor, second: Tensor) -> Tensor:
-    return (first.unsqueeze(3) * second.unsqueeze(2)).flatten(2, 3)
