@@ -4,7 +4,11 @@ import json
 import uuid
 from multiprocessing.connection import Client
 
+import pytest
 import yaml
+
+pytest.importorskip("nvflare", reason="the flare extra isn't installed")  # the search for doctests imports this module
+
 from nvflare.fuel.f3.cellnet.defs import MessageHeaderKey as Header
 from nvflare.fuel.f3.endpoint import Endpoint
 from nvflare.fuel.f3.message import Message
