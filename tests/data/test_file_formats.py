@@ -153,6 +153,13 @@ def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path, name, engine):
     pd.testing.assert_frame_equal(read(tmp_path, list(CLEAN)), longer)
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning:fedcm_lightning")
+@pytest.mark.parametrize(("name", "engine"), [("a.xlsx", "openpyxl"), ("a.ods", "odf")])
+def test_a_workbook_is_read_without_a_default_that_calamine_will_change(tmp_path, name, engine):
+    CLEAN.to_excel(tmp_path / name, index=False, engine=engine)
+    pd.testing.assert_frame_equal(read(tmp_path), CLEAN)
+
+
 @pytest.mark.parametrize("columns", [None, ["id", "before", "after"]])
 def test_merged_titles_and_headers(tmp_path, columns):
     book = openpyxl.Workbook()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 from zipfile import BadZipFile, ZipFile, is_zipfile
 
@@ -55,14 +56,26 @@ def read_workbook(path: Path, sheet: int | str | None) -> dict[str, Sheet]:
             names = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
             sheets = {}
             for name in names if sheet is None else [_chosen(sheet, names, path)]:
-                read = book.get_sheet_by_name(name)
+                read, known = _with_merged(book, name)
                 enforce_size(path.name, *read.end or ())
                 formulas, merged = _left_out(path, name)
                 grid = _grid(read.to_python(skip_empty_area=False), formulas, path)
-                sheets[name] = Sheet(grid, read.merged_cell_ranges or merged)
+                sheets[name] = Sheet(grid, known or merged)
             return sheets
     except (CalamineError, OSError, ValueError, LookupError, BadZipFile, ElementTree.ParseError) as error:
         raise DataError(f"{path.name} can't be read as a workbook: {error}. Save it again as .xlsx or CSV.") from error
+
+
+def _with_merged(book: Any, name: str) -> tuple[Any, list[Range] | None]:
+    """calamine's sheet, and its merged ranges if calamine can read them in this format."""
+    import python_calamine
+
+    if not hasattr(python_calamine, "MergedCellsNotSupported"):  # before 0.12, they come unasked
+        return (read := book.get_sheet_by_name(name)), read.merged_cell_ranges
+    try:
+        return (read := book.get_sheet_by_name(name, load_merged_cells=True)), read.merged_cell_ranges
+    except python_calamine.MergedCellsNotSupported:
+        return book.get_sheet_by_name(name, load_merged_cells=False), None
 
 
 def _chosen(sheet: int | str, names: list[str], path: Path) -> str:
