@@ -43,12 +43,35 @@ OURS = {
 }
 FROM_THE_JOB = {("request", "admin", "train.notify_job_status"), ("admin", "admin", "train.notify_job_status")}
 
-# FLARE's server, which also makes the calls on its cell that it is sent.
+# FLARE's server, which also makes the calls on its cell that it is sent, and can redirect a site to a decoy.
 COORDINATOR = """
-import operator, runpy, sys, threading
+import operator, pathlib, runpy, socket, sys, threading
 from multiprocessing.connection import Listener
+from aiohttp import web
+from nvflare.fuel.f3.cellnet.cell import Cell
 from nvflare.fuel.f3.cellnet.core_cell import CoreCell
+from nvflare.fuel.f3.drivers.aio_http_driver import AioHttpDriver
 from nvflare.fuel.utils import fobs
+
+redirects, accept, folder = [], AioHttpDriver._websocket_handler, pathlib.Path.cwd()
+
+async def accept_or_redirect(driver, request):
+    if redirects and "site-1" in str(request.get_extra_info("peercert")["subject"]):
+        return redirects.pop()
+    return await accept(driver, request)
+
+def lure(decoy, name):
+    with decoy, decoy.accept()[0]:
+        (folder / name).touch()
+
+def redirect(cell, peer, status, port):
+    decoy = socket.create_server(("127.0.0.1", port))
+    threading.Thread(target=lure, args=[decoy, f"reached {port}"], daemon=True).start()
+    redirects.append(web.Response(status=status, headers={"Location": f"http://127.0.0.1:{port}/"}))
+    (connection,) = cell.core_cell.communicator.conn_manager.sfm_endpoints[peer].connections
+    connection.conn.close()
+
+AioHttpDriver._websocket_handler, Cell.redirect = accept_or_redirect, redirect
 
 def obey(listener):
     test = listener.accept()
@@ -206,6 +229,11 @@ class Deployment:
         request = Message({}, admin_request(topic, body, headers))
         reply = self.call("send_request", channel="admin", topic="admin", target=SITE, request=request, timeout=30)
         return fobs.loads(reply).body
+
+    def answers(self, process):
+        """Any answer will do, and to this request it is a refusal."""
+        request = {"channel": "later", "topic": "later", "request": Message({}, None), "timeout": 1}
+        return fobs.loads(self.call("core_cell.send_request", target=self.cells[process], **request)) is not None
 
     def probe(self, process, request, headers):
         way, channel, topic = request

@@ -142,6 +142,16 @@ def test_a_header_cannot_make_the_site_connect_elsewhere(deployment):
     assert deployment.events("dialled") == set()
 
 
+@pytest.mark.parametrize(("process", "status", "port"), [("client", 302, PORT + 10), ("job", 307, PORT + 11)])
+def test_a_redirect_cannot_make_the_site_connect_elsewhere(deployment, process, status, port):
+    before, reached = len(deployment.refusals()), deployment.folder / f"reached {port}"
+    deployment.call("redirect", peer=deployment.cells[process], status=status, port=port)
+    until(lambda: reached.exists() or deployment.refusals()[before:], 30)
+    until(lambda: deployment.answers(process), 30)  # it dials the coordinator again
+    assert not reached.exists()
+    assert deployment.refusals()[before] == f"the redirect to 'http://127.0.0.1:{port}/' is not in allow_list"
+
+
 def test_another_sites_request_is_refused(deployment):
     deployment.forge({Header.ORIGIN: "site-2"})
     until(lambda: "the sender 'site-2' is not in allow_list" in deployment.refusals(), 30)

@@ -1,8 +1,9 @@
 """The messages that a site's FLARE processes take in. Every other is refused before FLARE looks for its handler."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
+import aiohttp
 from nvflare.apis.fl_constant import AdminCommandNames, ReservedTopic, ServerCommandNames
 from nvflare.fuel.f3.cellnet.core_cell import CoreCell
 from nvflare.fuel.f3.cellnet.defs import CELLNET_PREFIX, CellChannel, CellChannelTopic, Encoding, MessageType
@@ -63,6 +64,24 @@ def enforce() -> None:
 
     CoreCell.process_message = screen
     fobs.loads = payloads.loads
+    _refuse_redirects()
+
+
+def _refuse_redirects() -> None:
+    """FLARE opens its WebSocket with aiohttp, which follows a redirect to any address, with TLS or without."""
+    create: Callable[..., None] = aiohttp.ClientSession.__init__
+
+    async def refuse(session: object, context: object, redirect: aiohttp.TraceRequestRedirectParams) -> NoReturn:
+        redirect.response.close()
+        note(refusal := RefusedError.unlisted("the redirect to", redirect.response.headers.get("Location")))
+        raise refusal
+
+    def guarded(session: aiohttp.ClientSession, *arguments: Any, trace_configs: Any = None, **options: Any) -> None:
+        guard = aiohttp.TraceConfig()
+        guard.on_request_redirect.append(refuse)
+        create(session, *arguments, trace_configs=[guard, *(trace_configs or ())], **options)
+
+    aiohttp.ClientSession.__init__ = guarded  # type: ignore[method-assign, assignment, unused-ignore]
 
 
 def _admit(message: Message, me: str, from_job: bool) -> None:
