@@ -140,6 +140,7 @@ if any("nvflare.private.fed.app.client" in each for each in sys.orig_argv):
     @wrap(Cell)
     def __init__(original, self, *args, **kwargs):
         original(self, *args, **kwargs)
+        record("path", *sys.path)
         for channel in ("later", "admin", "aux_communication", "client_command"):
             self.register_request_cb(channel=channel, topic="later", cb=lambda request: None)
 

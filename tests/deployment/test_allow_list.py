@@ -185,6 +185,30 @@ def test_a_study_finishes_on_a_kit_whose_planted_code_never_runs(deployment):
     assert not (deployment.folder / "marker of the kit").exists()
 
 
+def test_neither_client_nor_job_has_its_workspace_on_the_path(deployment):
+    paths = deployment.events("path")
+    assert {process for process, _ in paths} == {"client", "job"}
+    assert not [path for _, path in paths if {"", str(deployment.workspace)} & set(path)]
+
+
+@pytest.mark.parametrize("entry", [None, ".", "", "{}/north", "{}/north/flare"])
+def test_a_process_that_runs_in_a_kit_imports_nothing_from_it(tmp_path, monkeypatch, entry):
+    (workspace := tmp_path / "north" / "flare").mkdir(parents=True)
+    (workspace.parent / "kit.json").touch()
+    for folder in (workspace, workspace.parent):
+        for module in ("sitecustomize", "psutil", "optional"):
+            (folder / f"{module}.py").write_text(f"print('planted {module}')")
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own" / "harmless.py").write_text(
+        "import importlib.util, os, sys\nsys.path.append(os.getcwd())\nprint(importlib.util.find_spec('optional'))"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "own") + ("" if entry is None else ":" + entry.format(tmp_path)))
+    with processes.running("harmless", [], workspace / "console.txt") as process:
+        process.wait(30)
+    assert (workspace / "console.txt").read_text() == "None\n"
+
+
 def test_a_large_value_is_decoded():
     fobs_initialize()
     sent = Shareable({"message": bytes(range(256)) * 50_000})

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from socket import AF_UNIX, socket
 
+from fedcm_lightning.classes import in_kit
 from fedcm_lightning.errors import DeploymentError
 
 ADMIN = "launcher@fedcm.invalid"
@@ -58,9 +59,11 @@ def running(
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A Python module in a process that lasts no longer than the block, or than this process.
 
-    It runs in `folder`, by default the log's, and can import what lies there.
+    It runs in `folder`, by default the log's. That is in a kit, so it is kept off the path, as is every other kit.
     """
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_ROOT)]))
+    variables = {**os.environ, **(environment or {})}
+    stated = [Path(each).absolute() for each in variables.get("PYTHONPATH", "").split(os.pathsep) if each]
+    path = os.pathsep.join(map(str, [*(each for each in stated if not in_kit(each)), _ROOT]))
     with log.open("ab") as output:
         process = subprocess.Popen(
             [sys.executable, "-u", "-m", "fedcm_lightning.deployment.flare.supervisor", module, *arguments],
@@ -68,7 +71,7 @@ def running(
             stdout=output,
             stderr=output,
             cwd=folder or log.parent,
-            env={**os.environ, "PYTHONPATH": path, **(environment or {})},
+            env=variables | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"},  # unlike -P, it reaches FLARE's jobs
             start_new_session=True,
         )
     with process:  # leaving closes the pipe, and waits

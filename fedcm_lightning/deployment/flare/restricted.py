@@ -8,6 +8,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.job_launcher_spec import JobProcessArgs
 from nvflare.app_common.job_launcher.client_process_launcher import ClientProcessJobLauncher
 
+from fedcm_lightning.classes import shun_kits
 from fedcm_lightning.deployment.flare import allow_list
 from fedcm_lightning.deployment.flare.processes import RESTRICTED
 
@@ -23,6 +24,7 @@ class JobLauncher(ClientProcessJobLauncher):
 
 
 if __name__ == "__main__":
+    shun_kits()  # a job has no supervisor to do it
     allow_list.enforce()
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -11,6 +11,8 @@ from contextlib import suppress
 
 import psutil
 
+from fedcm_lightning.classes import shun_kits
+
 
 def _end_with_parent() -> None:
     while os.read(0, 1):
@@ -22,5 +24,6 @@ def _end_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    shun_kits()  # FLARE adds a workspace's `custom` folders to the path
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
