@@ -22,8 +22,9 @@ from fedcm_lightning.config import compose_config
 from fedcm_lightning.deployment.rounds import Rounds
 from fedcm_lightning.federation.decisions import Agreed, Pooled
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import release
-from fedcm_lightning.federation.sums import NoisyCounts, Summary
+from fedcm_lightning.federation.summaries import Summary
+from fedcm_lightning.federation.sums import TableCounts
+from fedcm_lightning.federation.withheld import Withheld
 from fedcm_lightning.privacy.answer import ScoreLengths, ScoreSums
 from fedcm_lightning.privacy.counts import pool
 from fedcm_lightning.privacy.question import request_of
@@ -34,7 +35,7 @@ SETTINGS = [
     *("dataset=csv", "objective=likelihood", "model.hidden=[2]", "intervals.replicas=0", "federation.local_steps=1"),
     *(f"federation.rounds={ROUNDS}", f"privacy.epsilon={EPSILON}", f"privacy.delta={DELTA}", "privacy.sample_rate=1"),
     "dataset.types={W:binary,T:binary,Y:{type:bounded,low:-20,high:20}}",
-    *("query.treatment=T", "query.outcome=Y", "federation.site_effects=none"),
+    *("query.treatment=T", "query.outcome=Y", "federation.site_effects=none", "privacy.secure_aggregation=false"),
 ]
 ROWS = pd.DataFrame({"W": np.arange(400) % 2, "T": np.arange(400) // 2 % 2, "Y": np.linspace(-2, 2, 400)})
 PLANTED = pd.concat([ROWS, pd.DataFrame([{"W": 1, "T": 1, "Y": 20.0}])], ignore_index=True)
@@ -55,10 +56,10 @@ def transcripts(tables: list[pd.DataFrame]) -> np.ndarray:
         prepared.sites.agreement,
     )
     counts = SiteCounts(len(ROWS), dict.fromkeys(ROWS, len(ROWS)))
-    summaries = release(Summary(), sites).described["summary"]
-    sent = [torch.tensor([_numbers(each) for each in summaries])]
+    columns, release = {"named": {"W": [0, 1], "T": [0, 1], "Y": []}, "quantities": []}, sites.gate.by_site
+    sent = [each for kind in (Summary, Withheld) for each in release(kind(**columns), sites).sums.values()]
     sites.follow(Agreed.on(replace(agreement, sites=dict.fromkeys(sites.names, counts))))
-    sent += (released := release(NoisyCounts(), sites)).sums.values()
+    sent += (released := release(TableCounts(), sites)).sums.values()
     sites.follow(
         Pooled(counts=pool(sites.plan, {name: torch.ones_like(each) for name, each in released.total().items()}))
     )
@@ -95,11 +96,6 @@ def epsilon_of(mu: float, delta: float) -> float:
         return cdf(mu / 2 - epsilon / mu) - math.exp(epsilon) * cdf(-mu / 2 - epsilon / mu) - delta
 
     return optimize.brentq(excess, 0, 200) if mu > 0 and excess(0) > 0 else 0.0
-
-
-def _numbers(summary: dict) -> list[float]:
-    columns = summary["columns"].values()
-    return [summary["rows"], *(x for each in columns for x in (each["mean"], each["variance"], *each["counts"]))]
 
 
 def audit(bench: Bench) -> None:

@@ -62,7 +62,7 @@ class Network:
                 stdout=log,
                 stderr=log,
                 cwd=self.folder,
-                env=os.environ | _ENVIRONMENT,
+                env=os.environ | _ENVIRONMENT | {"XDG_STATE_HOME": str(self.folder / "state")},
             )
         return self.processes[name]
 
@@ -96,11 +96,24 @@ class Consortium:
     def __init__(self, network: Network, tables: Mapping[str, pd.DataFrame], **policy: Any) -> None:
         self.network, self.sites, self.kits = network, list(tables), network.folder / "kits"
         network.run("fedcm_lightning.cli.provision", f"sites=[{','.join(tables)}]", "host=localhost", f"port={PORT}")
+        network.run("fedcm_lightning.cli.key")
         for site, table in tables.items():
             table.to_csv(self.kits / site / "table.csv", index=False)
-            (self.kits / site / "policy.yaml").write_text(yaml.safe_dump({"dataset": {"path": "table.csv"}} | policy))
+            self.set_policy(site, **policy)
         self.start("coordinator", *tables)
         until(lambda: all("Waiting for a study" in network.output(site) for site in tables))
+
+    def set_policy(self, site: str, **policy: Any) -> None:
+        """The default policy, with the settings that have no default."""
+        stated = {"dataset": {"path": "table.csv"}, "columns": "all", "key": str(self.network.folder / "sites.key")}
+        (self.kits / site / "policy.yaml").write_text(yaml.safe_dump(stated | policy))
+
+    def approve(self, process: str = "launch") -> list[str]:
+        """Run fedcm-approve once at each site, when that process says it waits for them all. Gives what they read."""
+        until(lambda: all(f'"{site}" to approve' in self.network.output(process) for site in self.sites))
+        return [
+            self.network.run("fedcm_lightning.cli.approve", f"kit=kits/{site}", "yes=true")[1] for site in self.sites
+        ]
 
     def start(self, *parties: str) -> None:
         for party in parties:

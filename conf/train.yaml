@@ -23,6 +23,7 @@ holdout: 0.0        # the share of each site's rows that is kept from training, 
 dataset:
   noise_variance: null  # of Gaussian noise in the readings: one value or {column: value}
   cluster: null         # the column that groups dependent rows: patient, ward, village
+  person: null          # the column that says whose row it is; null takes the cluster, and false each row, for a person
   weights: null         # the column of sampling weights
 
 query:              # an effect to print, log and report after training; conf/evaluate.yaml explains the keys
@@ -92,12 +93,13 @@ intervals:
   folds: 6            # for cross-fitting the doubly robust answers; 0 leaves the model's own, with a bootstrap
   replicas: null      # of the bootstrap; null trains 15 where some answers need them; 0 gives no intervals at all
 
-privacy:              # differential privacy for each site's rows; see docs/privacy.md
-  epsilon: null       # null is off
+privacy:              # see docs/privacy.md
+  secure_aggregation: true  # the coordinator reads sums over the sites; a simulation adds them without encrypting
+  smallest_count: 5   # in a simulation, the fewest people behind anything that leaves a site; a real site sets its own
+  epsilon: null       # of differential privacy for each site's rows; null is off
   delta: 1.0e-5
   sample_rate: 0.1    # for mechanisms that learn from rows: each row's chance to be in a step
   clip: 2.0           # and the longest gradient that one row can give one mechanism
-  secure_aggregation: false  # the coordinator reads only sums over the sites; it needs no epsilon
 
 deployment:           # fedcm-launch, and federation.engine=flare
   kit: null           # the coordinator's kit, for fedcm-launch

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fedcm_lightning.errors import FedcmError, FedcmWarning
+from fedcm_lightning.findings import Finding
 
 if TYPE_CHECKING:
     from fedcm_lightning.graph import identify
@@ -13,7 +14,18 @@ if TYPE_CHECKING:
     from fedcm_lightning.report.standalone import write_report
     from fedcm_lightning.run import Run
 
-__all__ = ["Effect", "FedcmError", "FedcmWarning", "Mediation", "Run", "fit", "identify", "load", "write_report"]
+__all__ = [
+    "Effect",
+    "FedcmError",
+    "FedcmWarning",
+    "Finding",
+    "Mediation",
+    "Run",
+    "fit",
+    "identify",
+    "load",
+    "write_report",
+]
 
 # Importing torch and Lightning takes seconds, which `--help`, `identify` and discovery shouldn't pay.
 _HOMES = {

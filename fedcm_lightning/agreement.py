@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from fedcm_lightning.data import Discrete, Numeric, Schema, SiteSummary, agree
+from fedcm_lightning.data.agreement import REST, Rest, all_parts
 from fedcm_lightning.data.columns import Parts
-from fedcm_lightning.data.labels import level_key
-from fedcm_lightning.data.summary import observed_parts
+from fedcm_lightning.data.labels import OTHER, level_key
+from fedcm_lightning.data.summary import Remainder
 from fedcm_lightning.data.types.date import Date
 from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.graph import ADMG, PartialGraph, agree_on_share
@@ -55,11 +56,10 @@ class Agreement:
     def rows(self) -> int:
         return sum(site.rows for site in self.sites.values())
 
-    @property
+    @cached_property
     def incomplete(self) -> frozenset[str]:
-        return frozenset(
-            name for site in self.sites.values() for name in self.schema if site.observed[name] < site.rows
-        )
+        gaps = (name for site in self.sites.values() for name in self.schema if site.observed[name] < site.rows)
+        return frozenset(gaps).union(name for name, column in self.schema.items() if column.loses_cells)
 
     @property
     def largest(self) -> int:
@@ -111,11 +111,12 @@ def agree_on_model(
     types: Mapping[str, Any] | None = None,
     noise: Noise = None,
     kinds: int = 0,
+    rest: Rest = None,
 ) -> Agreement:
     graph = partial.extension()
     nodes = agree_on_share(graph, federation.share, federation.accept_offer)
     shared = frozenset(name for node in nodes for name in graph.columns(node))
-    schema = agree(summaries, graph.all_columns, types, kinds)
+    schema = agree(summaries, graph.all_columns, types, kinds, rest)
     sites = {
         site: SiteCounts(each.rows, {name: each.observed(name) for name in schema}) for site, each in summaries.items()
     }
@@ -139,27 +140,35 @@ def agree_on_model(
         else column
         for name, column in schema.items()
     )
-    shares = {name: _level_shares(column, summaries) for name, column in schema.items() if isinstance(column, Discrete)}
-    site_level = frozenset(name for name in schema if _is_site_level(observed_parts(summaries, name)))
+    parts = {name: all_parts(summaries, name, rest) for name in schema}
+    shares = {
+        name: _level_shares(each, parts[name], rest) for name, each in schema.items() if isinstance(each, Discrete)
+    }
+    site_level = frozenset(name for name in schema if _is_site_level(parts[name], (rest or {}).get(name)))
     return Agreement(partial, schema, shares, shared, sites, variances, site_level)
 
 
-def _is_site_level(parts: Parts) -> bool:
-    held = [
-        [level for level, count in zip(part.levels, part.counts, strict=True) if count]
+def _is_site_level(parts: Parts, rest: Remainder | None) -> bool:
+    held = {
+        site: [level for level, count in zip(part.levels, part.counts, strict=True) if count]
         or ([part.mean] if part.numeric and not part.variance else [])
-        for part in parts.values()
+        for site, part in parts.items()
         if not part.type
-    ]
-    return all(len(each) == 1 for each in held) and len({level_key(each[0]) for each in held}) > 1
+    }
+    if (rest and rest.mixed) or any(len(each) != 1 for site, each in held.items() if site != REST):
+        return False
+    return held.get(REST) == [] or len({level_key(level) for each in held.values() for level in each}) > 1
 
 
-def _level_shares(column: Discrete, summaries: Mapping[str, SiteSummary]) -> list[float]:
+def _level_shares(column: Discrete, parts: Parts, rest: Rest) -> list[float]:
     counts = [1.0] * len(column.levels)
-    for own in (each.columns[column.name] for each in summaries.values() if column.name in each.columns):
-        for level, count in zip(own.levels, own.counts, strict=True):
-            if (index := column.index(level)) is not None:
-                counts[index] += count
+    merged = [(OTHER, rest[column.name].merged)] if rest and column.name in rest else []
+    for level, count in (
+        *merged,
+        *(each for own in parts.values() for each in zip(own.levels, own.counts, strict=True)),
+    ):
+        if (index := column.index(level)) is not None:
+            counts[index] += count
     total = sum(counts)
     return [count / total for count in counts]
 

@@ -1,7 +1,8 @@
 """The way from a user's question to the sites that answer it, and back with its warnings."""
 
+import logging
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -11,8 +12,10 @@ import pandas as pd
 from fedcm_lightning.errors import FedcmWarning, QueryError, closest, some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.batched import Batched
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.queries import doubts, effects, pictures, questions
 from fedcm_lightning.queries.answers import Effect
+from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.settings import Config, Query
 from fedcm_lightning.training.trained import Trained
 
@@ -22,14 +25,17 @@ Sites = str | Sequence[str] | None
 class Answering:
     """What all of a run's questions have in common."""
 
-    def __init__(self, trained: Trained, config: Config, notes: Sequence[str]) -> None:
+    say: Callable[[str], None] = logging.getLogger("fedcm_lightning").warning  # which sites it is waiting for
+
+    def __init__(self, trained: Trained, config: Config, notes: Sequence[Finding]) -> None:
         self._trained, self._config, self._notes = trained, config, list(notes)
         self._agreement, self._history, self._sites = trained.agreement, trained.history, trained.sites
 
     def _part(self, site: str | None) -> Trained:
         return self._trained if site is None else self._trained.site(str(site))
 
-    def _federation(self, consent: str = "answers") -> AbstractContextManager[Federation]:
+    def _federation(self, inquiry: Inquiry | None) -> AbstractContextManager[Federation]:
+        """The sites that answer this question; without one, those that send the checks."""
         return nullcontext(Batched.of(self._trained))
 
     def _among(self, federation: Federation, site: Sites) -> Federation:
@@ -66,7 +72,7 @@ class Answering:
             raise QueryError(f"values must list at least one value of {some(names)}.")
         settings = [questions.contrast(self._agreement.schema, names, [dose, dose])[0] for dose in doses]
         request = self._ask(site, treatment, outcome, None, settings, **options)
-        with self._federation() as federation:
+        with self._federation(Inquiry.of(request)) as federation:
             table, notes = effects.curve(self._among(federation, site), request)
             warn(
                 [*self._left_out(federation, site), *pictures.question_warnings(federation, request.question), *notes],
@@ -88,8 +94,11 @@ class Answering:
         answered_by = self._agreement, self._among(federation, site).sites
         return replace(effect, warnings=tuple(notes), _request=request, _answered_by=answered_by)
 
-    def _left_out(self, federation: Federation, site: Sites) -> list[str]:
-        note = f"This folder holds {', '.join(self._sites)} alone: the answer leaves out the other sites' people."
+    def _left_out(self, federation: Federation, site: Sites) -> list[Finding]:
+        note = Finding(
+            "sites_left_out",
+            f"This folder holds {', '.join(self._sites)} alone: the answer leaves out the other sites' people.",
+        )
         return [note] if len(federation.sites) < len(self._agreement.sites) and site is None else []
 
 

@@ -83,6 +83,6 @@ def _top_level_keys(command: str) -> frozenset[str]:
     content = yaml.safe_load((CONF / f"{command}.yaml").read_text(encoding="utf-8"))
     defaults = content.pop("defaults")
     if "train" in defaults:
-        return _top_level_keys("train")
+        return _top_level_keys("train") | {*content}
     groups = {name for entry in defaults if isinstance(entry, dict) for name, choice in entry.items() if choice}
     return frozenset({*content, *groups, *(("figure", "slurm_gpus") if command == "train" else ())})

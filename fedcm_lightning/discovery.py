@@ -19,17 +19,18 @@ from fedcm_lightning.data.labels import as_level, level_key, name_key
 from fedcm_lightning.data.settings import as_list
 from fedcm_lightning.data.types.date import Date, days
 from fedcm_lightning.errors import ConfigError, DataError, closest
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.graph.formats import names_a_file
 from fedcm_lightning.graph.rivals import Discovery, Rival
-from fedcm_lightning.privacy.small_counts import require_rows_for_covariances
 from fedcm_lightning.settings import Inputs
 
 _COMMENT = "# The readings are noisy. Train with: "
 _KEPT = "# Discovered: "
-NO_CONFOUNDERS = (
+NO_CONFOUNDERS = Finding(
+    "no_confounders",
     "The graph was discovered on the assumption that no two variables have an undeclared hidden confounder. If some "
-    "have, effects can be wrong beyond their intervals. anchored.hidden=true allows for them."
+    "have, effects can be wrong beyond their intervals. anchored.hidden=true allows for them.",
 )
 _LEAVE_OUT = re.compile(r"[Ll]eave (out those|them|the column|these columns|columns|the labels)")
 
@@ -42,8 +43,6 @@ def require_known_options(settings: Inputs) -> None:
 
 def summary_of(settings: Inputs, site: str, table: pd.DataFrame, smallest_count: int = 1) -> dict[str, Any]:
     """What a site sends for discovery, with each column taken as its declared type."""
-    if smallest_count > 1:
-        require_rows_for_covariances(table, smallest_count)
     typed = pd.DataFrame({name: _typed(settings, cells) for name, cells in table.items()})
     keep = settings.anchored.get("keep")
     with _as_data_error():
@@ -160,14 +159,15 @@ def _mapping(values: Mapping[Any, str]) -> str:
     return "{" + ",".join(f"{name}:{each}" for name, each in values.items()) + "}"
 
 
-def unheeded_advice(settings: Inputs) -> list[str]:
+def unheeded_advice(settings: Inputs) -> list[Finding]:
     """It isn't followed unasked, because the graph may be used on other readings than it was found in."""
     advice = advice_in(Path(settings.graph.path) if settings.graph.path else settings.graph.edges)
     unset = [key for key in re.findall(r"dataset\.(\w+)=", advice) if getattr(settings.dataset, key, None) is None]
-    note = (
+    note = Finding(
+        "noisy_readings",
         "The graph was discovered from noisy readings, but training takes these as exact, which can bias effects "
         f"beyond their intervals. If they are the same readings, add {advice}. If they are exact, remove the "
-        "graph's comment."
+        "graph's comment.",
     )
     return [note] if unset else []
 

@@ -3,6 +3,11 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+SMALLEST_COUNT = (
+    "That count is `smallest_count` in a site's policy, and privacy.smallest_count in a simulation. A cluster counts "
+    "as one person, unless dataset.person says otherwise."
+)
+
 
 class FedcmError(Exception):
     """A mistake in the input or the settings. The message says what is wrong, where, and what to do."""
@@ -38,6 +43,11 @@ class DeploymentError(FedcmError):
 
 class PolicyError(FedcmError):
     """A study asks a site for more than its policy allows. The message names no value, so it may leave the site."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        """The `code` tells the refusals apart that a coordinator can go on from."""
+        super().__init__(message)
+        self.code = code
 
 
 class QueryError(FedcmError):

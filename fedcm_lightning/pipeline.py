@@ -14,9 +14,10 @@ from fedcm_lightning.config import compose_config
 from fedcm_lightning.data.cleaning import reading_notes
 from fedcm_lightning.deployment import require_flare
 from fedcm_lightning.discovery import comments_of
-from fedcm_lightning.errors import ConfigError, FedcmWarning
+from fedcm_lightning.errors import SMALLEST_COUNT, ConfigError, DataError, FedcmWarning, PolicyError
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import as_partial_graph
 from fedcm_lightning.planning import Say, checked_graph
 from fedcm_lightning.queries.answers import Effect
@@ -77,7 +78,7 @@ def fit(
     if isinstance(data, str | Path):
         config["dataset"]["path"] = str(data)
     run, _, _ = train(prepared := prepare(config, None if isinstance(data, str | Path) else data))
-    said = reading_notes(prepared.source.tables.values())
+    said = reading_notes(prepared.source.tables)
     for note in (note for note in run.warnings if note not in said):
         warnings.warn(note, FedcmWarning, stacklevel=2)
     return run
@@ -101,7 +102,16 @@ def prepare(config: Config, frames: Frames | None = None, say: Say = lambda text
     find_device(settings.trainer)
     require_usable(settings)
     source = read_source(settings, graph, frames)
-    study = Study(Batched(sites := Sites(source.tables, settings)), settings, graph, say)
+    try:
+        sites = Sites(source.tables, settings)
+    except PolicyError as error:
+        raise DataError(f"The study can't be simulated: {error}. {SMALLEST_COUNT}") from error
+    if settings.holdout and not any(map(len, sites.held_out.values())):
+        raise ConfigError(
+            f"holdout={settings.holdout} keeps no row of any site, since people are held out "
+            f"{sites.gate.smallest_count} at a time. Raise it."
+        )
+    study = Study(Batched(sites), settings, graph, say)
     study.agree()
     return Prepared(config, settings, source, sites, study)
 
@@ -109,9 +119,9 @@ def prepare(config: Config, frames: Frames | None = None, say: Say = lambda text
 def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect | None, truth.Scores]:
     """Train, write the run folder if the config names one, and answer the config's query if it has one."""
     study, settings, scores = prepared.study, prepared.settings, prepared.study.scores
-    read = reading_notes(prepared.source.tables.values())
+    read = reading_notes(prepared.source.tables)
 
-    def work(stages: Stages) -> tuple[Trained, list[str]]:
+    def work(stages: Stages) -> tuple[Trained, list[Finding]]:
         if settings.federation.engine == "flare":
             from fedcm_lightning.deployment.rehearsal import rehearse
 
@@ -120,17 +130,11 @@ def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect
             study.effect = rehearsed.effect
             return trained, [*read, *notes]
         study.run(stages)
-        alone = [
-            study.federation.among([site])
-            for site in examined(study.federation).sites[:MOST_CHECKED_ALONE]
-            if settings.private or settings.privacy.secure_aggregation
-        ]
-        return prepared.sites.trained, [
-            *read,
-            *study.notes,
-            *prepared.sites.notes,
-            *(note for each in alone for note in diagnose(each)),
-        ]
+        trained = prepared.sites.trained
+        # No budget covers the checks, so each site of a private study runs them for itself.
+        alone = examined(Batched.of(trained)).sites[:MOST_CHECKED_ALONE] if settings.private else ()
+        own = (note for site in alone for note in diagnose(Batched.of(trained.site(site))))
+        return trained, [*read, *study.notes, *prepared.sites.notes, *own]
 
     def score(trained: Trained, effect: Effect | None) -> truth.Scores:
         scores.update(truth.scores(trained, prepared.source, prepared.sites.tables, effect))

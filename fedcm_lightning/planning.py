@@ -1,12 +1,12 @@
 """From the sites' summaries to the study that they train, in a simulation and at a coordinator alike."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 
 import anchored
-from fedcm_lightning.agreement import Agreement, agree_on_model
-from fedcm_lightning.data import Numeric, SiteSummary, check
+from fedcm_lightning.agreement import Agreement, Noise, agree_on_model
+from fedcm_lightning.data import Numeric, check
 from fedcm_lightning.data.declared import image_columns
 from fedcm_lightning.discovery import (
     NO_CONFOUNDERS,
@@ -16,14 +16,13 @@ from fedcm_lightning.discovery import (
     require_known_options,
     unheeded_advice,
 )
-from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.errors import SMALLEST_COUNT, ConfigError
+from fedcm_lightning.federation.withheld import Summaries
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import PartialGraph, agree_on_share
+from fedcm_lightning.privacy.coverage import require_coverable
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.privacy.question import obstacle
-from fedcm_lightning.privacy.secure import SECURE_NOTE, require_hideable
-from fedcm_lightning.privacy.summary import require_coverable
-from fedcm_lightning.queries.questions import check_question
-from fedcm_lightning.queries.wording import AT_RANDOM
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.sources import configured_graph
 
@@ -49,36 +48,46 @@ def checked_graph(settings: Settings) -> PartialGraph | None:
 def settle(
     settings: Settings,
     graph: PartialGraph | anchored.Result,
-    summaries: Mapping[str, SiteSummary],
+    summaries: Summaries,
     say: Say,
-) -> tuple[Agreement, list[str]]:
+) -> tuple[Agreement, list[Finding]]:
     """The study on a stated or a discovered `graph`, and its warnings."""
     types, noise = settings.dataset.types, settings.dataset.noise_variance
+
+    def agreed(partial: PartialGraph, noise: Noise = None) -> Agreement:
+        sites, rest = summaries
+        return agree_on_model(partial, sites, settings.federation, types, noise, settings.images.kinds, rest)
+
     if isinstance(graph, PartialGraph):
-        agreement = agree_on_model(graph, summaries, settings.federation, types, noise, settings.images.kinds)
+        agreement = agreed(graph, noise)
         notes, discovery = unheeded_advice(settings), kept_in(settings, graph)
     else:
-        partial, notes = PartialGraph.parse(graph.to_text()), [f"Discovery: {each}" for each in graph.warnings]
+        partial, notes = (
+            PartialGraph.parse(graph.to_text()),
+            [Finding("discovery", f"Discovery: {each}") for each in graph.warnings],
+        )
         discovery = kept_of(graph, noisy=noise != 0)
         say(f"{described(graph)}\n{graph.to_text()}")
-        agreement = agree_on_model(partial, summaries, settings.federation, types)
+        agreement = agreed(partial)
         if noise != 0 and not settings.private:
             found = {str(name): each for name, each in graph.noise_variance.items()}
             variances = {name: each for name, each in found.items() if isinstance(agreement.schema[name], Numeric)}
-            agreement = agree_on_model(partial, summaries, settings.federation, types, variances)
+            agreement = agreed(partial, variances)
     agreement = replace(agreement, discovery=discovery)
     notes += [NO_CONFOUNDERS] * bool(discovery and not discovery.hidden)
     if settings.private and settings.question:
         if reason := obstacle(agreement, settings, settings.question):
-            notes.append(f"The budget can't cover the study's query, since {reason}. Only a run folder answers it.")
+            notes.append(
+                Finding(
+                    "query_uncovered",
+                    f"The budget can't cover the study's query, since {reason}. Only a run folder answers it.",
+                )
+            )
         agreement = replace(agreement, answers=not reason)
     # The check's tests would take the privacy noise for disagreements.
     notes += (
         _check(agreement, summaries, say) if settings.privacy.epsilon is None else Plan.of(agreement, settings).notes
     )
-    if settings.privacy.secure_aggregation:
-        require_hideable(settings, agreement)
-        notes.append(SECURE_NOTE)
     shared = [node for node in agreement.graph.nodes if agreement.graph.columns(node)[0] in agreement.shared]
     say(f"Shared mechanisms: {', '.join(shared) or 'none'}.")
     if settings.holdout and agreement.noise:
@@ -86,16 +95,31 @@ def settle(
             f'The model describes the true values of "{next(iter(agreement.noise))}", so it can\'t be scored on noisy '
             "readings. Set holdout=0, or train on the readings as they are with dataset.noise_variance=0."
         )
-    if settings.holdout and int(settings.holdout * (agreement.largest + 1)) < 1:
-        raise ConfigError(f"holdout={settings.holdout} keeps no row of any site. Raise it.")
-    if settings.question:
-        check_question(agreement, settings.question)
     return agreement, notes
 
 
-def _check(agreement: Agreement, summaries: Mapping[str, SiteSummary], say: Say) -> list[str]:
-    checked = check(summaries, agreement.schema)
+def _check(agreement: Agreement, summaries: Summaries, say: Say) -> list[Finding]:
+    checked = check(summaries.sites, agreement.schema)
     say(str(checked))
     cells = "1 cell is" if checked.missing_cells == 1 else f"{checked.missing_cells:,} cells are"
-    missing = f"{cells} missing. Missing cells are {AT_RANDOM}, and all {checked.rows:,} rows are used."
-    return [missing] * bool(checked.missing_cells) + checked.flags
+    missing = Finding(
+        "missing_cells",
+        f"{'' if checked.exact else 'Up to '}{cells} missing. Missing cells are taken to be missing at random, and all "
+        f"{checked.rows:,} rows are used.",
+    )
+    return [*[missing] * bool(checked.missing_cells), *checked.flags, *_rare_labels(agreement, summaries)]
+
+
+def _rare_labels(agreement: Agreement, summaries: Summaries) -> Iterator[Finding]:
+    """A few numbers that are moved to their neighbours change no answer, and only their site is told."""
+    for name, column in agreement.schema.items():
+        merged = summaries.rest[name].merged if getattr(column, "coarse", False) else 0
+        if merged or column.loses_cells:
+            cells = f"about {merged / agreement.rows:.1%} of its cells" if merged else "a few cells"
+            fate = "taken as missing" if column.loses_cells else "merged with others"
+            yield Finding(
+                "rare_labels",
+                f'"{name}" has labels that fewer people than the smallest count have, in {cells}. These are {fate}, so '
+                f"the answers don't tell them apart, nor adjust for them. {SMALLEST_COUNT}",
+                [name],
+            )

@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import Logger
 from fedcm_lightning.asking import effect_of, tables_of
 from fedcm_lightning.data import write_table
 from fedcm_lightning.errors import ConfigError, FedcmWarning
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.report import publish
 from fedcm_lightning.run import Run
@@ -24,7 +25,7 @@ from fedcm_lightning.training.loggers import open_loggers, upload_model, user_ca
 from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.trained import Trained
 
-Work = Callable[[Stages], tuple[Trained, list[str]]]  # trains, and gives the run's warnings too
+Work = Callable[[Stages], tuple[Trained, list[Finding]]]  # trains, and gives the run's warnings too
 Score = Callable[[Trained, Effect | None], Mapping[str, float]]
 
 

@@ -11,8 +11,10 @@ import pandas as pd
 
 from fedcm_lightning.answering import Answering, Sites, warn
 from fedcm_lightning.errors import QueryError, some
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.queries import counterfactuals, effects, individuals, pictures, questions, review, sampling
 from fedcm_lightning.queries.answers import Effect, Mediation
+from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import claim
 from fedcm_lightning.threads import one_thread
@@ -36,7 +38,7 @@ class Run(Answering):
         return {name: column.describe() for name, column in self._agreement.schema.items()}
 
     @property
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Finding]:
         """What the check of the tables and the diagnostics found."""
         return list(self._notes)
 
@@ -112,7 +114,7 @@ class Run(Answering):
         request = self._ask(
             site, treatment, outcome, values, given=given, level=level, outcome_range=outcome_range, **options
         )
-        with self._federation() as federation:
+        with self._federation(Inquiry.of(request)) as federation:
             effect = effects.for_sites(federation, request, self._among(federation, site))
             return self._with_warnings(federation, site, request, effect)
 
@@ -137,7 +139,7 @@ class Run(Answering):
             options: `given`, `level`, `scale`, `at`, `cause` and `population`, as for `effect`.
         """
         request = self._ask(site, treatment, outcome, values, via=via, **options)
-        with self._federation() as federation:
+        with self._federation(Inquiry.of(request)) as federation:
             parts = effects.mediation(self._among(federation, site), request)
             total = self._with_warnings(federation, site, request, parts.total)
         return Mediation(*(replace(each, warnings=total.warnings) for each in (parts.direct, parts.indirect, total)))
@@ -169,7 +171,7 @@ class Run(Answering):
             raise QueryError(f"individual_effects takes no {some(stray)}.")
         request = self._ask(site, treatment, outcome, values, **options)
         frame, encoded = questions.read_rows(self._agreement, rows, "rows")
-        with self._federation() as federation:
+        with self._federation(Inquiry.of(request, len(frame))) as federation:
             table, notes = individuals.individual_effects(self._among(federation, site), request, encoded)
         warn(notes)
         return table.set_axis(frame.index)
@@ -193,9 +195,10 @@ class Run(Answering):
         """
         if stray := options.keys() - {"level", "at", "cause"}:
             raise QueryError(f"effect_modifiers takes no {some(stray)}.")
-        with self._federation() as everyone:
+        request = self._ask(site, treatment, outcome, values, **options)
+        with self._federation(Inquiry.of(request)) as everyone:
             federation = self._among(everyone, site)
-            found = effects.adjusted(federation, self._ask(site, treatment, outcome, values, **options))
+            found = effects.adjusted(federation, request)
             if found is None or found.influence is None:
                 raise QueryError("Modifiers need a doubly robust effect by adjustment. Compare subgroups with given=.")
             return review.subgroups(federation, found, found.influence)
@@ -218,7 +221,7 @@ class Run(Answering):
         frame, encoded = questions.read_rows(self._agreement, rows, "rows")
         if not (setting := questions.encode_setting(self._agreement, do, "do")):
             raise QueryError("do must set at least one variable, as in {X: 1}.")
-        with self._federation() as federation:
+        with self._federation(Inquiry(do=setting, rows=len(frame))) as federation:
             table, notes = counterfactuals.counterfactual(
                 self._among(federation, site), frame, encoded, setting, details
             )

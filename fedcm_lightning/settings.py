@@ -173,7 +173,8 @@ class Privacy(Section):
     delta: Annotated[float, Field(ge=1e-12, le=0.01)]
     sample_rate: Annotated[float, Field(gt=0, le=1)]
     clip: PositiveFloat
-    secure_aggregation: bool = False  # as it was for a file that has no such key
+    secure_aggregation: bool
+    smallest_count: PositiveInt
 
 
 class Deployment(Section):
@@ -185,6 +186,8 @@ class Deployment(Section):
 
 class Query(Section):
     """The arguments of `Run.effect`, and those that ask for a mediation, survival curves or individual effects too."""
+
+    FILES: ClassVar[tuple[str, ...]] = ("population", "rows")  # the keys that name one. A site is told only `True`.
 
     treatment: str | list[str] | None = None
     outcome: str | None = None
@@ -205,6 +208,10 @@ class Query(Section):
     def arguments(self) -> Config:
         return {name: value for name, value in self if value is not None}
 
+    @property
+    def without_files(self) -> "Query":
+        return self.model_copy(update=dict.fromkeys(self.FILES))
+
 
 class Graph(Section):
     edges: str | None = None
@@ -221,6 +228,7 @@ class Dataset(Section, extra="allow"):
     types: Any = None
     noise_variance: Any
     cluster: str | None = None
+    person: Literal[False] | str | None = None
     weights: str | None = None
     question: Query | None = None
 
@@ -278,10 +286,10 @@ class Settings(Inputs):
             raise ConfigError(
                 f"holdout={self.holdout!r} can't be used: it is a share of each site's rows, from 0 to {MOST_HELD_OUT}."
             )
-        if self.private and (self.dataset.cluster or self.dataset.weights):
+        if self.private and (self.dataset.cluster or self.dataset.weights or self.dataset.person):
             raise ConfigError(
-                "privacy.epsilon protects one row of weight one, so it doesn't cover dataset.cluster or "
-                "dataset.weights. Unset one of the two."
+                "privacy.epsilon protects one row of weight one, so it doesn't cover dataset.cluster, "
+                "dataset.weights or dataset.person. Unset one of the two."
             )
         if (self.query.treatment is None or self.query.outcome is None) and self.query.arguments:
             raise ConfigError("Set both query.treatment and query.outcome, or no key of query.")

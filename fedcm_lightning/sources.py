@@ -39,7 +39,7 @@ def configured_graph(settings: Inputs) -> PartialGraph | None:
 
 def table_settings(dataset: Dataset) -> TableSettings:
     """Also refuses a key that neither the tables nor a built-in data set reads, and one that is lacking."""
-    reading, stated = {each.name for each in fields(TableSettings)}, dataset.model_dump()
+    reading, stated = {each.name for each in fields(TableSettings)} - {"lenient"}, dataset.model_dump()
     own = _OWN_KEYS.get(dataset.name, ())
     for key in stated.keys() - (known := {*reading, *own, *Dataset.model_fields}):
         raise ConfigError(f'Nothing reads the setting "dataset.{key}"{closest(key, known)}. Remove it.')

@@ -9,17 +9,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+import anchored
 from fedcm_lightning import planning
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.checks import diagnose
 from fedcm_lightning.checks.holdout import held_out_loss
-from fedcm_lightning.data import SiteSummary
 from fedcm_lightning.discovery import discover
-from fedcm_lightning.errors import some
+from fedcm_lightning.errors import SMALLEST_COUNT, DataError, some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.callback import Aggregation
 from fedcm_lightning.federation.decisions import Agreed, Ended, Pooled, Sorted, Tuned
-from fedcm_lightning.federation.sums import Covariances, EncoderGains, HeldOutLosses, KindMoments, NoisyCounts, Summary
+from fedcm_lightning.federation.sums import Covariances, EncoderGains, HeldOutLosses, KindMoments, TableCounts
+from fedcm_lightning.federation.withheld import summarised
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.images.kinds import Moments, find_centres
 from fedcm_lightning.images.model import score_units
@@ -29,6 +31,7 @@ from fedcm_lightning.privacy.counts import pool
 from fedcm_lightning.privacy.moments import discover_privately
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.queries.answers import Effect
+from fedcm_lightning.queries.questions import check_question
 from fedcm_lightning.settings import Query, Settings
 from fedcm_lightning.training.images import in_standard_errors, stage_name
 from fedcm_lightning.training.networks import covariates_apart, tunes
@@ -44,26 +47,33 @@ class Study:
     ) -> None:
         """Without a `graph`, it is discovered."""
         self.federation, self.settings, self.graph, self.say = federation, settings, graph, say
-        self.notes: list[str] = []
+        federation.columns = graph.all_columns if graph else settings.graph.columns
+        self.notes: list[Finding] = []
         self.scores: dict[str, float] = {}
         self.effect: Effect | None = None  # of a private study, within its budget
 
     def agree(self) -> Agreement:
         """Section 4.1: a graph, a shared set that is a union of its c-components, and one schema for all sites."""
-        exact = not self.settings.private
-        graph = self.graph or (discover(self.settings, self._described(Covariances())) if exact else None)
-        summaries = {site: SiteSummary.from_dict(each) for site, each in self._described(Summary()).items()}
-        graph = graph or discover_privately(self.federation, summaries)
-        agreement, self.notes = planning.settle(self.settings, graph, summaries, self.say)
+        agreement, self.notes = self.federation.settled(self)
+        if self.settings.question:
+            check_question(agreement, self.settings.question)
         self.federation.announce(Agreed.on(agreement))
         return agreement
+
+    def settle(self) -> tuple[Agreement, list[Finding]]:
+        """The part that reads single sites' summaries. Under secure aggregation a site does this."""
+        graph, left_out = (self.graph, []) if self.graph or self.settings.private else self._discover()
+        summaries = summarised(self.federation)
+        graph = graph or discover_privately(self.federation, summaries)
+        agreement, notes = planning.settle(self.settings, graph, summaries, self.say)
+        return agreement, [*left_out, *notes]
 
     def run(self, stages: Stages) -> None:
         federation, agreement = self.federation, self.federation.agreement
         for column in agreement.schema.images:
             self._learn_image(column, stages)
         if self.settings.private and (plan := Plan.of(agreement, self.settings)).tables:
-            federation.announce(Pooled(counts=pool(plan, federation.total(NoisyCounts()))))
+            federation.announce(Pooled(counts=pool(plan, federation.total(TableCounts()))))
         if covariates_apart(agreement, federation.settings):
             self._train("covariates", stages)
         if tunes(agreement, federation.settings):
@@ -94,7 +104,9 @@ class Study:
         if (willing := self.federation.consenting("answers")).sites:
             effect = answer(willing, question)
             others = [site for site in self.federation.agreement.sites if site not in willing.sites]
-            note = f"The answer leaves out the people of {some(others)}, for want of `answers: true`."
+            note = Finding(
+                "sites_left_out", f"The answer leaves out the people of {some(others)}, for want of `answers: true`."
+            )
             self.effect = replace(effect, warnings=(*[note] * bool(others), *effect.warnings, *self.notes))
 
     def _tune(self, stages: Stages) -> None:
@@ -126,6 +138,14 @@ class Study:
         for part in ("generator", "styles"):
             self._train(stage_name(agreement, column, part), stages)
 
-    def _described(self, statistic: Summary | Covariances) -> dict:
-        released = self.federation.by_site(statistic)
-        return dict(zip(released.sites, released.described[statistic.name], strict=True))
+    def _discover(self) -> tuple[anchored.Result, list[Finding]]:
+        released = self.federation.by_site(Covariances())
+        sent = dict(zip(released.sites, released.described["covariances"], strict=True))
+        small = [site for site, each in sent.items() if each is None]
+        reason = "too few people for their covariances to leave them"
+        if len(small) == len(sent):
+            raise DataError(f"No graph can be discovered: the sites have {reason}. {SMALLEST_COUNT}")
+        result = discover(self.settings, {site: each for site, each in sent.items() if each is not None})
+        return result, [Finding("sites_left_out", f"Discovery leaves out {some(small)}, which have {reason}.")] * bool(
+            small
+        )

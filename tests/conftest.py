@@ -9,6 +9,12 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # the test files already run side by side
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state(tmp_path_factory):
+    """A site that a test starts keeps its state apart from the user's."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = Path(__file__).parents[2] / "shared" / "data"
@@ -22,6 +28,24 @@ def quick():
     """Overrides for tests that need a trained run but not an accurate one."""
     steps = ["federation.tuning_rounds=2", "federation.rounds=4", "latents.steps=20", "critics.steps=10"]
     return [*steps, "intervals.replicas=2", "trainer.progress_bar=false"]
+
+
+@pytest.fixture(scope="session")
+def summaries():
+    """From tables by site to what the gate lets out of their summaries."""
+    from fedcm_lightning.config import compose_config
+    from fedcm_lightning.federation.batched import Batched
+    from fedcm_lightning.federation.sites import Sites
+    from fedcm_lightning.federation.withheld import summarised
+    from fedcm_lightning.settings import Settings
+
+    config = compose_config(["dataset=csv"])
+
+    def released(tables, types=None):
+        settings = Settings.of(config | {"dataset": config["dataset"] | {"types": types}})
+        return summarised(Batched(Sites(tables, settings)))
+
+    return released
 
 
 def _seeded_noise():

@@ -6,20 +6,17 @@ from fedcm_lightning.checks.encoders import encoder_warnings
 from fedcm_lightning.checks.homogeneity import differing, homogeneity_warnings
 from fedcm_lightning.checks.independence import independence_warnings
 from fedcm_lightning.checks.misfit import misfit_warnings
-from fedcm_lightning.checks.pooled import pooled_warnings
 from fedcm_lightning.checks.subsample import examined
 from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.training.trained import Record
 
 
-def diagnose(federation: Federation, history: Sequence[Record] = ()) -> list[str]:
+def diagnose(federation: Federation, history: Sequence[Record] = ()) -> list[Finding]:
     """Where shared mechanisms differ between sites, the data contradict the graph, or the model fits badly."""
     if not (sites := examined(federation.consenting("checks"))).sites:
         return _objective_warnings(federation)
-    if not sites.per_site:
-        pooled = [*pooled_warnings(sites), *independence_warnings(sites), *encoder_warnings(sites, history)]
-        return [*pooled, *_objective_warnings(federation)]
     differences = differing(sites)
     return [
         *homogeneity_warnings(sites, differences),
@@ -30,13 +27,17 @@ def diagnose(federation: Federation, history: Sequence[Record] = ()) -> list[str
     ]
 
 
-def _objective_warnings(federation: Federation) -> list[str]:
+def _objective_warnings(federation: Federation) -> list[Finding]:
     """The bias is in the training, so every replica has it and no interval shows it."""
     numeric = [name for name, each in federation.variables.items() if not each.levels]
     if federation.settings.objective.likelihood:
         return []
     return [
-        f"Critics alone learn {f'numeric columns such as {some(numeric)} ' if numeric else ''}slowly, so effects may "
-        "be off by more than their intervals allow. Use objective=hybrid, or raise federation.rounds until they stop "
-        "moving."
+        Finding(
+            "critics_alone",
+            f"Critics alone learn {f'numeric columns such as {some(numeric)} ' if numeric else ''}slowly, so effects "
+            "may be off by more than their intervals allow. Use objective=hybrid, or raise federation.rounds until "
+            "they stop moving.",
+            numeric,
+        )
     ]

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import BySite, Computed, Statistic
+from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.images.wiring import wire
 from fedcm_lightning.training.images import stage_name
 from fedcm_lightning.training.trained import Record
@@ -15,40 +16,45 @@ LATE = 0.2  # the share of the held-out loss's fall that may come in the second 
 
 
 class EncoderEvidence(Statistic):
-    name = "encoder_evidence"
+    name, leaves_as = "encoder_evidence", "line"
 
     def __call__(self, sites: Sites) -> Computed:
-        return {name: model.evidence for name, model in sites.trained.images.models.items()}
+        return {name: Sum(model.evidence, sites.people()) for name, model in sites.trained.images.models.items()}
 
 
-def encoder_warnings(federation: Federation, history: Sequence[Record]) -> list[str]:
+def encoder_warnings(federation: Federation, history: Sequence[Record]) -> list[Finding]:
     """An encoder that missed what matters gives the same answer as pictures that don't matter."""
     if not (agreement := federation.agreement).schema.images:
         return []
-    notes, statistic = [], EncoderEvidence()
-    if federation.per_site:
-        released = federation.by_site(statistic)
-    else:
-        means = {name: each[None] / len(federation.sites) for name, each in federation.total(statistic).items()}
-        released = BySite(("the average site",), means, {})
+    notes, released = [], federation.by_site(EncoderEvidence())
     for name, evidence in released.sums.items():
         wiring, _ = wire(agreement, federation.variables, name)
-        blind = [site for site, found in zip(released.sites, evidence, strict=True) if found < EVIDENCE]
+        found = evidence.max().expand_as(evidence) if wiring.common else evidence  # a tiny site tells none
+        blind = [site for site, each in zip(released.sites, found, strict=True) if each < EVIDENCE]
         if blind and wiring.taught:
             where = "" if wiring.common else f" at {some(blind)}"
             notes.append(
-                f'The encoder of "{name}" found nothing about {some(wiring.taught)} in held-out pictures{where}. '
-                "If they do show something, effects through the image come out too near zero, and confounding by it "
-                "stays in. More rows, images.size or images.encoder.rounds can help."
+                Finding(
+                    "blind_encoder",
+                    f'The encoder of "{name}" found nothing about {some(wiring.taught)} in held-out pictures{where}. '
+                    "If they do show something, effects through the image come out too near zero, and confounding by "
+                    "it stays in. More rows, images.size or images.encoder.rounds can help.",
+                    [name],
+                    () if wiring.common else blind,
+                )
             )
         elif _still_learning(history, stage_name(agreement, name, "encoder")):
             notes.append(
-                f'The encoder of "{name}" was still learning when it stopped, so effects through the image may come '
-                "out too near zero. Raise images.encoder.rounds."
+                Finding(
+                    "unfinished_encoder",
+                    f'The encoder of "{name}" was still learning when it stopped, so effects through the image may '
+                    "come out too near zero. Raise images.encoder.rounds.",
+                    [name],
+                )
             )
     return notes
 
 
 def _still_learning(history: Sequence[Record], stage: str) -> bool:
-    losses = [record["held_out_loss"] for record in history if record["stage"] == stage]
+    losses = [record["held_out_loss"] for record in history if record["stage"] == stage and "held_out_loss" in record]
     return bool(losses) and min(losses[: (len(losses) + 1) // 2]) - min(losses) > LATE * (losses[0] - min(losses))

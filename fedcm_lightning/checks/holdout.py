@@ -32,7 +32,8 @@ class HeldOutLikelihood(Statistic):
                 sum(_log_likelihood(agreement, model, each) for each in values.split(CHUNK, -1) if each.numel())
             )
         rows = torch.tensor([len(sites.held_out[site]) for site in sites.names])
-        return {"likelihood": Sum(torch.tensor(totals, dtype=torch.float64), rows), "rows": Sum(rows, rows)}
+        people = torch.tensor([sites.people_held_out[site].count for site in sites.names])
+        return {"likelihood": Sum(torch.tensor(totals, dtype=torch.float64), people), "rows": Sum(rows, people)}
 
 
 def held_out_loss(federation: Federation) -> dict[str, float]:
@@ -43,7 +44,7 @@ def held_out_loss(federation: Federation) -> dict[str, float]:
 
 def _encode(agreement: Agreement, table: pd.DataFrame) -> torch.Tensor:
     """`(1, 1, columns, rows)`. A level that no training row has counts as a missing cell."""
-    return torch.from_numpy(agreement.schema.encode(agreement.schema.without_unknown(table))).T[None, None]
+    return torch.from_numpy(agreement.schema.encode(agreement.schema.admitted(table))).T[None, None]
 
 
 def _log_likelihood(agreement: Agreement, dcm: DCM, values: torch.Tensor) -> float:

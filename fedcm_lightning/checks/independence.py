@@ -17,6 +17,7 @@ from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Statistic, Sum, Sums
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.basis import terms
 from fedcm_lightning.models.structure import proxy_conditionals
 from fedcm_lightning.models.variables import Variable
@@ -53,11 +54,11 @@ class ResidualCovariances(Statistic):
                     present = present * ~sum((subsample.seen[name] for name in each.inputs), present).isnan()
                 own = torch.cat([probes[other] for other in others], 1)
                 parts = _sums(each, own, present, None if self.chosen is None else self.chosen[name])
-                sums |= {f"{name}/{key}": Sum(value, present.sum((1, 2))) for key, value in parts.items()}
+                sums |= {f"{name}/{key}": Sum(value, sites.people(present[:, 0])) for key, value in parts.items()}
         return sums
 
 
-def independence_warnings(federation: Federation) -> list[str]:
+def independence_warnings(federation: Federation) -> list[Finding]:
     """A dependence must show both in all rows and in those that have every input.
 
     Either alone can mislead: the first if the model draws missing inputs badly, the second by its selection.
@@ -94,11 +95,16 @@ def independence_warnings(federation: Federation) -> list[str]:
     )
     if not (broken := sorted(kept, reverse=True)):
         return []
+    named = [name for each in broken for name in (each.column, each.other, *graph.pillow(graph.node_of(each.column)))]
     listed = [_spell(each, graph.pillow(graph.node_of(each.column))) for each in broken[:MOST_NAMED]]
     rest = f"; so do {some(each.column for each in broken[MOST_NAMED:])} on others" if broken[MOST_NAMED:] else ""
     return [
-        f"The data contradict an independence that the graph implies: {'; '.join(listed)}{rest}. An edge or a hidden "
-        "common cause may be missing from the graph, and effects that depend on it may be wrong."
+        Finding(
+            "dependence",
+            f"The data contradict an independence that the graph implies: {'; '.join(listed)}{rest}. An edge or a "
+            "hidden common cause may be missing from the graph, and effects that depend on it may be wrong.",
+            named,
+        )
     ]
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
 
 import torch
@@ -15,7 +15,8 @@ from fedcm_lightning.checks.subsample import FALSE_ALARM, ROWS_IN_ALL, Subsample
 from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Statistic
+from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.targets import SMALL_TABLE, c_factor, distance_to_proxies, proxy_chain
 from fedcm_lightning.randomness import seeded
 
@@ -32,7 +33,7 @@ class Misfit(Statistic):
     A distance is zero where it is small or chance explains it.
     """
 
-    name = "misfit"
+    name, leaves_as = "misfit", "line"
 
     examined: PositiveInt = 1  # the sites that share the chance of a false alarm
 
@@ -42,14 +43,16 @@ class Misfit(Statistic):
             confounded, comparisons = _confounded(subsample), compare(subsample)
             tables = dict(_tables(subsample, comparisons))
         surprise = math.log(max(1, len(tables)) * self.examined / FALSE_ALARM)
-        found = {json.dumps(["confounded", *names]): each for names, each in confounded.items()}
+        found = {json.dumps(["confounded", *names]): Sum(each, sites.people()) for names, each in confounded.items()}
         for names, (real, generated) in tables.items():
             observed = torch.stack([comparisons[name].observed for name in names]).amin(0)
-            found[json.dumps(["rows", *names])] = _beyond_chance(real, generated, observed, surprise)
+            found[json.dumps(["rows", *names])] = Sum(
+                _beyond_chance(real, generated, observed, surprise), sites.people_at_least(observed)
+            )
         return found
 
 
-def misfit_warnings(federation: Federation, blended: Collection[str]) -> list[str]:
+def misfit_warnings(federation: Federation, blended: Collection[str]) -> list[Finding]:
     """What follows from a `blended` node, or from a component that is far from its proxies, isn't reported again."""
     graph, released = federation.agreement.graph, federation.by_site(Misfit(examined=len(federation.sites)))
     found = {tuple(json.loads(key)): each for key, each in sorted(released.sums.items()) if each.any()}
@@ -64,28 +67,40 @@ def misfit_warnings(federation: Federation, blended: Collection[str]) -> list[st
         and not is_population(federation.agreement, key[-1])
     }
     return _warning(
+        "confounded_misfit",
         released.sites,
-        {some(names): each for names, each in confounded.items()},
+        confounded,
+        some,
         "The model of {sites} fits the confounded {what} badly",
         "The graph may be wrong there, or need more latents.steps or model.latent_classes.",
     ) + _warning(
+        "misfit",
         released.sites,
-        {" with ".join(f'"{name}"' for name in names): each for names, each in unlike.items()},
+        unlike,
+        lambda names: " with ".join(f'"{name}"' for name in names),
         "The model fits the rows of {sites} badly in {what}",
         "Samples and counterfactuals are then off. Check the columns' types, or give a number of an odd shape more "
         "model.components.",
     )
 
 
-def _warning(names: Sequence[str], distances: Mapping[str, Tensor], sentence: str, advice: str) -> list[str]:
+def _warning(
+    code: str,
+    names: Sequence[str],
+    distances: Mapping[tuple[str, ...], Tensor],
+    spell: Callable[[Sequence[str]], str],
+    sentence: str,
+    advice: str,
+) -> list[Finding]:
     """`distances` are zero at the sites that fit."""
     bad = sorted((what for what, each in distances.items() if each.any()), key=lambda what: -distances[what].max())
     if not bad:
         return []
     worst = torch.stack([distances[what] for what in bad]).amax(0)
-    sites = some(names[index] for index in worst.argsort(descending=True, stable=True) if worst[index])
-    what = "; ".join(bad[:MOST_NAMED]) + (f" and {len(bad) - MOST_NAMED} more" if bad[MOST_NAMED:] else "")
-    return [f"{sentence.format(sites=sites, what=what)} (total variation distance up to {worst.max():.2f}). {advice}"]
+    sites = [names[index] for index in worst.argsort(descending=True, stable=True) if worst[index]]
+    what = "; ".join(map(spell, bad[:MOST_NAMED])) + (f" and {len(bad) - MOST_NAMED} more" if bad[MOST_NAMED:] else "")
+    text = f"{sentence.format(sites=some(sites), what=what)} (total variation distance up to {worst.max():.2f})."
+    return [Finding(code, f"{text} {advice}", [name for each in bad for name in each], sites)]
 
 
 def _tables(

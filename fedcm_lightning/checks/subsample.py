@@ -40,18 +40,21 @@ class Subsample:
     proxies: dict[Conditional, Generator]  # of the study's graph, in causal order
     rows: Rows
     seen: Rows
-    smallest_count: int
+    source: Sites
 
     @classmethod
     def of(cls, sites: Sites) -> "Subsample":
         """Its size follows from the agreement, so a site takes the same rows alone as beside the others."""
         trained = sites.trained
         _, size = _extent(trained.agreement, trained.dcm.variables)
+        fewest, counts = sites.gate.smallest_count, trained.rows.counts
+        # Rows are left out by the `fewest` at a time, or a sum over all of them would give the others away.
+        counts = counts - ((counts - size).clamp(min=0) / fewest).ceil().long() * fewest
 
         def first(values: Tensor) -> Rows:
             values, present = (each[:, :1, ..., :size] for each in (values, trained.rows.unweighted().weights))
             values, present = (pad(each, (0, size - each.shape[-1])) for each in (values, present))
-            return Rows(trained.rows.columns, values, present, trained.rows.counts.clamp(max=size))
+            return Rows(trained.rows.columns, values, present * (torch.arange(size) < counts[:, None, None]), counts)
 
         def main(module: M) -> M:
             return view_members(module, lambda p: p[:, :1])
@@ -59,7 +62,7 @@ class Subsample:
         chain = proxy_conditionals(trained.agreement.graph, trained.dcm.variables)
         proxies = {key: main(trained.proxies[key]) for key in chain}
         rows, seen = first(trained.rows.values), first(trained.seen)
-        return cls(trained.agreement, trained.sites, main(trained.dcm), proxies, rows, seen, sites.smallest_count)
+        return cls(trained.agreement, trained.sites, main(trained.dcm), proxies, rows, seen, sites)
 
     @property
     def variables(self) -> Variables:
@@ -72,8 +75,8 @@ class Subsample:
         return self.rows.weights * torch.tensor(has)[:, None, None]
 
     def common(self, terms: Tensor) -> Tensor:
-        """`(sites, terms, rows)` without the terms that too few rows of a site have."""
-        return terms * ((terms != 0).sum(-1, keepdim=True) >= self.smallest_count)
+        """`(sites, terms, rows)` without the terms that would set a few people apart."""
+        return terms * self.source.telling(terms, self.rows.weights)
 
     def rounded(self, name: str, values: Tensor) -> Tensor:
         """Encoded values, as whole numbers where the column holds those."""
@@ -85,8 +88,6 @@ class Subsample:
 
 def examined(federation: Federation) -> Federation:
     """The sites that the checks read: all, unless that would leave each too few rows."""
-    if not federation.per_site:  # sums over different sites could be subtracted from each other
-        return federation
     most, _ = _extent(federation.agreement, federation.variables)
     largest = sorted(federation.sites, key=lambda site: -federation.agreement.sites[site].rows)[:most]
     return federation.among([site for site in federation.sites if site in largest])

@@ -4,6 +4,7 @@ from contextlib import suppress
 from functools import partial
 
 from fedcm_lightning.cli.command import command
+from fedcm_lightning.deployment import require_flare
 from fedcm_lightning.settings import Config
 
 
@@ -12,6 +13,7 @@ def main(config: Config) -> None:
     from fedcm_lightning.deployment.kits import Kit
     from fedcm_lightning.deployment.serving import serve_coordinator
 
+    require_flare()
     with suppress(KeyboardInterrupt):
         serve_coordinator(Kit.open(str(config["kit"]), coordinates=True), partial(print, flush=True))
 

@@ -2,31 +2,41 @@
 
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
+from fedcm_lightning.classes import shun_kits
 from fedcm_lightning.cli.command import command
 from fedcm_lightning.config import compose_config
+from fedcm_lightning.deployment import require_flare
 from fedcm_lightning.settings import Config, Settings
 
 
 @command("site")
 def main(config: Config) -> None:
+    shun_kits()
+    require_flare()
     from fedcm_lightning.deployment.kits import Kit
     from fedcm_lightning.deployment.policy import Policy
     from fedcm_lightning.deployment.serving import serve_site
+    from fedcm_lightning.deployment.state import State
 
     kit, say = Kit.open(str(config.pop("kit")), coordinates=False), partial(print, flush=True)
-    Policy.read(kit.folder)
+    (name,), policy = kit.sites, Policy.read(kit.folder)
+    state = State.of(name, kit.folder, config.pop("state"))
+    state.serve(Path(policy.dataset["path"]))
     kit.reaches_coordinator()  # a kit of another consortium is refused before the slow imports
 
     from fedcm_lightning.deployment.site import Site
     from fedcm_lightning.training.loggers import require_usable
     from fedcm_lightning.training.stages import find_device
 
-    (name,), own = kit.sites, compose_config(["dataset=csv"]) | config
+    own = compose_config(["dataset=csv"]) | config
     find_device((settings := Settings.of(own)).trainer)
     require_usable(settings)
+    site = Site(name, kit.folder, own, say, state, f"the coordinator at {kit.host}:{kit.port}")
+    say(f"The site's budget, approvals and memory are in {state.folder}. Keep that folder.")
     with suppress(KeyboardInterrupt):
-        serve_site(kit, Site(name, kit.folder, own, say).answer, say)
+        serve_site(kit, site.answer, say)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def _train(config: Config) -> float | None:
         _print_association(prepared)
     if HELD_OUT_LOSS in scores:
         print(f"\nHeld-out loss: {scores[HELD_OUT_LOSS]:.5g} nats a row")
-    print(f"\nThe run is in {folder}")
+    print(f"\nThe run is in {folder}. Its sites/ folder holds the sites' rows, and only you can read it.")
     return scores.get(HELD_OUT_LOSS)
 
 

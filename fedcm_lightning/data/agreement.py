@@ -2,18 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from fedcm_lightning.data.columns import COLUMN_TYPES, ColumnType, Declared, Parts
 from fedcm_lightning.data.declared import Types, declared_type
 from fedcm_lightning.data.histograms import are_codes, has_few_levels, has_shape, may_be_codes
 from fedcm_lightning.data.labels import listing
 from fedcm_lightning.data.schema import Schema
-from fedcm_lightning.data.summary import SiteSummary, counted_as_codes, observed_parts, pooled_histogram
+from fedcm_lightning.data.summary import Remainder, SiteSummary, counted_as_codes, described_parts, pooled_histogram
 from fedcm_lightning.data.types.discrete import Discrete
 from fedcm_lightning.data.types.numeric import Numeric
-from fedcm_lightning.errors import DataError, closest
+from fedcm_lightning.errors import SMALLEST_COUNT, DataError, closest
+
+_MOST_OTHERS = 0.05  # of a column's numbers, which may be too rare to be levels
+
+REST = "the other sites"  # among a column's parts
+
+Rest = Mapping[str, Remainder] | None  # by column
 
 
-def agree(summaries: Mapping[str, SiteSummary], columns: Sequence[str], types: Types = None, kinds: int = 0) -> Schema:
+def agree(
+    summaries: Mapping[str, SiteSummary], columns: Sequence[str], types: Types = None, kinds: int = 0, rest: Rest = None
+) -> Schema:
     """The type, levels and scaling of each of `columns`, from the sites' summaries alone. An image has `kinds`."""
     known = {name for summary in summaries.values() for name in summary.columns}
     agreed = []
@@ -21,11 +31,32 @@ def agree(summaries: Mapping[str, SiteSummary], columns: Sequence[str], types: T
         declared = declared_type(name, types)
         if name not in known:
             raise DataError(f'No site has a column "{name}"{closest(name, known)}.')
-        if not (parts := observed_parts(summaries, name)):
+        if not any(summary.observed(name) for summary in summaries.values()):
             raise DataError(f'Column "{name}" is empty at every site. Leave it out, or check dataset.missing.')
-        agreed.append(_column(name, parts, declared))
+        if not (parts := all_parts(summaries, name, rest)):
+            raise DataError(
+                f'Fewer people than the smallest count have any one label of "{name}", or any value at all. Group its '
+                f"labels, or leave it out. {SMALLEST_COUNT}"
+            )
+        column = _column(name, parts, declared)
+        agreed.append(column.withholding(parts, rest[name]) if rest and name in rest and rest[name].unnamed else column)
     schema = Schema(agreed)
     return Schema({**schema, **{name: each.with_kinds(kinds) for name, each in schema.images.items()}})
+
+
+def all_parts(summaries: Mapping[str, SiteSummary], name: str, rest: Rest) -> Parts:
+    """What the sites tell of a column one by one, and what they tell only together."""
+    together = {REST: rest[name]} if rest and name in rest and rest[name].observed else {}
+    return {**described_parts(summaries, name), **together}
+
+
+def are_levels(counts: Mapping[float, int], others: int, declared: Declared) -> bool:
+    """Whether numbers may be levels, from the `counts` of the common ones and the number of `others`."""
+    if not counts:
+        return False
+    values, sizes = np.array(sorted(counts.items())).T
+    few = has_few_levels(values, sizes) and others <= _MOST_OTHERS * sizes.sum()
+    return few or (declared.type is None and others <= sizes.sum() and are_codes(values, sizes))
 
 
 def _column(name: str, parts: Parts, declared: Declared) -> ColumnType:

@@ -15,6 +15,7 @@ from fedcm_lightning.data.labels import BLANKS, as_level, is_placeholder, level_
 from fedcm_lightning.data.readers.workbooks import UNCOMPUTED
 from fedcm_lightning.data.settings import TableSettings, as_list
 from fedcm_lightning.errors import DataError, FedcmWarning
+from fedcm_lightning.findings import Finding
 
 _YAML_BOOLEANS = {True: ("yes", "on"), False: ("no", "off")}
 _FEW = 20  # distinct values
@@ -29,7 +30,7 @@ class Cells:
     def __init__(self, name: str, cells: pd.Series, origin: str, settings: TableSettings) -> None:
         self.name, self.rows, self.settings = name, cells.index, settings
         self.where = f'{origin}, column "{name}"'
-        self.notes: list[str] = []
+        self.notes: list[Finding] = []
         self.declared = declared_type(name, settings.types)
         self.categories = cells.dtype if isinstance(cells.dtype, pd.CategoricalDtype) else None
         try:
@@ -78,7 +79,10 @@ class Cells:
 
     def note(self, rule: str) -> None:
         """State a rule of reading that can change an answer."""
-        self.notes.append(f"{self.where}: {rule}.")
+        public = (
+            f"{self.where}: some cells are read by a rule that can change an answer. The site's console says which."
+        )
+        self.notes.append(Finding("reading", f"{self.where}: {rule}.", [self.name], public=public))
         warnings.warn(self.notes[-1], FedcmWarning, stacklevel=2)
 
     def require(self, wrong: np.ndarray, problem: str) -> None:
@@ -86,6 +90,16 @@ class Cells:
         if (rows := wrong[self.codes]).any():
             index = self.codes[rows.argmax()]
             self.refuse(index, f"{listing([self.values[index]])} {problem}")
+
+    def expect(self, wrong: np.ndarray, problem: str) -> None:
+        """`require` what a study declares. A site's refusal would tell the study whether any one cell breaks that."""
+        try:
+            self.require(wrong, problem)
+        except DataError as error:
+            if not self.settings.lenient:
+                raise
+            self.notes.append(Finding("undeclared", f"{error} The study goes on with it.", [self.name], public=""))
+            warnings.warn(self.notes[-1], FedcmWarning, stacklevel=2)
 
     def refuse(self, index: int, problem: str) -> NoReturn:
         raise DataError(f"{self.where}, row {self.rows[np.argmax(self.codes == index)]}: {problem}.")

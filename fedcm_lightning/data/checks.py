@@ -13,7 +13,8 @@ from scipy import special
 
 from fedcm_lightning.data.columns import ColumnType, Parts
 from fedcm_lightning.data.labels import as_level, is_placeholder, listing
-from fedcm_lightning.data.summary import ColumnSummary, SiteSummary, counted_as_codes, observed_parts
+from fedcm_lightning.data.summary import ColumnSummary, SiteSummary, counted_as_codes, described_parts
+from fedcm_lightning.findings import Finding
 
 if TYPE_CHECKING:
     from fedcm_lightning.data.types.discrete import Discrete
@@ -31,9 +32,10 @@ class Check:
     """`table` has a row per column: its type, then its missing share at each site."""
 
     table: pd.DataFrame
-    flags: list[str]
+    flags: list[Finding]
     rows: int
     missing_cells: int
+    exact: bool  # or else `missing_cells` is an upper limit
 
     def __str__(self) -> str:
         shares = self.table.iloc[:, 1:]
@@ -44,7 +46,8 @@ class Check:
         shown = pd.concat([types.str.ljust(types.str.len().max()), shares.map(_percent)], axis=1)
         return "\n".join(
             [
-                f"{self.rows:,} rows at {sites:,} site{'s' * (sites != 1)}. {self.missing_cells:,} of {cells:,} cells "
+                f"{self.rows:,} rows at {sites:,} site{'s' * (sites != 1)}. {'' if self.exact else 'Up to '}"
+                f"{self.missing_cells:,} of {cells:,} cells "
                 "are missing; no row is dropped or filled. Types and missing shares:",
                 shown.to_string(justify="left"),
                 *(f"! {flag}" for flag in self.flags),
@@ -61,14 +64,29 @@ def check(summaries: Mapping[str, SiteSummary], schema: Mapping[str, ColumnType]
     )
     types = pd.Series({name: column.describe() for name, column in schema.items()}, name="type")
     alpha = _FALSE_ALARMS / (len(schema) * len(summaries))
-    flags = [f'"{name}" {flag}' for name, column in schema.items() for flag in _flags(column, summaries, alpha)]
+    flags = [
+        Finding("tables_disagree", f'"{name}" {flag}', [name], _behind(summaries, name))
+        for name, column in schema.items()
+        for flag in _flags(column, summaries, alpha)
+    ]
     if repeated := {site: each.repeated for site, each in summaries.items() if each.repeated}:
         flags.append(
-            f"{sum(repeated.values()):,} rows at {listing(repeated)} repeat another. If they were exported twice, "
-            "remove them: they make intervals too narrow. If they are one person's visits, name the person's column "
-            "in dataset.cluster."
+            Finding(
+                "repeated_rows",
+                f"{sum(repeated.values()):,} rows at {listing(repeated)} repeat another. If they were exported twice, "
+                "remove them: they make intervals too narrow. If they are one person's visits, name the person's "
+                "column in dataset.cluster.",
+                sites=repeated,
+            )
         )
-    return Check(pd.concat([types, missing / rows], axis=1), flags, int(rows.sum()), int(missing.to_numpy().sum()))
+    exact = not any(column.gaps_rounded for summary in summaries.values() for column in summary.columns.values())
+    table = pd.concat([types, missing / rows], axis=1)
+    return Check(table, flags, int(rows.sum()), int(missing.to_numpy().sum()), exact)
+
+
+def _behind(summaries: Mapping[str, SiteSummary], name: str) -> list[str]:
+    """A comparison tells something of each site that has the column."""
+    return [site for site, summary in summaries.items() if summary.observed(name)]
 
 
 def _percent(share: float) -> str:
@@ -76,8 +94,8 @@ def _percent(share: float) -> str:
 
 
 def _flags(column: ColumnType, summaries: Mapping[str, SiteSummary], alpha: float) -> Iterator[str]:
-    parts = observed_parts(summaries, column.name)
-    if absent := [site for site in summaries if site not in parts]:
+    parts = described_parts(summaries, column.name)
+    if absent := [site for site in summaries if not summaries[site].observed(column.name)]:
         yield f"is absent or empty at {listing(absent)}. If it has another name there, use dataset.rename."
     if wild := {site: part for site, part in parts.items() if part.wild}:
         codes = sorted({as_level(code) for part in wild.values() for code in part.codes})
@@ -86,7 +104,7 @@ def _flags(column: ColumnType, summaries: Mapping[str, SiteSummary], alpha: floa
             f"others. Such cells, {sum(part.wild for part in wild.values()):,} in all, are taken as missing. If they "
             "are real, declare the column's type in dataset.types."
         )
-    yield from column.flags(parts, alpha)
+    yield from column.flags(parts, alpha) if parts else ()
 
 
 def level_flags(column: "Discrete", parts: Parts, alpha: float) -> Iterator[str]:
@@ -123,13 +141,20 @@ def _log_chance_of_none(marked: np.ndarray, drawn: np.ndarray, total: float) -> 
     return ways - special.gammaln(total + 1) + special.gammaln(total - drawn + 1)
 
 
-def _gaps(counts: np.ndarray, alpha: float) -> tuple[np.ndarray, np.ndarray]:
-    """Which levels a site lacks, and which it alone has, beyond chance; both (sites, levels)."""
-    sizes, totals, total = counts.sum(axis=1, keepdims=True), counts.sum(axis=0), counts.sum()
-    limit = math.log(alpha / counts.shape[1])
-    lacks = (counts == 0) & (_log_chance_of_none(totals, sizes, total) < limit)
-    alone = (counts == totals) & (_log_chance_of_none(totals, total - sizes, total) < limit)
-    return lacks, alone
+def _gaps(counts: np.ndarray, parts: Parts, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+    """Which levels a site lacks, and which it alone has, beyond chance; both (sites, levels).
+
+    The cells that a site withholds may all be of such a level.
+    """
+    sizes, totals, total = counts.sum(axis=1, keepdims=True), counts.sum(axis=0), max(1.0, counts.sum())
+    level, withheld = alpha / counts.shape[1], np.array([[part.withheld] for part in parts.values()])
+
+    def unlikely(drawn: np.ndarray, hidden: np.ndarray) -> np.ndarray:
+        so_few = special.bdtr(hidden, drawn.astype(int) + hidden, totals / total) < level
+        return np.where(hidden > 0, so_few, _log_chance_of_none(totals, drawn, total) < math.log(level))
+
+    lacks = (counts == 0) & unlikely(sizes, withheld)
+    return lacks, (counts == totals) & unlikely(total - sizes, withheld.sum() - withheld)
 
 
 def _codings(column: "Discrete", parts: Parts, counts: np.ndarray, alpha: float) -> Iterator[str]:
@@ -139,7 +164,7 @@ def _codings(column: "Discrete", parts: Parts, counts: np.ndarray, alpha: float)
         return
     levels = np.array(column.levels, dtype=object)
     findings: dict[str, list[str]] = {}
-    for site, seen, lacks, alone in zip(parts, counts > 0, *_gaps(counts, alpha), strict=True):
+    for site, seen, lacks, alone in zip(parts, counts > 0, *_gaps(counts, parts, alpha), strict=True):
         if alone.any():
             finding = f"has {listing(levels[alone])} only at {{}}"
         elif lacks.any() and seen.sum() == 1:
@@ -191,7 +216,7 @@ def _odd_labels(column: "Discrete", totals: np.ndarray) -> Iterator[str]:
 
 
 def _constant(parts: Parts, alpha: float) -> Iterator[str]:
-    lacks, _ = _gaps(_zero_counts(parts), alpha)
+    lacks, _ = _gaps(_zero_counts(parts), parts, alpha)
     for (site, part), lacks_nonzero in zip(parts.items(), lacks[:, 1], strict=True):
         # Whole numbers and zeros repeat by chance at a small site.
         enough = part.observed >= _FEWEST_VALUES * (4 if part.whole else 1) if part.mean else lacks_nonzero
@@ -200,7 +225,7 @@ def _constant(parts: Parts, alpha: float) -> Iterator[str]:
 
 
 def _zero_counts(parts: Parts) -> np.ndarray:
-    return np.array([[part.zeros, part.nonzero] for part in parts.values()], dtype=np.float64)
+    return np.array([[part.zeros, max(0, part.nonzero)] for part in parts.values()], dtype=np.float64)
 
 
 def _zeros(parts: Parts, alpha: float) -> Iterator[str]:
@@ -214,7 +239,7 @@ def _zeros(parts: Parts, alpha: float) -> Iterator[str]:
     distance = mean / math.sqrt(max(square - mean**2, (mean / 100) ** 2, math.ulp(0)))
     by_chance = special.gammainc(zeros, others * special.ndtr(-distance))
     stranded = distance > 3 and by_chance < alpha and sum(part.beside_zero for part in parts.values()) < zeros
-    if stranded or _gaps(counts, alpha)[1][:, 0].any():
+    if stranded or _gaps(counts, parts, alpha)[1][:, 0].any():
         sites = [site for site, part in parts.items() if part.zeros]
         yield (
             f"is 0 in {zeros:,.0f} row{'s' * bool(zeros > 1)} at {listing(sites)}, and otherwise around {mean:.3g}. "

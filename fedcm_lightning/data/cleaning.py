@@ -1,7 +1,7 @@
 """From cells as they were saved to columns of numbers, labels or times."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,7 @@ from fedcm_lightning.data.summary import UNITS, refuse_identifier
 from fedcm_lightning.data.times import read_times, refuse_dates_among_labels
 from fedcm_lightning.data.value_labels import labelled, stray_codes
 from fedcm_lightning.errors import DataError
+from fedcm_lightning.findings import Finding
 
 _NOTES = "reading_notes"  # in a cleaned table's `attrs`
 _PADDED_CODE = re.compile(r"0\d+")
@@ -34,7 +35,8 @@ _MOST_UNITS = 4
 def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
     """The table's columns as numbers, booleans, labels, times or pictures, with NaN where a cell is missing."""
     images = [name for name in table.cells if declared_type(name, settings.types).image]
-    clusters = [name for name in table.cells if settings.cluster and name_key(name) == name_key(settings.cluster)]
+    naming = {name_key(each) for each in (settings.cluster, settings.person) if each}
+    clusters = [name for name in table.cells if name_key(name) in naming]
     columns = [_column(table, name, settings) for name in table.cells if name not in (*images, *clusters)]
     cleaned = {column.name: times for column in columns if (times := read_times(column)) is not None}
     others = [column for column in columns if column.name not in cleaned]
@@ -56,9 +58,9 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
     return frame
 
 
-def reading_notes(tables: Iterable[pd.DataFrame]) -> list[str]:
+def reading_notes(tables: Mapping[str, pd.DataFrame]) -> list[Finding]:
     """The rules that cleaning applied to these tables and that can change an answer. It has warned of each."""
-    return list(dict.fromkeys(note for table in tables for note in table.attrs.get(_NOTES, ())))
+    return list(dict.fromkeys(note.at(site) for site, table in tables.items() for note in table.attrs.get(_NOTES, ())))
 
 
 def _column(table: RawTable, name: str, settings: TableSettings) -> "_Column":
@@ -210,11 +212,11 @@ class _Column(Cells):
         self._require_one_unit(numbers)
         self.require(np.isinf(numbers), f"is infinite. {mark_missing}")
         if low is not None:
-            self.require(numbers < low, f"is below {low:g}, {declared}")
+            self.expect(numbers < low, f"is below {low:g}, {declared}")
         if high is not None:
-            self.require(numbers > high, f"is above {high:g}, {declared}")
+            self.expect(numbers > high, f"is above {high:g}, {declared}")
         if self.declared.type == "count":
-            self.require(numbers % 1 > 0, f"is not whole, {declared}")
+            self.expect(numbers % 1 > 0, f"is not whole, {declared}")
         if self._is_stated_labels:
             return self._levels([None if np.isnan(each) else as_level(each) for each in numbers])
         return pd.Series(numbers[self.codes])
@@ -257,8 +259,8 @@ class _Column(Cells):
         if self.declared.levels:
             listed = set(map(level_key, self.declared.levels))
             unlisted = np.array([each is not None and level_key(each) not in listed for each in levels])
-            self.require(unlisted, f"is not among its levels in dataset.types, {listing(self.declared.levels)}")
-        else:
+            self.expect(unlisted, f"is not among its levels in dataset.types, {listing(self.declared.levels)}")
+        if self.settings.lenient or not self.declared.levels:
             refuse_identifier(column, self.where)
         if self.categories:
             order = list(dict.fromkeys(each for each in levels if each is not None))

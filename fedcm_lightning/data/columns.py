@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from fedcm_lightning.data.labels import Level
+from fedcm_lightning.data.people import People
 
 if TYPE_CHECKING:
-    from fedcm_lightning.data.summary import ColumnSummary
+    from fedcm_lightning.data.summary import ColumnSummary, Remainder
 
 Parts = Mapping[str, "ColumnSummary"]  # one column, at each site that has values for it
 
@@ -75,8 +76,13 @@ class ColumnType(ABC):
         raise NotImplementedError
 
     @classmethod
-    def groups(cls, cells: pd.Series, declared: Declared, smallest: int) -> dict[str, Any]:
-        """Further fields of the summary, none of which rests on fewer than `smallest` cells."""
+    def labels(cls, cells: pd.Series) -> pd.Series | None:
+        """The label in each cell that has one, for a type whose cells are more than a label."""
+        return None
+
+    @classmethod
+    def groups(cls, cells: pd.Series, people: People) -> dict[str, Any]:
+        """Further fields of the summary, none of which rests on too few of the `people` who have these cells."""
         return {}
 
     @classmethod
@@ -122,6 +128,15 @@ class ColumnType(ABC):
         """The same of a range's end, which needn't be a possible value."""
         return self.spell(code)
 
-    def unknown(self, series: pd.Series) -> pd.Series:
-        """Which cells hold a value that can't be encoded, such as a label that no summary named."""
-        return pd.Series(False, series.index)
+    def withholding(self, parts: Parts, rest: "Remainder") -> "ColumnType":
+        """The column, given that some of its labels are too rare to be named."""
+        return self
+
+    @property
+    def loses_cells(self) -> bool:
+        """Whether `admitted` blanks some of the study's cells."""
+        return False
+
+    def admitted(self, series: pd.Series) -> pd.Series:
+        """The cells as the study may read them: without the labels that too few people have."""
+        return series

@@ -1,6 +1,5 @@
-"""The columns that a study reads besides the graph's: clusters, sampling weights and the parts of a survival time."""
+"""The columns that a study reads besides the graph's: people, clusters, weights and the parts of a survival time."""
 
-import zlib
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -13,7 +12,9 @@ from fedcm_lightning.data.labels import level_key, name_key
 from fedcm_lightning.errors import ConfigError, DataError
 from fedcm_lightning.settings import Dataset
 
-UNIT, WEIGHT = "\0unit", "\0weight"  # no user's column has these names
+# No user's column has these names. A mark tells a row from all others, in this study and in later ones.
+UNIT, WEIGHT, PERSON, MARK = DESIGN = "\0unit", "\0weight", "\0person", "\0mark"
+_WHO = "a person or a cluster"
 
 
 def composites(types: Types) -> dict[str, Declared]:
@@ -40,20 +41,33 @@ def columns_to_read(dataset: Dataset, columns: Sequence[str] | None) -> list[str
     for name in (each for each in made if name_key(each) not in map(name_key, columns)):
         raise ConfigError(f'dataset.types declares "{name}", which is not in the graph.')
     plain = [name for name in columns if entry_for(name, made) is None]
-    extra = [*(source for each in made.values() for source in each.sources), dataset.cluster, dataset.weights]
-    for name in (each for each in extra if each and name_key(each) in map(name_key, plain)):
-        raise ConfigError(
-            f'"{name}" is a cluster, a weight or part of a survival time, so it can\'t be in the graph too. Take it '
-            "out of the graph, or use a copy of the column under another name."
-        )
-    return [*dict.fromkeys([*plain, *filter(None, extra)])]
+    roles = _roles(dataset, made)
+    for name, role in roles:
+        if name_key(name) in map(name_key, plain):
+            raise ConfigError(
+                f'"{name}" is {role}, so it can\'t be in the graph too. Take it out of the graph, or use a copy of the '
+                "column under another name."
+            )
+        for other in (each for column, each in roles if name_key(column) == name_key(name) and each != role):
+            raise ConfigError(f'"{name}" can\'t be both {role} and {other}.')
+    return [*dict.fromkeys([*plain, *(name for name, _ in roles)])]
+
+
+def _roles(dataset: Dataset, made: dict[str, Declared]) -> list[tuple[str, str]]:
+    """The columns that are read beside the variables, each with what it is."""
+    roles = [
+        (source, f"{'the event' if source == str(each.options['event']) else 'a time'} of a survival type")
+        for each in made.values()
+        for source in each.sources
+    ]
+    named = [(dataset.cluster, _WHO), (dataset.person, _WHO), (dataset.weights, "a sampling weight")]
+    return roles + [(name, role) for name, role in named if name]
 
 
 def assemble(site: str, table: pd.DataFrame, dataset: Dataset, columns: Sequence[str] | None = None) -> pd.DataFrame:
-    """A site's table as it was read, with its variables alone and then `UNIT` and `WEIGHT` where they are set."""
+    """A site's table as it was read, with its variables alone and then those of `DESIGN` that are set."""
     made, added = composites(dataset.types), {}
     spelling = {name_key(name): name for name in columns or ()}
-    used = [*(source for each in made.values() for source in each.sources), dataset.cluster, dataset.weights]
     found = {name_key(name): name for name in table}
 
     def cells(name: str, key: str) -> pd.Series:
@@ -66,20 +80,24 @@ def assemble(site: str, table: pd.DataFrame, dataset: Dataset, columns: Sequence
             parts = {source: cells(source, f'dataset.types for "{name}"') for source in each.sources}
             added[spelling.get(name_key(name), name)] = COLUMN_TYPES[str(each.type)].assemble(parts, each, site)
     if dataset.cluster:
-        added[UNIT] = _units(site, cells(dataset.cluster, "dataset.cluster"))
+        added[UNIT] = _identifiers(site, cells(dataset.cluster, "dataset.cluster"), "cluster")
+    if dataset.person:
+        added[PERSON] = _identifiers(site, cells(dataset.person, "dataset.person"), "person")
+    elif dataset.cluster and dataset.person is None:
+        added[PERSON] = added[UNIT]
     if dataset.weights:
         added[WEIGHT] = _weights(site, cells(dataset.weights, "dataset.weights"))
-    spent = {found[name_key(name)] for name in used if name and name_key(name) in found}
+    spent = {found[name_key(name)] for name, _ in _roles(dataset, made) if name_key(name) in found}
     table = table.drop(columns=[*spent]).assign(**added)
     return table[table[WEIGHT] > 0].reset_index(drop=True) if dataset.weights else table
 
 
-def _units(site: str, cells: pd.Series) -> pd.Series:
-    """A cluster has the same number at every site."""
+def _identifiers(site: str, cells: pd.Series, what: str) -> pd.Series:
+    """Spelt alike at every site."""
     if cells.isna().any():
-        raise DataError(f'Site "{site}" has {cells.isna().sum():,} rows without a cluster in "{cells.name}".')
+        raise DataError(f'Site "{site}" has {cells.isna().sum():,} rows without a {what} in "{cells.name}".')
     codes, labels = pd.factorize(cells)
-    return pd.Series(np.array([zlib.crc32(str(level_key(each)).encode()) for each in labels])[codes], cells.index)
+    return pd.Series(np.array([str(level_key(each)) for each in labels], dtype=object)[codes], cells.index)
 
 
 def _weights(site: str, cells: pd.Series) -> pd.Series:

@@ -12,6 +12,7 @@ import numpy as np
 Level = bool | int | float | str
 
 BOOLEANS = {"false": False, "true": True}
+OTHER = "(other)"  # stands for the labels that too few people have
 EXACT_INTEGERS = 2**53  # beyond this every float is whole
 
 # Missing in any column.

@@ -1,9 +1,12 @@
 """The shape of a column of numbers, from the means of groups of its sorted values. No single value leaves a site."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 import numpy as np
 from scipy.special import ndtr, ndtri
+
+from fedcm_lightning.data.people import People
 
 SMALLEST_GROUP = 5
 BOUNDARIES = ndtr(np.linspace(-3, 3, 25))  # finer in the tails
@@ -12,22 +15,34 @@ KNOT_SCORES = np.linspace(-2.5, 2.5, 11)
 Groups = tuple[Sequence[float], Sequence[int]]  # their means, ascending, and their sizes
 
 
-def grouped(values: np.ndarray, smallest: int = 1) -> tuple[list[float], list[int]]:
-    """The means and sizes of runs of the sorted values. Equal values stay together, and alone where they are many."""
-    smallest = max(smallest, SMALLEST_GROUP)
-    if len(values) < smallest:
-        return [], []
+def grouped(values: np.ndarray, people: People) -> tuple[list[float], list[int], np.ndarray]:
+    """The means and sizes of runs of the sorted values, and which of the values no mean rests on.
+
+    Equal values stay together, and alone where they are many. A mean leaves out the few beside such a heap, since it
+    would give them away.
+    """
+    order, apart = values.argsort(kind="stable"), np.zeros(len(values), bool)
+    if len(values) < SMALLEST_GROUP or not people.are_enough:
+        return [], [], apart
+    values, people = values[order], people[order]
     distinct, counts = np.unique(values, return_counts=True)
-    ends, sums = np.r_[0, counts.cumsum()], np.r_[0.0, (distinct * counts).cumsum()]
-    heaps = np.flatnonzero(counts >= max(smallest, len(values) / 33))
-    cuts = [0]
+    ends, cuts = np.r_[0, counts.cumsum()], [0]
+
+    def is_group(first: int, last: int) -> bool:
+        return ends[last] - ends[first] >= SMALLEST_GROUP and people[ends[first] : ends[last]].are_enough
+
+    heaps = np.flatnonzero(counts >= max(SMALLEST_GROUP, people.fewest, len(values) / 33))
     for cut in np.unique(np.r_[np.searchsorted(ends, BOUNDARIES * len(values)), heaps, heaps + 1]):
-        if min(ends[cut] - ends[cuts[-1]], len(values) - ends[cut]) >= smallest:
+        if is_group(cuts[-1], cut) and is_group(cut, len(distinct)):
             cuts.append(cut)
-    cuts.append(len(distinct))
-    sizes = np.diff(ends[cuts])
-    means = np.where(np.diff(cuts) == 1, distinct[cuts[:-1]], np.diff(sums[cuts]) / sizes)
-    return means.tolist(), sizes.tolist()
+    means = []
+    for first, last in pairwise([*cuts, len(distinct)]):
+        run, commonest = slice(ends[first], ends[last]), distinct[first + counts[first:last].argmax()]
+        others = values[run] != commonest
+        is_heap = people[run][~others].count >= max(2, people.fewest) and not people[run][others].are_enough
+        apart[order[run]] = others & is_heap
+        means.append(float(commonest if is_heap else values[run].mean()))
+    return means, np.diff(ends[[*cuts, len(distinct)]]).tolist(), apart
 
 
 def pooled_ranks(sites: Iterable[Groups]) -> tuple[np.ndarray, np.ndarray]:

@@ -43,12 +43,10 @@ class Schema(Mapping[str, ColumnType]):
                 encoded[:, position] = column.encode(table[name])
         return encoded
 
-    def without_unknown(self, table: pd.DataFrame) -> pd.DataFrame:
-        """`table` with the cells that can't be encoded as missing ones."""
-        unknown = {name: column.unknown(table[name]) for name, column in self.items() if name in table}
-        return table.assign(
-            **{name: table[name].astype(object).mask(rows) for name, rows in unknown.items() if rows.any()}
-        )
+    def admitted(self, table: pd.DataFrame) -> pd.DataFrame:
+        """`table` without the labels that too few people have. An image's cells are no labels until it is sorted."""
+        names = [name for name in self if name in table and name not in self.images]
+        return table.assign(**{name: self[name].admitted(table[name]) for name in names})
 
     def decode(self, encoded: np.ndarray) -> pd.DataFrame:
         """A (rows, columns) array in the user's own labels and units."""

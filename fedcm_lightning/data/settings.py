@@ -34,9 +34,11 @@ class TableSettings:
     keep_case: list[str] | None = None
     per_site: dict[str, Any] | None = None
     cluster: str | None = None
+    person: str | bool | None = None
+    lenient: bool = False  # at a real site: a cell that breaks its declared type gets a note, and is no error
 
 
-_STUDY_WIDE = ("name", "path", "site_column", "sites", "types", "exclude", "per_site", "cluster")
+_STUDY_WIDE = ("name", "path", "site_column", "sites", "types", "exclude", "per_site", "cluster", "person", "lenient")
 _PER_SITE = [each.name for each in fields(TableSettings) if each.name not in _STUDY_WIDE]
 _MAPPINGS = ("types", "missing_in", "rename", "recode", "per_site")
 

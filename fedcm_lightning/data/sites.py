@@ -27,7 +27,7 @@ def read_sites(
     paths = site_files(settings.path)
     wanted = None if columns is None else [*columns, *as_list(settings.site_column)]
     own = dict.fromkeys(paths, settings) if _splits(settings, len(paths)) else for_sites(settings, paths)
-    return _prepare(
+    return clean_sites(
         {site: read_table(path, own[site], wanted) for site, path in paths.items()}, settings, columns, seed
     )
 
@@ -55,7 +55,7 @@ def prepare_sites(
     raw = {str(site): from_frame(table, f'Site "{site}"') for site, table in named.items()}
     if len(raw) < len(named):
         raise DataError(f"Two sites have the same name: {listing(named)}.")
-    return _prepare(raw, settings, columns, seed)
+    return clean_sites(raw, settings, columns, seed)
 
 
 def _numbered(count: int) -> list[str]:
@@ -69,9 +69,10 @@ def _splits(settings: TableSettings, tables: int) -> bool:
     return splits
 
 
-def _prepare(
-    raw: Mapping[str, RawTable], settings: TableSettings, columns: Sequence[str] | None, seed: int | None
+def clean_sites(
+    raw: Mapping[str, RawTable], settings: TableSettings, columns: Sequence[str] | None, seed: int | None = 0
 ) -> dict[str, pd.DataFrame]:
+    """What `read_sites` gives, from the files' cells."""
     for table in raw.values():
         if not len(table.cells):
             raise DataError(f"{table.origin} has no rows. Leave the site out, or export its table again.")

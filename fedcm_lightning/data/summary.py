@@ -13,7 +13,6 @@ from fedcm_lightning.data.declared import Types, declared_type
 from fedcm_lightning.data.histograms import are_codes, has_few_levels, may_be_codes
 from fedcm_lightning.data.labels import EXACT_INTEGERS, Level, as_level, in_order, level_key
 from fedcm_lightning.data.limits import MAX_LEVELS
-from fedcm_lightning.data.quantiles import grouped
 from fedcm_lightning.errors import DataError
 
 UNITS = "units"  # in a cleaned table's `attrs`, by column
@@ -49,10 +48,21 @@ class ColumnSummary:
     sizes: list[int] = field(default_factory=list)  # of those groups
     wild: int = 0  # cells that the site takes as missing, for lying far beyond the others
     codes: list[float] = field(default_factory=list)  # those of their values that look like 9999
+    withheld: int = 0  # at most so many of the `observed` cells are in no count or moment; all, if this is as many
+    gaps_rounded: bool = False  # whether a few missing cells are said to be more
 
     @property
     def nonzero(self) -> int:
         return self.observed - self.zeros
+
+
+@dataclass(frozen=True)
+class Remainder(ColumnSummary):
+    """The cells of one column that the sites withheld from their own summaries, as far as they are many together."""
+
+    unnamed: bool = False  # whether some labels are too rare to be named at all
+    merged: int = 0  # the cells that have those, if they are of enough people
+    mixed: bool = False  # whether the column varies within any of those sites
 
 
 @dataclass(frozen=True)
@@ -80,30 +90,20 @@ class SiteSummary:
 
 
 def summarise(table: pd.DataFrame, types: Types = None) -> SiteSummary:
-    """Summarise a site's cleaned table. Runs at the site.
+    """The exact summary of a site's cleaned table. What may leave the site is `federation.coarsening`'s.
 
     >>> summarise(pd.DataFrame({"weight": [61.5, 70.5, None]})).columns["weight"].mean
     66.0
     """
-    columns = {str(name): _summarise(cells.dropna(), declared_type(str(name), types)) for name, cells in table.items()}
-    units = {name: unit for name, unit in table.attrs.get(UNITS, {}).items() if name in columns}
-    columns |= {name: replace(columns[name], unit=unit) for name, unit in units.items() if columns[name].numeric}
-    return SiteSummary(len(table), columns)
+    columns = {
+        str(name): summarise_cells(cells.dropna(), declared_type(str(name), types)) for name, cells in table.items()
+    }
+    return SiteSummary(len(table), with_units(columns, table))
 
 
-def with_shapes(summary: SiteSummary, table: pd.DataFrame, types: Types, smallest: int) -> SiteSummary:
-    """The summary with the shape of each quantity, in groups of at least `smallest` cells."""
-
-    def shaped(name: str, column: ColumnSummary) -> ColumnSummary:
-        cells = table[name].dropna()
-        if column.type:
-            return replace(column, **COLUMN_TYPES[column.type].groups(cells, declared_type(name, types), smallest))
-        if not column.numeric or column.categorical:
-            return column
-        means, sizes = grouped(pd.to_numeric(cells).to_numpy(np.float64), smallest)
-        return replace(column, means=means, sizes=sizes)
-
-    return replace(summary, columns={name: shaped(name, column) for name, column in summary.columns.items()})
+def with_units(columns: Mapping[str, ColumnSummary], table: pd.DataFrame) -> dict[str, ColumnSummary]:
+    units = table.attrs.get(UNITS, {})
+    return {name: replace(each, unit=units.get(name, "") * each.numeric) for name, each in columns.items()}
 
 
 def refuse_identifier(cells: pd.Series, where: str) -> None:
@@ -120,7 +120,7 @@ def refuse_identifier(cells: pd.Series, where: str) -> None:
         )
 
 
-def _summarise(cells: pd.Series, declared: Declared) -> ColumnSummary:
+def summarise_cells(cells: pd.Series, declared: Declared) -> ColumnSummary:
     if cells.empty:
         return ColumnSummary(observed=0)
     recognised = (each.recognise(cells) for each in COLUMN_TYPES.values())
@@ -192,9 +192,14 @@ def _beside_zero(values: np.ndarray, whole: bool) -> int:
     return int(counts[np.argsort(np.abs(distinct))[:2]].max()) - 1
 
 
-def observed_parts(summaries: Mapping[str, SiteSummary], name: str) -> Parts:
-    """Column `name` at the sites that have values for it."""
-    return {site: summary.columns[name] for site, summary in summaries.items() if summary.observed(name)}
+def described_parts(summaries: Mapping[str, SiteSummary], name: str) -> Parts:
+    """Column `name` at the sites that describe some of its values, with `observed` as the number of those."""
+    parts = {site: summary.columns[name] for site, summary in summaries.items() if summary.observed(name)}
+    return {
+        site: replace(part, observed=part.observed - part.withheld) if part.withheld else part
+        for site, part in parts.items()
+        if part.withheld < part.observed or part.levels
+    }
 
 
 def pooled_counts(parts: Parts) -> dict[Level, int]:

@@ -35,7 +35,7 @@ def read_times(cells: Cells) -> pd.Series | None:
         if kind in (None, each) and (days := read(cells)) is not None:
             low, high = cells.declared.low, cells.declared.high
             outside = (days < (-np.inf if low is None else low)) | (days > (np.inf if high is None else high))
-            cells.require(outside, f"lies outside its bounds in dataset.types. {_MEND}")
+            cells.expect(outside, f"lies outside its bounds in dataset.types. {_MEND}")
             return from_days(days[cells.codes], each)
     cells.require(cells.timed, f"is a date or a time, unlike the rest of the column. {_MEND}")
     return None

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fedcm_lightning.errors import FedcmWarning, RunFolderError
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.storage.checkpoints import keep, newest_whole, versions
 
 NAME = "coordinator.pt"
@@ -23,7 +24,7 @@ class Checkpoint:
     fingerprint: str
     name: str = field(default_factory=lambda: time.strftime("%Y-%m-%d_%H-%M-%S_") + secrets.token_hex(3))
     releases: dict[str, dict[str, Any]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    missed: dict[str, dict[str, str]] = field(default_factory=dict)  # by site: the messages it didn't send, and why
     participation: dict[str, dict[str, Any]] = field(default_factory=dict)  # each round's `sites` and `missing`
 
     @classmethod
@@ -43,15 +44,29 @@ class Checkpoint:
         keep(draft, folder / NAME)
 
     @property
-    def warnings(self) -> list[str]:
-        """The `notes`, and one for each site and each reason for which it missed rounds."""
+    def warnings(self) -> list[Finding]:
+        """One for each message that a site missed, and for each reason for which it missed rounds."""
         missed = Counter(each for round_ in self.participation.values() for each in round_["missing"].items())
         absences = [
-            f'Site "{site}" had no part in {count} of the {len(self.participation)} rounds ({reason}). Its rows count '
-            "for less in the shared mechanisms."
+            Finding(
+                "missed_rounds",
+                f'Site "{site}" had no part in {count} of the {len(self.participation)} rounds ({reason}). Its rows '
+                "count for less in the shared mechanisms.",
+                sites=[site],
+            )
             for (site, reason), count in missed.items()
         ]
-        return [*self.notes, *absences]
+        lacking = [
+            Finding(
+                "missed_message",
+                f'The study goes without the {kind} message of site "{site}" ({reason}), so its rows are left out of '
+                "that.",
+                sites=[site],
+            )
+            for site, kinds in self.missed.items()
+            for kind, reason in kinds.items()
+        ]
+        return [*lacking, *absences]
 
 
 def _saved(path: Path) -> dict[str, Any]:

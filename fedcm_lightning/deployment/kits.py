@@ -7,11 +7,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from socket import create_connection
 
 from filelock import FileLock, Timeout
 
+from fedcm_lightning.classes import KIT_MANIFEST
 from fedcm_lightning.deployment import require_flare
 from fedcm_lightning.errors import ConfigError, DeploymentError
 from fedcm_lightning.storage.folder import subfolders
@@ -19,8 +21,9 @@ from fedcm_lightning.storage.folder import subfolders
 COORDINATOR = "coordinator"
 POLICY = "policy.yaml"
 TEMPLATE = Path(__file__).with_name(POLICY)
-_MANIFEST = "kit.json"
 _CONNECT_SECONDS = 5
+_NOTICE = timedelta(days=30)  # of a certificate's end
+_WRITTEN = ("runs", "sent", "sent.jsonl")  # in a site's kit
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,28 @@ class Kit:
 
     @classmethod
     def open(cls, folder: str | Path, coordinates: bool) -> "Kit":
-        require_flare()
         folder = Path(folder).expanduser().resolve()
-        if not (folder / _MANIFEST).is_file():
-            raise DeploymentError(f"{folder} is no kit: it has no {_MANIFEST}. Name one that fedcm-provision made.")
-        kit = cls(folder, **json.loads((folder / _MANIFEST).read_bytes()))
+        if not (folder / KIT_MANIFEST).is_file():
+            raise DeploymentError(f"{folder} is no kit: it has no {KIT_MANIFEST}. Name one that fedcm-provision made.")
+        kit = cls(folder, **json.loads((folder / KIT_MANIFEST).read_bytes()))
         if kit.coordinates != coordinates:
             owner, other = ("the coordinator's", "a site's")[:: 1 if kit.coordinates else -1]
             raise DeploymentError(f"{folder} is {owner} kit, and this command needs {other}.")
+        if links := [folder / name for name in _WRITTEN if (folder / name).is_symlink()]:
+            raise DeploymentError(f"{links[0]} is a link, which could lead out of the kit. Put the real thing there.")
         return kit
+
+    def expiry_warnings(self) -> list[str]:
+        from cryptography.x509 import load_pem_x509_certificate
+
+        files = (*self.folder.glob("*/startup/*.crt"), *self.folder.glob("*/startup/rootCA.pem"))
+        ends = [load_pem_x509_certificate(each.read_bytes()).not_valid_after_utc for each in files]
+        if not ends or min(ends) - datetime.now(UTC) > _NOTICE:
+            return []
+        return [
+            f"Warning: the certificates of the kit {self.folder} expire on {min(ends):%Y-%m-%d}. Have the coordinator "
+            "make new kits for everyone, with fedcm-provision. A site's budget, approvals and memory carry over."
+        ]
 
     @property
     def workspace(self) -> Path:
@@ -108,5 +124,5 @@ def _write(kit: Kit, workspace: Path) -> Kit:
     kit.folder.mkdir(0o700, parents=True)
     shutil.move(workspace, kit.workspace)
     manifest = {key: value for key, value in vars(kit).items() if key != "folder"}
-    (kit.folder / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+    (kit.folder / KIT_MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
     return kit

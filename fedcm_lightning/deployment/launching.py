@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import yaml
 
+from fedcm_lightning.config import CONF
 from fedcm_lightning.data import TableSettings
 from fedcm_lightning.deployment import checkpoint
 from fedcm_lightning.deployment.launched import NO_ANSWERS, Connect, LaunchedRun, over_flare
@@ -15,23 +16,27 @@ from fedcm_lightning.deployment.policy import READING
 from fedcm_lightning.deployment.remote import Remote
 from fedcm_lightning.deployment.secure_remote import remote_for
 from fedcm_lightning.errors import ConfigError, RunFolderError
+from fedcm_lightning.federation.batched import Batched
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import PartialGraph
-from fedcm_lightning.planning import Say, checked_graph, settle
+from fedcm_lightning.planning import Say, checked_graph
 from fedcm_lightning.privacy.encryption import require_tenseal
-from fedcm_lightning.privacy.summary import private_summary
+from fedcm_lightning.privacy.secure import require_all_sites
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.recording import answer, report, stages_for
 from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.sources import table_settings
 from fedcm_lightning.storage import checkpoints, checksums
 from fedcm_lightning.storage.folder import RESULT, read_if_whole
-from fedcm_lightning.storage.format import graph_text, read_json, write_json
+from fedcm_lightning.storage.format import FORMAT, graph_text, listed, read_json, write_json
 from fedcm_lightning.study import Study
 from fedcm_lightning.threads import one_thread
 from fedcm_lightning.training.loggers import open_loggers, require_usable, wants
 from fedcm_lightning.training.stages import Stages
 
 CHECKPOINTS, EFFECT = "checkpoints", "effect.json"
+_DEFAULTS = yaml.safe_load((CONF / "train.yaml").read_text(encoding="utf-8"))
 _OURS = (
     checkpoint.NAME,
     RESULT,
@@ -47,13 +52,14 @@ _OURS = (
 
 
 @one_thread()
-def launch(config: Config, say: Say, connect: Connect = over_flare) -> tuple[list[str], Effect | None]:
+def launch(config: Config, say: Say, connect: Connect = over_flare) -> tuple[list[Finding], Effect | None]:
     """Run the study, or resume the one in `output_dir`, and give its warnings and its answer."""
     settings, folder = Settings.of(config), Path(config["output_dir"])
     _refuse_reading_settings(settings)
     require_usable(settings)
     if settings.privacy.secure_aggregation:
         require_tenseal()
+        require_all_sites(settings)
     if wants(settings, "artifact"):
         raise ConfigError("logger.artifact is for fedcm-train. Here, each site keeps its own model.")
     graph = checked_graph(settings)
@@ -77,7 +83,7 @@ def launch(config: Config, say: Say, connect: Connect = over_flare) -> tuple[lis
             )
             for logger in loggers if study.scores else ():
                 logger.log_metrics(study.scores, step=len(stages.history))
-            run, effect = LaunchedRun(folder, lambda settings, say: nullcontext(roster)), None
+            run, effect = LaunchedRun(folder, lambda settings, say: nullcontext(roster), launching=True), None
             if settings.private:
                 effect = study.effect
                 notes += [NO_ANSWERS] * (remote.agreement.answers and not effect)
@@ -94,14 +100,14 @@ def launch(config: Config, say: Say, connect: Connect = over_flare) -> tuple[lis
 def agreed_study(remote: Remote, graph: PartialGraph | None, say: Say) -> Study:
     settings = remote.settings
     if graph and settings.private:  # a mistake should show before the sites' budgets are charged
-        empty = private_summary(pd.DataFrame(columns=list(graph.all_columns)), settings.dataset.types, settings.privacy)
-        settle(settings, graph, dict.fromkeys(remote.sites, empty), lambda text: None)
+        empty = dict.fromkeys(remote.sites, pd.DataFrame(columns=list(graph.all_columns)))
+        Study(Batched(Sites(empty, settings)), settings, graph, lambda text: None).agree()
     remote.offer()
-    remote.agree(study := Study(remote, settings, graph, say))
+    (study := Study(remote, settings, graph, say)).agree()
     return study
 
 
-def run_study(study: Study, remote: Remote, stages: Stages) -> list[str]:
+def run_study(study: Study, remote: Remote, stages: Stages) -> list[Finding]:
     """A checkpoint follows every round, since a round costs the sites' time."""
     assert stages.checkpoints is not None
     stages.checkpoints.mkdir(exist_ok=True)
@@ -110,12 +116,19 @@ def run_study(study: Study, remote: Remote, stages: Stages) -> list[str]:
     remote.close(notes := [*study.notes, *remote.checkpoint.warnings])
     assert remote.finished is not None
     return notes + [
-        f'Site "{site}" has not confirmed its run folder ({reason}). Repeat the command to hand it the proxies again.'
+        Finding(
+            "unconfirmed",
+            f'Site "{site}" has not confirmed its run folder ({reason}). Repeat the command to hand it the proxies '
+            "again.",
+            sites=[site],
+        )
         for site, reason in remote.finished.missing.items()
     ]
 
 
-def _write_record(folder: Path, config: Config, study: Study, remote: Remote, stages: Stages, notes: list[str]) -> None:
+def _write_record(
+    folder: Path, config: Config, study: Study, remote: Remote, stages: Stages, notes: list[Finding]
+) -> None:
     if read_if_whole(folder / RESULT).get("study") != remote.checkpoint.name:  # the study that this one replaces
         (folder / EFFECT).unlink(missing_ok=True)
     kit = remote.settings.deployment.kit
@@ -126,7 +139,8 @@ def _write_record(folder: Path, config: Config, study: Study, remote: Remote, st
     write_json(folder / "schema.json", remote.agreement.to_dict())
     write_json(folder / "history.json", stages.history)
     rounds = [*remote.checkpoint.participation.values()]
-    result = {"study": remote.checkpoint.name, "finished": remote.sites, "warnings": notes, "scores": study.scores}
+    result = {"format": FORMAT, "study": remote.checkpoint.name, "finished": remote.sites, "scores": study.scores}
+    result |= listed(notes)
     result |= checksums.of_files(folder, ("config.yaml", "graph.txt", "schema.json", "history.json"))
     checksums.write_manifest(folder, result | {"task": remote.task, "rounds": rounds}, RESULT)
 
@@ -145,6 +159,8 @@ def _refuse_reading_settings(settings: Settings) -> None:
     for key in (*READING, "site_column", "sites", "per_site"):
         if getattr(dataset, key) != getattr(unset, key):
             raise ConfigError(f"dataset.{key} is each site's own choice. It goes in that site's policy.yaml.")
+    if settings.privacy.smallest_count != _DEFAULTS["privacy"]["smallest_count"]:
+        raise ConfigError("privacy.smallest_count is for simulations. Each site sets its own, in its policy.yaml.")
 
 
 def _prepare_folder(folder: Path, overwrite: bool) -> None:

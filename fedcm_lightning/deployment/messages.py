@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from torch import Tensor
 
 from fedcm_lightning.federation.statistic import BySite
 from fedcm_lightning.privacy.encryption import layout_of
+from fedcm_lightning.storage.format import installed_version
+
+PROTOCOL = 2  # of these messages. Those of release 0.1.0, the first, don't say theirs.
 
 # A request is of one of these kinds, or has the name of a `Statistic`. A reply has its request's kind...
 OFFER = "offer"  # nothing is sent or charged until the sites have accepted it
@@ -23,10 +27,17 @@ CLOSE = "close"
 AGREE, DECRYPT = "agree", "decrypt"  # under secure aggregation, of one site
 # ...or one of these.
 BEHIND = "behind"  # the site lacks earlier decisions
+WAITING = "waiting"  # for the site's approval
 REFUSED = "refused"
 FAILED = "failed"
 
 LOSSES = ("generator", "critic", "held_out")  # that a round may report
+
+
+@cache
+def own_version() -> str:
+    """Parties must have the same, since they have to train and to sum alike."""
+    return f"release {installed_version()} (protocol {PROTOCOL})"
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,8 @@ class Message:
     kind: str
     body: dict[str, Any] = field(default_factory=dict)
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    inside: "Message | None" = None  # of an encrypted one, for the site's own log. It doesn't travel.
+    version: str = field(default_factory=own_version)  # of its sender
 
     def to_bytes(self) -> bytes:
         text = bytearray(json.dumps([self.kind, self.body, [*self.tensors]]).encode())
@@ -41,7 +54,8 @@ class Message:
             str(index): each.detach().cpu().clone(memory_format=torch.contiguous_format)
             for index, each in enumerate(self.tensors.values())
         }
-        return save({"json": torch.frombuffer(text, dtype=torch.uint8), **numbered})
+        texts = {"json": text, "version": bytearray(self.version.encode())}
+        return save({name: torch.frombuffer(each, dtype=torch.uint8) for name, each in texts.items()} | numbered)
 
     @classmethod
     def from_bytes(cls, payload: bytes) -> "Message":
@@ -49,7 +63,11 @@ class Message:
         try:
             parts = load(payload)
             kind, body, names = json.loads(parts.pop("json").numpy().tobytes())
-            return cls(str(kind), dict(body), {str(name): parts[str(index)] for index, name in enumerate(names)})
+            tensors = {str(name): parts[str(index)] for index, name in enumerate(names)}
+            version = (
+                parts["version"].numpy().tobytes().decode() if "version" in parts else "release 0.1.0 (protocol 1)"
+            )
+            return cls(str(kind), dict(body), tensors, version=version)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise ValueError("it is no message of this release") from error
 

@@ -1,6 +1,8 @@
-"""One site's part in one study: it follows the coordinator's decisions, and answers each kind of request."""
+"""One site's part in one study: it follows the coordinator's decisions, and hands its gate what is asked for."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,54 +12,65 @@ from torch import Tensor
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.checks import diagnose
-from fedcm_lightning.data.cleaning import reading_notes
-from fedcm_lightning.data.declared import Types
-from fedcm_lightning.data.design import assemble, columns_to_read, plain_types
+from fedcm_lightning.data.design import DESIGN, columns_to_read
+from fedcm_lightning.data.people import People
+from fedcm_lightning.deployment import table
+from fedcm_lightning.deployment.ledger import log_sent
 from fedcm_lightning.deployment.messages import BEHIND, CLOSE, CONSENT, FINISH, OFFER, ROUND, Message
-from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.rounds import Rounds
-from fedcm_lightning.deployment.task import Task
+from fedcm_lightning.deployment.site_gate import SiteGate
+from fedcm_lightning.deployment.task import Task, heard
 from fedcm_lightning.errors import FedcmError, PolicyError
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.decisions import Agreed, Decision, Ended
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import STATISTICS, Statistic, release
-from fedcm_lightning.planning import Say
-from fedcm_lightning.privacy.summary import require_coverable
+from fedcm_lightning.federation.statistic import STATISTICS
+from fedcm_lightning.findings import Finding
+from fedcm_lightning.graph import PartialGraph
+from fedcm_lightning.queries.questions import check_question
 from fedcm_lightning.recording import answer, digest, record, report
 from fedcm_lightning.run import Run
-from fedcm_lightning.settings import Config, Query, Settings
+from fedcm_lightning.settings import Settings
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import MANIFEST
 from fedcm_lightning.training.callbacks import log_records
+from fedcm_lightning.training.loggers import open_trackers
 from fedcm_lightning.training.stages import Stage, Stages
-from fedcm_lightning.training.trained import Trained
+from fedcm_lightning.training.trained import Record, Trained
 
 RUNS = "runs"
 _DECISION: TypeAdapter[Decision] = TypeAdapter(Decision)
 
 
+def finished_agreement(kit: Path, task: Task) -> Agreement | None:
+    return storage.read_agreement(folder) if ((folder := kit / RUNS / task.name) / MANIFEST).exists() else None
+
+
 class Participation:
-    def __init__(self, site: str, task: Task, policy: Policy, own: Config, kit: Path, say: Say) -> None:
-        if task.release != storage.installed_version():
-            raise PolicyError(f"it runs release {storage.installed_version()}, and the coordinator {task.release}")
-        self.site, self.task, self.policy, self.say, self.folder = site, task, policy, say, kit / RUNS / task.name
-        config, self.kit = task.config(own), kit
-        self.config = config | {"output_dir": str(self.folder), "dataset": config["dataset"] | policy.dataset}
+    def __init__(self, gate: SiteGate, kit: Path) -> None:
+        self.gate, self.kit, self.folder = gate, kit, kit / RUNS / gate.task.name
+        self.site, self.task, self.policy, self.say = gate.site, gate.task, gate.policy, gate.say
+        self.config = gate.config | {"output_dir": str(self.folder)}
         self.settings = Settings.of(self.config)
-        policy.admit(columns_to_read(self.settings.dataset, task.columns) or (), task.shared, self.settings.private)
-        policy.admit_classes(self.settings)
-        require_coverable(self.settings, task.columns)
-        dataset = self.settings.dataset
-        table = self._read(columns_to_read(dataset, task.columns), dataset.types)
-        self.table = assemble(site, table, dataset, task.columns)
         self.restart()
         if (self.folder / MANIFEST).exists():
             self._reopen()
-        say(f"Taking part in the study {task.name}, with {len(self.table):,} rows of {', '.join(table)}.")
+        else:
+            rows, columns = len(self.table), ", ".join(self.table.columns.difference([*DESIGN], sort=False))
+            self.say(f"Taking part in the study {self.task.name}, with {rows:,} rows of {columns}.")
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        found, self._reading_notes = table.read(self.site, self.policy, self.settings, self.task.columns)
+        return found
+
+    @cached_property
+    def sites(self) -> Sites:
+        """Not before the sites have accepted the study, since the gate then remembers its rows."""
+        return Sites({self.site: self.table}, self.settings, self.gate)
 
     def restart(self) -> None:
-        self.sites = Sites({self.site: self.table}, self.settings, self.policy.smallest_count)
+        vars(self).pop("sites", None)
         self.journal: list[str] = []
         self.run: Run | None = None
         self._rounds: Rounds | None = None
@@ -69,14 +82,21 @@ class Participation:
 
     def reply(self, request: Message) -> Message:
         if request.kind == OFFER:
-            return Message(OFFER)
+            return self.gate.plain(OFFER)
         if not self.catch_up(request):
             return Message(BEHIND)
         if request.kind == CONSENT:
-            return Message(CONSENT, {"given": self.would_send(request.body["to"])})
+            return self.gate.plain(
+                CONSENT, (self.finished or self.gate.noisy) and self.gate.consents(request.body["to"])
+            )
         if request.kind in STATISTICS:
-            return self.release(STATISTICS[request.kind].model_validate(request.body["arguments"]))
-        return {ROUND: self.round, FINISH: self.finish, CLOSE: self.close}[request.kind](request)
+            statistic = STATISTICS[request.kind].model_validate(request.body["arguments"])
+            return self.gate.statistic(request, statistic, self.sites)
+        if request.kind == ROUND:
+            people = self.gate.smallest_count if self.gate.noisy else self.sites.people_at[self.site].count
+            return self.gate.update(request, self.round(request), lambda: self._shares(request), people)
+        {FINISH: self.finish, CLOSE: self.close}[request.kind](request)
+        return self.gate.plain(request.kind)
 
     def catch_up(self, request: Message) -> bool:
         """Follow the decisions that are new to this site. False if the request lacks some."""
@@ -91,18 +111,6 @@ class Participation:
                 return False
             self._follow(decisions[index], request.under(index))
         return True
-
-    def consents(self, kind: str) -> bool:
-        return self.policy.consents(kind)
-
-    def would_send(self, kind: str) -> bool:
-        return self.finished and self.consents(kind)
-
-    def release(self, statistic: Statistic) -> Message:
-        if not self.consents(statistic.consent):
-            raise PolicyError(f"it doesn't send {statistic.name} for {statistic.consent} (`{statistic.consent}`)")
-        released = release(statistic, self.sites)
-        return Message(statistic.name, {name: each for name, (each,) in released.described.items()}, released.sums)
 
     def rounds(self, name: str) -> Rounds:
         if self._rounds is None or self._rounds.stage.name != name:
@@ -120,47 +128,62 @@ class Participation:
                 if self.settings.private
                 else len(self.sites.tables[self.site])
             )
-            body = where | {"rows": rows, "losses": rounds.losses if self.consents("checks") else {}}
+            body = where | {"rows": rows, "losses": rounds.losses}
             self._last_round = repr(where), Message(ROUND, body, {name: each.clone() for name, each in update.items()})
         return self._last_round[1]
 
-    def finish(self, request: Message) -> Message:
-        """Train the causal model and write the run folder. The reply says only that this is done."""
+    def finish(self, request: Message) -> None:
+        """Train the causal model and write the run folder."""
 
-        def work(stages: Stages) -> tuple[Trained, list[str]]:
+        def work(stages: Stages) -> tuple[Trained, list[Finding]]:
             log_records(request.body["history"], stages.loggers, stages.history)
             self.sites.finish(stages)
-            checked = self.consents("checks") and not self.settings.privacy.secure_aggregation
-            own = [] if checked else diagnose(Batched.of(self.sites.trained), stages.history)
-            return self.sites.trained, [*request.body["notes"], *reading_notes([self.table]), *self.sites.notes, *own]
+            own = [] if self.gate.consents("checks") else diagnose(Batched.of(self.sites.trained), stages.history)
+            return self.sites.trained, [*_notes(request), *self._reading_notes, *self.sites.notes, *own]
 
         if self.run is None:
             terms = {"settings": digest([self.task.model_dump(), self.journal])}
-            self.run, _ = record(self.config, self.settings.model_copy(update={"report": False}), terms, work, self.say)
-        return Message(FINISH)
+            at_home = self.settings.model_copy(update={"report": False, "logger": {"name": "csv"}})
+            self.run, _ = record(self.config, at_home, terms, work, self.say)
+            self._track(self.run._history if self.gate.consents("checks") else request.body["history"])
 
-    def close(self, request: Message) -> Message:
+    def close(self, request: Message) -> None:
         """Add the study's warnings to the run folder, and answer its query for this site's own report."""
         assert self.run is not None
-        self.run._notes = list(dict.fromkeys([*self.run.warnings, *map(str, request.body["notes"])]))
+        self.run._notes = list(dict.fromkeys([*self.run.warnings, *_notes(request)]))
         storage.amend(self.folder, self.run.warnings)
-        settings, effect = self.settings.model_copy(update={"query": Query(**request.body["query"] or {})}), None
+        query, effect = heard(request.body["launched"]), None
         try:
-            effect = answer(self.run, settings)
+            if query and not query.population:
+                check_question(self.run._agreement, query.without_files)  # or the value of an image could name a file
+                effect = answer(self.run, self.settings.model_copy(update={"query": query.without_files}))
         except FedcmError as error:  # that this site can't answer alone is nothing to the others
             self.say(f"Error: {error}")
-        report(self.run, settings, effect)
+        report(self.run, self.settings, effect)
         lines = [
             f"Warning: {each}" for each in dict.fromkeys([*self.run.warnings, *(effect.warnings if effect else ())])
         ]
-        self.say("\n".join([*lines, *([str(effect)] if effect else []), f"The run is in {self.folder}"]))
-        return Message(CLOSE)
+        self.say(
+            "\n".join([*lines, *([str(effect)] if effect else []), f"The run is in {self.folder}. It holds the rows."])
+        )
+
+    def _track(self, history: Sequence[Record]) -> None:
+        """The site's own loggers may be elsewhere, so they get losses alone, and those stand in the log."""
+        with open_trackers(self.settings, self.task.settings, self.folder) as trackers:
+            if trackers:
+                log_sent(
+                    self.kit, self.task.name, sent := Message("loggers", {"history": history}), sent.to_bytes(), False
+                )
+                log_records(history, trackers, [])
+
+    def _shares(self, request: Message) -> dict[str, Tensor]:
+        """The site's weight in the average of each tensor's conditionals."""
+        rounds, index = self.rounds(request.body["stage"]), [*self.sites.agreement.sites].index(self.site)
+        rows = {name: rounds.stage.rows(name) for name in rounds.update()}
+        return {name: each[:, index] / each.sum(1) for name, each in rows.items()}
 
     def _new_rounds(self, stage: Stage) -> Rounds:
         return Rounds(stage, self.settings)
-
-    def _read(self, columns: Sequence[str] | None, types: Types) -> pd.DataFrame:
-        return self.policy.table(columns, plain_types(types), self.settings.dataset.cluster)
 
     def _follow(self, stated: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
         if isinstance(decision := _DECISION.validate_python(stated), Agreed):
@@ -175,6 +198,8 @@ class Participation:
     def _admit(self, agreement: Agreement) -> None:
         columns = columns_to_read(self.settings.dataset, list(agreement.schema)) or ()
         self.policy.admit(columns, agreement.shared, self.settings.private)
+        if self.task.graph and agreement.partial != PartialGraph.parse(self.task.graph):
+            raise PolicyError("the graph isn't the one that the study was offered with")
 
     def _reopen(self) -> None:
         """A finished study answers from its run folder."""
@@ -183,4 +208,18 @@ class Participation:
         if trained.settings.privacy != self.settings.privacy:
             raise PolicyError("the settings of this study's privacy changed after its first release")
         self._admit(trained.agreement)
-        self.sites.agreement, self.sites.trained = trained.agreement, trained
+        if not self.gate.noisy:
+            finished = Sites.of(trained, self.gate)
+            finished.held_out, finished.people_held_out = self._held_out()
+            self.sites = finished
+
+    def _held_out(self) -> tuple[dict[str, pd.DataFrame], dict[str, People]]:
+        """The run folder lacks these rows, and the table may have changed in a way that the gate refuses."""
+        with suppress(PolicyError):
+            if self.settings.holdout:
+                return self.sites.held_out, self.sites.people_held_out
+        return {self.site: pd.DataFrame()}, {self.site: People.one_each(0)}
+
+
+def _notes(request: Message) -> list[Finding]:
+    return [Finding.from_dict(each) for each in request.body["notes"]]

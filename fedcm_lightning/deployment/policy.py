@@ -1,26 +1,29 @@
 """A site's policy file: its table, and what it lets a study ask."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import fields, replace
+from collections.abc import Collection
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import pandas as pd
 import yaml
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
 from fedcm_lightning.classes import unlisted
-from fedcm_lightning.data import TableSettings, read_sites
-from fedcm_lightning.data.declared import Types, entry_for
+from fedcm_lightning.data import TableSettings
 from fedcm_lightning.data.labels import listing, name_key
-from fedcm_lightning.data.layout import RawTable, read_table, select
 from fedcm_lightning.deployment.kits import POLICY, TEMPLATE
 from fedcm_lightning.errors import ConfigError, PolicyError, closest
 from fedcm_lightning.settings import Section, Settings
 
-_SET_BY_THE_STUDY = ("name", "site_column", "sites", "types", "per_site", "cluster")
+_SET_BY_THE_STUDY = ("name", "site_column", "sites", "types", "per_site", "cluster", "lenient")
 READING = [each.name for each in fields(TableSettings) if each.name not in _SET_BY_THE_STUDY]
 _DEFAULTS = yaml.safe_load(TEMPLATE.read_text(encoding="utf-8"))
+
+_UPGRADE = (
+    "A policy written for release 0.1.0 needs three steps, which docs/changelog.md explains: list `columns`, or write "
+    "`columns: all`; name the sites' `key` from fedcm-key, or write `secure_aggregation: false`; and run fedcm-approve "
+    "for each study, or write `approval: none`."
+)
 
 Names = Literal["all"] | list[str]
 
@@ -34,6 +37,7 @@ class Policy(Section):
     dataset: dict[str, Any]
     share: Names
     columns: Names
+    approval: Literal["each", "none"]
     discovery: bool
     checks: bool
     answers: bool
@@ -51,6 +55,8 @@ class Policy(Section):
         file = kit / POLICY
         try:
             stated = yaml.safe_load(file.read_text(encoding="utf-8-sig")) or {}
+            if isinstance(stated, dict) and stated.get("columns") is None:
+                raise ConfigError(f"{file}: set columns to those that a study may read. It has no default. {_UPGRADE}")
             policy = cls.model_validate(_DEFAULTS | stated if isinstance(stated, dict) else stated)
         except (yaml.YAMLError, UnicodeError) as error:
             raise ConfigError(f"{file} isn't YAML in UTF-8: {error}") from error
@@ -63,7 +69,7 @@ class Policy(Section):
             raise ConfigError(f"{file}: set dataset.path to this site's table. {path} is no file.")
         key = policy.key and (kit / Path(policy.key).expanduser()).resolve()
         if (key or policy.secure_aggregation) and not (key and key.is_file()):
-            raise ConfigError(f"{file}: set key to the file that one of the sites made with fedcm-key.")
+            raise ConfigError(f"{file}: set key to the file that one of the sites made with fedcm-key. {_UPGRADE}")
         if key and key.is_relative_to(kit.resolve()):
             raise ConfigError(
                 f"{file}: keep the key outside the kit. The coordinator made the kit and all it came with."
@@ -72,7 +78,7 @@ class Policy(Section):
 
     def admit(self, columns: Collection[str], shared: Collection[str], private: bool) -> None:
         """Refuse a study that reads or shares too much. Mechanisms go by column: the study names the nodes."""
-        if beyond := _beyond(columns, self.columns):
+        if beyond := _beyond([each for each in columns if each != self.dataset.get("person")], self.columns):
             raise PolicyError(f"it doesn't let a study read {listing(beyond)} (`columns`)")
         if beyond := _beyond(shared, self.share):
             offered = listing(self.share) or "none"
@@ -89,26 +95,15 @@ class Policy(Section):
             raise PolicyError(
                 "it admits only studies with secure aggregation (`secure_aggregation`). Set privacy.secure_aggregation"
             )
+        if secure and self.key is None:
+            raise PolicyError(
+                "it has no `key` for secure aggregation, which is a launch's default. One site makes it, with "
+                "fedcm-key. Or launch with privacy.secure_aggregation=false"
+            )
 
     def consents(self, kind: str) -> bool:
         """To a kind of statistic: "study" is what training itself needs."""
         return {"study": True, "discovery": self.discovery, "checks": self.checks, "answers": self.answers}[kind]
-
-    def table(self, columns: Sequence[str] | None, types: Types, cluster: str | None = None) -> pd.DataFrame:
-        """The cleaned table, with those of `columns` that it has. None stands for all that a study may read."""
-        settings = TableSettings(**self.dataset)
-        wanted = columns if columns is not None or self.columns == "all" else self.columns
-        raw = read_table(Path(str(settings.path)), settings, wanted)
-        present = list(select(raw, settings, wanted).cells.columns) or list(wanted or ())
-        declared = {name: entry for name in present if (entry := entry_for(name, types)) is not None}
-        (table,) = read_sites(replace(settings, types=declared, cluster=cluster), present).values()
-        return table
-
-    def cells(self, columns: Sequence[str]) -> RawTable:
-        """Those of `columns` that the table has, as they were saved. A study's names don't help to find the header."""
-        settings = TableSettings(**self.dataset)
-        raw = read_table(Path(str(settings.path)), settings, None if self.columns == "all" else self.columns)
-        return select(raw, settings, columns)
 
 
 def _beyond(asked: Collection[str], allowed: Names) -> list[str]:

@@ -24,11 +24,12 @@ from fedcm_lightning.deployment.ledger import SENT
 from fedcm_lightning.deployment.participation import RUNS
 from fedcm_lightning.deployment.secure_remote import remote_for
 from fedcm_lightning.errors import DeploymentError, PolicyError
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.planning import Say, checked_graph
 from fedcm_lightning.privacy.encryption import write_key
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.storage import format as storage
-from fedcm_lightning.storage.folder import subfolders
+from fedcm_lightning.storage.folder import OWNER_ONLY, subfolders
 from fedcm_lightning.study import Study
 from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.trained import Trained
@@ -39,7 +40,7 @@ _LINES_SHOWN = 8
 
 def rehearse(
     settings: Settings, tables: Mapping[str, pd.DataFrame], stages: Stages, say: Say
-) -> tuple[Trained, list[str], Study]:
+) -> tuple[Trained, list[Finding], Study]:
     """Unlike a deployment, it stops if a site is lost: on one machine, that is a fault to look into."""
     types = _numbered_categories(tables) | (settings.dataset.types or {})
     dataset, limits = (
@@ -63,7 +64,7 @@ def rehearse(
             run_study(study := agreed_study(remote, graph, lambda _: None), remote, stages)
         trained, notes = storage.gather([kits[site] / RUNS / remote.checkpoint.name for site in tables])
         for site, name in subfolders(list(tables)).items() if settings.output_dir else ():
-            (home := Path(str(settings.output_dir)) / "sites" / name).mkdir(parents=True, exist_ok=True)
+            (home := Path(str(settings.output_dir)) / "sites" / name).mkdir(OWNER_ONLY, parents=True, exist_ok=True)
             shutil.copy(kits[site] / SENT, home)
     return replace(trained, settings=remote.settings), notes, study
 
@@ -84,7 +85,7 @@ def _numbered_categories(tables: Mapping[str, pd.DataFrame]) -> dict[str, str]:
 
 
 def _write_site(kit: Path, table: pd.DataFrame, settings: Settings, key: Path | None) -> None:
-    """The policy shares everything, but keeps its smallest count."""
+    """The policy shares and approves everything, but keeps the simulation's smallest count."""
     for number, name in enumerate(name for name in table if declared_type(name, settings.dataset.types).image):
         files = {row: kit / f"{number}_{row}.png" for row, cell in table[name].items() if isinstance(cell, bytes)}
         for row, file in files.items():
@@ -94,9 +95,9 @@ def _write_site(kit: Path, table: pd.DataFrame, settings: Settings, key: Path | 
     # The labels are clean already: any that differ only by case were meant to.
     dataset = {"path": "table.parquet", "keep_case": list(table.select_dtypes(exclude="number"))}
     policy = {"dataset": dataset, "share": "all", "discovery": True, "allow": [*filter(None, settings.classes)]}
-    (kit / POLICY).write_text(
-        yaml.safe_dump(policy | {"answers": settings.private, "key": key and str(key)}), encoding="utf-8"
-    )
+    policy |= {"columns": "all", "approval": "none", "smallest_count": settings.privacy.smallest_count}
+    policy |= {"answers": settings.private, "key": key and str(key), "secure_aggregation": key is not None}
+    (kit / POLICY).write_text(yaml.safe_dump(policy), encoding="utf-8")
 
 
 @contextmanager
@@ -106,7 +107,11 @@ def _services(kits: Mapping[str, Path], settings: Settings, scratch: str) -> Ite
     with ExitStack() as stack:
         services = {}
         for party, kit in kits.items():
-            command, more = ("coordinator", []) if party == COORDINATOR else ("site", [*hardware, "report=false"])
+            command, more = (
+                ("coordinator", [])
+                if party == COORDINATOR
+                else ("site", [*hardware, "report=false", f"state={json.dumps(f'{scratch}/state/{kit.name}')}"])
+            )
             services[kit] = stack.enter_context(
                 running(f"fedcm_lightning.cli.{command}", more, kit / _CONSOLE, {"TMPDIR": scratch, "PYTHONPATH": path})
             )

@@ -1,12 +1,13 @@
 """The federation whose sites are other processes. Each thing that a study asks of them is one message to each."""
 
+import getpass
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,19 +17,21 @@ from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.deployment.checkpoint import Checkpoint
 from fedcm_lightning.deployment.messages import CLOSE, CONSENT, FINISH, LOSSES, OFFER, ROUND, Message, joined, prefixed
 from fedcm_lightning.deployment.roster import Answers, Roster
-from fedcm_lightning.deployment.task import Task
+from fedcm_lightning.deployment.task import Task, told
 from fedcm_lightning.errors import ConfigError, DeploymentError
+from fedcm_lightning.federation import small_counts
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.callback import rows_taking_part
 from fedcm_lightning.federation.decisions import Agreed, Decision, Ended
 from fedcm_lightning.federation.sites import Party
-from fedcm_lightning.federation.statistic import BySite, Statistic
+from fedcm_lightning.federation.statistic import BySite, Statistic, Sums, Tallied
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.models.pair import Losses, Pair
 from fedcm_lightning.privacy.encryption import layout_of
+from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.recording import digest
-from fedcm_lightning.settings import Settings
-from fedcm_lightning.study import Study
+from fedcm_lightning.settings import Query, Settings
 from fedcm_lightning.training.callbacks import LARGEST_LOSS
 from fedcm_lightning.training.stages import Stage, Stages
 
@@ -38,30 +41,45 @@ _LARGEST_ENTRY = 1e20  # far above any weight or moment that training gives, and
 _SQUARES = ("exp_avg_sq", "square_avg", "sum", "acc_delta")  # moments of which a negative one would give NaN steps
 
 
+class Updates(NamedTuple):
+    """Those of some `sites` in one round: their losses, and their tensors side by side."""
+
+    sites: list[str]
+    losses: Losses
+    tensors: dict[str, Tensor]
+
+
 class Remote(Federation):
     """It keeps a journal of the study's decisions. A request brings the new ones, or all for a site that lacks some."""
 
-    _fewest = 1  # sites in a sum
+    _fewest = 1  # sites in a sum, by the strictest policy that it has heard of
     _seal: str | None = None  # a site's, on the agreement
 
     def __init__(self, settings: Settings, graph: PartialGraph | None, roster: Roster, folder: Path) -> None:
         if settings.deployment.min_sites > len(roster.transports):
             raise ConfigError(f"deployment.min_sites is more than the consortium's {len(roster.transports)} sites.")
         self.settings, self.roster, self.folder, self.sites = settings, roster, folder, tuple(roster.transports)
-        terms = Task.of("0", settings, graph).model_dump()
+        terms = Task.of("0", self.sites, settings, graph).model_dump()
         self.checkpoint = Checkpoint.resumed(
             folder, digest([terms, graph.to_text() if graph else settings.anchored, self.sites])
         )
         self.task = terms | {"name": self.checkpoint.name}
+        self.head = _head(self.task, settings.question)
         self.finished: Answers[None] | None = None
         self._party, self._journal, self._announced = Party([], settings), list[tuple[Any, Mapping[str, Tensor]]](), 0
         self._save()
 
     @classmethod
     def of_finished(
-        cls, settings: Settings, agreement: Agreement, task: Any, roster: Roster, sites: Sequence[str]
+        cls,
+        settings: Settings,
+        agreement: Agreement,
+        task: Any,
+        roster: Roster,
+        sites: Sequence[str],
+        asked: Query | Inquiry | None,
     ) -> "Remote":
-        """Its sites answer from their run folders, so it needs no journal."""
+        """Its sites answer from their run folders, so it needs no journal. What is `asked` goes with each request."""
         remote = cls.__new__(cls)
         remote.settings, remote.agreement, remote.task, remote.roster, remote.sites = (
             settings,
@@ -70,15 +88,13 @@ class Remote(Federation):
             roster,
             tuple(sites),
         )
+        remote.head = _head(task, asked)
         remote.finished, remote._journal, remote._announced = Answers(), [], 0
         return remote
 
     def offer(self) -> None:
         if not self.checkpoint.releases:
             self.sites = tuple(self._join(OFFER, {}, lambda site, reply: None))
-
-    def agree(self, study: Study) -> None:
-        study.agree()
 
     def announce(self, decision: Decision) -> None:
         self._party.follow(decision)
@@ -95,16 +111,15 @@ class Remote(Federation):
         self._stage = self._party.stage(name)
         return replace(self._stage, pair=_Rounds(self._stage.pair, self._round))
 
-    def finish(self, stages: Stages, notes: Sequence[str]) -> None:
+    def finish(self, stages: Stages, notes: Sequence[Finding]) -> None:
         self.roster.say("The proxies are fitted. Each site now trains its causal model.")
-        body = {"notes": [*notes, *self.checkpoint.warnings], "history": stages.history}
+        body = {"notes": [each.to_dict() for each in (*notes, *self.checkpoint.warnings)], "history": stages.history}
         self.finished = self._ask(FINISH, body, self.sites, lambda site, reply: None)
         self.sites = tuple(self.finished.accepted)
 
-    def close(self, notes: Sequence[str]) -> None:
+    def close(self, notes: Sequence[Finding]) -> None:
         """Hand the sites the study's warnings, for their run folders."""
-        query = self.settings.question
-        self._ask(CLOSE, {"notes": notes, "query": query and query.model_dump()}, self.sites, lambda site, reply: None)
+        self._ask(CLOSE, {"notes": [each.to_dict() for each in notes]}, self.sites, lambda site, reply: None)
 
     def consenting(self, consent: str) -> Federation:
         answers = self._ask(CONSENT, {"to": consent}, self.sites, lambda site, reply: reply.body["given"] is True)
@@ -115,18 +130,58 @@ class Remote(Federation):
         return part
 
     def by_site(self, statistic: Statistic) -> BySite:
-        body, vetted = {"arguments": statistic.model_dump()}, partial(self._vet_sums, statistic)
-        if self.finished is None:
-            if (key := digest([statistic.name, body, len(self._journal)])) not in self.checkpoint.releases:
-                self.checkpoint.releases[key] = vars(self._joined(self._join(statistic.name, body, vetted)))
-                self._save()
-            return BySite(**self.checkpoint.releases[key])
-        answers = self._ask(statistic.name, body, self.sites, vetted) if self.sites else Answers()
-        released = self._joined(answers.accepted)
-        if statistic.consent == "answers" and (lost := [site for site in self.sites if site not in released.sites]):
-            reason = answers.missing.get(lost[0], "its sums have the wrong shape")
-            raise DeploymentError(f'Site "{lost[0]}" dropped out while it was answering ({reason}). Ask again.')
+        return self._kept(statistic, "by_site", self._by_site)
+
+    def total(self, statistic: Statistic) -> Sums:
+        return self._kept(statistic, "total", self._total).total()
+
+    def tally(self, statistic: Statistic) -> dict[str, Tallied]:
+        def tallies(statistic: Statistic) -> BySite:
+            own = self._replies(statistic, "tally", self.sites, lambda site, reply: _tallies(reply))
+            names = dict.fromkeys(name for each in own.values() for name in each)
+            return BySite(tuple(own), {}, {name: [each.get(name, {}) for each in own.values()] for name in names})
+
+        self.sites = (released := self._kept(statistic, "tally", tallies)).sites
+        return {name: Tallied(*small_counts.common(each, 1)) for name, each in released.described.items()}
+
+    def _kept(self, statistic: Statistic, form: str, ask: Callable[[Statistic], BySite]) -> BySite:
+        """A resumed study has to decide as it did, so it keeps what the sites released before they finished."""
+        if self.finished is not None:
+            return ask(statistic) if self.sites else joined({})
+        if (
+            key := digest([statistic.name, form, statistic.model_dump(), len(self._journal)])
+        ) not in self.checkpoint.releases:
+            self.checkpoint.releases[key] = vars(ask(statistic))
+            self._save()
+        return BySite(**self.checkpoint.releases[key])
+
+    def _by_site(self, statistic: Statistic) -> BySite:
+        released = joined(self._replies(statistic, "by_site", self.sites, partial(_vet_sums, statistic)))
+        self._require_all(statistic, released.sites)
         return released
+
+    def _total(self, statistic: Statistic) -> BySite:
+        return self._by_site(statistic)
+
+    def _replies(
+        self,
+        statistic: Statistic,
+        form: str,
+        sites: Sequence[str],
+        accept: Callable[[str, Message], T],
+        cleared: str | None = None,
+    ) -> dict[str, T]:
+        body = {"arguments": statistic.model_dump(), "form": form, "sites": [*sites], "cleared": cleared}
+        if self.finished is None:
+            return self._join(statistic.name, body, accept, sites)
+        self._missing = (answers := self._ask(statistic.name, body, sites, accept)).missing
+        return answers.accepted
+
+    def _require_all(self, statistic: Statistic, answered: Collection[str]) -> None:
+        """The steps of an answer only fit together if they are over the same sites."""
+        if self.finished and statistic.consent == "answers" and (lost := [s for s in self.sites if s not in answered]):
+            reason = self._missing.get(lost[0], "its sums have the wrong shape")
+            raise DeploymentError(f'Site "{lost[0]}" dropped out while it was answering ({reason}). Ask again.')
 
     def _round(self, number: int, plateau: int | None, optimizers: Sequence[Optimizer]) -> tuple[Losses, Any]:
         """Asks the sites that have weight in the round, and needs enough of them for each conditional."""
@@ -140,19 +195,24 @@ class Remote(Federation):
             return bool(((weights[:, [everyone.index(site) for site in sites]] > 0).sum(1) >= self._fewest).all())
 
         where, vetted = {"stage": stage.name, "round": number}, partial(self._vet_update, own)
-        answers = self._ask(ROUND, where | {"plateau": plateau}, asked, vetted, own if number else {}, enough)
-        replies = answers.accepted
-        outputs, sent = self._updates(replies, drawn)
-        self.checkpoint.participation[repr(where)] = where | {"sites": [*replies], "missing": answers.missing}
+        body = where | {"plateau": plateau} | self._terms_of_round(asked)
+        answers = self._ask(ROUND, body, asked, vetted, own if number else {}, enough)
+        updates = self._updates(answers.accepted, drawn)
+        sites = updates.sites if updates else []
+        missing = dict.fromkeys((site for site in asked if site not in sites), "no sum of the round was opened")
+        self.checkpoint.participation[repr(where)] = where | {"sites": sites, "missing": missing | answers.missing}
         self._save()
-        outputs |= {"sites": torch.tensor(len(replies)), "seconds": torch.tensor(time.monotonic() - started)}
-        sent = {name: each.to(own[name].device) for name, each in sent.items()}
-        return outputs, (sent, [everyone.index(site) for site in replies])
+        outputs = {"sites": torch.tensor(len(sites)), "seconds": torch.tensor(time.monotonic() - started)}
+        if updates is None:  # the weights stay as they are
+            return outputs, (
+                {name: each.repeat_interleave(len(everyone), 1) for name, each in own.items()},
+                slice(None),
+            )
+        sent = {name: each.to(own[name].device) for name, each in updates.tensors.items()}
+        return updates.losses | outputs, (sent, [everyone.index(site) for site in sites])
 
-    def _vet_sums(self, statistic: Statistic, site: str, reply: Message) -> Message:
-        statistic.vet(reply.body)
-        _require_finite(reply.tensors.values())
-        return reply
+    def _terms_of_round(self, asked: Sequence[str]) -> dict[str, Any]:
+        return {}
 
     def _vet_update(self, own: Mapping[str, Tensor], site: str, reply: Message) -> Message:
         if layout_of(reply.tensors) != layout_of(own):
@@ -166,24 +226,20 @@ class Remote(Federation):
             raise ValueError("its loss diverged, for which a lower federation.lr may help")
         return reply
 
-    def _joined(self, replies: Mapping[str, Message]) -> BySite:
-        return joined(replies)
-
-    def _updates(self, replies: Mapping[str, Message], rows: Mapping[str, Tensor]) -> tuple[Losses, dict[str, Tensor]]:
-        """The sites' losses, and their tensors of each name in `rows`, side by side."""
+    def _updates(self, replies: Mapping[str, Message], rows: Mapping[str, Tensor]) -> Updates | None:
+        """Of each name in `rows`."""
         losses = [each.body["losses"] for each in replies.values()]
         stated = {name: [each[name] for each in losses if name in each] for name in LOSSES}
         sent = {name: torch.cat([each.tensors[name] for each in replies.values()], 1) for name in rows}
-        return {name: torch.tensor(each) for name, each in stated.items() if each}, sent
+        return Updates([*replies], {name: torch.tensor(each) for name, each in stated.items() if each}, sent)
 
-    def _join(self, kind: str, body: dict[str, Any], accept: Callable[[str, Message], T]) -> dict[str, T]:
+    def _join(
+        self, kind: str, body: dict[str, Any], accept: Callable[[str, Message], T], sites: Sequence[str] = ()
+    ) -> dict[str, T]:
         """A request that is made once. The study goes on without the sites that miss it."""
-        answers = self._ask(kind, body, self.sites, accept, joining=not self.checkpoint.participation)
-        self.checkpoint.notes += [
-            f'The study goes without the {kind} message of site "{site}" ({reason}), so its rows are left out of that.'
-            for site, reason in answers.missing.items()
-            if not any(f'{kind} message of site "{site}"' in each for each in self.checkpoint.notes)
-        ]
+        answers = self._ask(kind, body, sites or self.sites, accept, joining=not self.checkpoint.participation)
+        for site, reason in answers.missing.items():
+            self.checkpoint.missed.setdefault(site, {}).setdefault(kind, reason)
         return answers.accepted
 
     def _ask(
@@ -203,7 +259,7 @@ class Remote(Federation):
             weights = {
                 name: each for index in decisions for name, each in prefixed(index, journal[int(index)][1]).items()
             }
-            head = {"task": self.task, "journal": [digest(each) for each, _ in journal], "decisions": decisions}
+            head = self.head | {"journal": [digest(each) for each, _ in journal], "decisions": decisions}
             return Message(kind, head | {"seal": self._seal} | body, weights | now)
 
         def quorum(sites: Collection[str]) -> bool:
@@ -213,9 +269,11 @@ class Remote(Federation):
         return self.roster.ask(request(first), lambda: request(0), sites, accept, enough or quorum, joining)
 
     def _save(self) -> None:
-        """Until its first round, only a private study has something to lose: the budget that it was charged."""
-        if self.settings.private or self.checkpoint.participation:
-            self.checkpoint.save(self.folder)
+        """Until its first round a study keeps only its name, which the sites approved, unless it was charged for."""
+        started = self.settings.private or self.checkpoint.participation
+        (self.checkpoint if started else Checkpoint(self.checkpoint.fingerprint, self.checkpoint.name)).save(
+            self.folder
+        )
 
 
 class _Rounds(Pair):
@@ -234,6 +292,22 @@ class _Rounds(Pair):
         self.set_rates(optimizers, round_)
         losses, self.received = self.ask(round_, self.schedule.plateau, optimizers)
         return losses
+
+
+def _head(task: Any, asked: Query | Inquiry | None) -> dict[str, Any]:
+    """What each request starts with: the study, who asks, and the launch's query or a further question."""
+    question = {"inquiry": asdict(asked)} if isinstance(asked, Inquiry) else {"launched": told(asked)}
+    return {"task": task, "user": getpass.getuser()} | question
+
+
+def _vet_sums(statistic: Statistic, site: str, reply: Message) -> Message:
+    statistic.vet(reply.body)
+    _require_finite(reply.tensors.values())
+    return reply
+
+
+def _tallies(reply: Message) -> dict[str, dict[Any, int]]:
+    return {name: {label: int(people) for label, people in each} for name, each in reply.body.items()}
 
 
 def _require_finite(tensors: Iterable[Tensor]) -> None:

@@ -1,13 +1,14 @@
 """Asking all sites at once, without letting a slow, dead or faulty one hold up the rest."""
 
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from fedcm_lightning.deployment.messages import BEHIND, FAILED, FINISH, REFUSED, Message
-from fedcm_lightning.errors import DeploymentError, PolicyError
+from fedcm_lightning.deployment.messages import BEHIND, FAILED, FINISH, REFUSED, WAITING, Message, own_version
+from fedcm_lightning.errors import DeploymentError, PolicyError, some
 from fedcm_lightning.planning import Say
 from fedcm_lightning.settings import Deployment
 
@@ -18,6 +19,7 @@ Transport = Callable[
 
 NO_ANSWER = "no answer"
 _REMINDER_SECONDS = 30.0
+_POLL_SECONDS = 0.5  # for a site's approval
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Roster:
         self.transports, self.limits, self.say = transports, limits, say
         self._workers = {site: ThreadPoolExecutor(1) for site in transports}
         self._overdue: dict[str, Future[bytes]] = {}
+        self._undecided: set[str] = set()  # the sites whose approval is awaited
 
     def ask(
         self,
@@ -45,19 +48,31 @@ class Roster:
         """`accept` raises ValueError to reject a reply. A site that is behind gets the `whole` request.
 
         Once `min_sites` have answered and they are `enough`, the others have `patience`. A site that ran out of it
-        isn't waited for again until it has answered. A site that fails while `joining` stops the study.
+        isn't waited for again until it has answered. A site that fails while `joining` stops the study. A site
+        that has yet to approve the request is there, and is waited for as long as `give_up`.
         """
         payload, answers, fewest = request.to_bytes(), Answers[T](), min(self.limits.min_sites, len(sites))
-        pending = {self._workers[site].submit(self._exchange, site, payload, whole): site for site in sites}
-        deadline, has_quorum = time.monotonic() + (give_up or self.limits.give_up), False
-        while (left := deadline - time.monotonic()) > 0 and self._awaited(pending, has_quorum, request.kind):
-            done, _ = wait(pending, min(left, _REMINDER_SECONDS), FIRST_COMPLETED)
-            if not done and left > _REMINDER_SECONDS:
-                self.say(f"Waiting for {', '.join(pending.values())}.")
-            for future in done:
-                self._receive(pending.pop(future), future.result(), request.kind, accept, answers, joining)
-            if not has_quorum and len(answers.accepted) >= fewest and enough(answers.accepted):
-                deadline, has_quorum = time.monotonic() + self.limits.patience, True
+        over, limit, has_quorum = threading.Event(), time.monotonic() + (give_up or self.limits.give_up), False
+        pending = {self._workers[site].submit(self._exchange, site, payload, whole, over): site for site in sites}
+        deadline = limit
+        try:
+            while (left := (limit if self._undecided else deadline) - time.monotonic()) > 0 and self._awaited(
+                pending, has_quorum, request.kind
+            ):
+                done, _ = wait(pending, min(left, _REMINDER_SECONDS), FIRST_COMPLETED)
+                if not done and left > _REMINDER_SECONDS:
+                    self.say(f"Waiting for {', '.join(pending.values())}.")
+                for future in done:
+                    self._receive(pending.pop(future), future.result(), request.kind, accept, answers, joining)
+                if (self._undecided or not has_quorum) and len(answers.accepted) >= fewest and enough(answers.accepted):
+                    deadline, has_quorum = time.monotonic() + self.limits.patience, True
+            if undecided := sorted(self._undecided):
+                raise DeploymentError(
+                    f"The request still waits for the approval of {some(undecided)}. Repeat the command once "
+                    "fedcm-approve has run there, with the same output_dir if it is a launch."
+                )
+        finally:
+            over.set()
         self._give_up_on(pending, answers)
         if not has_quorum:
             reasons = "; ".join(f'"{site}": {reason}' for site, reason in answers.missing.items())
@@ -69,8 +84,16 @@ class Roster:
         for worker in self._workers.values():
             worker.shutdown(wait=False, cancel_futures=True)
 
-    def _exchange(self, site: str, payload: bytes, whole: Callable[[], Message]) -> bytes:
-        reply = self.transports[site](payload)
+    def _exchange(self, site: str, payload: bytes, whole: Callable[[], Message], over: threading.Event) -> bytes:
+        try:
+            while (reply := self.transports[site](payload)) == Message(WAITING).to_bytes():
+                if site not in self._undecided:
+                    self._undecided.add(site)
+                    self.say(f'Waiting for "{site}" to approve the request, with fedcm-approve.')
+                if over.wait(_POLL_SECONDS):
+                    break
+        finally:
+            self._undecided.discard(site)
         return self.transports[site](whole().to_bytes()) if reply == Message(BEHIND).to_bytes() else reply
 
     def _awaited(self, pending: Mapping[Future[bytes], str], has_quorum: bool, kind: str) -> bool:
@@ -96,8 +119,13 @@ class Roster:
     ) -> None:
         try:
             reply = Message.from_bytes(payload)
+            if reply.version != own_version():
+                raise PolicyError(
+                    f'Site "{site}" runs {reply.version!r:.60}, and the coordinator {own_version()}. Upgrade.'
+                )
             if reply.kind == REFUSED:
-                raise PolicyError(f'The policy of site "{site}" refuses the study: {reply.body["reason"]}.')
+                refusal = f'The policy of site "{site}" refuses the study: {reply.body["reason"]}.'
+                raise PolicyError(refusal, reply.body.get("code", ""))
             if reply.kind == FAILED:
                 failure = f"it failed with a {reply.body['reason']}, which its own console explains"
                 if joining:

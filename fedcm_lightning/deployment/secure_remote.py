@@ -1,34 +1,30 @@
 """The coordinator's side of secure aggregation. It adds ciphertexts, and a site decrypts each sum for it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.deployment.messages import AGREE, DECRYPT, LOSSES, OFFER, Message, commonest
-from fedcm_lightning.deployment.remote import Remote, T
+from fedcm_lightning.deployment.remote import Remote, T, Updates
 from fedcm_lightning.deployment.roster import Answers
+from fedcm_lightning.deployment.secure_site import ROUND_OPENED
 from fedcm_lightning.discovery import unheeded_advice
-from fedcm_lightning.errors import ConfigError, DeploymentError, QueryError, some
+from fedcm_lightning.errors import ConfigError, DataError, DeploymentError, GraphError, PolicyError, QueryError, some
 from fedcm_lightning.federation.base import Federation
-from fedcm_lightning.federation.decisions import Agreed
-from fedcm_lightning.federation.statistic import BySite, Statistic, Sums
-from fedcm_lightning.models.pair import Losses
+from fedcm_lightning.federation.decisions import Agreed, Decision
+from fedcm_lightning.federation.statistic import STATISTICS, BySite, Statistic
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.privacy.encryption import add, layout_of, load_ciphertexts
-from fedcm_lightning.privacy.secure import FEWEST_SITES
-from fedcm_lightning.queries.questions import check_question
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.study import Study
 
 
 class SecureRemote(Remote):
-    _fewest = FEWEST_SITES  # in a sum, by the strictest policy that it has heard of
-
-    @property
-    def per_site(self) -> bool:
-        return False
+    _opener: str | None = None  # the site that decrypts
 
     def offer(self) -> None:
         if self.checkpoint.releases:
@@ -43,45 +39,74 @@ class SecureRemote(Remote):
                 f"A sum must be over {self._fewest} sites (`fewest_sites`), and only {some(offers)} can take part."
             )
 
-    def agree(self, study: Study) -> None:
-        """A site runs `Study.agree`, on summaries that the coordinator carries but can't read."""
-        graph = study.graph
-        asked = {"graph": graph and graph.to_text(), "anchored": self.settings.anchored, "fewest": self._fewest}
-        question = self.settings.question if self.settings.private else None
-        asked["query"] = question.arguments if question else {}
+    def settled(self, study: Study) -> tuple[Agreement, list[Finding]]:
+        """A site runs `Study.settle`, on summaries that the coordinator carries but can't read."""
         sealed: list[list[str]] = []
         while AGREE not in self.checkpoint.releases:
-            body = self._ask_one(AGREE, asked | {"sealed": sealed}, {}, self.sites, self.roster.limits.give_up).body
+            body = self._ask_one(AGREE, {"sealed": sealed}, {}, self.sites, self.roster.limits.give_up).body
             if "mistake" in body:
-                raise ConfigError(body["mistake"])
+                kind, text = body["mistake"]
+                raise {each.__name__: each for each in (DataError, QueryError, GraphError)}.get(kind, ConfigError)(text)
             if "needed" in body:
-                name, arguments = body["needed"]
-                tokens = self._join(name, {"arguments": arguments}, lambda site, reply: str(reply.body["sealed"]))
-                self.sites, sealed = tuple(tokens), [*sealed, [*tokens.values()]]
+                form, name, arguments = body["needed"]
+                sealed.append(self._sealed(STATISTICS[name].model_validate(arguments), form))
             else:
                 self.checkpoint.releases[AGREE] = body
                 self._save()
         body = self.checkpoint.releases[AGREE]
-        self._seal = body["seal"]
-        self.announce(Agreed(**body["agreed"]))
-        study.say(f"The sites agreed on:\n{self.agreement.partial.to_text()}{self.agreement.schema}")
-        if self.settings.question:
-            check_question(self.agreement, self.settings.question)
-        study.notes = [*body["notes"], *(unheeded_advice(self.settings) if graph else ())]
+        self._seal, self._agreed = body["seal"], Agreed(**body["agreed"])
+        for text in body["said"]:
+            study.say(text)
+        agreement, notes = self._agreed.agreement(), [*map(Finding.from_dict, body["notes"])]
+        return agreement, [*notes, *(unheeded_advice(self.settings) if study.graph else ())]
+
+    def announce(self, decision: Decision) -> None:
+        """The agreement goes back to the sites as it was sealed."""
+        super().announce(self._agreed if isinstance(decision, Agreed) else decision)
 
     def consenting(self, consent: str) -> Federation:
         """None, where they are too few to hide each other."""
         willing = super().consenting(consent)
         return willing if len(willing.sites) >= self._fewest else self.among([])
 
-    def by_site(self, statistic: Statistic) -> BySite:
-        raise QueryError(
-            f"This needs each site's own {statistic.name}, which privacy.secure_aggregation hides from the "
-            "coordinator. Ask each site's own run folder."
-        )
+    def _sealed(self, statistic: Statistic, form: str) -> list[str]:
+        if form == "total":
+            return [str(each.body["sealed"]) for each in self._opened(statistic)]
+        body: dict[str, Any] = {"cleared": None}
+        while "sealed" not in body:
+            sites = self.sites
+            tokens = self._replies(
+                statistic, form, sites, lambda site, reply: str(reply.body["sealed"]), body["cleared"]
+            )
+            if (answered := tuple(tokens)) != sites:
+                self.sites, body = answered, {"cleared": None}
+            elif form == "by_site":
+                return [*tokens.values()]
+            else:  # in an order that doesn't say whose each is
+                body = self._ask_one(DECRYPT, {"tallies": sorted(tokens.values())}, {}, sites).body
+        return [str(body["sealed"])]
 
-    def total(self, statistic: Statistic) -> Sums:
-        return super().by_site(statistic).total()
+    def _total(self, statistic: Statistic) -> BySite:
+        """The site axis holds only the sum."""
+        first, *pools = self._opened(statistic) or [Message(DECRYPT)]
+        sums = {name: each + sum(pool.tensors.get(name, 0.0) for pool in pools) for name, each in first.tensors.items()}
+        return BySite((), {name: each[None] for name, each in sums.items()}, {})
+
+    def _opened(self, statistic: Statistic) -> list[Message]:
+        """The total of the sites' terms, and then that of any pools which it cleared.
+
+        A total is over exactly the sites that were asked for it, so it is asked anew if one drops out.
+        """
+        sites, opened = self.sites, list[Message]()
+        while len(sites) >= self._fewest and (not opened or "cleared" in opened[-1].body):
+            cleared = opened[-1].body["cleared"] if opened else None
+            replies = self._replies(statistic, "total", sites, lambda site, reply: _loaded(reply), cleared)
+            if (kept := tuple(commonest(replies, lambda each: each.body["layout"]))) == sites:
+                opened.append(self._decrypted(replies, sites))
+            else:
+                self._require_all(statistic, kept)
+                sites, opened = kept, []
+        return opened
 
     def _ask(
         self,
@@ -98,44 +123,55 @@ class SecureRemote(Remote):
 
         return super()._ask(kind, body, sites, noting, *more, **named)
 
-    def _vet_sums(self, statistic: Statistic, site: str, reply: Message) -> Message:
-        return _loaded(reply)
-
     def _vet_update(self, own: Mapping[str, Tensor], site: str, reply: Message) -> Message:
         if [*map(tuple, reply.body["layout"][:-1])] != layout_of(own):
             raise ValueError("its tensors have the wrong shape or type")
         return _loaded(reply)
 
-    def _joined(self, replies: Mapping[str, Message]) -> BySite:
-        """Of the replies that have the commonest layout. The site axis holds only their sum."""
-        kept = commonest(replies, lambda each: each.body["layout"])
-        return BySite(tuple(kept), dict(self._decrypted(kept)) if kept else {}, {})
+    def _terms_of_round(self, asked: Sequence[str]) -> dict[str, Any]:
+        return {"opener": self._opener if self._opener in asked else asked[0]}
 
-    def _updates(self, replies: Mapping[str, Message], rows: Mapping[str, Tensor]) -> tuple[Losses, dict[str, Tensor]]:
-        """Each site seems to have sent the mean, so a strategy aggregates as ever."""
-        sums, sent = self._decrypted(replies), {}
+    def _updates(self, replies: Mapping[str, Message], rows: Mapping[str, Tensor]) -> Updates | None:
+        """Each site seems to have sent the mean, so a strategy aggregates as ever.
+
+        A site lets only one other open a round, and that opens one sum. If it doesn't, the round is lost.
+        """
+        replies = commonest(replies, lambda each: each.body["opener"])
+        opener, sent = next(iter(replies.values())).body["opener"], {}
+        self._opener = next((site for site in replies if site != opener), None)
+        if opener not in replies or len(replies) < self._fewest:
+            return None
+        try:
+            sums, self._opener = self._decrypted(replies, [opener]).tensors, opener
+        except (DeploymentError, PolicyError) as error:
+            if isinstance(error, PolicyError) and error.code != ROUND_OPENED:
+                raise
+            return None
         answered = [index for index, site in enumerate(self.agreement.sites) if site in replies]
         for name, each in rows.items():
             share = (each[:, answered].sum(1) / each.sum(1)).cpu().view(-1, *[1] * (sums[name].dim() - 1))
             sent[name] = (sums[name] / share).repeat_interleave(len(replies), 1)
         losses = zip(LOSSES, sums["losses"].tolist(), strict=True)
-        return {name: torch.tensor([total / sites]) for name, (total, sites) in losses if sites}, sent
+        return Updates(
+            [*replies], {name: torch.tensor([total / sites]) for name, (total, sites) in losses if sites}, sent
+        )
 
-    def _decrypted(self, replies: Mapping[str, Message]) -> Mapping[str, Tensor]:
+    def _decrypted(self, replies: Mapping[str, Message], openers: Collection[str]) -> Message:
         total = add([each.body["loaded"] for each in replies.values()])
         body = {"receipts": [each.body["receipt"] for each in replies.values()]}
-        tensors = {str(index): each for index, each in enumerate(total)}
-        return self._ask_one(DECRYPT, body, tensors, replies, self.roster.limits.patience).tensors
+        return self._ask_one(DECRYPT, body, {str(index): each for index, each in enumerate(total)}, openers)
 
     def _ask_one(
-        self, kind: str, body: dict[str, Any], tensors: Mapping[str, Tensor], sites: Collection[str], seconds: float
+        self, kind: str, body: dict[str, Any], tensors: Mapping[str, Tensor], sites: Collection[str], seconds: float = 0
     ) -> Message:
-        """The reply of the first of the sites that gives one in time."""
-        request, faults = Message(kind, {"task": self.task} | body, tensors), []
+        """The reply of the first of the sites that gives one in time, by default within the study's patience."""
+        request, faults = Message(kind, self.head | body, tensors), []
         for site in sites:
             try:
-                answers = self.roster.ask(request, lambda: request, [site], lambda _, reply: reply, give_up=seconds)
-                return answers.accepted[site]
+                limit = seconds or self.roster.limits.patience
+                return self.roster.ask(
+                    request, lambda: request, [site], lambda _, reply: reply, give_up=limit
+                ).accepted[site]
             except DeploymentError as error:
                 faults.append(error)
         raise faults[0]

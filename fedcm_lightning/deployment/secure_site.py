@@ -1,137 +1,222 @@
-"""A site's side of secure aggregation: it encrypts all that it releases, and decrypts sums for the coordinator.
+"""The step of a site's gate that encrypts what it releases, and that opens totals for the coordinator.
 
 Each ciphertext travels with a sealed receipt, which says whose it is and what it answers. A site decrypts only the
 sum of exactly those ciphertexts whose receipts it is shown, so the coordinator can't pass one site's off as a sum.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from fedcm_lightning.data.labels import Level
 from fedcm_lightning.deployment import secure_agreement
-from fedcm_lightning.deployment.messages import AGREE, CONSENT, DECRYPT, LOSSES, OFFER, ROUND, Message
-from fedcm_lightning.deployment.participation import Participation
+from fedcm_lightning.deployment.messages import AGREE, DECRYPT, LOSSES, ROUND, Message
+from fedcm_lightning.deployment.state import State, write
 from fedcm_lightning.errors import PolicyError
-from fedcm_lightning.federation.callback import rows_taking_part
-from fedcm_lightning.federation.statistic import STATISTICS
-from fedcm_lightning.privacy.encryption import Key, Layout, layout_of
+from fedcm_lightning.federation import small_counts
+from fedcm_lightning.federation.statistic import Statistic, Sums
+from fedcm_lightning.privacy.encryption import MOST_TERMS, Key, layout_of
+from fedcm_lightning.randomness import derive
 from fedcm_lightning.recording import digest
+
+if TYPE_CHECKING:
+    from fedcm_lightning.deployment.site_gate import SiteGate
+
+ROUND_OPENED = "round_opened"  # the code of a refusal
 
 Receipt = dict[str, Any]
 
 
 class SecureAggregation:
-    def __init__(self, part: Participation, kit: Path) -> None:
-        if part.policy.key is None:
-            raise PolicyError("it has no `key` for secure aggregation. One site makes it, with fedcm-key")
-        self.part, self.key, self.fewest = part, Key(Path(part.policy.key)), part.policy.fewest_sites
-        self._retired, self._last_round = kit / f"retired_key_{self.key.fingerprint}", ("", "")
+    def __init__(self, gate: SiteGate, key: Key, state: State) -> None:
+        self.gate, self.key, self.state, self.fewest = gate, key, state, gate.policy.fewest_sites
+        self.study, self._last_round = digest(gate.task.model_dump()), ("", "")
+        self._retired = state.folder / "retired_keys" / key.fingerprint
 
-    def reply(self, request: Message) -> tuple[Message, Message]:
-        """What the site says, and the form in which that leaves."""
-        part = self.part
+    @property
+    def terms_of_offer(self) -> dict[str, Any]:
+        return {"key": self.key.fingerprint, "fewest": self.fewest}
+
+    def admit(self, request: Message) -> None:
         if self._retired.exists():
             raise PolicyError("its `key` was retired when it was sent a false sum. The sites need a new one")
-        if request.kind in (AGREE, DECRYPT):
-            reply = self._agree(request) if request.kind == AGREE else self._decrypt(request)
-            return reply, reply
-        first = request.body["decisions"].get("0")
-        if first is not None and self.key.unseal(request.body["seal"]).decode() != digest([part.task.name, first]):
+        first = request.body.get("decisions", {}).get("0")
+        if first is not None and self.key.unseal(request.body["seal"]).decode() != digest([self.study, first]):
             raise PolicyError("the study's schema isn't the one that a site worked out")
-        subject, reply = self._subject(request), part.reply(request)
-        if reply.kind in (OFFER, CONSENT):
-            reply = Message(reply.kind, reply.body | {"key": self.key.fingerprint, "fewest": self.fewest})
-        if reply.kind == ROUND:
-            return reply, self._encrypted(ROUND, subject, *self._share_of_average(reply))
-        if reply.kind not in STATISTICS:
-            return reply, reply
-        if not (part.journal or part.finished):
-            labelled = Message(reply.kind, {"body": reply.body} | self._label(subject), reply.tensors)
-            return reply, Message(reply.kind, {"sealed": self.key.seal(labelled.to_bytes())})
-        if reply.body:
-            raise PolicyError(f"its {reply.kind} message is no sum, so it can't be aggregated securely")
-        return reply, self._encrypted(reply.kind, subject, reply.tensors, {})
+        if request.kind == ROUND:
+            where, start = digest([request.body[key] for key in ("stage", "round")]), _start_of(request)
+            if where == self._last_round[0] and start != self._last_round[1]:
+                raise PolicyError("it was asked for the same round from other weights")
+            self._last_round = where, start
 
-    def _subject(self, request: Message) -> str:
-        """Terms of one sum must answer the same question. In a round, they start from the same weights."""
-        if request.kind != ROUND:
-            return digest([request.kind, request.body.get("arguments")])
-        where = digest([request.body[key] for key in ("stage", "round")])
-        start = hashlib.sha256(Message(ROUND, {}, request.under("now")).to_bytes()).hexdigest()
-        if where == self._last_round[0] and start != self._last_round[1]:
-            raise PolicyError("it was asked for the same round from other weights")
-        self._last_round = where, start
-        return digest([where, start, request.body["plateau"]])
+    # As one of the sites in a sum
 
-    def _label(self, subject: str) -> Receipt:
-        part = self.part
-        study = digest([part.task.model_dump(), None if part.finished else part.journal])
-        return {"site": part.site, "fewest": self.fewest, "study": study, "subject": subject}
+    def update(self, request: Message, reply: Message, shares: Mapping[str, Tensor], people: int) -> Message:
+        """It names the one site that may open the round, which is the first that this site was told of."""
+        body, losses = request.body, reply.body["losses"]
+        where = digest([body["stage"], body["round"]])[:16]
+        opener = self.state.first(self.gate.task.name, f"opener {where}", str(body["opener"]))
+        tensors = {
+            **reply.tensors,
+            "losses": torch.tensor([(losses.get(n, 0.0), n in losses) for n in LOSSES]).double(),
+        }
+        parts = {name: (each > 0).tolist() for name, each in shares.items()} | {"losses": [n in losses for n in LOSSES]}
+        label = self._label(request, [where, _start_of(request), body["plateau"]])
+        label |= {"round": where, "opener": opener, "parts": parts, "people": min(people, MOST_TERMS)}
+        sent = self._encrypted(reply, label, tensors, shares)
+        return Message(ROUND, sent.body | {"opener": opener}, sent.tensors, reply)
 
-    def _share_of_average(self, reply: Message) -> tuple[dict[str, Tensor], dict[str, list[bool]]]:
-        """The update times the site's weight, and the conditionals in which it has any."""
-        part, tensors, parts = self.part, {}, {}
-        stage, index = part.rounds(reply.body["stage"]).stage, [*part.sites.agreement.sites].index(part.site)
-        for name, each in reply.tensors.items():
-            rows = rows_taking_part(stage.rows(name), part.settings, reply.body["round"])
-            shares = (rows[:, index] / rows.sum(1)).to(each.device)
-            tensors[name], parts[name] = each * shares.view(-1, *[1] * (each.dim() - 1)), (shares > 0).tolist()
-        losses = reply.body["losses"]
-        tensors["losses"] = torch.tensor([(losses.get(name, 0.0), name in losses) for name in LOSSES]).double()
-        return tensors, parts | {"losses": [name in losses for name in LOSSES]}
+    def term(self, request: Message, statistic: Statistic, sums: Sums) -> Message:
+        step = "pool" if request.body.get("cleared") else "terms" if self.gate.pools else "alone"
+        label = self._label(request) | {"step": step, "sealed": statistic.precedes_agreement}
+        return self._encrypted(Message(request.kind, {}, sums), label, {name: each[0] for name, each in sums.items()})
 
-    def _encrypted(
-        self, kind: str, subject: str, tensors: Mapping[str, Tensor], parts: Mapping[str, list[bool]]
-    ) -> Message:
-        label, layout = self._label(subject), layout_of(tensors)
-        ciphertexts, checksum = self.key.encrypt(tensors, label["study"] + subject)
-        receipt = json.dumps(label | {"layout": layout, "parts": parts, "checksum": checksum})
-        body = {"receipt": self.key.seal(receipt.encode()), "layout": layout, "fewest": self.fewest}
-        return Message(kind, body, {str(index): each for index, each in enumerate(ciphertexts)})
+    def sealed(self, request: Message, reply: Message, comparable: bool) -> Message:
+        """For the site that works out the agreement, which may tell the coordinator how this one is `comparable`."""
+        label = self._label(request) | {"body": reply.body, "comparable": comparable}
+        return Message(reply.kind, {"sealed": self._seal(Message(reply.kind, label, reply.tensors))}, inside=reply)
+
+    def labels(self, request: Message, tallies: Mapping[str, Mapping[Level, int]]) -> Message:
+        """With no name on it. A label goes as its digest, and is spelt only once enough people are known to have it."""
+        cleared = known.body["digests"] if (known := self.cleared(request)) else {}
+
+        def entry(column: str, label: Level, people: int) -> list[Any]:
+            hidden = self.key.digest(json.dumps([self.study, column, label]))
+            spelt = people >= self.gate.smallest_count or hidden in cleared.get(column, ())
+            return [hidden, people, label if spelt else None]
+
+        content = {name: sorted(entry(name, *each) for each in own.items()) for name, own in tallies.items()}
+        label = self._label(request) | {"site": derive(self.gate.secret, self.study, self.gate.site), "body": content}
+        token = self._seal(Message(request.kind, label))
+        return Message(request.kind, {"sealed": token}, inside=Message(request.kind, content))
+
+    def cleared(self, request: Message) -> Message | None:
+        """What a site found to rest on enough people, when it opened the first step of this same request."""
+        if not request.body.get("cleared"):
+            return None
+        found = self._unseal(request.body["cleared"])
+        if (found.kind, found.body["about"]) != ("cleared", _about(self._label(request))):
+            raise PolicyError("it was sent the clearance of another request")
+        return found
+
+    # As the site that opens it
+
+    def open(self, request: Message) -> Message:
+        if request.kind == AGREE:
+            return self._agree(request)
+        return self._pool_labels(request) if "tallies" in request.body else self._decrypt(request)
 
     def _decrypt(self, request: Message) -> Message:
-        """A line of a tensor in which too few of the sites have a part is withheld as zero."""
-        receipts = [json.loads(self.key.unseal(each)) for each in request.body["receipts"]]
+        receipts = [self._unseal(each).body for each in request.body["receipts"]]
         fewest, first = self._require_enough(receipts), receipts[0]
-        layout: Layout = first["layout"]
-        if any(each["layout"] != layout for each in receipts):
+        smallest, layout = max(each["smallest"] for each in receipts), first["layout"]
+        if any((each["layout"], each.get("step")) != (first["layout"], first.get("step")) for each in receipts):
             raise PolicyError("the terms of the sum differ in shape")
+        if "round" in first:
+            self._require_first_sum(receipts, smallest)
         checksums = [each["checksum"] for each in receipts]
-        sums = self.key.decrypt([*request.tensors.values()], layout, first["study"] + first["subject"], checksums)
+        sums = self.key.decrypt([*request.tensors.values()], layout, _about(first), checksums)
         if sums is None:  # whoever may go on trying learns the key from which sums pass
-            self._retired.touch()
+            write(self._retired, b"")
             raise PolicyError("what it was asked to decrypt isn't the sum that its receipts name")
-        for name in first["parts"]:
+        for name in first.get("parts", ()):  # a line of a tensor in which too few of the sites have a part is withheld
             sums[name][torch.tensor([each["parts"][name] for each in receipts]).sum(0) < fewest] = 0
-        return Message(DECRYPT, {}, sums)
+        sums, cleared = small_counts.opened(sums, smallest) if first.get("step") == "terms" else (sums, {})
+        body = {"cleared": self._seal(Message("cleared", {"about": _about(first)}, cleared))} if cleared else {}
+        if not first.get("sealed"):
+            return Message(DECRYPT, body, sums)
+        token = self._seal(Message("total", _outline(first) | {"step": first["step"]}, sums))
+        return Message(DECRYPT, body | {"sealed": token}, inside=Message(DECRYPT, {}, sums))
+
+    def _require_first_sum(self, receipts: Sequence[Receipt], smallest: int) -> None:
+        """Two sums of one round could be subtracted from each other."""
+        if any(each["opener"] != self.gate.site for each in receipts):
+            raise PolicyError("the sites named another site to open this round", ROUND_OPENED)
+        if sum(each["people"] for each in receipts) < smallest:
+            raise PolicyError(f"the sites in this sum have fewer than {smallest} people (`smallest_count`)")
+        terms = digest([_about(receipts[0]), sorted(each["site"] for each in receipts)])
+        if self.state.first(self.gate.task.name, f"sum {receipts[0]['round']}", terms) != terms:
+            raise PolicyError("it has opened another sum of this round", ROUND_OPENED)
+
+    def _pool_labels(self, request: Message) -> Message:
+        receipts = [self._unseal(each).body for each in request.body["tallies"]]
+        self._require_enough(receipts)
+        smallest, found, digests = max(each["smallest"] for each in receipts), {}, {}
+        for name in dict.fromkeys(name for each in receipts for name in each["body"]):
+            own = [each["body"].get(name, ()) for each in receipts]
+            counts, others = small_counts.common(({key: people for key, people, _ in each} for each in own), smallest)
+            spelt = {key: label for each in own for key, _, label in each if label is not None}
+            digests[name] = [key for key in counts if key not in spelt]
+            found[name] = [[[spelt.get(key), each] for key, each in counts.items()], others]
+        if any(digests.values()):
+            clearance = Message("cleared", {"about": _about(receipts[0]), "digests": digests})
+            return Message(DECRYPT, {"cleared": self._seal(clearance)}, inside=clearance)
+        result = Message("tally", _outline(receipts[0]) | {"body": found})
+        return Message(DECRYPT, {"sealed": self._seal(result)}, inside=Message(DECRYPT, found))
 
     def _agree(self, request: Message) -> Message:
-        """Summaries hold labels, which can't be added under encryption, so one site reads them all."""
-        part, replies = self.part, {}
-        for tokens in request.body["sealed"]:
-            opened = [Message.from_bytes(self.key.unseal(each)) for each in tokens]
-            self._require_enough(labels := [each.body for each in opened])
-            if labels[0]["study"] != digest([part.task.model_dump(), []]):
+        """Summaries can't be added under encryption, so one site reads them all."""
+        groups = [[*map(self._unseal, tokens)] for tokens in request.body["sealed"]]
+        for opened in groups:
+            if any(each.body["study"] != self.study for each in opened):
                 raise PolicyError("it was sent the summaries of another study")
-            replies[labels[0]["subject"]] = {
-                each.body["site"]: Message(each.kind, each.body["body"], each.tensors) for each in opened
-            }
-        fewest = max([self.fewest, request.body["fewest"]])
-        body = secure_agreement.agree(part, request.body, replies, fewest)
+            if "site" in opened[0].body:
+                self._require_enough([each.body for each in opened])
+        fewest = max([self.fewest, *(each.body.get("fewest", 0) for opened in groups for each in opened)])
+        body = secure_agreement.agree(self.gate, request.body.get("launched"), groups, fewest)
         if "agreed" in body:
-            body["seal"] = self.key.seal(digest([part.task.name, body["agreed"]]).encode())
+            body["seal"] = self.key.seal(digest([self.study, body["agreed"]]).encode())
         return Message(AGREE, body)
 
     def _require_enough(self, receipts: Sequence[Receipt]) -> int:
         """The strictest of the sites' policies counts, this one's included."""
         fewest = max([self.fewest, *(each["fewest"] for each in receipts)])
-        if len({(each["study"], each["subject"]) for each in receipts}) > 1:
+        if len({*map(_about, receipts)}) > 1 or receipts[0]["study"] != self.study:
             raise PolicyError("the terms of the sum answer different requests")
-        if (sites := len({each["site"] for each in receipts})) < max(fewest, len(receipts)):
+        if not max(fewest, len(receipts)) <= (sites := len({each["site"] for each in receipts})) <= MOST_TERMS:
             raise PolicyError(f"a sum must be over {fewest} different sites (`fewest_sites`), and this is over {sites}")
+        if receipts[0]["among"] and sites != len(receipts[0]["among"]):
+            raise PolicyError("the sum lacks some of the sites that were asked for it")
         return fewest
+
+    def _label(self, request: Message, subject: object = None) -> Receipt:
+        """Terms of one sum must answer the same question, at the same point of the study."""
+        body, own = request.body, {"site": self.gate.site, "fewest": self.fewest, "smallest": self.gate.smallest_count}
+        about = {
+            "subject": digest(subject or [request.kind, body["arguments"]]),
+            "among": sorted(body.get("sites", ())),
+        }
+        return own | about | {"study": self.study, "journal": digest(body["journal"])}
+
+    def _encrypted(
+        self, said: Message, label: Receipt, tensors: Mapping[str, Tensor], shares: Mapping[str, Tensor] | None = None
+    ) -> Message:
+        layout = layout_of(tensors)
+        ciphertexts, checksum = self.key.encrypt(tensors, _about(label), shares)
+        receipt = self._seal(Message("receipt", label | {"layout": layout, "checksum": checksum}))
+        body = {"receipt": receipt, "layout": layout, "fewest": self.fewest}
+        return Message(said.kind, body, {str(index): each for index, each in enumerate(ciphertexts)}, said)
+
+    def _seal(self, message: Message) -> str:
+        return self.key.seal(message.to_bytes())
+
+    def _unseal(self, token: str) -> Message:
+        return Message.from_bytes(self.key.unseal(token))
+
+
+def _outline(receipt: Receipt) -> Receipt:
+    return {key: receipt[key] for key in ("study", "journal", "subject", "among")}
+
+
+def _about(receipt: Receipt) -> str:
+    return digest(_outline(receipt))
+
+
+def _start_of(request: Message) -> str:
+    return hashlib.sha256(Message(ROUND, {}, request.under("now")).to_bytes()).hexdigest()

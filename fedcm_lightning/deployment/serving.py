@@ -1,5 +1,6 @@
 """The two services of a consortium. Each runs until it is stopped."""
 
+import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -11,10 +12,20 @@ from fedcm_lightning.deployment.kits import Kit
 from fedcm_lightning.errors import DeploymentError
 
 _CHECK_SECONDS = 0.5
+_DAY = 86_400
+
+
+def _daily_reminder(kit: Kit, say: Callable[[str], None]) -> None:
+    """Of the certificates' end. A service may run for longer than they last."""
+    for warning in kit.expiry_warnings():
+        say(warning)
+    (timer := threading.Timer(_DAY, _daily_reminder, (kit, say))).daemon = True
+    timer.start()
 
 
 def serve_coordinator(kit: Kit, say: Callable[[str], None]) -> NoReturn:
     with kit.used_by("fedcm-coordinator"):
+        _daily_reminder(kit, say)
         processes.configure_server(kit.workspace, len(kit.sites))
         with processes.server(kit.workspace) as server:
             say(f"Coordinating {', '.join(kit.sites)} at {kit.host}:{kit.port}. Start a study with fedcm-launch.")
@@ -26,6 +37,7 @@ def serve_site(kit: Kit, answer: Callable[[bytes], bytes], say: Callable[[str], 
     """The site only dials out. FLARE's client is started again whenever it ends."""
     (name,) = kit.sites.values()
     with kit.used_by("fedcm-site"), closing(processes.LocalSocket()) as listener:
+        _daily_reminder(kit, say)
         processes.configure_client(kit.workspace)
         while True:
             if not kit.reaches_coordinator():

@@ -1,61 +1,77 @@
 """A site's side of the protocol. Everything that leaves the site is a return value of `Site.answer`."""
 
 import traceback
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import fedcm_lightning.run
 import fedcm_lightning.study  # noqa: F401  With `run` and `report`, it defines every statistic.
-from fedcm_lightning.deployment.ledger import log_sent
-from fedcm_lightning.deployment.messages import FAILED, REFUSED, Message
-from fedcm_lightning.deployment.participation import Participation
+from fedcm_lightning.deployment import ledger
+from fedcm_lightning.deployment.messages import AGREE, DECRYPT, FAILED, REFUSED, WAITING, Message, own_version
+from fedcm_lightning.deployment.participation import Participation, finished_agreement
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.private import PrivateParticipation
-from fedcm_lightning.deployment.secure_site import SecureAggregation
+from fedcm_lightning.deployment.site_gate import SiteGate
+from fedcm_lightning.deployment.state import State
 from fedcm_lightning.deployment.task import Task
 from fedcm_lightning.errors import FedcmError, PolicyError
 from fedcm_lightning.planning import Say
-from fedcm_lightning.settings import Config, Privacy
+from fedcm_lightning.settings import Config
 from fedcm_lightning.threads import one_thread
 
 
 class Site:
-    def __init__(self, name: str, kit: Path, config: Config, say: Say) -> None:
+    def __init__(
+        self,
+        name: str,
+        kit: Path,
+        config: Config,
+        say: Say,
+        state: State | None = None,
+        coordinator: str = "the coordinator",
+    ) -> None:
         """`config` is a training config, of which the hardware, the logger and the callbacks count."""
-        self.name, self.kit, self.config, self.say = name, kit, config, say
+        self.name, self.kit, self.config, self.say, self.coordinator = name, kit, config, say, coordinator
+        self.state = state or State.of(name, kit)
+        self.policy: Callable[[], Policy] = partial(Policy.read, kit)
+        ledger.take_over(kit, self.state)
+        self._gate: SiteGate | None = None
         self._current: Participation | None = None
-        self._secure: SecureAggregation | None = None
+        self._waiting = b""  # the last request that was told to wait
 
     @one_thread()
     def answer(self, payload: bytes) -> bytes:
         """An error's text can quote a cell, so it stays here. The coordinator learns only its class."""
         study, keep_payload = None, False
         try:
-            policy, request = Policy.read(self.kit), Message.from_bytes(payload)
+            policy, request = self.policy(), Message.from_bytes(payload)
+            if request.version != own_version():
+                raise PolicyError(f"it runs {own_version()}, and the coordinator {request.version!r:.60}")
             task, keep_payload = Task.model_validate(request.body["task"]), policy.keep_payloads
             study = task.name
-            reply, outgoing = self._reply(request, task, policy)
+            reply = self._reply(request, task, policy)
         except PolicyError as error:
             self.say(f"Refused the study {study}: {error}.")
-            reply = outgoing = Message(REFUSED, {"reason": str(error)})
+            reply = Message(REFUSED, {"reason": str(error), "code": error.code})
         except Exception as error:  # no request may end the site's service
             self.say(f"Error: {error}" if isinstance(error, FedcmError) else traceback.format_exc())
-            reply = outgoing = Message(FAILED, {"reason": type(error).__name__})
-            self._current = None
-        sent = outgoing.to_bytes()
-        log_sent(self.kit, study, reply, sent, outgoing is not reply, keep_payload)
+            reply, self._current = Message(FAILED, {"reason": type(error).__name__}), None
+        sent = reply.to_bytes()
+        if reply.kind != WAITING or payload != self._waiting:  # the coordinator asks until it is approved
+            ledger.log_sent(self.kit, study, reply, sent, keep_payload)
+        self._waiting = payload if reply.kind == WAITING else b""
         return sent
 
-    def _reply(self, request: Message, task: Task, policy: Policy) -> tuple[Message, Message]:
-        """What the site says, and the form in which that leaves."""
-        if self._current is None or (self._current.task, self._current.policy) != (task, policy):
-            privacy, self._current = Privacy(**task.settings["privacy"]), None
-            policy.admit_aggregation(privacy.secure_aggregation)
-            kind = Participation if privacy.epsilon is None else PrivateParticipation
-            part = kind(self.name, task, policy, self.config, self.kit, self.say)
-            self._secure, self._current = (
-                SecureAggregation(part, self.kit) if privacy.secure_aggregation else None,
-                part,
-            )
-        if self._secure:
-            return self._secure.reply(request)
-        return (reply := self._current.reply(request)), reply
+    def _reply(self, request: Message, task: Task, policy: Policy) -> Message:
+        if self._gate is None or (self._gate.task, self._gate.policy) != (task, policy):
+            self._gate = self._current = None
+            self._gate = SiteGate(self.name, task, policy, self.state, self.config, self.say)
+        gate, asker = self._gate, f'{self.coordinator}, whose user calls themself "{request.body.get("user")}"'
+        if not gate.approves(request, asker, partial(finished_agreement, self.kit, task)):
+            return Message(WAITING)
+        gate.admit(request)
+        if gate.secure and request.kind in (AGREE, DECRYPT):
+            return gate.secure.open(request)
+        self._current = self._current or (PrivateParticipation if gate.noisy else Participation)(gate, self.kit)
+        return self._current.reply(request)

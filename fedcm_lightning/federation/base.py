@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.federation.decisions import Decision
-from fedcm_lightning.federation.statistic import BySite, Statistic, Sums
+from fedcm_lightning.federation.statistic import BySite, Statistic, Sums, Tallied
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.variables import Variables, variables_for
 from fedcm_lightning.settings import Settings
 
 if TYPE_CHECKING:  # a finished run answers questions without Lightning
+    from fedcm_lightning.study import Study
     from fedcm_lightning.training.stages import Stage, Stages
 
 
@@ -22,6 +24,7 @@ class Federation(ABC):
 
     sites: tuple[str, ...]
     settings: Settings
+    columns: Sequence[str] | None = None  # of the study; None for all that the sites have
     agreement: Agreement  # once it has been announced
 
     @abstractmethod
@@ -32,27 +35,31 @@ class Federation(ABC):
         """A stage whose every round has all sites take their local steps."""
 
     @abstractmethod
-    def finish(self, stages: Stages, notes: Sequence[str]) -> None:
+    def finish(self, stages: Stages, notes: Sequence[Finding]) -> None:
         """Have each site train its causal model."""
 
     @abstractmethod
-    def by_site(self, statistic: Statistic) -> BySite: ...
+    def total(self, statistic: Statistic) -> Sums: ...
+
+    @abstractmethod
+    def by_site(self, statistic: Statistic) -> BySite:
+        """Of a statistic that leaves as a line or as a description."""
+
+    @abstractmethod
+    def tally(self, statistic: Statistic) -> dict[str, Tallied]:
+        """Of a statistic that leaves as labels."""
 
     @abstractmethod
     def among(self, sites: Sequence[str]) -> Federation:
         """Some of the sites of a finished study."""
 
-    @property
-    def per_site(self) -> bool:
-        """Whether `by_site` can be asked. Under secure aggregation it can't, and callers make do with `total`."""
-        return True
+    def settled(self, study: Study) -> tuple[Agreement, list[Finding]]:
+        """`study.settle()`, wherever the sites' summaries may be read."""
+        return study.settle()
 
     def consenting(self, consent: str) -> Federation:
         """The sites of a finished study whose policy admits statistics of this kind."""
         return self
-
-    def total(self, statistic: Statistic) -> Sums:
-        return self.by_site(statistic).total()
 
     @cached_property
     def variables(self) -> Variables:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.decisions import Agreed, Decision
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import BySite, Statistic, release
+from fedcm_lightning.federation.statistic import BySite, Statistic, Sums, Tallied
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.training.trained import Trained
 
 if TYPE_CHECKING:  # a finished run answers questions without Lightning
@@ -26,11 +27,6 @@ class Batched(Federation):
         federation.agreement = trained.agreement
         return federation
 
-    @property
-    def per_site(self) -> bool:
-        """A study is checked as a deployment would be. A finished run's holder has all the sites' folders."""
-        return not (self.settings.privacy.secure_aggregation and self.local.tables)
-
     def announce(self, decision: Decision) -> None:
         self.local.follow(decision)
         if isinstance(decision, Agreed):
@@ -39,11 +35,17 @@ class Batched(Federation):
     def stage(self, name: str) -> Stage:
         return self.local.stage(name)
 
-    def finish(self, stages: Stages, notes: Sequence[str]) -> None:
+    def finish(self, stages: Stages, notes: Sequence[Finding]) -> None:
         self.local.finish(stages)
 
     def by_site(self, statistic: Statistic) -> BySite:
-        return release(statistic, self.local)
+        return self.local.gate.by_site(statistic, self.local)
+
+    def total(self, statistic: Statistic) -> Sums:
+        return self.local.gate.total(statistic, self.local)
+
+    def tally(self, statistic: Statistic) -> dict[str, Tallied]:
+        return self.local.gate.tally(statistic, self.local)
 
     def among(self, sites: Sequence[str]) -> Federation:
         return self if tuple(sites) == self.sites else Batched.of(self.local.trained.among(sites))

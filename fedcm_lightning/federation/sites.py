@@ -4,22 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 import fedcm_lightning.federation.strategies  # noqa: F401
 from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.data.design import UNIT, WEIGHT
+from fedcm_lightning.data import ColumnType
+from fedcm_lightning.data.design import DESIGN, MARK, PERSON, UNIT
+from fedcm_lightning.data.labels import as_level, listing
+from fedcm_lightning.data.people import People
 from fedcm_lightning.data.screening import Wild, without_wild_values
 from fedcm_lightning.discovery import without_dropped_cells
 from fedcm_lightning.errors import ConfigError, DataError
 from fedcm_lightning.federation.decisions import Agreed, Decision, Pooled, Sorted, Tuned
+from fedcm_lightning.federation.gate import Gate
 from fedcm_lightning.federation.strategy import STRATEGIES, Strategy
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.images.model import TrainedImages
-from fedcm_lightning.randomness import derive
+from fedcm_lightning.models.rows import side_by_side
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.training.trained import Trained
 
@@ -32,6 +40,7 @@ if TYPE_CHECKING:  # what trains is imported where it is built, so that a finish
 T = TypeVar("T")
 
 IMAGE_STAGES = ("encoder", "generator", "styles")
+MOST_NOTED = 5  # sites of a simulation whose rare labels are listed
 
 
 class Party:
@@ -82,34 +91,43 @@ class Party:
 
 
 class Sites(Party):
-    """The rows of one site on its own machine, or of all in a simulation. Only `statistic.release` reads them out."""
+    """The rows of one site on its own machine, or of all in a simulation. Only the `gate` reads them out."""
 
     proxies: LocalTraining
     images: Mapping[str, ImageTraining]
     trained: Trained
 
-    def __init__(self, tables: Mapping[str, pd.DataFrame], settings: Settings, smallest_count: int = 1) -> None:
+    def __init__(self, tables: Mapping[str, pd.DataFrame], settings: Settings, gate: Gate | None = None) -> None:
         super().__init__(list(tables), settings)
-        self.smallest_count, self.notes = smallest_count, list[str]()
-        self.wild, self.design, self.as_read, parts = {}, {}, {}, {}
+        self.gate, self.notes = gate or Gate.of(settings), list[Finding]()
+        self.wild, self.design, self.as_read, self.people_at, self.people_held_out, held = {}, {}, {}, {}, {}, {}
         for site, table in tables.items():
-            design = table.filter([UNIT, WEIGHT])
-            table, self.wild[site] = table.drop(columns=design.columns), dict[str, Wild]()
+            design = self._design(table)
+            table, self.wild[site] = table.drop(columns=[*DESIGN], errors="ignore"), dict[str, Wild]()
             if not settings.private:  # the declared ranges serve there
                 table, self.wild[site] = without_wild_values(table, settings.dataset.types)
-            kept, _ = parts[site] = _hold_out(site, table.assign(**design), settings)
-            self.design[site] = kept[design.columns]
-            self.as_read[site] = kept.drop(columns=design.columns)  # before the zeros of dropout are blanked
+            out = self.gate.held_out(site, design.get(UNIT, design[PERSON]), settings.holdout)
+            people = People(design[PERSON].to_numpy(), self.gate.smallest_count, design[PERSON].duplicated().any())
+            self.gate.admit_rows(table.notna().set_axis(design[MARK]), people, out)
+            self.design[site], self.people_at[site], self.people_held_out[site] = (
+                design[~out],
+                people[~out],
+                people[out],
+            )
+            self.as_read[site] = table[~out].reset_index(drop=True)  # before the zeros of dropout are blanked
+            held[site] = table[out].reset_index(drop=True)
+        if tables:
+            self.gate.admit_training(self.people_at)
         self.tables = without_dropped_cells(settings, self.as_read)
-        self.held_out = without_dropped_cells(settings, {site: held for site, (_, held) in parts.items()})
+        self.held_out = without_dropped_cells(settings, held)
         self.released_counts: dict[str, torch.Tensor] = {}  # of a private study, with their noise
         self._loaded: set[str | None] = set()
         self._cache: dict[str, tuple[Hashable, Any]] = {}
 
     @classmethod
-    def of(cls, trained: Trained) -> Sites:
+    def of(cls, trained: Trained, gate: Gate | None = None) -> Sites:
         """The sites of a finished run, which have their encoded rows and no tables."""
-        sites = cls({}, trained.settings)
+        sites = cls({}, trained.settings, gate or Gate.of(trained.settings, finished=True))
         sites.names, sites.agreement, sites.trained = trained.sites, trained.agreement, trained
         return sites
 
@@ -118,7 +136,8 @@ class Sites(Party):
 
         super().follow(decision)
         if isinstance(decision, Agreed):
-            self.tables = {site: self._with_agreed_labels(site, table) for site, table in self.tables.items()}
+            self._admit_labels()
+            self.notes += self.proxies.batch_note()
             self.notes += gaps_note(self.agreement, self.tables) if self.plan else []
         elif isinstance(decision, Pooled):
             assert isinstance(self.proxies, PrivateTraining)
@@ -138,8 +157,54 @@ class Sites(Party):
         images = TrainedImages(*({name: each[part] for name, each in finished.items()} for part in (0, 1)))  # type: ignore[arg-type]
         self.trained = replace(train_causal_models(self.proxies, stages), images=images)
 
+    def people(self, rows: Tensor | None = None, identity: Tensor | None = None) -> Tensor:
+        """The people who have a row where `rows`, `(sites, ..., rows)`, isn't zero; by default each site's.
+
+        The rows are the first of a finished run's, unless their `identity` is given.
+        """
+        persons = (self.trained.identity if identity is None else identity)[:, 0]
+        marked = self.trained.design[:, 1] > 0 if rows is None else rows != 0
+        if not self.persons_repeat:
+            return marked.sum(-1)
+        persons = pad(persons, (0, marked.shape[-1] - persons.shape[-1]))
+        index = persons.view(len(persons), *[1] * (marked.dim() - 2), -1).expand_as(marked)
+        found = torch.zeros(*marked.shape[:-1], int(persons.max()) + 1)
+        return found.scatter_add_(-1, index, marked.float()).count_nonzero(-1)
+
+    def people_at_least(self, rows: Tensor) -> Tensor:
+        """The fewest people that so many of each site's rows can be of, where it isn't known which rows they are."""
+        return (rows / self._most_rows.view(-1, *[1] * (rows.dim() - 1))).ceil()
+
+    def telling(self, terms: Tensor, present: Tensor, identity: Tensor | None = None) -> Tensor:
+        """Which of a regression's `terms`, `(sites, terms, rows)`, set no few of the `present` rows' people apart.
+
+        In a pool all do, since the agreed labels are those that enough people have in all.
+        """
+        if self.gate.pools or self.gate.smallest_count == 1:
+            return torch.ones(*terms.shape[:2], 1, dtype=torch.bool)
+        usual = terms.where(present > 0, torch.nan).nanmedian(-1, keepdim=True).values
+        apart = self.people((terms != usual) & (present > 0), identity).unsqueeze(-1)
+        return (apart == 0) | (apart >= self.gate.smallest_count)
+
+    @property
+    def persons_repeat(self) -> bool:
+        return bool(self._most_rows.max() > 1)
+
+    @cached_property
+    def identity_as_read(self) -> Tensor:
+        return side_by_side([torch.tensor(each.numbers)[None, None] for each in self.people_at.values()])
+
+    @cached_property
+    def _most_rows(self) -> Tensor:
+        """Of any one person at each site."""
+        if self.people_at:
+            return torch.tensor([np.bincount(each.numbers, minlength=1).max() or 1 for each in self.people_at.values()])
+        own = zip(self.trained.identity[:, 0], self.trained.rows.counts, strict=True)
+        return torch.stack([persons[:count].bincount().max() for persons, count in own])
+
     def cached(self, slot: str, key: object, compute: Callable[[], T]) -> T:
         """For the statistics of one check or question, which share their work. A slot keeps its latest result."""
+        key = key, self.gate.pools
         if slot not in self._cache or self._cache[slot][0] != key:
             self._cache[slot] = key, compute()
         return self._cache[slot][1]
@@ -151,41 +216,50 @@ class Sites(Party):
 
         agreement, settings, names = self.agreement, self.settings, self.names
         self.images = {
-            name: ImageTraining(agreement, name, settings, names, device) for name in agreement.schema.images
+            name: ImageTraining(agreement, name, settings, names, device, self.gate) for name in agreement.schema.images
         }
         self.proxies = (
-            PrivateTraining(self.plan, self.tables, device)
+            PrivateTraining(self.plan, self.tables, device, self.gate)
             if self.plan
-            else LocalTraining(agreement, settings, names, device)
+            else LocalTraining(agreement, settings, names, device, self.gate)
         )
 
     def _prepare(self, image: str | None) -> None:
         if image not in self._loaded:
-            tables = {site: table.assign(**self.design[site]) for site, table in self.tables.items()}
+            tables = {
+                site: table.assign(**self.design[site].reset_index(drop=True)) for site, table in self.tables.items()
+            }
             (self.proxies if image is None else self.images[image]).load(tables)
             self._loaded.add(image)
 
-    def _with_agreed_labels(self, site: str, table: pd.DataFrame) -> pd.DataFrame:
-        """A label that was too rare to send, and that no other site sent, is a missing cell."""
-        schema = self.agreement.schema
-        labelled = table[[name for name in table if name in schema and name not in schema.images]]
-        known = schema.without_unknown(labelled)
-        for name, lost in (labelled.count() - known.count()).items():
-            if lost:
-                self.notes.append(
-                    f'"{name}" is taken as missing in {lost} of the rows of "{site}", whose labels are rarer than its '
-                    "smallest_count. To use them, list all the levels in dataset.types."
+    def _design(self, table: pd.DataFrame) -> pd.DataFrame:
+        """With clusters and persons as numbers. Unless they are named, each row is a person, marked by its place."""
+        design, places = table.filter(DESIGN), np.arange(len(table))
+        numbers = {UNIT: self.gate.units(design[UNIT])} if UNIT in design else {}
+        numbers[PERSON] = pd.factorize(design[PERSON])[0] if PERSON in design else places
+        return design.assign(**numbers, **{MARK: design.get(MARK, places)})
+
+    def _admit_labels(self) -> None:
+        """A label that too few people have goes no further than this."""
+        schema, notes = self.agreement.schema, dict[str, list[Finding]]()
+        for site, table in self.tables.items():
+            self.tables[site] = admitted = schema.admitted(table)
+            for name in (each for each in schema if each in table and getattr(schema[each], "coarse", False)):
+                changed = table[name].notna() & (admitted[name].astype(object) != table[name].astype(object))
+                notes.setdefault(name, []).extend(
+                    [_rare_note(site, table[name][changed], schema[name])] if changed.any() else []
                 )
-            if not self.plan and name not in self.agreement.incomplete and known[name].isna().any():
+            complete = [name for name in schema if name in table and name not in self.agreement.incomplete]
+            for name in (each for each in complete if not self.plan and admitted[each].isna().any()):
                 raise DataError(f'"{name}" no longer fits the agreed schema. Declare its type, and launch a new study.')
-        return table.assign(**known)
+        self.notes += [note for each in notes.values() if len(each) <= MOST_NOTED for note in each]
 
 
-def _hold_out(site: str, table: pd.DataFrame, settings: Settings) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The rows to train on, and those to score on. A cluster stays whole, and no value decides which are which."""
-    if not settings.holdout:
-        return table, table[:0]
-    units = pd.factorize(table[UNIT])[0] if UNIT in table else np.arange(len(table))
-    order = np.random.default_rng(derive(settings.seed, "holdout", site)).permutation(units.max() + 1)
-    out = order[units] < int(settings.holdout * len(order))
-    return table[~out].reset_index(drop=True), table[out].reset_index(drop=True)
+def _rare_note(site: str, cells: pd.Series, column: ColumnType) -> Finding:
+    labels = cells if (own := column.labels(cells)) is None else own
+    text = (
+        f'"{column.name}" is {"taken as missing" if column.loses_cells else "merged with other values"} in '
+        f'{len(cells):,} of the rows of "{site}", whose labels ({listing(map(as_level, labels.unique()))}) too few '
+        "people have. If they are misspelt, use dataset.recode."
+    )
+    return Finding("rare_cells", text, [column.name], [site], public="")

@@ -1,4 +1,4 @@
-"""What protects a site's rows in the messages that it sends: a smallest count, and differential privacy.
+"""The mechanisms behind the gate: encryption, and differential privacy.
 
 Two tables are neighbours if one is the other with a row added. The columns that a site has, and their declared types,
 are public. A study's releases are all Gaussian: a summary, any moments for discovery, one set of tables of counts, the

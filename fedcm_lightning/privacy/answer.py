@@ -6,18 +6,18 @@ The first release is a histogram of the scores' lengths, which sets the clip. Th
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.data import Numeric
 from fedcm_lightning.data.types.survival import Survival
-from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Statistic, Sums
+from fedcm_lightning.federation.statistic import Computed, Statistic, Subject, Sum, Sums
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.privacy.budget import ANSWER_SHARE, multiplier
-from fedcm_lightning.privacy.noise import gaussian
 from fedcm_lightning.privacy.question import request_of
 from fedcm_lightning.privacy.scores import Scores, scores_at, standard
 from fedcm_lightning.queries import wording
@@ -38,20 +38,25 @@ _ROTATION = torch.tensor([[-1.0, 1.0], [0.5, 0.5]]).double()  # to the two world
 
 
 class ScoreLengths(Statistic):
-    name, consent, noised = "score_lengths", "answers", True
+    name, consent = "score_lengths", "answers"
+    parts: ClassVar[tuple[str, ...]] = ("lengths",)
 
     target: Target
 
     def __call__(self, sites: Sites) -> Computed:
-        if not sites.agreement.answers:
-            raise PolicyError("the study's budget has no share for an answer")
-        exact = [self.exact(scores_at(sites, site, self.target)) for site in sites.names]
-        sums = {name: torch.stack([each[name] for each in exact]) for name in exact[0]}
-        privacy = sites.settings.privacy
-        noisy = {
-            name: each + torch.from_numpy(gaussian(_noise(privacy, name), *each.shape)) for name, each in sums.items()
-        }
-        return noisy | {"sites": torch.ones(len(exact))}
+        scores = [scores_at(sites, site, self.target) for site in sites.names]
+        exact, everyone = [*map(self.exact, scores)], torch.ones(len(scores))
+        people = torch.stack([((each.mass > 0) | each.values.any(1)).sum() for each in scores])
+        sums = {name: torch.stack([each[name] for each in exact]) for name in self.parts}
+        found = {name: Sum(each, people, bound=1.0, share=SHARES[name]) for name, each in sums.items()}
+        return found | {"sites": Sum(everyone, everyone, bound=0.0)}
+
+    def subject(self) -> Subject:
+        return self.target.subject
+
+    def multiplier(self, sites: Sites) -> float | None:
+        share = ANSWER_SHARE * sum(SHARES[name] for name in self.parts)
+        return multiplier(sites.settings.privacy, share) if sites.agreement.answers else None
 
     def exact(self, scores: Scores) -> Sums:
         """One row moves each of these by at most 1."""
@@ -63,7 +68,7 @@ class ScoreLengths(Statistic):
 class ScoreSums(ScoreLengths):
     """In units of the `clip`. The counts are of the rows that the answer is for, with overlap and without."""
 
-    name = "score_sums"
+    name, parts = "score_sums", ("totals", "squares", "counts")
 
     clip: float
 
@@ -82,7 +87,9 @@ def answer(federation: Federation, query: Query) -> Effect:
     target, measure = _target(agreement, request)
     described = wording.describe(agreement.schema, request)
     empty = Effect(described, None, None, True, scale=request.scale)
-    drowned = "The privacy noise drowns the answer. It needs more rows, a wider condition or a larger epsilon."
+    drowned = Finding(
+        "drowned", "The privacy noise drowns the answer. It needs more rows, a wider condition or a larger epsilon."
+    )
     if (clip := _clip(federation.total(ScoreLengths(target=target)), privacy, target, agreement)) is None:
         return replace(empty, warnings=(drowned,))
     sums = federation.total(ScoreSums(target=target, clip=clip))
@@ -101,7 +108,10 @@ def answer(federation: Federation, query: Query) -> Effect:
     variances = [float(slope @ each @ slope) for each in (sampling, privacy_noise)]
     before, after = measure.means(means).flatten().tolist()
     if not math.isfinite(value := float(measure(means))):
-        return replace(empty, warnings=(f"The noisy means, {before:.4g} and {after:.4g}, have no {request.scale}.",))
+        return replace(
+            empty,
+            warnings=(Finding("drowned", f"The noisy means, {before:.4g} and {after:.4g}, have no {request.scale}."),),
+        )
 
     risk = request.scale != "rmst" if request.times else {*request.outcome.worth} == {0, 1}
     limit, margin = 1.0 if risk and not measure.is_ratio else math.inf, 1.96 * math.sqrt(sum(variances))
@@ -118,8 +128,11 @@ def answer(federation: Federation, query: Query) -> Effect:
         identification=f'The effect is identifiable, by adjusting for the causes of "{request.treatments[0]}".',
         assumptions=wording.assumptions(agreement, request, federation.settings.federation.site_effects == "auto"),
         warnings=(
-            f"This answer is within the privacy budget. It rests on about {rows:,.0f} rows that have all its columns, "
-            f"and the privacy noise is {variances[1] / sum(variances):.0%} of its variance.",
+            Finding(
+                "budget",
+                f"This answer is within the privacy budget. It rests on about {rows:,.0f} rows that have all its "
+                f"columns, and the privacy noise is {variances[1] / sum(variances):.0%} of its variance.",
+            ),
             *_doubts(agreement, request, rare / rows if rare > CLEAR * noise["counts"] else 0.0),
         ),
     )
@@ -158,15 +171,24 @@ def _clip(sums: Sums, privacy: Privacy, target: Target, agreement: Agreement) ->
     return max(float(EDGES[counts > 0].max()), typical * max(4.0, affordable), event)
 
 
-def _doubts(agreement: Agreement, request: Request, rare: float) -> Iterator[str]:
+def _doubts(agreement: Agreement, request: Request, rare: float) -> Iterator[Finding]:
     if rare:
         yield (
-            f'Poor overlap: about {rare:.0%} of the rows have a chance under {RARELY:g} of one value of "'
-            f"{request.treatments[0]}\". For them the answer is the model's extrapolation, which no interval covers."
+            Finding(
+                "overlap",
+                f'Poor overlap: about {rare:.0%} of the rows have a chance under {RARELY:g} of one value of "'
+                f"{request.treatments[0]}\". For them the answer is the model's extrapolation, which no interval "
+                "covers.",
+                request.treatments,
+            )
         )
     column = agreement.schema[request.outcome.column]
     if isinstance(column, Survival) and not any(math.isclose(request.times[0], each) for each in column.edges):
         yield (
-            f'Under differential privacy "{column.name}" is known in steps of {column.edges[1]:g}, and this answer '
-            "takes events to be spread evenly within a step. Its interval doesn't cover that."
+            Finding(
+                "coarse_times",
+                f'Under differential privacy "{column.name}" is known in steps of {column.edges[1]:g}, and this answer '
+                "takes events to be spread evenly within a step. Its interval doesn't cover that.",
+                [column.name],
+            )
         )

@@ -8,28 +8,25 @@ import torch
 from torch import Tensor
 
 from fedcm_lightning.federation.statistic import Sums
-from fedcm_lightning.privacy.noise import gaussian
 from fedcm_lightning.privacy.plan import Plan
 
 Pooled = list[tuple[list[float], float]]  # for each table: its cells summed over sites, and their noise's deviation
 
 
-def noisy_counts(plan: Plan, site: str, table: pd.DataFrame) -> list[Tensor]:
-    """The cells of each table of the plan, from the rows that have all its columns. Runs at the site."""
+def exact_counts(plan: Plan, table: pd.DataFrame) -> list[Tensor]:
+    """The cells of each table of the plan, from the rows that have all its columns."""
     encoded = pd.DataFrame(plan.agreement.schema.encode(table), columns=list(plan.agreement.schema))
-    released = []
+    found = []
     for each, shape in plan.tables.items():
         cells = np.ravel_multi_index(tuple(encoded[[each.column, *each.inputs]].dropna().to_numpy(int).T), shape)
-        counts = np.bincount(cells, minlength=math.prod(shape))
-        records = bool(plan.agreement.contributions(each.column, each.inputs)[site])
-        released.append(records * torch.tensor(counts + gaussian(plan.count_sd, len(counts)), dtype=torch.float32))
-    return released
+        found.append(torch.from_numpy(np.bincount(cells, minlength=math.prod(shape))))
+    return found
 
 
 def pool(plan: Plan, totals: Sums) -> Pooled:
     """Negative counts are kept until the sites are summed: clipped at each site, they would add up to a bias."""
     return [
-        (totals[str(index)].view(math.prod(shape)).tolist(), plan.count_sd * math.sqrt(totals["sites"][index]))
+        (totals[str(index)].view(math.prod(shape)).tolist(), plan.count_sd * math.sqrt(totals["sites"]))
         for index, shape in enumerate(plan.tables.values())
     ]
 

@@ -27,10 +27,11 @@ SLOTS = 8192  # whole numbers in one ciphertext
 _PLAIN_MODULUS = 2**60 - 2**14 + 1  # the largest prime under 2**60 that allows as many
 _COEFFICIENT_BITS = [40, 40, 30]  # SEAL refuses parameters that give less than 128 bits of security
 
-# The worth of each whole number that stands for a real one. A float32 is a site's share of an average, which needs
-# no room for the other sites. A float64 is a term of a sum over up to 2**12 sites.
-_UNITS = {"float32": (2.0**-42,), "float64": (2.0**26, 2.0**-20, 2.0**-66)}
-_LARGEST = {"float32": 2.0**16, "float64": 2.0**72}
+# The worth of each whole number that stands for a real one. A sum of those must stay under half the modulus, so each
+# is under 2**58 times the site's share of an average, or under 2**46 as one of the `MOST_TERMS` of a sum.
+_UNITS = {"float32": (2.0**-42,), "float64": (2.0**72, 2.0**26, 2.0**-20, 2.0**-66)}
+_LARGEST = {"float32": 2.0**16, "float64": 2.0**118}
+MOST_TERMS = 2**12
 _FILLERS = 8  # random numbers that follow a site's own, so that its checksum says nothing about them
 
 Layout = list[tuple[str, list[int], str]]  # each tensor's name, shape and type
@@ -39,7 +40,7 @@ Layout = list[tuple[str, list[int], str]]  # each tensor's name, shape and type
 def require_tenseal() -> None:
     if find_spec("tenseal") is None:
         raise ConfigError(
-            "privacy.secure_aggregation needs TenSEAL. Install the extra: run `pip install '.[secure]'` in the "
+            "privacy.secure_aggregation needs TenSEAL. Install the extra: run `pip install '.[flare]'` in the "
             "project's folder."
         )
 
@@ -69,6 +70,11 @@ class Key:
         except (OSError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise ConfigError(f"{path} is no key that fedcm-key made ({error}). Copy the sites' key again.") from error
         self.fingerprint = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+        self.seed = int(self.digest("seed"), 16)  # of what the sites must draw alike
+
+    def digest(self, text: str) -> str:
+        """The same at every site, and nothing that the coordinator can work out."""
+        return hashlib.blake2b(text.encode(), key=self._checksum_key, digest_size=16).hexdigest()
 
     def seal(self, content: bytes) -> str:
         return self._fernet.encrypt(content).decode()
@@ -81,12 +87,20 @@ class Key:
         except InvalidToken:
             raise PolicyError("it was sent something that no holder of its `key` made") from None
 
-    def encrypt(self, tensors: Mapping[str, Tensor], subject: str) -> tuple[list[Tensor], str]:
-        """The ciphertexts, and a checksum that adds up over the sites as they do."""
+    def encrypt(
+        self, tensors: Mapping[str, Tensor], subject: str, shares: Mapping[str, Tensor] | None = None
+    ) -> tuple[list[Tensor], str]:
+        """The ciphertexts, and a checksum that adds up over the sites as they do.
+
+        A float32 tensor is a term of an average, and is multiplied by its `shares`, which add up to 1 over the sites.
+        Others are terms of a sum of up to `MOST_TERMS`. No sum overflows, since a term past its limit is refused.
+        """
         import tenseal
 
         fillers = np.array([secrets.randbits(45) for _ in range(_FILLERS)])
-        numbers = np.concatenate([*map(_whole_numbers, tensors.values()), fillers])
+        numbers = np.concatenate(
+            [*(_whole_numbers(each, (shares or {}).get(name)) for name, each in tensors.items()), fillers]
+        )
         chunks = (numbers[start : start + SLOTS].tolist() for start in range(0, len(numbers), SLOTS))
         encrypted = [_as_tensor(tenseal.bfv_vector(self._context, each).serialize()) for each in chunks]
         return encrypted, self._checksum(numbers, subject).tobytes().hex()
@@ -129,11 +143,12 @@ def _kind(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _whole_numbers(tensor: Tensor) -> np.ndarray:
+def _whole_numbers(tensor: Tensor, shares: Tensor | None) -> np.ndarray:
     """The last digit is rounded away from zero, so that no tiny second moment of an optimiser becomes zero."""
-    rest, kind, digits = tensor.detach().cpu().double().numpy().ravel(), _kind(tensor), []
-    if not (np.abs(rest) < _LARGEST[kind]).all():
+    values, kind, digits = tensor.detach().cpu().double(), _kind(tensor), []
+    if not (values.abs() < _LARGEST[kind] / (MOST_TERMS if shares is None and kind == "float32" else 1)).all():
         raise ValueError("a number to encrypt is NaN or enormous. If training diverged, lower federation.lr")
+    rest = (values if shares is None else values * shares.cpu().view(-1, *[1] * (values.dim() - 1))).numpy().ravel()
     for unit in _UNITS[kind][:-1]:
         digits.append(np.rint(rest / unit))
         rest = rest - digits[-1] * unit

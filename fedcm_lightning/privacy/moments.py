@@ -4,7 +4,6 @@ The mechanism is that of Dwork, Talwar, Thakurta and Zhang (2014).
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,34 +11,33 @@ import pandas as pd
 import torch
 
 import anchored
-from fedcm_lightning.data import Numeric, SiteSummary, agree
+from fedcm_lightning.data import Numeric, agree
 from fedcm_lightning.discovery import discover
-from fedcm_lightning.errors import DataError, PolicyError
+from fedcm_lightning.errors import DataError
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Statistic
+from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
+from fedcm_lightning.federation.withheld import Summaries
 from fedcm_lightning.privacy.budget import DISCOVERY_SHARE, multiplier
-from fedcm_lightning.privacy.noise import gaussian
 from fedcm_lightning.privacy.reading import declared_column
-from fedcm_lightning.settings import Privacy
 
 REACH = 5.0  # the most that a row's squares may be, on average over its columns
 FEWEST_ROWS = 50  # exact ones, that the noisy moments must be worth
 
 
-class NoisyMoments(Statistic):
+class CrossProducts(Statistic):
     """Over the rows that have all the columns. `scales` has each one's mean and standard deviation."""
 
-    name, consent, noised = "noisy_moments", "discovery", True
+    name, consent, precedes_agreement = "cross_products", "discovery", True
 
     scales: dict[str, tuple[float, float]]
 
     def __call__(self, sites: Sites) -> Computed:
-        if not (sites.settings.private and sites.settings.graph.discover):
-            raise PolicyError("the study's budget has no share for discovery")
-        size, sd = len(self.scales) + 1, _noise(sites.settings.privacy, len(self.scales))
-        exact = np.stack([self.products(table, sites) for table in sites.tables.values()])
-        return {"products": torch.from_numpy(exact + gaussian(sd, len(exact), size, size))}
+        exact = torch.from_numpy(np.stack([self.products(table, sites) for table in sites.tables.values()]))
+        return {"products": Sum(exact, exact[:, 0, 0], bound=_bound(len(self.scales)))}
+
+    def multiplier(self, sites: Sites) -> float | None:
+        return multiplier(sites.settings.privacy, DISCOVERY_SHARE) if sites.settings.graph.discover else None
 
     def products(self, table: pd.DataFrame, sites: Sites) -> np.ndarray:
         """Each row is shortened to the longest that is allowed, and led by a 1."""
@@ -55,14 +53,15 @@ class NoisyMoments(Statistic):
         return rows.T @ rows
 
 
-def discover_privately(federation: Federation, summaries: Mapping[str, SiteSummary]) -> anchored.Result:
+def discover_privately(federation: Federation, summaries: Summaries) -> anchored.Result:
     """The search takes the noisy moments for those of as many exact rows as would be equally uncertain."""
     settings = federation.settings
-    schema = agree(summaries, settings.graph.columns or (), settings.dataset.types)
+    schema = agree(summaries.sites, settings.graph.columns or (), settings.dataset.types, rest=summaries.rest)
     scales = {name: (each.mean, each.std) if isinstance(each, Numeric) else (0.5, 0.5) for name, each in schema.items()}
-    products = federation.total(NoisyMoments(scales=scales))["products"].numpy()
+    products = federation.total(CrossProducts(scales=scales))["products"].numpy()
     products, rows = (products + products.T) / 2, max(1.0, float(products[0, 0]))
-    noise = _noise(settings.privacy, len(scales)) * math.sqrt(len(summaries) / 2) / rows
+    sd = multiplier(settings.privacy, DISCOVERY_SHARE) * _bound(len(scales))
+    noise = sd * math.sqrt(len(summaries.sites) / 2) / rows
     mean = products[0, 1:] / rows
     variances, axes = np.linalg.eigh(products[1:, 1:] / rows - np.outer(mean, mean))
     covariance = axes * variances.clip(min=noise) @ axes.T
@@ -90,6 +89,6 @@ def discover_privately(federation: Federation, summaries: Mapping[str, SiteSumma
     return replace(result, warnings=(*result.warnings, *notes))
 
 
-def _noise(privacy: Privacy, columns: int) -> float:
+def _bound(columns: int) -> float:
     """The length of a row's products is the squared length of the row."""
-    return multiplier(privacy, DISCOVERY_SHARE) * (1 + REACH * columns)
+    return 1 + REACH * columns

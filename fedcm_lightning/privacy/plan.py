@@ -7,6 +7,7 @@ from statistics import median
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.data.labels import listing
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.models.variables import variables_for
 from fedcm_lightning.privacy.budget import Multipliers, multipliers
@@ -87,16 +88,24 @@ class Plan:
         )
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Finding]:
         """What was spent, and what that does to the answers."""
         notes = {
-            f"Only doubly robust answers have intervals. Others may be far off: {self._uncovered}.": self._uncovered,
-            "The sites are too small for terms of their own under this budget. If they differ both in whom they treat "
-            "and in how their people fare, the answers are biased.": self._drowns_site_terms,
-            f"The proxies take only {self._steps} steps, too few to learn the sites' own terms, so the answers may be "
-            "biased. Raise federation.rounds.": self._steps < FEWEST_STEPS,
+            Finding(
+                "privacy_noise", f"Only doubly robust answers have intervals. Others may be far off: {self._uncovered}."
+            ): self._uncovered,
+            Finding(
+                "no_site_terms",
+                "The sites are too small for terms of their own under this budget. If they differ both in whom they "
+                "treat and in how their people fare, the answers are biased.",
+            ): self._drowns_site_terms,
+            Finding(
+                "few_steps",
+                f"The proxies take only {self._steps} steps, too few to learn the sites' own terms, so the answers may "
+                "be biased. Raise federation.rounds.",
+            ): self._steps < FEWEST_STEPS,
         }
-        return [self.statement, *filter(notes.get, notes), *self._misfits]
+        return [Finding("budget", self.statement), *filter(notes.get, notes), *self._misfits]
 
     @property
     def _steps(self) -> int:
@@ -114,14 +123,16 @@ class Plan:
         )
 
     @property
-    def _misfits(self) -> list[str]:
-        sites, shares = self.agreement.sites.values(), []
+    def _misfits(self) -> list[Finding]:
+        sites, shares = self.agreement.sites.values(), {}
         for name in self.agreement.schema:
             if lost := sum(site.rows - site.observed[name] for site in sites if site.observed[name]):
-                shares.append(f'{lost / self.agreement.rows:.0%} of "{name}"')
-        note = (
-            f"By the noisy counts, about {', '.join(shares)} is missing or outside the declared types. Such cells are "
-            "left out or clipped, which can bias the answers. Each site's console says which."
+                shares[name] = f'{lost / self.agreement.rows:.0%} of "{name}"'
+        note = Finding(
+            "privacy_misfit",
+            f"By the noisy counts, about {', '.join(shares.values())} is missing or outside the declared types. Such "
+            "cells are left out or clipped, which can bias the answers. Each site's console says which.",
+            shares,
         )
         return [note] if shares else []
 

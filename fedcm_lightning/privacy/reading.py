@@ -4,6 +4,8 @@ A refusal would answer a question for free. A study that declares `high: 96` and
 tell the oldest patient's age.
 """
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -12,18 +14,19 @@ from fedcm_lightning.data.cells import Cells
 from fedcm_lightning.data.columns import Declared
 from fedcm_lightning.data.declared import Types, declared_type
 from fedcm_lightning.data.design import composites
-from fedcm_lightning.data.labels import as_level
+from fedcm_lightning.data.labels import as_level, level_key
 from fedcm_lightning.data.layout import RawTable
 from fedcm_lightning.data.numerals import read_numbers
 from fedcm_lightning.data.summary import ColumnSummary
 from fedcm_lightning.data.types.survival import Survival
 from fedcm_lightning.errors import PolicyError
+from fedcm_lightning.findings import Finding
 
 CLIPPED = "clipped"  # in a table's `attrs`: how many cells of each column were
 _NARROWEST = 1e-6  # standard deviation, as a share of the declared range
 
 
-def conform(table: RawTable, settings: TableSettings) -> tuple[pd.DataFrame, list[str]]:
+def conform(table: RawTable, settings: TableSettings) -> tuple[pd.DataFrame, list[Finding]]:
     """The table with its numbers clipped to the declared ranges and other misfits missing, and what was changed."""
     columns, notes, outside = {}, [], {}
     mark = settings.decimal or ("," if table.separator == ";" else ".")
@@ -43,18 +46,24 @@ def conform(table: RawTable, settings: TableSettings) -> tuple[pd.DataFrame, lis
             f'are read with "{mark}" as the decimal mark, which dataset.decimal can change': ambiguous,
         }
         counts = {change: cells.counts[which].sum() for change, which in changes.items()}
-        notes += [f"{cells.where}: {count:,} cells {change}." for change, count in counts.items() if count]
+        notes += [
+            Finding("reading", f"{cells.where}: {count:,} cells {change}.", [cells.name], public="")
+            for change, count in counts.items()
+            if count
+        ]
     (conformed := pd.DataFrame(columns)).attrs[CLIPPED] = outside
     return conformed, notes
 
 
 def part_types(types: Types) -> Types:
     """Of the columns behind each survival time, such that no row that conforms to them can be refused."""
-    parts: dict[str, object] = {}
+    parts: dict[str, Any] = {}
     for each in (each.options for each in composites(types).values()):
         censored = [each["censored"]] if "censored" in each else [0, "censored"]
         parts[str(each["time"])] = {"type": "bounded", "low": 0}
-        parts[str(each["event"])] = {"type": "categorical", "levels": [*map(as_level, (*censored, *each["causes"]))]}
+        others = parts.get(str(each["event"]), {}).get("levels", ())  # of another type that reads the same column
+        levels = {level_key(level): as_level(level) for level in (*others, *censored, *each["causes"])}
+        parts[str(each["event"])] = {"type": "categorical", "levels": [*levels.values()]}
     return {**(types or {}), **parts} if parts else types
 
 

@@ -1,4 +1,4 @@
-"""What secure aggregation asks of a study, and what it does to its checks."""
+"""What secure aggregation asks of a study."""
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.errors import ConfigError
@@ -6,21 +6,18 @@ from fedcm_lightning.models.structure import proxy_conditionals
 from fedcm_lightning.models.variables import variables_for
 from fedcm_lightning.settings import Settings
 
-FEWEST_SITES = 2  # in a sum; a site's policy may ask for more
 
-SECURE_NOTE = (
-    "Under secure aggregation only sums over the sites are read. So no warning names a site, each site's own run "
-    "folder holds the checks of its fit, and the coordinator gets no answer for a single site."
-)
-
-
-def require_hideable(settings: Settings, agreement: Agreement, fewest: int = FEWEST_SITES) -> None:
-    """Refuse a study in which a sum would rest on fewer sites than that."""
-    if settings.federation.site_fraction < 1:
+def require_all_sites(settings: Settings) -> None:
+    if settings.privacy.secure_aggregation and settings.federation.site_fraction < 1:
         raise ConfigError(
             "With privacy.secure_aggregation all sites take part in each round, since sums over changing sites can be "
             "subtracted from each other. Set federation.site_fraction=1."
         )
+
+
+def require_hideable(settings: Settings, agreement: Agreement, fewest: int) -> None:
+    """Refuse a study in which a sum would rest on fewer sites than that."""
+    require_all_sites(settings)
     if len(agreement.sites) < fewest:
         raise ConfigError(
             f"privacy.secure_aggregation needs sums over {fewest} sites, and the study has {len(agreement.sites)}."

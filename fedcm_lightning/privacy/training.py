@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fedcm_lightning.agreement import Agreement, SiteCounts
+from fedcm_lightning.federation.gate import Gate
 from fedcm_lightning.federation.statistic import Sums
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.proxies import Batch, Proxies, ProxyStack
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.privacy.counts import Pooled, own_with_replicas, with_replicas
@@ -37,8 +39,8 @@ class PrivateTraining(LocalTraining):
     module = PrivateProxies
     proxies: PrivateProxies
 
-    def __init__(self, plan: Plan, tables: Mapping[str, pd.DataFrame], device: torch.device) -> None:
-        super().__init__(_with_own_gaps(plan.agreement, tables), plan.settings, list(tables), device)
+    def __init__(self, plan: Plan, tables: Mapping[str, pd.DataFrame], device: torch.device, gate: Gate) -> None:
+        super().__init__(_with_own_gaps(plan.agreement, tables), plan.settings, list(tables), device, gate)
         self.plan, self._public = plan, dict[ProxyStack, Batch]()
 
     def load(self, tables: Mapping[str, pd.DataFrame]) -> None:
@@ -83,11 +85,12 @@ class PrivateTraining(LocalTraining):
         return torch.cat([pad(each, (0, cells - each.shape[-1])) for each in shares]).to(stack.rows.device)
 
 
-def gaps_note(agreement: Agreement, tables: Mapping[str, pd.DataFrame]) -> list[str]:
+def gaps_note(agreement: Agreement, tables: Mapping[str, pd.DataFrame]) -> list[Finding]:
     """A warning for the sites' own run folders. It isn't sent."""
-    note = (
+    note = Finding(
+        "private_gaps",
         "Under differential privacy, shared mechanisms learn only from rows that have all their columns. "
-        "Some cells are missing, and if the outcome decides which, the estimates are biased."
+        "Some cells are missing, and if the outcome decides which, the estimates are biased.",
     )
     return [note] if agreement.shared and any(table.isna().any(axis=None) for table in tables.values()) else []
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any
 
+from fedcm_lightning.findings import Finding
+
 Range = tuple[float, float]
 
 SCALES = {
@@ -85,7 +87,7 @@ class Effect:
     sites: dict[str, "Effect"] = field(default_factory=dict)
     orientations: dict[str, "Effect"] = field(default_factory=dict)
     identification: str = ""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Finding, ...] = ()
     scale: str = "difference"
     means: Range | None = None
     reading: str = ""
@@ -106,7 +108,9 @@ class Effect:
         def plain(value: Any) -> Any:
             if isinstance(value, dict):
                 return {key: effect.to_dict() for key, effect in value.items()}
-            return asdict(value) if is_dataclass(value) else list(value) if isinstance(value, tuple) else value  # type: ignore[arg-type]
+            if isinstance(value, tuple):
+                return [str(each) if isinstance(each, Finding) else each for each in value]
+            return asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
 
         return {each.name: plain(getattr(self, each.name)) for each in fields(self) if each.repr}
 

@@ -11,16 +11,18 @@ from torch import Tensor
 from fedcm_lightning.data import Discrete, Numeric
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Sum
+from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Subject, Sum
 from fedcm_lightning.models.hazards import SurvivalVariable
+from fedcm_lightning.models.rows import tally
 from fedcm_lightning.models.structure import input_width
 from fedcm_lightning.models.variables import Variables
+from fedcm_lightning.queries.answer_sums import OfTarget
 from fedcm_lightning.queries.blocks import own_rows
 from fedcm_lightning.queries.formula import Formula
 from fedcm_lightning.queries.questions import Request
-from fedcm_lightning.queries.review import covariates_of, fewest
+from fedcm_lightning.queries.review import covariates_of
 from fedcm_lightning.queries.support import meeting, near
-from fedcm_lightning.queries.target import Condition, Outcome, Target
+from fedcm_lightning.queries.target import Condition, Outcome, Target, selected
 from fedcm_lightning.queries.worlds import prediction
 
 MOST_LEVELS = 8  # of a covariate; rarer labels go unlisted, and more ordered levels count as a number
@@ -37,7 +39,7 @@ def arms_of(sites: Sites, settings: Sequence[Mapping[str, float]], given: Sequen
 class Cohort(Statistic):
     """Each arm's rows, and its events where the outcome is one."""
 
-    name, consent = "cohort", "answers"
+    name, consent, leaves_as = "cohort", "answers", "line"
 
     settings: list[dict[str, float]]
     given: tuple[Condition, ...]
@@ -48,22 +50,28 @@ class Cohort(Statistic):
         trained, arms = sites.trained, arms_of(sites, self.settings, self.given)
         variable = trained.dcm.variables[self.outcome.column]
         seen = trained.seen[:, :, trained.rows.columns.index(self.outcome.column)]
-        sums = {"rows": Counts(arms.sum(-1))}
+        events = None
         if isinstance(variable, SurvivalVariable):
             cause = variable.code(seen.nan_to_num())[:, :, 2]
-            sums["events"] = Counts((arms * (cause > 0 if self.cause is None else cause == self.cause + 1)).sum(-1))
+            events = arms * (cause > 0 if self.cause is None else cause == self.cause + 1)
         elif {*self.outcome.worth} == {0, 1}:
-            events = torch.tensor(self.outcome.worth)[seen.nan_to_num().long()] * ~seen.isnan()
-            sums["events"] = Counts((arms * events).sum(-1))
-        return {**sums, "rounded": torch.full((len(arms),), sites.smallest_count > 1)}
+            events = arms * torch.tensor(self.outcome.worth)[seen.nan_to_num().long()] * ~seen.isnan()
+        found = {"rows": (arms, arms)} | (
+            {} if events is None else {"events": (events, torch.cat([events, arms - events], 1))}
+        )
+        return {
+            name: Counts(rows.sum(-1), sites.people(rows), sites.people(parts)) for name, (rows, parts) in found.items()
+        }
+
+    def subject(self) -> Subject:
+        treatments = tuple(name for each in self.settings for name in each)
+        return Subject(treatments, (self.outcome.column,), selected(self.given, treatments))
 
 
-class Balance(Statistic):
+class Balance(OfTarget):
     """The covariates in each arm, as they are and weighted by the inverse of the cross-fitted propensity."""
 
-    name, consent = "balance", "answers"
-
-    target: Target
+    name = "balance"
 
     def __call__(self, sites: Sites) -> Computed:
         trained, (treatment,) = sites.trained, self.target.treatments
@@ -71,26 +79,26 @@ class Balance(Statistic):
         levels = [each[treatment].value for each in self.target.worlds]
         arms = arms_of(sites, [{treatment: each} for each in levels], self.target.given).double()
         inverse, chance = self._propensities(sites, int(levels[0]), int(levels[1]))
-        sampled, sizes = arms * trained.design[:, 1:], arms.sum(-1)
+        sampled, either = arms * trained.design[:, 1:], arms.sum(1, keepdim=True)
         weights = torch.cat([sampled, sampled * inverse[:, None]], 1)  # (sites, both arms before and after, rows)
-        behind = fewest(*sizes.unbind(1), rows.counts - sizes.sum(1))
-        bins = (chance * OVERLAP_BINS).long().clamp(max=OVERLAP_BINS - 1)[:, None].expand_as(arms)
-        sums: dict[str, Sum | Counts] = {
-            "overlap": Counts(arms.new_zeros(*sizes.shape, OVERLAP_BINS).scatter_add_(2, bins, arms)),
-            "weights": Sum(torch.stack([weights.sum(-1), weights.square().sum(-1)], -1), behind),
+        # The arms, taken from the totals that the summaries give, would show a few who are in neither.
+        behind = sites.people(either[:, 0]), sites.people(torch.cat([arms, rows.unweighted().weights - either], 1))
+
+        def counted(cells: Tensor, size: int, weights: Tensor) -> Counts:
+            counts, sizes = (tally(cells, each, size) for each in (weights, (weights > 0).double()))
+            return Counts(counts, people := sites.people_at_least(sizes), people.flatten(1))
+
+        sums: dict[str, Sum] = {
+            "overlap": counted((chance * OVERLAP_BINS).long().clamp(max=OVERLAP_BINS - 1)[:, None], OVERLAP_BINS, arms),
+            "weights": Sum(torch.stack([weights.sum(-1), weights.square().sum(-1)], -1), *behind),
         }
-        # A weighted count is rounded as a plain one is: to multiples of the smallest count, in rows of mean weight.
-        step = (sites.smallest_count * weights.sum(-1) / sizes.repeat(1, 2).clamp(min=1)).clamp(min=1e-30)[..., None]
         for name in covariates_of(self.target, variables):
             if _by_level(variables, name):
-                cells = rows[name].long().expand_as(weights)
-                counts = weights.new_zeros(*step.shape[:2], variables[name].levels).scatter_add_(2, cells, weights)
-                found = (counts / step).round() * step if sites.smallest_count > 1 else counts
+                sums[f"covariate/{name}"] = counted(rows[name].long(), variables[name].levels, weights)
             else:
                 scores, values = getattr(variables[name].column, "scores", None), rows[name].double()
                 values = torch.tensor(scores).double()[values.long()] if scores else values
-                found = weights @ torch.cat([values, values.square()], 1).mT
-            sums[f"covariate/{name}"] = Sum(found, behind)
+                sums[f"covariate/{name}"] = Sum(weights @ torch.cat([values, values.square()], 1).mT, *behind)
         return sums
 
     def _propensities(self, sites: Sites, first: int, second: int) -> tuple[Tensor, Tensor]:
@@ -119,7 +127,6 @@ class Counted:
 
     total: dict[str, list[int]]
     sites: dict[str, dict[str, list[int]]]
-    rounded: bool  # whether some site keeps the small-count rule
 
 
 @dataclass(frozen=True)
@@ -134,15 +141,12 @@ class Compared:
 def cohort(federation: Federation, request: Request) -> Counted:
     settings = [request.settings[0], request.settings[-1]]
     statistic = Cohort(settings=settings, given=request.given, outcome=request.outcome, cause=request.cause)
-    released = federation.by_site(statistic) if federation.per_site else None
-    total = released.total() if released else federation.total(statistic)
-    keys: list[str] = [key for key in ("rows", "events") if key in total]
+    total, released = federation.total(statistic), federation.by_site(statistic)
     sites = {
-        site: {key: released[key][index].long().tolist() for key in keys}
-        for index, site in enumerate(released.sites if released else ())
-        if released
+        site: {key: released[key][index].round().long().tolist() for key in total}
+        for index, site in enumerate(released.sites)
     }
-    return Counted({key: total[key].round().long().tolist() for key in keys}, sites, bool(total["rounded"]))
+    return Counted({key: each.round().long().tolist() for key, each in total.items()}, sites)
 
 
 def compare(federation: Federation, target: Target) -> Compared | None:

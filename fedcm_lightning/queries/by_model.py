@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedcm_lightning.errors import QueryError
 from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG, Identification
 from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.queries.estimation import Estimate, copies_of
@@ -21,19 +22,20 @@ from fedcm_lightning.training.copies import Copies
 POOR_FIT = 0.15  # the paper's limit on the total variation distance at a bound
 
 
-def estimate(federation: Federation, graph: ADMG, request: Request, measure: Measure) -> Estimate:
-    """Its `means` are the user's already, if the outcome is a survival time."""
+def estimate(federation: Federation, graph: ADMG, request: Request, measure: Measure, by_site: bool) -> Estimate:
     copies, found = copies_of(federation), []
     for time in measure.times or (0.0,):
         asked = _asked(request, replace(measure, times=(time,)))
-        found.append(_by_site(federation, PlugIn(graph=graph.to_text(), asked=asked)))
+        found.append(_by_site(federation, PlugIn(graph=graph.to_text(), asked=asked), by_site))
     plain = replace(measure, timeline=None, scale="difference" if measure.scale == "rmst" else measure.scale)
 
     def of(values: Tensor) -> Estimate:
         """From `(times, worlds, copies)`."""
         results = plain(values.permute(2, 0, 1)[..., None]).mT.flatten(1)
         freedom = torch.full_like(results[0], (copies.replicas or copies.folds) - 1)
-        return Estimate(results[0], copies.error(results.T).square(), freedom, values[..., 0].T, copies.method)
+        return Estimate(
+            results[0], copies.error(results.T).square(), freedom, plain.means(values[..., 0].T), copies.method
+        )
 
     values = {site: torch.stack([each[site][0] for each in found]) for site in found[0]}
     return replace(of(values.pop(None)), sites={str(site): of(each) for site, each in values.items()})
@@ -51,14 +53,18 @@ def bounds(
             "highest value that it could take: outcome_range=[low,high]."
         )
     check_outcome_range(federation, asked.question)
-    found = _by_site(federation, PlugIn(graph=graph.to_text(), asked=asked, bounds=True))
+    found = _by_site(federation, PlugIn(graph=graph.to_text(), asked=asked, bounds=True), True)
     each = {site: _bounded(query, ends * measure.unit, distances, copies) for site, (ends, distances) in found.items()}
     overall, sites = each.pop(None), {str(site): effect for site, effect in each.items()}
     poor = [
         site for site, effect in (sites or {"the sites": overall}).items() if max(effect.bounds_fit or ()) > POOR_FIT
     ]
     worst = f"total variation distance up to {max(overall.bounds_fit or ()):.2f}"
-    note = f"The models at the bounds fit the data of {', '.join(poor)} poorly ({worst}): the graph may be wrong."
+    note = Finding(
+        "bounds_misfit",
+        f"The models at the bounds fit the data of {', '.join(poor)} poorly ({worst}): the graph may be wrong.",
+        sites=sites.keys() & poor,
+    )
     return replace(overall, sites=sites, warnings=(note,) if poor else ())
 
 
@@ -72,16 +78,15 @@ def _asked(request: Request, measure: Measure) -> Asked:
     return Asked(question, request.settings)
 
 
-def _by_site(federation: Federation, statistic: PlugIn) -> dict[str | None, tuple[Tensor, Tensor]]:
-    """The values and the distances, of all sites under None, and of each that meets the condition."""
-    released = federation.by_site(statistic) if federation.per_site else None
-    sums = released.total() if released else federation.total(statistic)
-    overall = sums["totals"] / sums["weights"].clamp(min=1e-30)
-    if not released:
-        return {None: (overall, sums["distances"] / len(federation.sites))}
-    parts = zip(released.sites, released["totals"], released["weights"], released["distances"], strict=True)
-    each = {site: (totals / weights.clamp(min=1e-30), far) for site, totals, weights, far in parts if weights[0]}
-    return {None: (overall, released["distances"].amax(0)), **each}  # type: ignore[dict-item]
+def _by_site(federation: Federation, statistic: PlugIn, lines: bool) -> dict[str | None, tuple[Tensor, Tensor]]:
+    """The values and the distances, of all sites under None, and with `lines` of each that meets the condition."""
+    sums, each = federation.total(statistic), dict[str | None, tuple[Tensor, Tensor]]()
+    if lines:
+        released = federation.by_site(statistic)
+        parts = zip(released.sites, released["totals"], released["weights"], released["distances"], strict=True)
+        each = {site: (totals / weights.clamp(min=1e-30), far) for site, totals, weights, far in parts if weights[0]}
+    farthest = torch.stack([sums["distances"] / len(federation.sites), *(far for _, far in each.values())]).amax(0)
+    return {None: (sums["totals"] / sums["weights"].clamp(min=1e-30), farthest), **each}
 
 
 def _bounded(query: str, ends: Tensor, distances: Tensor, copies: Copies) -> Effect:

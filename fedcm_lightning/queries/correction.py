@@ -1,12 +1,14 @@
 """The sites' side of a doubly robust answer: corrected means, and each row's influence on them."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.models.structure import informative, proxy_conditionals
 from fedcm_lightning.models.variables import Features
 from fedcm_lightning.queries.blocks import Block, other_rows, own_rows
@@ -15,7 +17,6 @@ from fedcm_lightning.queries.interactions import Pairs
 from fedcm_lightning.queries.riesz import COVARIATE, Regression, Residuals, Terms
 from fedcm_lightning.queries.target import Target
 from fedcm_lightning.queries.worlds import Particles, Shift, Worlds
-from fedcm_lightning.training.trained import Trained
 
 Coefficients = Sequence[Tensor | None]  # of each step's regression; None where it is the site's own
 UNUSED = 1e6
@@ -34,12 +35,13 @@ class Slopes:
 class Correction:
     """For one target, and one draw of the missing cells."""
 
-    def __init__(self, trained: Trained, target: Target, draw: int | None, pairs: Pairs, smallest: int) -> None:
-        self.trained, self.target, variables = trained, target, trained.dcm.variables
+    def __init__(self, sites: Sites, target: Target, draw: int | None, pairs: Pairs) -> None:
+        self.source, self.target, self.trained = sites, target, (trained := sites.trained)
+        variables = trained.dcm.variables
         self.formula = Formula.of(target, variables)
         self.worlds = Worlds(target, self.formula, variables, trained.agreement.rows)
         self.terms = {
-            step.column: Terms(step, self.formula, target, trained, pairs.get(step.column, ()))
+            step.column: Terms(step, self.formula, target, sites, pairs.get(step.column, ()))
             for step in self.formula.steps
         }
         self.blocks = self.people = [*own_rows(trained, self.worlds.width, True, draw)]
@@ -51,12 +53,45 @@ class Correction:
         self.residuals = [
             [each.residuals(block, counted.get(name)) for block in self.blocks] for name, each in self.terms.items()
         ]
-        for index, terms in enumerate(self.terms.values()):
-            for cells in terms.cells if smallest > 1 else ():
-                self.residuals[index] = self._without_small_cells(self.residuals[index], cells, smallest)
-        self.regressions = [
-            self._regression(each, own) for each, own in zip(self.terms.values(), self.residuals, strict=True)
-        ]
+
+    @cached_property
+    def regressions(self) -> list[Regression]:
+        return [self._regression(each, own) for each, own in zip(self.terms.values(), self.residuals, strict=True)]
+
+    @cached_property
+    def cells(self) -> list[Tensor]:
+        """For each step, the people in each arm, subgroup and cell of a pair, `(sites, intervals, cells)`."""
+        found = []
+        for terms, residuals in zip(self.terms.values(), self.residuals, strict=True):
+            members = [(terms.members(each), (each.exposure > 0).float()) for each in residuals]
+            if not self.source.persons_repeat:
+                found.append(self.by_site(self.blocks, [torch.einsum("sfcr,sfjr->sjc", *each) for each in members]))
+                continue
+            cells, exposed = (self.by_row(each) > 0 for each in zip(*members, strict=True))
+            found.append(torch.stack([self.source.people(cells & each[:, None]) for each in exposed.unbind(1)], 1))
+        return found
+
+    def without_small_cells(self, pooled: Sequence[Tensor | bool]) -> "Correction":
+        """The regression's sums would give away the people of a small cell, so those take no part in it.
+
+        They do where it is `pooled`: where the sites' small parts of that cell have enough people together.
+        """
+        small = [(each > 0) & (each < self.source.gate.smallest_count) for each in self.cells]
+        dropped = [each & ~torch.as_tensor(kept) for each, kept in zip(small, pooled, strict=True)]
+        if not any(each.any() for each in dropped):
+            return self
+        (other := copy(self)).residuals = []
+        for terms, residuals, cells in zip(self.terms.values(), self.residuals, dropped, strict=True):
+            other.residuals.append([])
+            for block, each in zip(self.blocks, residuals, strict=True):
+                counted = torch.einsum("sfcr,sjc->sfjr", terms.members(each), cells[block.sites].float()) == 0
+                errors, variances = (values * counted.unsqueeze(3) for values in (each.errors, each.variances))
+                other.residuals[-1].append(
+                    each._replace(exposure=each.exposure * counted, errors=errors, variances=variances)
+                )
+        for name in ("regressions", "cells", "alone"):
+            vars(other).pop(name, None)
+        return other
 
     @cached_property
     def alone(self) -> list[Regression]:
@@ -66,15 +101,15 @@ class Correction:
             for each in self.regressions
         ]
 
-    def totals(self, regressions: Sequence[Regression], common: Coefficients) -> tuple[Tensor, Tensor, Tensor]:
-        """At each site: the corrected totals, `(sites, worlds, values)`, and the weight and number of their rows."""
+    def totals(self, regressions: Sequence[Regression], common: Coefficients) -> tuple[Tensor, Tensor]:
+        """At each site: the corrected totals, `(sites, worlds, values)`, and the weight of their rows."""
         fitted, sums = self._fitted(regressions, common), []
         for block in self.people:
             mass = self.worlds.mass(block)
             values = self.worlds(block, self._shift(fitted)) * mass[:, :, None, None]
-            sums.append((values.sum((1, 4), dtype=torch.float64), mass.double().sum((1, 2)), (mass > 0).sum((1, 2))))
-        totals, masses, rows = (self.by_site(self.people, each) for each in zip(*sums, strict=True))
-        return totals, masses, rows if self.target.population is None else self.trained.rows.counts
+            sums.append((values.sum((1, 4), dtype=torch.float64), mass.double().sum((1, 2))))
+        totals, masses = (self.by_site(self.people, each) for each in zip(*sums, strict=True))
+        return totals, masses
 
     @torch.enable_grad()
     def slopes(
@@ -133,18 +168,6 @@ class Correction:
             places = (block.sites[:, None, None] * size + block.positions).flatten()
             found.index_add_(0, places, (part * (block.weights > 0).unsqueeze(2)).mT.flatten(0, 2).double())
         return found.view(-1, size, found.shape[1]).mT
-
-    def _without_small_cells(self, residuals: list[Residuals], cells: slice, smallest: int) -> list[Residuals]:
-        """The regression's sums would give away the rows of a small arm or subgroup, so those take no part in it."""
-        members = [each.terms[:, :, cells] for each in residuals]
-        pairs = [*zip(members, residuals, strict=True)]
-        counts = [torch.einsum("sfcr,sfjr->sjc", own, (each.exposure > 0).float()) for own, each in pairs]
-        enough, kept = (self.by_site(self.blocks, counts) >= smallest).float(), []
-        for block, (own, each) in zip(self.blocks, pairs, strict=True):
-            counted = torch.einsum("sfcr,sjc->sfjr", own, enough[block.sites])
-            errors, variances = (values * counted.unsqueeze(3) for values in (each.errors, each.variances))
-            kept.append(each._replace(exposure=each.exposure * counted, errors=errors, variances=variances))
-        return kept
 
     def _regression(self, terms: Terms, residuals: Sequence[Residuals]) -> Regression:
         agreement, conditional = self.trained.agreement, terms.step.conditional

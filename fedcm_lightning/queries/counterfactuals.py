@@ -17,7 +17,8 @@ from fedcm_lightning.data import ColumnType, Discrete, Numeric
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Statistic
+from fedcm_lightning.federation.statistic import Computed, Statistic, Subject, Sum
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG, identify
 from fedcm_lightning.models.dcm import DCM, Classes
 from fedcm_lightning.models.generator import Generator
@@ -34,9 +35,10 @@ PARTICLES, QUANTILES = 64, 96
 CELLS = 2**21
 LEAST_LOG_WEIGHT = -600.0
 
-ASSUMED = (
+ASSUMED = Finding(
+    "rank_preserved",
     "A counterfactual assumes more than the graph, and no data can check it: that each row's noise keeps its rank "
-    "when its causes change."
+    "when its causes change.",
 )
 
 
@@ -57,7 +59,10 @@ class Counterfactuals(Statistic):
             with seeded(0, "counterfactuals"):
                 sums = _Twin(trained.agreement.graph, dcm, rows, self.do).sums(self.copies)
             found.append({name: count * each for name, each in sums.items()})
-        return {name: torch.cat([each[name] for each in found]) for name in found[0]}
+        return {name: Sum(torch.cat([each[name] for each in found]), sites.people()) for name in found[0]}
+
+    def subject(self) -> Subject:
+        return Subject(tuple(self.do))
 
 
 def changed_columns(graph: ADMG, columns: Collection[str], do: Mapping[str, float]) -> list[str]:
@@ -160,7 +165,7 @@ def _carried_number(generator: Generator, before: Tensor, after: Tensor, code: T
 
 def counterfactual(
     federation: Federation, frame: pd.DataFrame, encoded: dict[str, np.ndarray], do: dict[str, float], details: bool
-) -> tuple[pd.DataFrame, list[str]]:
+) -> tuple[pd.DataFrame, list[Finding]]:
     """`frame` with the columns that follow from `do` replaced. Those in `do` are left to the caller."""
     agreement, copies = federation.agreement, copies_of(federation)
     graph, schema = agreement.graph, agreement.schema
@@ -193,10 +198,19 @@ def counterfactual(
         table = table.assign(**more) if details else table
     notes = [ASSUMED, *uncovered(federation), *outside_the_data(federation, [do])]
     if changed and not (verdict := identify(graph, list(do), changed)).identifiable:
-        notes.append(f"{verdict} These counterfactuals come from one of many models that fit the data equally well.")
+        notes.append(
+            Finding(
+                "unidentified",
+                f"{verdict} These counterfactuals come from one of many models that fit the data equally well.",
+            )
+        )
     if timed := [name for name in schema if name not in tabular]:
         notes.append(
-            f"{some(timed)} is a time to an event, which has no expected value under censoring. It is left out."
+            Finding(
+                "left_out",
+                f"{some(timed)} is a time to an event, which has no expected value under censoring. It is left out.",
+                timed,
+            )
         )
     return table, notes
 

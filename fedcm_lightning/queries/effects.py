@@ -9,6 +9,7 @@ import torch
 
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG, Orientation, identify
 from fedcm_lightning.queries import by_model, instruments, review, rivals, wording
 from fedcm_lightning.queries.answers import Effect, Mediation, e_value
@@ -37,7 +38,7 @@ def _in_all_orientations(federation: Federation, request: Request) -> Effect:
     }
     ways = list(each.values())
     notes = (
-        f"The answer depends on {undecided(federation, request)}",
+        Finding("undirected", f"The answer depends on {undecided(federation, request)}"),
         *(note for way in ways for note in way.warnings),
     )
     sites = {site: _envelope([way.sites[site] for way in ways]) for site in ways[0].sites}
@@ -46,7 +47,7 @@ def _in_all_orientations(federation: Federation, request: Request) -> Effect:
 
 def for_sites(federation: Federation, request: Request, chosen: Federation) -> Effect:
     """One site's answer borrows from all sites' rows. Several sites answer together from their own."""
-    if len(chosen.sites) == 1 < len(federation.sites) and federation.per_site and copies_of(federation).folds:
+    if len(chosen.sites) == 1 < len(federation.sites) and copies_of(federation).folds:
         (site,), whole = chosen.sites, effect(federation, request)
         own = whole.sites.get(site)
         if whole.method == "doubly robust" and own and own.estimate is not None and own.means:
@@ -88,7 +89,7 @@ def mediation(federation: Federation, request: Request) -> Mediation:
     return Mediation(*(rivals.covering(federation, request, each) for each in parts))
 
 
-def curve(federation: Federation, request: Request) -> tuple[pd.DataFrame, list[str]]:
+def curve(federation: Federation, request: Request) -> tuple[pd.DataFrame, list[Finding]]:
     """The outcome's mean with its interval for each setting, and within that for each time; and warnings."""
     graph, question = settled_graph(federation, request, "curve"), request.question
     if not (verdict := identify(graph, question.treatments, question.outcome, question.given)).identifiable:
@@ -186,7 +187,7 @@ def _under(federation: Federation, graph: ADMG, request: Request) -> Effect:
 
 def _estimated(
     federation: Federation, graph: ADMG, request: Request, measure: Measure, by_site: bool = True
-) -> tuple[Estimate, Measure, list[str]]:
+) -> tuple[Estimate, Measure, list[Finding]]:
     """By the g-formula where it reaches, and otherwise by the causal model. The measure is the one that fits."""
     try:
         formula: Formula | None = Formula.of(request.target(graph), federation.variables)
@@ -199,11 +200,16 @@ def _estimated(
     if formula and (robust or request.times or not request.is_plain):
         found = estimate(federation, request.target(graph), measure, by_site)
         return found, measure, notes + result_warnings(federation, graph, request, measure, found, formula)
-    found = by_model.estimate(federation, graph, request, measure)
+    found = by_model.estimate(federation, graph, request, measure, by_site)
     if request.times:
         notes.append(
-            "No g-formula reaches this risk, so it comes from the causal model, whose hidden confounders may also act "
-            "on censoring. Where many are censored before that time, it may be off by more than its interval allows."
+            Finding(
+                "censored_by_model",
+                "No g-formula reaches this risk, so it comes from the causal model, whose hidden confounders may also "
+                "act on censoring. Where many are censored before that time, it may be off by more than its interval "
+                "allows.",
+                [request.outcome.column],
+            )
         )
     notes += result_warnings(federation, graph, request, measure, found, formula)
     return found, replace(measure, timeline=None), notes
@@ -224,7 +230,7 @@ def _effect(
         low, middle, high = (
             measure.reported(min(limit, max(-limit, value + side * margin if side else value))) for side in (-1, 0, 1)
         )
-        means = measure.means(each.means)[[*measure.pairs[index]], 0]
+        means = each.means[[*measure.pairs[index]], 0]
         before, after = (means.clamp(0, 1) if _is_risk(request) else means).tolist()
         interval = (low, high) if math.isfinite(margin) else None
         return Effect(
@@ -238,8 +244,8 @@ def _effect(
         )
 
     overall = one(found)
-    if measure.is_ratio and request.scale != "hazard_ratio" and not (measure.means(found.means) > 0).all():
-        means = " and ".join(f"{each:.4g}" for each in measure.means(found.means)[:, 0])
+    if measure.is_ratio and request.scale != "hazard_ratio" and not (found.means > 0).all():
+        means = " and ".join(f"{each:.4g}" for each in found.means[:, 0])
         raise QueryError(f"A ratio needs means above zero, and these are {means}. Ask for the difference.")
     if overall.estimate is None or overall.means is None:
         raise QueryError(f"{query} has no finite value under the model: the question lies too far outside the data.")

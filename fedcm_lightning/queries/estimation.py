@@ -8,19 +8,25 @@ import torch
 from scipy.special import chdtrc, stdtrit
 from torch import Tensor
 
-from fedcm_lightning.errors import QueryError
+from fedcm_lightning.errors import SMALLEST_COUNT, QueryError
 from fedcm_lightning.federation.base import Federation
-from fedcm_lightning.federation.statistic import BySite, Statistic, Sums
+from fedcm_lightning.federation.statistic import BySite, Sums
 from fedcm_lightning.models.structure import hidden_columns
 from fedcm_lightning.queries.answer_sums import (
+    MOST_PROJECTIONS,
+    PEOPLE_PER_PROJECTION,
+    CorrectedLine,
     CorrectedTotals,
     Influences,
     Interactions,
     Listed,
     OwnEvidence,
+    Projections,
     Regressions,
     Resampled,
+    ResampledLine,
     ResultSlopes,
+    SmallCells,
 )
 from fedcm_lightning.queries.formula import Formula
 from fedcm_lightning.queries.interactions import Pairs, missed_pairs, screened
@@ -42,7 +48,7 @@ class Estimate:
     results: Tensor
     variances: Tensor
     freedom: Tensor
-    means: Tensor  # (worlds, values), encoded
+    means: Tensor  # (worlds, 1 or times), in the user's units
     method: str
     mass: float = 0.0  # the weight of the rows that it is for
     corrections: Tensor | None = None
@@ -76,46 +82,45 @@ def estimate(federation: Federation, target: Target, measure: Measure, by_site: 
     A private run has no copies to tell the error of its proxies, so it is corrected by however few rows are at hand.
     """
     agreement, copies = federation.agreement, copies_of(federation)
-    formula, by_site = Formula.of(target, federation.variables), by_site and federation.per_site
+    formula = Formula.of(target, federation.variables)
     read = {name for step in formula.steps for name in (step.column, *step.conditional.inputs)}
     if not corrects(federation, formula) or not read.isdisjoint(agreement.noise):
-        return _resampled(federation, target, measure, copies)
+        return _resampled(federation, target, measure, copies, by_site)
     share = sum(agreement.sites[site].rows for site in federation.sites) / agreement.rows
     hidden = read.intersection(hidden_columns(agreement, federation.variables))
     draws = range(min(IMPUTATIONS, copies.replicas)) if hidden and copies.replicas else [None]
     each = [corrected(federation, formula, target, measure, draw, by_site) for draw in draws]
     found = _combined(each) if each[1:] else each[0]
     if share <= 0.5 and copies.folds and agreement.shared.issuperset(step.column for step in formula.steps):
-        return _from_elsewhere(_resampled(federation, target, measure, copies), found, share)
+        return _from_elsewhere(_resampled(federation, target, measure, copies, by_site), found, share)
     if by_site and len(federation.sites) > 1:
-        pairs = found.influence["pairs"] if found.influence else {}
-        if min(each.rows for each in agreement.sites.values()) < ROWS_PER_PAIR * sum(map(len, pairs.values())):
-            pairs = {}
-        return _with_evidence(found, federation.by_site(OwnEvidence(target=target, measure=measure, pairs=pairs)))
+        own = {key: (found.influence or {})[key] for key in ("pairs", "pooled")}
+        if min(each.rows for each in agreement.sites.values()) < ROWS_PER_PAIR * sum(map(len, own["pairs"].values())):
+            own = {}
+        return _with_evidence(found, federation.by_site(OwnEvidence(target=target, measure=measure, **own)))
     return replace(found, sites=dict.fromkeys(federation.sites, found) if by_site else {})
 
 
-def _released(federation: Federation, statistic: Statistic, by_site: bool) -> tuple[Sums, BySite | None]:
+def _lines(released: BySite, whole: Estimate) -> dict[str, Estimate]:
+    """Of the sites that released an `answer_sums.line`."""
+    found = {name: each[..., 0].where(each[..., 1] > 0, torch.nan) for name, each in released.sums.items()}
+    return {
+        site: replace(whole, results=results, variances=variances, means=means, mass=float(mass))
+        for site, results, variances, means, mass in zip(released.sites, *found.values(), strict=True)
+        if mass > 0
+    }
+
+
+def _resampled(federation: Federation, target: Target, measure: Measure, copies: Copies, by_site: bool) -> Estimate:
+    sums = federation.total(Resampled(target=target))
+    _require_rows(sums["mass"][0])
+    means = sums["totals"] / sums["mass"].clamp(min=1e-30)[:, None, None]
+    results = measure(means)
+    freedom = torch.full_like(results[0], (copies.replicas or copies.folds) - 1)
+    found = Estimate(results[0], copies.error(results.T).square(), freedom, measure.means(means[0]), copies.method)
     if not by_site:
-        return federation.total(statistic), None
-    return (released := federation.by_site(statistic)).total(), released
-
-
-def _resampled(federation: Federation, target: Target, measure: Measure, copies: Copies) -> Estimate:
-    def of(sums: Sums) -> Estimate:
-        means = sums["totals"] / sums["mass"].clamp(min=1e-30)[:, None, None]
-        results = measure(means)
-        freedom = torch.full_like(results[0], (copies.replicas or copies.folds) - 1)
-        return Estimate(results[0], copies.error(results.T).square(), freedom, means[0], copies.method)
-
-    sums, released = _released(federation, Resampled(target=target), federation.per_site)
-    _require_rows(sums)
-    parts = (
-        {site: {key: each[index] for key, each in released.sums.items()} for index, site in enumerate(released.sites)}
-        if released
-        else {}
-    )
-    return replace(of(sums), sites={site: of(each) for site, each in parts.items() if each["rows"]})
+        return found
+    return replace(found, sites=_lines(federation.by_site(ResampledLine(target=target, measure=measure)), found))
 
 
 def corrected(
@@ -123,6 +128,7 @@ def corrected(
 ) -> Estimate:
     arguments: dict[str, Any] = {"target": target, "draw": draw}
     arguments["pairs"], unscreened = _missed_interactions(federation, formula, target, draw)
+    arguments["pooled"] = [(each > 0).tolist() for each in federation.total(SmallCells(**arguments)).values()]
     regressions = federation.total(Regressions(**arguments))
 
     def solved(sums: Sums, part: str) -> Listed:
@@ -135,36 +141,49 @@ def corrected(
         ]
 
     arguments["fitted"] = solved(regressions, "scores")
-    sums, totals = _released(federation, CorrectedTotals(**arguments), by_site)
-    _require_rows(sums)
+    sums = federation.total(CorrectedTotals(**arguments))
+    _require_rows(sums["mass"])
     mass, means = sums["mass"], sums["totals"] / sums["mass"]
     arguments |= {"measure": measure, "means": means.tolist()}
     slopes = federation.total(ResultSlopes(**arguments))
+    lines = federation.by_site(CorrectedLine(**arguments)) if by_site and len(federation.sites) > 1 else None
     fixed = not federation.agreement.site_level.isdisjoint(target.treatments)
     arguments |= {"weights": solved(slopes, "slopes"), "by_site": fixed and len(federation.sites) >= FEWEST_SITE_UNITS}
-    spread, spreads = _released(federation, Influences(**arguments), by_site)
-    squares, fourths, units = spread["squares"], spread["fourths"], spread["units"]
-    if "buckets" in spread:
-        squares, fourths = (each + spread["buckets"].pow(power).sum(-1) for each, power in ((squares, 2), (fourths, 4)))
-        units = units if spread["squares"].any() else (spread["buckets"].abs() > 1e-9).any(0).sum()
+    spread = federation.total(Influences(**arguments))
+    squares, units = spread["squares"], spread["units"]
+    _require_rows(units)
     # Satterthwaite's degrees of freedom. Where a few rows carry the answer, their own errors may be small by luck.
-    freedom = (3 * squares.square() / fourths.clamp(min=1e-300)).clamp(min=1).minimum((units - 1).clamp(min=1))
+    freedom = (
+        (3 * squares.square() / spread["fourths"].clamp(min=1e-300)).clamp(min=1).minimum((units - 1).clamp(min=1))
+    )
+    if federation.settings.dataset.cluster and len(federation.sites) > 1 and not arguments["by_site"]:
+        squares, freedom = _across_sites(federation, arguments, squares, freedom, int(units))
     bias = sum(
         remainder(step, federation.variables, slopes[f"{index}/moved"], slopes[f"{index}/fit"]) ** 2
         for index, step in enumerate(formula.steps)
     )
     variances = (squares * units / (units - 1).clamp(min=1) + spread["prior"] + bias) / mass**2
+    corrections = slopes["corrections"] / mass
     found = Estimate(
-        measure(means), variances, freedom, means, "doubly robust", float(mass), slopes["corrections"] / mass
+        measure(means), variances, freedom, measure.means(means), "doubly robust", float(mass), corrections
     )
-    sites = {}
-    if totals and spreads:
-        common = (variances - spread["own"] / mass**2).clamp(min=0)
-        for index, site in (each for each in enumerate(totals.sites) if totals["rows"][each[0]]):
-            own, weight = totals["totals"][index] / totals["mass"][index], totals["mass"][index]
-            variance = common + spreads["own"][index] / weight**2
-            sites[site] = replace(found, results=measure(own), variances=variance, means=own, mass=float(weight))
+    common = (variances - spread["own"] / mass**2).clamp(min=0)
+    sites = {
+        site: replace(each, variances=common + each.variances)
+        for site, each in (_lines(lines, found) if lines else {}).items()
+    }
     return replace(found, sites=sites, influence=arguments, unscreened=unscreened)
+
+
+def _across_sites(
+    federation: Federation, arguments: dict[str, Any], squares: Tensor, freedom: Tensor, units: int
+) -> tuple[Tensor, Tensor]:
+    """With what the clusters that span sites add. That is an estimate from random projections, and has their error."""
+    count = min(MOST_PROJECTIONS, max(1, units // PEOPLE_PER_PROJECTION))
+    sums = federation.total(Projections(**arguments, count=count))
+    added = ((sums["sums"].square().sum(-1) - sums["squares"]) / count).clamp(min=0)
+    share = added / (squares + added).clamp(min=1e-300)
+    return squares + added, 1 / (1 / freedom + share / count)
 
 
 def _missed_interactions(
@@ -182,9 +201,9 @@ def _missed_interactions(
     return pairs, tuple(column for column in names if not sums[column].any())
 
 
-def _require_rows(sums: Sums) -> None:
-    if not sums["rows"]:
-        raise QueryError("The condition has no support: no row meets it, or too few at each site to be sent.")
+def _require_rows(told: Tensor) -> None:
+    if not told:
+        raise QueryError(f"The question has no support: fewer people than the smallest count meet it. {SMALLEST_COUNT}")
 
 
 def _combined(draws: list[Estimate]) -> Estimate:
@@ -216,7 +235,8 @@ def _from_elsewhere(model: Estimate, own: Estimate, share: float) -> Estimate:
 
 def _with_evidence(found: Estimate, own: BySite) -> Estimate:
     """Each site's answer moves toward its own evidence as far as the sites differ (DerSimonian and Laird, 1986)."""
-    names = [*found.sites]
+    if not (names := [*found.sites]):
+        return found
     which = [own.sites.index(site) for site in names]
     modelled, errors = (
         torch.stack([getattr(found.sites[site], key) for site in names]) for key in ("results", "variances")
@@ -234,7 +254,7 @@ def _with_evidence(found: Estimate, own: BySite) -> Estimate:
     between, _ = spread(results - modelled)
     trust = between * precisions / (1 + between * precisions)
     moved, weights = trust * (results - modelled), torch.tensor([[found.sites[site].mass] for site in names]).double()
-    moved = modelled + moved - (weights * moved).sum(0) / weights.sum()
+    moved = modelled + moved - (weights * moved).sum(0) / max(found.mass, float(weights.sum()))
     # How far the model sets a site apart is itself an estimate, though no worse a one than the site's own evidence.
     apart = (modelled - found.results).square()
     errors = errors + torch.where(variances > 0, apart.minimum((variances - errors).clamp(min=0)), apart)

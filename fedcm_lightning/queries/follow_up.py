@@ -6,11 +6,11 @@ from fedcm_lightning.data import Numeric
 from fedcm_lightning.data.types.survival import STEPS, Survival
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Sum, Sums
+from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Subject, Sum, Sums
 from fedcm_lightning.models.hazards import SurvivalVariable
 from fedcm_lightning.queries.measures import Measure, Timeline
 from fedcm_lightning.queries.questions import Request
-from fedcm_lightning.queries.support import meeting, near
+from fedcm_lightning.queries.support import meeting, near, on_grid
 from fedcm_lightning.queries.target import Condition
 
 
@@ -29,15 +29,23 @@ class FollowUp(Statistic):
         assert isinstance(variable, SurvivalVariable)
         present = meeting(rows, variables, self.given) * ~seen.isnan()
         events, exposure, _ = variable.head.observed(code := variable.code(seen.nan_to_num())[:, 0])
-        arms = torch.cat([present, *(near(rows, variables, each) * present for each in self.settings)], 1)
+        arms = torch.cat(
+            [present, *(near(rows, variables, on_grid(sites, each)) * present for each in self.settings)], 1
+        )
         events = events.sum(2) * present
         passed = ((code[:, :1] - 1) % STEPS + 1) / STEPS
+        followed = (exposure > 0).unsqueeze(1) * arms.unsqueeze(2) if sites.persons_repeat else None
+        at_risk, ended = arms @ (exposure > 0).float().mT, sites.people(events)
+        people = at_risk if followed is None else sites.people(followed)
         return {
-            "at_risk": Counts(arms @ (exposure > 0).float().mT),
-            "exposure": Sum((exposure * present).sum(-1), ((exposure > 0) * present).sum(-1)),
-            "events": Sum(events.sum(-1), events.sum(-1)),
-            "passed": Sum((events * passed).sum(-1), events.sum(-1)),
+            "at_risk": Counts(at_risk, people),
+            "exposure": Sum((exposure * present).sum(-1), people[:, 0]),
+            "events": Sum(events.sum(-1), ended),
+            "passed": Sum((events * passed).sum(-1), ended),
         }
+
+    def subject(self) -> Subject:
+        return Subject(tuple(name for each in self.settings for name in each), (self.column,), (self.given,))
 
 
 def measure_of(federation: Federation, request: Request) -> Measure:

@@ -6,10 +6,13 @@ import numpy as np
 import pandas as pd
 import torch
 
+from fedcm_lightning.data.checks import SMALL_SITE
 from fedcm_lightning.errors import QueryError
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Statistic
+from fedcm_lightning.federation.statistic import Computed, Sum
+from fedcm_lightning.findings import Finding
+from fedcm_lightning.queries.answer_sums import OfTarget
 from fedcm_lightning.queries.blocks import other_rows
 from fedcm_lightning.queries.effects import settled_graph
 from fedcm_lightning.queries.estimation import copies_of, estimate
@@ -18,7 +21,6 @@ from fedcm_lightning.queries.formula import Formula, NoFormula
 from fedcm_lightning.queries.questions import Request, covariates_in
 from fedcm_lightning.queries.rivals import uncovered
 from fedcm_lightning.queries.support import population_support
-from fedcm_lightning.queries.target import Target
 from fedcm_lightning.queries.worlds import Worlds
 
 ROWS_AT_ONCE = 4096
@@ -26,12 +28,10 @@ MOST_SITES = 12
 MOST_MODIFIERS = 4  # that a row's interval allows for, where the model has shrunk them away
 
 
-class RowMeans(Statistic):
+class RowMeans(OfTarget):
     """Each copy's means for each row of the target's population, times the site's size. It reads none of its rows."""
 
-    name, consent = "row_means", "answers"
-
-    target: Target
+    name = "row_means"
 
     def __call__(self, sites: Sites) -> Computed:
         trained, table, variables = sites.trained, self.target.population or {}, sites.trained.dcm.variables
@@ -43,20 +43,20 @@ class RowMeans(Statistic):
                 totals = means.new_zeros(len(sizes), *means.shape[1:-1], len(next(iter(table.values()))))
             start = int(block.positions[0, 0, 0])
             totals[block.sites, ..., start : start + means.shape[-1]] = means
-        return {"totals": totals * sizes.view(-1, 1, 1, 1, 1), "rows": sizes}
+        return {"totals": Sum(totals * sizes.view(-1, 1, 1, 1, 1), sites.people()), "rows": Sum(sizes, sites.people())}
 
 
 def largest_sites(federation: Federation) -> Federation:
     """Models that share their mechanisms differ little, so a few sites' stand for all."""
     largest = sorted(federation.sites, key=lambda site: -federation.agreement.sites[site].rows)[:MOST_SITES]
-    return (
-        federation.among([site for site in federation.sites if site in largest]) if federation.per_site else federation
-    )
+    if federation.agreement.sites[largest[-1]].rows < SMALL_SITE:  # then only all together have enough people
+        return federation
+    return federation.among([site for site in federation.sites if site in largest])
 
 
 def individual_effects(
     federation: Federation, request: Request, encoded: dict[str, np.ndarray]
-) -> tuple[pd.DataFrame, list[str]]:
+) -> tuple[pd.DataFrame, list[Finding]]:
     """The mean of the main copy and the folds, moved by the correction of the average effect."""
     graph, variables = settled_graph(federation, request, "effect"), federation.variables
     measure, copies = replace(measure_of(federation, request), halves=False), copies_of(federation)
@@ -88,5 +88,7 @@ def individual_effects(
     notes = population_support(federation, {name: used[name].tolist() for name in formula.sources})
     notes += uncovered(federation)
     if not complete.all():
-        notes.append(f"{(~complete).sum():,} rows have a missing covariate, and get no effect.")
+        notes.append(
+            Finding("missing_covariates", f"{(~complete).sum():,} rows have a missing covariate, and get no effect.")
+        )
     return pd.DataFrame(np.exp(table) if measure.is_ratio else table, columns=["estimate", "low", "high"]), notes

@@ -8,6 +8,7 @@ import numpy as np
 from fedcm_lightning.data import Discrete, Numeric
 from fedcm_lightning.errors import QueryError
 from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.queries.answers import Effect, Range
 from fedcm_lightning.queries.doubts import support_warnings
@@ -49,8 +50,13 @@ def effect(federation: Federation, graph: ADMG, request: Request, measure: Measu
     notes = support_warnings(federation, graph, offer)
     if (strength := first**2 / (of_first or 1e-300)) < WEAK:
         notes.append(
-            f'"{instrument}" is a weak instrument: it barely moves "{treatment}" (first-stage F {strength:.1f}). The '
-            f"estimate may be far off, and {'the interval allows for that' if interval else 'no interval is finite'}."
+            Finding(
+                "weak_instrument",
+                f'"{instrument}" is a weak instrument: it barely moves "{treatment}" (first-stage F {strength:.1f}). '
+                "The estimate may be far off, and "
+                f"{'the interval allows for that' if interval else 'no interval is finite'}.",
+                [instrument, treatment],
+            )
         )
     formula = f"{instrument} is an instrument: the answer is its effect on {outcome} over that on {treatment}."
     formula += f" The latter is {first:.3g}."

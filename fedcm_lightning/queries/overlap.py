@@ -17,15 +17,16 @@ from torch.nn.functional import softplus
 from fedcm_lightning.errors import some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Sum, Sums
+from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Subject, Sum, Sums
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.basis import curves, terms
 from fedcm_lightning.models.rows import Rows, take, tally
 from fedcm_lightning.models.structure import component_columns
-from fedcm_lightning.models.variables import Variable, Variables
+from fedcm_lightning.models.variables import Variable
 from fedcm_lightning.queries.expectation import Question, relevant_graph
 from fedcm_lightning.queries.questions import Request
-from fedcm_lightning.queries.support import FEW_ROWS, RowsNear, meeting, near
+from fedcm_lightning.queries.support import FEW_ROWS, RowsNear, meeting, near, on_grid
 from fedcm_lightning.queries.target import NEAR, Condition
 from fedcm_lightning.queries.wording import spell, spell_conditions
 
@@ -57,17 +58,26 @@ class Overlap(Statistic):
     cut: int = 0  # the last bin of the bare rows
 
     def __call__(self, sites: Sites) -> Computed:
-        design, treated, weights, wanted = sites.cached(
-            "overlap", repr([self.covariates, self.given, self.among, self.setting]), lambda: self._rows(sites)
-        )
-        rows, held_out = weights.sum((1, 2)), torch.arange(design.shape[-1]) % FOLDS == torch.arange(FOLDS)[:, None]
+        arguments = repr([self.covariates, self.by_site, self.given, self.among, self.setting, self.share])
+        design, treated, weights, wanted, positions = sites.cached("overlap", arguments, lambda: self._rows(sites))
+        held_out = torch.arange(design.shape[-1]) % FOLDS == torch.arange(FOLDS)[:, None]
+
+        def in_place(marked: Tensor) -> Tensor:
+            found = marked.new_zeros(*marked.shape[:2], len(sites.trained.rows))
+            return found.scatter_(2, positions[:, None].expand_as(marked), marked)
+
+        people, sides = (sites.people(in_place(each)) for each in (weights, torch.cat([treated, weights - treated], 1)))
         if self.step == "moments":
-            arms = torch.cat([treated * ~held_out, (weights - treated) * ~held_out], 1)
-            sums = {"rows": rows, "squares": design.square().sum(-1), "sums": design.sum(-1)}
+            arms = torch.cat([treated, weights - treated], 1)
+            sums = {"rows": weights.sum((1, 2)), "squares": design.square().sum(-1), "sums": design.sum(-1)}
+            # Two folds' sums differ by the rows of both.
+            folds = sites.people(in_place((arms.unsqueeze(2) * held_out).flatten(1, 2))).unflatten(1, (2, 1, FOLDS))
+            arms = (arms.unsqueeze(2) * ~held_out).flatten(1, 2)
+            behind = sites.people(in_place(arms)), folds.expand(-1, -1, FOLDS, -1).flatten(1, 2)
             return {
-                **{name: Sum(each, rows) for name, each in sums.items()},
-                **{"arms": Sum(arms.sum(-1), arms.sum(-1)), "arm_sums": Sum(arms @ design.mT, arms.sum(-1))},
-                "treated": Counts(treated.sum((1, 2))),
+                **{name: Sum(each, people[:, 0]) for name, each in sums.items()},
+                **{"arms": Sum(arms.sum(-1), *behind), "arm_sums": Sum(arms @ design.mT, *behind)},
+                "treated": Counts(treated.sum((1, 2)), sides[:, 0]),
             }
         centred = (design - torch.tensor(self.centres)[:, None]) / torch.tensor(self.scales)[:, None]
         x = torch.cat([weights, centred], 1)
@@ -75,27 +85,35 @@ class Overlap(Statistic):
         if self.step == "gradient":
             own = weights * ~held_out
             loss = (own * (softplus(scores) - treated * scores)).double().sum((1, 2))
-            return {"loss": Sum(loss, rows), "gradient": Sum((own * (scores.sigmoid() - treated)) @ x.mT, rows)}
+            found = {"loss": loss, "gradient": (own * (scores.sigmoid() - treated)) @ x.mT}
+            return {name: Sum(each, people[:, 0]) for name, each in found.items()}
         bins = torch.bucketize((scores * held_out).sum(1, keepdim=True), CUTS)
         if self.step == "bins":
-            counts = {"rows": wanted, "treated": treated}
-            return {name: Counts(tally(bins, each, len(CUTS) + 1)[:, 0].cumsum(-1)) for name, each in counts.items()}
+            below = {
+                name: tally(bins, each, len(CUTS) + 1)[:, 0].cumsum(-1)
+                for name, each in (("rows", wanted), ("treated", treated))
+            }
+            return {name: Counts(each, sites.people_at_least(each)) for name, each in below.items()}
         groups = torch.cat([wanted * (bins <= self.cut), treated], 1)
-        return {"rows": Sum(groups.sum(-1), groups.sum(-1)), "sums": Sum(groups @ centred.mT, groups.sum(-1))}
+        found = {"rows": groups.sum(-1), "sums": groups @ centred.mT}
+        return {name: Sum(each, sites.people(in_place(groups))) for name, each in found.items()}
 
-    def _rows(self, sites: Sites) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def subject(self) -> Subject:
+        return Subject(tuple(self.setting), (), (self.given, (*self.given, *self.among)))
+
+    def _rows(self, sites: Sites) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         variables = sites.trained.dcm.variables
-        rows = _subgroup(sites.trained.rows, variables, self.given, self.share, len(sites.agreement.sites))
-        treated = near(rows, variables, self.setting, 2 * NEAR)
+        rows, positions = _subgroup(sites, self.given, self.share)
+        treated = near(rows, variables, on_grid(sites, self.setting), 2 * NEAR)
         blocks = [_terms(variables[name], rows[name]) for name in self.covariates]
         if self.by_site:
             blocks.append(((treated.sum(-1) + 0.5) / (rows.weights.sum(-1) + 1)).logit()[..., None].expand_as(treated))
         design = torch.cat([rows.weights[:, :0], *blocks], 1) * rows.weights
-        design = design * ((design != 0).sum(-1, keepdim=True) >= sites.smallest_count)
-        return design, treated, rows.weights, meeting(rows, variables, self.among)
+        design = design * sites.telling(design, rows.weights, take(sites.trained.identity, positions))
+        return design, treated, rows.weights, meeting(rows, variables, self.among), positions
 
 
-def overlap_warnings(federation: Federation, graph: ADMG, request: Request, rows: float) -> list[str]:
+def overlap_warnings(federation: Federation, graph: ADMG, request: Request, rows: float) -> list[Finding]:
     """A warning if, among a sizeable share of the `rows` that meet the condition, hardly any has a compared value."""
     question, variables, schema = request.question, federation.variables, federation.agreement.schema
     given = tuple(each for each in request.given if each.column not in request.treatments)
@@ -111,15 +129,19 @@ def overlap_warnings(federation: Federation, graph: ADMG, request: Request, rows
         test = Overlap(covariates=covariates, by_site=by_site, given=given, among=among, setting=setting, share=share)
         moments = federation.total(test)
         if given and not moments["treated"] and federation.total(RowsNear(settings=[setting]))["rows"]:
-            return [_warning(question, [each.column for each in given], f"no row{within} has {spell(schema, setting)}")]
+            return [
+                _warning(
+                    question, [each.column for each in given], f"hardly any row{within} has {spell(schema, setting)}"
+                )
+            ]
         if not len(moments["sums"]) or moments["treated"] < FEW_ROWS:
             continue
         test = _with_propensity(federation, test, moments)
         bins = federation.total(test.model_copy(update={"step": "bins"}))
         if (cut := _last_bare(bins["rows"], bins["treated"], discrete)) is not None:
-            count, size = int(bins["treated"][cut]), int(bins["rows"][cut])
+            count, size = round(float(bins["treated"][cut])), round(float(bins["rows"][cut]))
             finding = (
-                f"among {size / bins['rows'][-1]:.0%} of the rows{within}, {count:,} of {size:,} have "
+                f"among {size / bins['rows'][-1]:.0%} of the rows{within}, about {count:,} of {size:,} have "
                 f"{'' if discrete else 'about '}{spell(schema, setting)}"
             )
             widths = {name: _terms(variables[name], torch.zeros(1, 1, 1)).shape[1] for name in covariates}
@@ -128,12 +150,14 @@ def overlap_warnings(federation: Federation, graph: ADMG, request: Request, rows
     return []
 
 
-def _warning(question: Question, covariates: Sequence[str], finding: str) -> str:
+def _warning(question: Question, covariates: Sequence[str], finding: str) -> Finding:
     named = some(covariates).replace(f'"{SITE}"', SITE)
-    return (
+    return Finding(
+        "overlap",
         f"The groups of {some(question.treatments)} don't overlap in {named}: {finding}. For those rows the answer is "
         "the model's extrapolation, which its interval doesn't cover. Keep to rows that could have had "
-        "either value, with given=."
+        "either value, with given=.",
+        [*question.treatments, *covariates],
     )
 
 
@@ -155,14 +179,16 @@ def _covariates(graph: ADMG, question: Question) -> tuple[tuple[str, ...], tuple
     return tuple(name for name in columns if name not in question.treatments), component_columns(graph, affected)
 
 
-def _subgroup(rows: Rows, variables: Variables, given: Sequence[Condition], share: float, sites: int) -> Rows:
-    """The rows that meet the condition; a random `share` of each site's."""
-    matches = meeting(rows, variables, given)
-    counts = matches.sum((1, 2))
-    counts = (share * counts).ceil().long().clamp(max=max(FEWEST_ROWS, 4 * MOST_ROWS // sites))
+def _subgroup(sites: Sites, given: Sequence[Condition], share: float) -> tuple[Rows, Tensor]:
+    """The rows that meet the condition, and their positions. Past a `share` they are left out, many at a time."""
+    rows, fewest = sites.trained.rows, sites.gate.smallest_batch(FOLDS)
+    matches = meeting(rows, sites.trained.dcm.variables, given)
+    counts = matches.sum((1, 2)).long()
+    wanted = (share * counts).ceil().long().clamp(max=max(FEWEST_ROWS, 4 * MOST_ROWS // len(sites.agreement.sites)))
+    counts = counts - (counts - wanted).clamp(min=0) // fewest * fewest
     positions = matches[:, 0].argsort(descending=True, stable=True)[:, : max(1, int(counts.max()))]
     weights = (torch.arange(positions.shape[1]) < counts[:, None, None]).float()
-    return Rows(rows.columns, take(rows.values, positions), weights, counts)
+    return Rows(rows.columns, take(rows.values, positions), weights, counts), positions
 
 
 def _terms(variable: Variable, values: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from fedcm_lightning.data.pictures import as_array, as_picture, read_picture
 from fedcm_lightning.errors import DataError, QueryError, some
 from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.images.dataset import PIXELS_AT_ONCE
 from fedcm_lightning.images.model import ImageModel
 from fedcm_lightning.images.wiring import wire
@@ -83,7 +84,7 @@ def _generate(site: Trained, model: ImageModel, values: np.ndarray) -> list[np.n
     return arrays
 
 
-def question_warnings(federation: Federation, question: Question) -> list[str]:
+def question_warnings(federation: Federation, question: Question) -> list[Finding]:
     """Where a kind may be too coarse for the question."""
     agreement, graph, notes = federation.agreement, federation.agreement.graph, []
     relevant = relevant_graph(graph, question).all_columns
@@ -91,11 +92,21 @@ def question_warnings(federation: Federation, question: Question) -> list[str]:
     for name in (each for each in agreement.schema.images if each in relevant):
         wiring, named = wire(agreement, federation.variables, name)[0], name in (*question.treatments, *question.given)
         if named:
-            notes.append(f'A picture of "{name}" stands for its kind: the answer is the mean over pictures like it.')
+            notes.append(
+                Finding(
+                    "picture_kind",
+                    f'A picture of "{name}" stands for its kind: the answer is the mean over pictures like it.',
+                    [name],
+                )
+            )
         mediates = not named and graph.node_of(name) in caused and name in agreement.shared
         if (untaught := [each for each in wiring.untaught if each in relevant]) and not mediates:
             notes.append(
-                f'The encoder of "{name}" didn\'t learn from {some(untaught)}, so it may miss what acts on that. '
-                "A shared encoder learns from shared mechanisms alone: see federation.share."
+                Finding(
+                    "untaught_encoder",
+                    f'The encoder of "{name}" didn\'t learn from {some(untaught)}, so it may miss what acts on that. '
+                    "A shared encoder learns from shared mechanisms alone: see federation.share.",
+                    [name, *untaught],
+                )
             )
     return notes

@@ -1,26 +1,38 @@
 """The model's own answer at each site, for the main copy and each of the others."""
 
 import torch
+from torch import Tensor
 
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
+from fedcm_lightning.federation.statistic import Computed, Statistic, Subject, Sum
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM
 from fedcm_lightning.queries.expectation import Asked, expect
 from fedcm_lightning.queries.support import near
+from fedcm_lightning.queries.target import NEAR, Condition
 from fedcm_lightning.training.trained import Trained
 
 
 class PlugIn(Statistic):
     """The weight of the rows that meet the condition, and that times the mean under each setting, or both bounds."""
 
-    name, consent = "plug_in", "answers"
+    name, consent, leaves_as = "plug_in", "answers", "line"
 
     graph: str
     asked: Asked
     bounds: bool = False
 
     def __call__(self, sites: Sites) -> Computed:
+        trained, found = sites.trained, sites.cached("plug in", self, lambda: self._sums(sites))
+        people = sites.people(near(trained.rows, trained.dcm.variables, self.asked.question.given)[:, 0])
+        return {name: Sum(each, people) for name, each in found.items()}
+
+    def subject(self) -> Subject:
+        question = self.asked.question
+        given = tuple(Condition(name, (value,), reach=NEAR) for name, value in question.given.items())
+        return Subject(question.treatments, (question.outcome,), (given,))
+
+    def _sums(self, sites: Sites) -> dict[str, Tensor]:
         trained, graph, question = sites.trained, ADMG.parse(self.graph), self.asked.question
         dcm, found = _model(trained, graph), {"distances": torch.zeros(len(sites.names), 2)}
         if self.bounds:
@@ -31,9 +43,7 @@ class PlugIn(Statistic):
         else:
             values, masses = expect(graph, dcm, question, trained.rows, self.asked.settings)
         weights = masses * trained.design[:, 1].sum(-1, keepdim=True)
-        found |= {"totals": values.transpose(0, 1) * weights[:, None], "weights": weights}
-        rows = near(trained.rows, dcm.variables, question.given).sum((1, 2))
-        return {name: Sum(each, rows) for name, each in found.items()}
+        return found | {"totals": values.transpose(0, 1) * weights[:, None], "weights": weights}
 
 
 def _model(trained: Trained, graph: ADMG) -> DCM:

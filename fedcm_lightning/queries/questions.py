@@ -13,7 +13,7 @@ from fedcm_lightning.data import ColumnType, Discrete, Numeric, Schema
 from fedcm_lightning.data.files import as_frame
 from fedcm_lightning.data.limits import enforce
 from fedcm_lightning.data.types.survival import Survival
-from fedcm_lightning.errors import DataError, QueryError, closest, some
+from fedcm_lightning.errors import SMALLEST_COUNT, DataError, QueryError, closest, some
 from fedcm_lightning.graph import ADMG, identify
 from fedcm_lightning.queries.expectation import Question
 from fedcm_lightning.queries.measures import Scale
@@ -151,7 +151,10 @@ def treatment_names(agreement: Agreement, treatment: str | Sequence[str]) -> tup
     names = tuple(map(str, treatment)) if isinstance(treatment, list | tuple) else (str(treatment),)
     if not names or len(set(names)) < len(names):
         raise QueryError(f"Name at least one treatment, and each only once, not {treatment!r}.")
-    return tuple(column_of(agreement, name).name for name in names)
+    columns = [column_of(agreement, name) for name in names]
+    for each in (each for each in columns if isinstance(each, Discrete)):
+        _require_told(each)
+    return tuple(each.name for each in columns)
 
 
 def contrast(schema: Schema, treatments: Sequence[str], values: Any) -> tuple[Setting, Setting]:
@@ -208,7 +211,12 @@ def read_rows(agreement: Agreement, table: Any, what: str) -> tuple[pd.DataFrame
         enforce(len(frame), MOST_ROWS, "rows", what, "Ask about them in parts.")
         if frame.empty:
             raise QueryError(f"{what} has no rows, or none of the columns {some(names)}.")
-        return frame, {str(name): agreement.schema[str(name)].encode(cells) for name, cells in frame.items()}
+        columns = {agreement.schema[str(name)]: cells for name, cells in frame.items()}
+        # Where the study's rows had labels too rare to name, any unknown label may be one of those.
+        return frame, {
+            each.name: each.encode(each.admitted(cells) if getattr(each, "coarse", False) else cells)
+            for each, cells in columns.items()
+        }
     except DataError as error:
         raise QueryError(str(error)) from error
 
@@ -264,7 +272,9 @@ def _untimed(request: Request, column: ColumnType, query: Query) -> Request:
             f"{column.describe()}. Declare a survival type in dataset.types."
         )
     if isinstance(column, Discrete):
+        _require_told(column)
         request = replace(request, outcome=Outcome(column.name, worth(column, query.level)))
+        _require_told(column, request.outcome.worth)
     elif query.level is not None:
         raise QueryError(f'level= picks a level of a categorical outcome, and "{column.name}" is {column.describe()}.')
     elif isinstance(column, Numeric):
@@ -296,7 +306,20 @@ def _timed(request: Request, column: Survival, query: Query) -> Request:
         raise QueryError(
             f'The time {max(times):g} is beyond the follow-up of "{column.name}", which ends at {end:.6g}.'
         )
-    return replace(request, times=times, cause=None if query.cause is None else column.cause_number(query.cause))
+    cause = None if query.cause is None else column.cause_number(query.cause)
+    if cause in column.rare:
+        raise QueryError(f'Fewer people than the smallest count have that cause of "{column.name}". {SMALLEST_COUNT}')
+    return replace(request, times=times, cause=cause)
+
+
+def _require_told(column: Discrete, worth: Sequence[float] = ()) -> None:
+    """The study never saw the levels that too few people have, so an answer about those would be a false zero."""
+    common = {each for at, each in enumerate(worth or column.levels) if at not in column.rare}
+    if column.coarse and len(common) < 2:
+        raise QueryError(
+            f"The answer would rest on fewer people than the smallest count, since hardly anyone differs from the "
+            f'others in "{column.name}". {SMALLEST_COUNT}'
+        )
 
 
 def worth(column: Discrete, level: Any) -> tuple[float, ...]:

@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 
 from fedcm_lightning.data import Schema
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Statistic, Sum, Sums
+from fedcm_lightning.federation.statistic import Computed, Statistic, Subject, Sum, Sums
 
 MOST_KNOTS, ROWS_PER_KNOT = 12, 15
 FEWEST_FREEDOM = 5
@@ -48,11 +48,15 @@ class PartialMoments(Statistic):
         ]
         for index, given in enumerate(self.covariates):
             parts = [self._at_site(trained.agreement.schema, table, given) for table in tables]
-            products, freedom, rows = (torch.tensor(np.array(each)) for each in zip(*parts, strict=True))
-            sums |= {f"{index}/products": Sum(products, rows), f"{index}/freedom": Sum(freedom, rows)}
+            products, freedom, groups = (torch.tensor(np.array(each)) for each in zip(*parts, strict=True))
+            behind = sites.people_at_least(freedom), sites.people_at_least(groups)
+            sums |= {f"{index}/products": Sum(products, *behind), f"{index}/freedom": Sum(freedom, *behind)}
         worths = [self._outcome(each[np.isfinite(each)]) for each in (table[self.contrast.outcome] for table in tables)]
         totals = torch.tensor([[each.sum(), len(each)] for each in worths])
-        return sums | {"outcome": Sum(totals, torch.tensor([_resting_on(each) for each in worths]))}
+        return sums | {"outcome": Sum(totals, sites.people_at_least(torch.tensor([*map(_resting_on, worths)])))}
+
+    def subject(self) -> Subject:
+        return Subject((*self.contrast.before, *self.contrast.after), (self.contrast.outcome,))
 
     def effect(
         self, sums: Sums, schema: Schema, given: tuple[str, ...], noise: Mapping[str, float]
@@ -78,8 +82,8 @@ class PartialMoments(Statistic):
 
     def _at_site(
         self, schema: Schema, table: Mapping[str, np.ndarray], given: tuple[str, ...]
-    ) -> tuple[np.ndarray, float, int]:
-        """The cross-products, their degrees of freedom, and the fewest rows that one of them rests on."""
+    ) -> tuple[np.ndarray, float, list[int]]:
+        """The cross-products, their degrees of freedom, and the rows in each group that they set apart."""
         contrast = self.contrast
         used = np.isfinite([table[name] for name in (*contrast.before, contrast.outcome, *given)]).all(axis=0)
         arms = [
@@ -97,13 +101,13 @@ class PartialMoments(Statistic):
             ]
         )
         if not used.any():
-            return kept.T @ kept, 0.0, 0
+            return kept.T @ kept, 0.0, [0] * (1 + 2 * len(arms))
         exact = [self._basis(schema, name, table[name][used]) for name in given if name not in self.noisy]
         basis = np.column_stack([np.ones(len(kept)), *exact])
         slopes, _, rank, _ = np.linalg.lstsq(basis, kept, rcond=1e-9)
         left, freedom = kept - basis @ slopes, int(len(kept) - rank)
         groups = [int((arm & used).sum()) for both in arms for arm in both]
-        return left.T @ left, float(freedom), min(freedom, _resting_on(kept[:, -1]), *groups)
+        return left.T @ left, float(freedom), [_resting_on(kept[:, -1]), *groups]
 
     def _outcome(self, values: np.ndarray) -> np.ndarray:
         return np.array(self.contrast.worth)[values.astype(int)] if self.contrast.worth else values

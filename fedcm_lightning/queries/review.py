@@ -9,6 +9,7 @@ import torch
 from scipy.special import chdtrc
 from torch import Tensor
 
+from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Sum
@@ -17,7 +18,7 @@ from fedcm_lightning.queries.answer_sums import Influences, as_tensors, by_unit,
 from fedcm_lightning.queries.answers import Sensitivity
 from fedcm_lightning.queries.estimation import Estimate
 from fedcm_lightning.queries.formula import Formula
-from fedcm_lightning.queries.riesz import CLIP, MOST_COVARIATES
+from fedcm_lightning.queries.riesz import CLIP, MOST_COVARIATES, telling
 from fedcm_lightning.queries.support import meeting, near
 from fedcm_lightning.queries.target import Condition, Target
 from fedcm_lightning.queries.wording import spell_conditions
@@ -42,12 +43,6 @@ def adjusts(target: Target, variables: Variables) -> bool:
 def covariates_of(target: Target, variables: Variables) -> list[str]:
     sources = Formula.of(target, variables).sources
     return [name for name in sources if name not in target.treatments and variables[name].column.kind != "image"]
-
-
-def fewest(*parts: Tensor) -> Tensor:
-    """The rows behind a sum over one of the `parts` of a site: subtraction would give away the smallest of them."""
-    counts = torch.stack(torch.broadcast_tensors(*parts)).double()
-    return counts.where(counts > 0, counts.sum(0)).amin(0)
 
 
 class Adjustment(Influences):
@@ -78,19 +73,16 @@ class Adjustment(Influences):
         both = torch.cat([_terms(sites, covariates_of(self.target, variables)), arms[:, 1:], y], 1) * used
         both = (both - both.sum(-1, keepdim=True) / used.sum(-1, keepdim=True).clamp(min=1)) * used
         # Products over fewer rows than terms would give the rows away, as those with a small arm would its rows.
-        spare = used.sum((1, 2)) - both.shape[1] * (sites.smallest_count > 1)
         return {
-            "products": Sum(both @ both.mT, spare.minimum(fewest(*arms.sum(-1).unbind(1)))),
-            "steps": Sum(torch.stack(by_step, 1), self.rows(sites)),
+            "products": Sum(both @ both.mT, sites.people(used[:, 0]), sites.people(arms), equations=both.shape[1]),
+            "steps": Sum(torch.stack(by_step, 1), self.behind(sites), self.arms(sites)),
         }
 
 
 class Subgroups(Influences):
-    """For everyone and then for each of the `groups`, the sums of the doubly robust scores and of their squares."""
+    """For everyone and then for each of `groups_of`, the sums of the doubly robust scores and of their squares."""
 
     name = "subgroups"
-
-    groups: list[Condition]
 
     def __call__(self, sites: Sites) -> Computed:
         correction, trained = self.correction(sites), sites.trained
@@ -105,21 +97,24 @@ class Subgroups(Influences):
         slopes = replace(self.slopes(sites), spreads=plain)
         scores = correction.influences(correction.regressions, slopes, as_tensors(self.weights))[0][:, :1]
         mass = correction.by_row([worlds.mass(each).unsqueeze(2) for each in correction.blocks])
-        parts, found, behind = torch.cat([mass, scores], 1), [], []
+        parts, found, sides = torch.cat([mass, scores], 1), [], []
         # A site that has none of the people whom the answer is for still adds its errors.
         people = torch.where((mass > 0).any(-1, keepdim=True), mass > 0, scores != 0)
-        for group in ([], *([each] for each in self.groups)):
+        for group in ([], *([each] for each in groups_of(self.target, trained.agreement, trained.dcm.variables))):
             inside = meeting(trained.rows, trained.dcm.variables, group).double()
             units = by_unit(sites, parts * inside, self.by_site)[0]
             rows = ((mass > 0) * inside).sum(-1)
             found.append(torch.cat([rows, units.sum(-1), (units @ units.mT).flatten(1)], 1))
-            behind.append(fewest((people * inside).sum((1, 2)), (people * (1 - inside)).sum((1, 2))))
-        return {"sums": Sum(torch.stack(found, 1), torch.stack(behind, 1))}
+            sides.append(torch.cat([people * inside, people * (1 - inside)], 1) > 0)
+        counts = sites.people(rows := torch.stack(sides, 1))
+        return {"sums": Sum(torch.stack(found, 1), counts[..., 0], counts, rows=rows[:, :, 0])}
 
 
 def _terms(sites: Sites, names: list[str]) -> Tensor:
     rows, variables = sites.trained.rows, sites.trained.dcm.variables
     features = [variables[name].features(variables[name].code(rows[name])) for name in names]
+    masks = (telling(sites, name) for name in names)
+    features = [each if kept is None else each * kept[:, None] for each, kept in zip(features, masks, strict=True)]
     found = torch.cat([rows.values[:, :, :0], *features], 2)[:, 0, :MOST_COVARIATES].clamp(-2 * CLIP, 2 * CLIP)
     return found.double()
 
@@ -157,23 +152,30 @@ def sensitivity(federation: Federation, found: Estimate, arguments: dict[str, An
     return Sensitivity(robustness, of_interval, name, of_treatment[name], of_outcome[name], biases[name])
 
 
-def subgroups(federation: Federation, found: Estimate, arguments: dict[str, Any]) -> pd.DataFrame:
-    """The effect in the groups of each covariate, with the p-value of their being equal; the least first."""
-    schema, groups = federation.agreement.schema, list[Condition]()
-    for name in covariates_of(arguments["target"], federation.variables):
-        column = schema[name]
+def groups_of(target: Target, agreement: Agreement, variables: Variables) -> list[Condition]:
+    """Each covariate's levels, or its two halves."""
+    groups = list[Condition]()
+    for name in covariates_of(target, variables):
+        column = agreement.schema[name]
         if 1 < len(column.levels) <= MOST_GROUPS:
             groups += [Condition(name, (float(each),)) for each in range(len(column.levels))]
-        elif column.levels and federation.variables[name].dense_width:
-            middle = int((torch.tensor(federation.agreement.shares[name]).cumsum(0) < 0.5).sum().clamp(min=1))
+        elif column.levels and variables[name].dense_width:
+            middle = int((torch.tensor(agreement.shares[name]).cumsum(0) < 0.5).sum().clamp(min=1))
             groups += [Condition(name, high=middle - 1), Condition(name, low=middle)]
         elif not column.levels:
             middle = column.middle()  # type: ignore[attr-defined]
             groups += [Condition(name, high=middle), Condition(name, low=middle + ABOVE)]
+    return groups
+
+
+def subgroups(federation: Federation, found: Estimate, arguments: dict[str, Any]) -> pd.DataFrame:
+    """The effect in the groups of each covariate, with the p-value of their being equal; the least first."""
+    schema = federation.agreement.schema
+    groups = groups_of(arguments["target"], federation.agreement, federation.variables)
     columns = ["covariate", "group", "rows", "estimate", "low", "high", "p_value"]
     if not groups:
         return pd.DataFrame(columns=columns)
-    sums = federation.total(Subgroups(**arguments, groups=groups))["sums"]
+    sums = federation.total(Subgroups(**arguments))["sums"]
     rows, mass, scores, masses, across, _, squares = sums.T
     shift = scores / mass
     errors = (squares - 2 * shift * across + shift.square() * masses).clamp(min=0).sqrt() / mass

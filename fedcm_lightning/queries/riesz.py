@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
 from fedcm_lightning.errors import PolicyError
+from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.models.hazards import SurvivalVariable
 from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.layers import concatenate, outer
@@ -61,10 +62,20 @@ def step_covariates(step: Step, formula: Formula, target: Target, variables: Var
     return [name for name in inputs if name in formula.sources and name not in target.treatments]
 
 
+def telling(sites: Sites, name: str) -> Tensor | None:
+    """Whether no level of a covariate sets a few people apart, at each site, `(sites, 1, 1)`. None if so at all."""
+    rows, variable = sites.trained.rows, sites.trained.dcm.variables[name]
+    if sites.gate.pools or sites.gate.smallest_count == 1:
+        return None
+    shown = variable.code(rows[name])[:, 0, :MOST_COVARIATES] if variable.levels else rows[name]
+    return sites.telling(shown, rows.unweighted().weights).all(1, keepdim=True)
+
+
 class Terms:
     """The regression's terms and weights, for real rows and for particles alike."""
 
-    def __init__(self, step: Step, formula: Formula, target: Target, trained: Trained, pairs: Sequence[Pair]) -> None:
+    def __init__(self, step: Step, formula: Formula, target: Target, sites: Sites, pairs: Sequence[Pair]) -> None:
+        trained = sites.trained
         self.step, self.target, self.variables, self.agreement = step, target, trained.dcm.variables, trained.agreement
         inputs, self.variable = step.conditional.inputs, self.variables[step.column]
         self.arms = [name for name in target.treatments if name in inputs]
@@ -80,6 +91,7 @@ class Terms:
         self.scored = [each for each in self.propensities if each.inputs and followed.isdisjoint(each.inputs)]
         if target.population is not None:
             self.scored = []
+        self.telling = {name: telling(sites, name) for name in self.covariates}
         self.audits = not trained.copies.folds  # such proxies may have no curves of their own
         self.ridges: list[Ridge] = []
         self.cells: list[slice] = []  # the terms that say which arm and subgroup, or cell of a pair, a row is in
@@ -118,9 +130,9 @@ class Terms:
                 parts += [(each, Ridge(1.0, order**2 / 1500)) for order, each in enumerate(bends, 1) if order > 2]
         parts.append((outer(arms, slope) if arms.shape[2] <= MOST_CELLS else slope, SLOPE))
         if self.covariates:
-            covariates = concatenate(features[name] for name in self.covariates)[:, :, :MOST_COVARIATES].clamp(
-                -CLIP, CLIP
-            )
+            covariates = concatenate(self._covariate(particles, features, name) for name in self.covariates)[
+                :, :, :MOST_COVARIATES
+            ].clamp(-CLIP, CLIP)
             by_arm = self.target.population is not None or not self.agreement.site_level.isdisjoint(self.arms)
             parts.append((outer(arms, covariates) if by_arm and arms.shape[2] == 2 else covariates, COVARIATE))
         if self.audits and (numbers := bent(variables, self.covariates)[:MOST_CELLS]):
@@ -131,6 +143,14 @@ class Terms:
             parts.append((surface(features, pair), SURFACE))
         self.ridges = [ridge for each, ridge in parts for _ in range(each.shape[2])]
         return concatenate(each for each, _ in parts).expand(*particles.block.weights.shape[:2], -1, particles.size)
+
+    def members(self, residuals: Residuals) -> Tensor:
+        """Which of the `cells` each row is in, `(sites, folds, cells, rows)`."""
+        return torch.cat([residuals.terms[:, :, each] for each in self.cells], 2)
+
+    def _covariate(self, particles: Particles, features: Features, name: str) -> Tensor:
+        kept = self.telling[name]
+        return features[name] if kept is None else features[name] * kept[particles.block.sites, None]
 
     def residuals(self, block: Block, counted: Tensor | None) -> Residuals:
         generator, variable, code = (

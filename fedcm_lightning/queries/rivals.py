@@ -9,6 +9,7 @@ import torch
 from fedcm_lightning.data import Numeric, Schema
 from fedcm_lightning.errors import FedcmError
 from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG, PartialGraph
 from fedcm_lightning.graph.rivals import Adjustment, Discovery, Rival, adjustments, deciding_edges
 from fedcm_lightning.queries.answers import Effect, Range
@@ -36,11 +37,12 @@ class _Answer(NamedTuple):
     way: _Way
 
 
-def uncovered(federation: Federation) -> list[str]:
+def uncovered(federation: Federation) -> list[Finding]:
     """The warning for an answer that takes a discovered graph as known."""
-    note = (
+    note = Finding(
+        "discovered",
         "The graph was discovered, and this answer takes it as known. Only the intervals of effect() for two fixed "
-        "values also cover the graphs that fit about as well."
+        "values also cover the graphs that fit about as well.",
     )
     return [note] if federation.agreement.discovery else []
 
@@ -57,13 +59,18 @@ def covering(federation: Federation, request: Request, effect: Effect) -> Effect
     own = effect.interval or effect.bounds or (effect.estimate or 0.0, effect.estimate or 0.0)
     covers = ", and the interval covers both" if effect.interval else ""
     doubts = [
-        f"The discovered graph is in doubt: under one that fits about as well the effect is {each.estimate:.3g}"
-        f"{covers}. {_turns_on(federation, each.way, contrast)}"
+        Finding(
+            "rival_graph",
+            f"The discovered graph is in doubt: under one that fits about as well the effect is {each.estimate:.3g}"
+            f"{covers}. {_turns_on(federation, each.way, contrast)}",
+        )
         for each in _decisive(answers, own)
     ]
     if effect.interval and own[0] == own[1] and not doubts:
         allows = " The interval allows for one." * any(each.low < each.high for each in answers)
-        doubts.append(f"The discovered graph gives no effect, but a weak edge can be missed.{allows}")
+        doubts.append(
+            Finding("rival_graph", f"The discovered graph gives no effect, but a weak edge can be missed.{allows}")
+        )
     low, high = min((own[0], *(each.low for each in answers))), max((own[1], *(each.high for each in answers)))
 
     def widen(ends: Range) -> Range:
@@ -76,7 +83,7 @@ def covering(federation: Federation, request: Request, effect: Effect) -> Effect
 
 def _answers(
     federation: Federation, discovery: Discovery, request: Request, contrast: Contrast, effect: Effect
-) -> tuple[list[_Answer], list[str]]:
+) -> tuple[list[_Answer], list[Finding]]:
     """The answers that the trained graph's own doesn't stand for, and a warning if some graph gives none."""
     schema, measure = federation.agreement.schema, measure_of(federation, request)
     own, notes = list(_ways(schema, discovery.own, contrast)), []
@@ -86,7 +93,12 @@ def _answers(
         try:
             ways += _ways(schema, rival, contrast)
         except FedcmError:
-            notes = ["A graph that fits about as well leaves too many directions open for the interval to cover it."]
+            notes = [
+                Finding(
+                    "rival_uncovered",
+                    "A graph that fits about as well leaves too many directions open for the interval to cover it.",
+                )
+            ]
     regressions = PartialMoments(
         contrast=contrast,
         covariates=sorted({way.adjustment.covariates for way in ways}),
@@ -121,8 +133,11 @@ def _answers(
             unknown.append(way)
     if unknown and all(way.adjustment.valid for way in own if way.adjustment.has_path):
         notes.append(
-            "Under a graph that fits about as well, no regression gives this effect, so the interval doesn't cover "
-            f"it. {_turns_on(federation, unknown[0], contrast)}"
+            Finding(
+                "rival_uncovered",
+                "Under a graph that fits about as well, no regression gives this effect, so the interval doesn't cover "
+                f"it. {_turns_on(federation, unknown[0], contrast)}",
+            )
         )
     return answers, notes
 
@@ -169,7 +184,7 @@ def _turns_on(federation: Federation, way: _Way, contrast: Contrast) -> str:
     )
 
 
-def _widened(effect: Effect, widen: Callable[[Range], Range], notes: list[str]) -> Effect:
+def _widened(effect: Effect, widen: Callable[[Range], Range], notes: list[Finding]) -> Effect:
     """An interval that would still have no width is left out."""
     ends = effect.interval and widen(effect.interval)
     return replace(

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from fedcm_lightning.federation.batched import Batched
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import identify
 from fedcm_lightning.models.layers import main_copy, one_site
 from fedcm_lightning.queries.support import outside_the_data
@@ -33,15 +34,24 @@ def sample(trained: Trained, rows: int, do: Mapping[str, float], seed: int) -> n
     return encoded.T
 
 
-def sampling_warnings(trained: Trained, do: Mapping[str, float]) -> list[str]:
+def sampling_warnings(trained: Trained, do: Mapping[str, float]) -> list[Finding]:
     agreement = trained.agreement
     rest = [name for name in agreement.schema if name not in do]
     if not do or not rest:
         return []
     verdict, notes = identify(agreement.graph, list(do), rest), outside_the_data(Batched.of(trained), [do])
     if not verdict.identifiable:
-        notes.append(f"{verdict} These samples come from one of many models that fit the data equally well.")
+        notes.append(
+            Finding(
+                "unidentified", f"{verdict} These samples come from one of many models that fit the data equally well."
+            )
+        )
     if edges := agreement.partial.edges_that_matter(list(do)):
         chosen = ", ".join(f"{a} -> {b}" if a in agreement.graph.parents(b) else f"{b} -> {a}" for a, b in edges)
-        notes.append(f"These samples assume {chosen}, but the graph leaves that undirected. Settle it in the graph.")
+        notes.append(
+            Finding(
+                "undirected",
+                f"These samples assume {chosen}, but the graph leaves that undirected. Settle it in the graph.",
+            )
+        )
     return notes

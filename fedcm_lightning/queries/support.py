@@ -1,16 +1,19 @@
 """Whether the rows say anything about the values that a question names. Each site counts its own rows."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedcm_lightning.data.checks import SMALL_SITE
-from fedcm_lightning.errors import QueryError, some
+from fedcm_lightning.errors import SMALLEST_COUNT, QueryError, some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Statistic, Sum
+from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Subject, Sum
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.queries.expectation import Question
@@ -37,21 +40,34 @@ def meeting(rows: Rows, variables: Variables, conditions: Sequence[Condition]) -
     )
 
 
+def rounded_count(sites: Sites, marked: Sequence[Tensor]) -> Counts:
+    """Of the rows in each of some sets, `(sites, 1, rows)`."""
+    rows = torch.cat([*marked], 1)
+    return Counts(rows.sum(-1), sites.people(rows))
+
+
+def on_grid(sites: Sites, setting: Mapping[str, float]) -> dict[str, float]:
+    variables = sites.trained.dcm.variables
+    return {name: each if variables[name].levels else sites.gate.on_grid(each) for name, each in setting.items()}
+
+
 class RowsMeeting(Statistic):
-    """How many rows meet each of some sets of conditions."""
+    """How many rows meet a question's condition."""
 
-    name, consent = "rows_meeting", "answers"
+    name, consent, leaves_as = "rows_meeting", "answers", "line"
 
-    sets: list[tuple[Condition, ...]]
+    given: tuple[Condition, ...]
 
     def __call__(self, sites: Sites) -> Computed:
-        rows, variables = sites.trained.rows, sites.trained.dcm.variables
-        counts = torch.stack([meeting(rows, variables, each).sum((1, 2)) for each in self.sets], 1)
-        return {"rows": Sum(counts, counts)}
+        rows = meeting(sites.trained.rows, sites.trained.dcm.variables, self.given)[:, 0]
+        return {"rows": Sum(rows.sum(-1), sites.people(rows))}
+
+    def subject(self) -> Subject:
+        return Subject(selections=(self.given,))
 
 
 class RowsNear(Statistic):
-    """How many rows lie at or near each of some settings."""
+    """About how many rows lie at or near each of some settings."""
 
     name, consent = "rows_near", "answers"
 
@@ -59,35 +75,62 @@ class RowsNear(Statistic):
 
     def __call__(self, sites: Sites) -> Computed:
         rows, variables = sites.trained.rows, sites.trained.dcm.variables
-        counts = torch.stack([near(rows, variables, each).sum((1, 2)) for each in self.settings], 1)
-        return {"rows": Sum(counts, counts)}
+        return {"rows": rounded_count(sites, [near(rows, variables, on_grid(sites, each)) for each in self.settings])}
+
+    def subject(self) -> Subject:
+        """One column's counts say no more than its summary."""
+        return Subject(tuple(name for each in self.settings if len(each) > 1 for name in each))
 
 
 class OutsideRange(Statistic):
-    """How many observed values of a column lie beyond two limits."""
+    """For each of some columns and limits, about how many observed values lie beyond them."""
 
     name, consent = "outside_range", "answers"
 
-    column: str
-    limits: tuple[float, float]
+    ranges: list[tuple[str, float, float]]
 
     def __call__(self, sites: Sites) -> Computed:
-        rows, (low, high) = sites.trained.rows.unweighted(), self.limits
-        values = sites.trained.seen[:, 0, rows.columns.index(self.column)]
-        outside = (((values < low - 1e-4) | (values > high + 1e-4)) * rows.weights[:, 0]).sum(-1)
-        return {"rows": Sum(outside, outside)}
+        rows, on_grid = replace(sites.trained.rows.unweighted(), values=sites.trained.seen), sites.gate.on_grid
+        outside = (
+            (rows[name] < on_grid(low, -1) - 1e-4) | (rows[name] > on_grid(high, 1) + 1e-4)
+            for name, low, high in self.ranges
+        )
+        return {"rows": rounded_count(sites, [each * rows.weights for each in outside])}
+
+    def subject(self) -> Subject:
+        return Subject()
 
 
-def outside_the_data(federation: Federation, interventions: Sequence[Mapping[str, float]]) -> list[str]:
+class LevelCounts(Statistic):
+    """The rows with each level of a treatment."""
+
+    name, consent, leaves_as = "level_counts", "answers", "line"
+
+    column: str
+
+    def __call__(self, sites: Sites) -> Computed:
+        rows, variable = sites.trained.rows.unweighted(), sites.trained.dcm.variables[self.column]
+        counts = rounded_count(sites, [variable.code(rows[self.column])[:, 0] * rows.weights])
+        return {"rows": replace(counts, parts=counts.people)}
+
+    def subject(self) -> Subject:
+        return Subject((self.column,))
+
+
+def outside_the_data(federation: Federation, interventions: Sequence[Mapping[str, float]]) -> list[Finding]:
     """A warning for each intervention that few rows or none resemble."""
     groups = [[*({name: value} for name, value in do.items()), *[dict(do)] * (len(do) > 1)] for do in interventions]
-    counts = federation.total(RowsNear(settings=[each for group in groups for each in group]))["rows"].long()
+    counts = federation.total(RowsNear(settings=[each for group in groups for each in group]))["rows"].round().long()
     notes = []
     for group, own in zip(groups, counts.split([*map(len, groups)]), strict=True):
         notes += [
-            f"do({spell(federation.agreement.schema, setting)}) lies outside the data: {count or 'no'} "
-            f"row{'s' * (count != 1)} at or near it. The answer is the model's extrapolation, which its interval "
-            "doesn't cover."
+            Finding(
+                "extrapolation",
+                f"do({spell(federation.agreement.schema, setting)}) lies outside the data: "
+                f"{f'about {count}' if count else 'hardly any'} rows are at or near it. The answer is the model's "
+                "extrapolation, which its interval doesn't cover.",
+                setting,
+            )
             for setting, count in zip(group, own.tolist(), strict=True)
             if count < FEW_ROWS
         ][:1]
@@ -97,79 +140,86 @@ def outside_the_data(federation: Federation, interventions: Sequence[Mapping[str
 def check_outcome_range(federation: Federation, question: Question) -> None:
     """A stated range must hold the observed values, unless noise may have carried them out of it."""
     name = question.outcome
-    outside = int(federation.total(OutsideRange(column=name, limits=question.limits))["rows"])
+    outside = round(float(federation.total(OutsideRange(ranges=[(name, *question.limits)]))["rows"]))
     if outside and name not in federation.agreement.noise:
-        raise QueryError(f'{outside} observed values of "{name}" lie outside outcome_range. Widen it.')
+        raise QueryError(f'About {outside} observed values of "{name}" lie outside outcome_range. Widen it.')
 
 
-def condition_support(federation: Federation, given: Sequence[Condition]) -> tuple[float, list[str]]:
+def condition_support(federation: Federation, given: Sequence[Condition]) -> tuple[float, list[Finding]]:
     """The rows that meet the condition, and warnings. A condition that no row meets is an error."""
-    statistic, condition = RowsMeeting(sets=[tuple(given)]), spell_conditions(federation.agreement.schema, given)
-    counts = (
-        federation.by_site(statistic)["rows"] if federation.per_site else federation.total(statistic)["rows"][None]
-    )[:, 0]
-    if not counts.any():
+    if not given:
+        return float(sum(federation.agreement.sites[site].rows for site in federation.sites)), []
+    statistic, condition = RowsMeeting(given=tuple(given)), spell_conditions(federation.agreement.schema, given)
+    if not (rows := float(federation.total(statistic)["rows"])):
         raise QueryError(
-            f"The condition {condition} has no support: no row of {', '.join(federation.sites)} meets it. Widen it "
-            "to a range, or ask individual_effects about one person."
+            f"The condition {condition} has no support: no row of {some(federation.sites)} meets it, or those of fewer "
+            f"people than the smallest count. Widen it, or ask individual_effects about one person. {SMALLEST_COUNT}"
         )
-    notes = []
-    if lacking := [site for site, count in zip(federation.sites, counts, strict=False) if not count]:
-        notes.append(f"No row of {', '.join(lacking)} meets the condition {condition}, so the answer leaves that out.")
-    if given and counts.sum() < FEW_ROWS:
-        notes.append(
-            f"Only {int(counts.sum())} rows meet the condition {condition}: the answer is mostly extrapolation."
-        )
-    return float(counts.sum()), notes
+    released, notes = federation.by_site(statistic), []
+    if lacking := [site for site, count in zip(released.sites, released["rows"], strict=True) if not count]:
+        text = f"No row of {some(lacking)} meets the condition {condition}, or too few for an answer of their own."
+        notes.append(Finding("condition_unmet", text, sites=lacking))
+    if rows < FEW_ROWS:
+        text = f"Only {rows:.0f} rows meet the condition {condition}: the answer is mostly extrapolation."
+        notes.append(Finding("few_rows", text))
+    return rows, notes
 
 
-def population_support(federation: Federation, table: Mapping[str, Sequence[float]]) -> list[str]:
+def population_support(federation: Federation, table: Mapping[str, Sequence[float]]) -> list[Finding]:
     """A warning if the bulk of a population reaches values that hardly any row has."""
-    variables, sets = federation.variables, list[tuple[Condition, ...]]()
+    variables, levels, ranges = federation.variables, list[dict[str, float]](), list[tuple[str, float, float]]()
     for name, values in table.items():
         if variables[name].levels:
-            levels, counts = np.unique(values, return_counts=True)
-            sets += [(Condition(name, (float(each),)),) for each in levels[counts > len(values) / 20]]
+            distinct, counts = np.unique(values, return_counts=True)
+            levels += [{name: float(each)} for each in distinct[counts > len(values) / 20]]
         else:
             low, high = np.quantile(values, [0.05, 0.95]).tolist()
-            sets += [(Condition(name, high=low + NEAR),), (Condition(name, low=high - NEAR),)]
-    found = federation.total(RowsMeeting(sets=sets))["rows"] if sets else ()
-    outside = [each.column for (each,), count in zip(sets, found, strict=True) if count < FEW_ROWS]
-    note = (
+            ranges += [(name, low + NEAR, math.inf), (name, -math.inf, high - NEAR)]
+    found = [
+        *(federation.total(RowsNear(settings=levels))["rows"] if levels else ()),
+        *(federation.total(OutsideRange(ranges=ranges))["rows"] if ranges else ()),
+    ]
+    names = [*(name for (name,) in levels), *(name for name, _, _ in ranges)]
+    outside = [name for name, count in zip(names, found, strict=True) if count < FEW_ROWS]
+    note = Finding(
+        "extrapolation",
         f"Some of these people lie outside the data in {some(outside)}, where hardly any row resembles them. For "
-        "them the answer is the model's extrapolation."
+        "them the answer is the model's extrapolation.",
+        outside,
     )
     return [note] if outside else []
 
 
-def fixed_by_sites(federation: Federation, request: Request) -> list[str]:
+def fixed_by_sites(federation: Federation, request: Request) -> list[Finding]:
     """Where sites hold a treatment fixed, the answer needs an assumption that it otherwise doesn't."""
     agreement, notes = federation.agreement, []
     for name in request.treatments:
         if name in agreement.site_level:
             notes.append(
-                f'Each site fixes "{name}", as with an external control arm, so its effect can\'t be told from the '
-                "site's. The answer assumes that the sites differ in nothing else that affects the outcome, apart from "
-                "the graph's covariates. No data can check that."
+                Finding(
+                    "fixed_by_sites",
+                    f'Each site fixes "{name}", as with an external control arm, so its effect can\'t be told from the '
+                    "site's. The answer assumes that the sites differ in nothing else that affects the outcome, apart "
+                    "from the graph's covariates. No data can check that.",
+                    [name],
+                )
             )
-        elif (
-            federation.per_site
-            and len(federation.sites) > 1
-            and (levels := federation.variables[name].levels) <= 8
-            and levels
-        ):
-            counts = federation.by_site(
-                RowsMeeting(sets=[(Condition(name, (float(each),)),) for each in range(levels)])
-            )
-            top, level = counts["rows"].max(1)
+        elif len(federation.sites) > 1 and (levels := federation.variables[name].levels) <= 8 and levels:
+            counts = federation.by_site(LevelCounts(column=name))
+            level = counts["rows"].argmax(1)
             rows = torch.tensor([agreement.sites[site].rows for site in counts.sites])
             by_chance = torch.tensor(agreement.shares[name])[level] ** rows * len(rows)
-            alike = (top == rows) & (by_chance < 1e-3)
+            alike = (counts["rows"].count_nonzero(1) == 1) & (by_chance < 1e-3)
             # Sites differ in how often they treat, so among many small ones a few have one level by chance.
             alike &= (rows >= SMALL_SITE) | (rows[alike].sum() > rows.sum() / 20)
             if fixed := [site for site, each in zip(counts.sites, alike, strict=True) if each]:
                 notes.append(
-                    f'Every row of the site {some(fixed)} has the same "{name}". The answer assumes that its effect '
-                    "there is what it is for like people at the sites where it varies."
+                    Finding(
+                        "fixed_at_site",
+                        f'Every row of the site {some(fixed)} has the same "{name}", or all but a few. The answer '
+                        "assumes that its effect there is what it is for like people at the sites where it varies.",
+                        [name],
+                        fixed,
+                    )
                 )
     return notes

@@ -1,12 +1,13 @@
 """What a question is about, encoded: whom it is for, what is set, and what is measured. It travels to the sites."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fedcm_lightning.federation.statistic import Subject
 from fedcm_lightning.models.variables import Codes, Variables
 
 NEAR = 0.25  # standard deviations
@@ -44,6 +45,11 @@ class Condition:
 
 def all_met(conditions: Sequence[Condition], variables: Variables, codes: Codes) -> Tensor:
     return math.prod((each.met(variables, codes[each.column]) for each in conditions), start=torch.ones(()))
+
+
+def selected(given: Sequence[Condition], treatments: Collection[str]) -> tuple[tuple[Condition, ...], ...]:
+    """The people whom an answer is for, and those whom it compares: conditions on a treatment apply to the first."""
+    return tuple(given), tuple(each for each in given if each.column not in treatments)
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,12 @@ class Target:
     @property
     def treatments(self) -> tuple[str, ...]:
         return tuple(self.worlds[0])
+
+    @property
+    def subject(self) -> Subject:
+        rules = (each.when for world in self.worlds for each in world.values() if each.when)
+        selections = (*selected(self.given, self.treatments), *rules)
+        return Subject(self.treatments, tuple(each.column for each in self.outcomes), selections)
 
     @property
     def consulted(self) -> tuple[str, ...]:

@@ -9,8 +9,6 @@ from fedcm_lightning.data.types.survival import Survival
 from fedcm_lightning.queries.questions import Request
 from fedcm_lightning.queries.target import Condition, World
 
-AT_RANDOM = "taken to be missing at random"  # in a note of the run; an answer lists it among its assumptions
-
 
 def spell(schema: Schema, setting: Mapping[str, float]) -> str:
     return ", ".join(f"{name} = {schema[name].spell(code)}" for name, code in setting.items())

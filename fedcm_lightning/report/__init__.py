@@ -27,7 +27,7 @@ def publish(
     """
     if path is None and not loggers and not site_pages:
         return
-    with run._federation(consent="checks") as federation:
+    with run._federation(None) as federation:
         fit, settings = Fit.of(federation), federation.settings
     keyed = {f"effect_{index + 1}" if index else "effect": effect for index, effect in enumerate(effects)}
     metrics = fit.metrics()

@@ -10,7 +10,7 @@ from fedcm_lightning.report.review import Review
 from fedcm_lightning.report.typesetting import is_formula
 
 MOST_LINES = 24
-ROUNDED = "Each site rounds its counts to multiples of its smallest count, so a zero may stand for a few rows."
+ROUNDED = "Where a count would show a few people, it and those beside it are rounded, so a zero may stand for a few."
 METHODS = {
     "doubly robust": "The estimate is doubly robust: the model's answer, corrected by the cross-fitted residuals of "
     "the sites' rows. The interval comes from the same sums.",
@@ -113,7 +113,7 @@ def _survival(review: Review) -> list[Block]:
         ]
         for index, time in enumerate(curves.times)
     ]
-    caption += f" {ROUNDED}" * bool(review.cohort and review.cohort.rounded)
+    caption += f" {ROUNDED}"
     return [Picture("adjusted curves", figures.survival(curves, review.arms), caption), Table("risks", header, rows)]
 
 
@@ -131,7 +131,7 @@ def _cohort(review: Review) -> list[Block]:
     header += [f"{arm}: events" for arm in review.arms if "events" in cohort.total]
     lines = [("all sites", cohort.total), *(cohort.sites.items() if len(cohort.sites) > 1 else ())]
     note = "These are the rows as they were observed, with no adjustment."
-    note += " The events are those of the whole follow-up." * bool(review.curves) + f" {ROUNDED}" * cohort.rounded
+    note += " The events are those of the whole follow-up." * bool(review.curves) + f" {ROUNDED}"
     return [Table("rows by arm and site", header, [[site, *cells(each)] for site, each in lines]), Text(note, "note")]
 
 
@@ -169,7 +169,7 @@ def _overlap(review: Review) -> list[Block]:
         f"{rows:,.0f} rows with {arm}" for rows, arm in zip(compared.effective_rows, review.arms, strict=True)
     )
     caption = "Where one arm has rows and the other has none, the answer is the model's extrapolation."
-    caption += f" {ROUNDED}" * bool(review.cohort and review.cohort.rounded)
+    caption += f" {ROUNDED}"
     return [
         Text(f"After weighting, the arms are worth {worth}."),
         Picture("propensity", figures.overlap(compared.overlap.numpy(), review.arms), caption),

@@ -5,10 +5,10 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.checks.comparison import compare
+from fedcm_lightning.checks.comparison import Comparison, compare
 from fedcm_lightning.checks.metrics import level_counts
 from fedcm_lightning.checks.subsample import Subsample, examined
 from fedcm_lightning.data import ColumnType, Numeric
@@ -33,23 +33,41 @@ def bin_edges(column: Numeric) -> np.ndarray:
 
 
 class Distributions(Statistic):
-    """For each column, the distance between real and generated values, and the histogram of each."""
+    """For each column, the histogram of the real values, and that of as many generated ones."""
 
     name = "distributions"
 
     def __call__(self, sites: Sites) -> Computed:
-        with seeded(sites.settings.seed, "report"):
-            comparisons, sums = compare(Subsample.of(sites)), dict[str, Sum | Counts]()
-        for name in _drawn(sites.agreement):
-            each = comparisons[name]
-            column, rows = sites.agreement.schema[name], each.observed
-            sums |= {
-                f"{name}/distance": Sum(each.distances().nan_to_num(), rows),
-                f"{name}/rows": Sum(rows, rows),
-                f"{name}/real": Counts(_histogram(column, each.real)),
-                f"{name}/generated": Sum(_histogram(column, each.generated), rows),
-            }
+        sums = dict[str, Sum]()
+        for name, each in _comparisons(sites).items():
+            real, generated = (_histogram(sites.agreement.schema[name], rows) for rows in (each.real, each.generated))
+            people, scaled = sites.people_at_least(real), normalize(generated, p=1) * real.sum(1, keepdim=True)
+            sums[f"{name}/real"] = Counts(real, people, people)
+            sums[f"{name}/generated"] = Sum(scaled, sites.people_at_least(each.observed))
         return sums
+
+
+class Distances(Statistic):
+    """For each column, the distance between real and generated values, and whether there is one."""
+
+    name, leaves_as = "distances", "line"
+
+    def __call__(self, sites: Sites) -> Computed:
+        return {
+            name: Sum(
+                pad(each.distances().nan_to_num()[:, None], (0, 1), value=1), sites.people_at_least(each.observed)
+            )
+            for name, each in _comparisons(sites).items()
+        }
+
+
+def _comparisons(sites: Sites) -> dict[str, Comparison]:
+    def compute() -> dict[str, Comparison]:
+        with seeded(sites.settings.seed, "report"):
+            found = compare(Subsample.of(sites))
+        return {name: found[name] for name in _drawn(sites.agreement)}
+
+    return sites.cached("comparisons", None, compute)
 
 
 def _drawn(agreement: Agreement) -> list[str]:
@@ -77,16 +95,14 @@ class Fit:
     @classmethod
     def of(cls, federation: Federation) -> "Fit":
         agreement, distances, shares = federation.agreement, {}, {}
-        if not federation.per_site:
+        if not (sites := examined(federation)).sites:
             return cls(agreement, {}, {})
-        released = examined(federation).by_site(Distributions())
-        for name in (name for name in _drawn(agreement) if released.sums and released[f"{name}/rows"].any()):
-            recorded = released[f"{name}/rows"] > 0
-            lines = zip(released.sites, released[f"{name}/distance"].tolist(), recorded, strict=True)
-            distances[name] = {site: distance for site, distance, counts in lines if counts}
-            rows = recorded * torch.tensor([agreement.sites[site].rows for site in released.sites]).double()
-            real, generated = (normalize(released[f"{name}/{key}"], p=1) for key in ("real", "generated"))
-            shares[name] = (rows @ real / rows.sum()).numpy(), (rows @ generated / rows.sum()).numpy()
+        released, totals = sites.by_site(Distances()), sites.total(Distributions())
+        for name in (name for name, each in released.sums.items() if each.any()):
+            lines = zip(released.sites, released[name].tolist(), strict=True)
+            distances[name] = {site: distance for site, (distance, told) in lines if told}
+            real, generated = (normalize(totals[f"{name}/{key}"], p=1, dim=0).numpy() for key in ("real", "generated"))
+            shares[name] = real, generated
         return cls(agreement, distances, shares)
 
     def measure(self, name: str) -> str:

@@ -11,6 +11,7 @@ from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.queries import balance, effects, follow_up, review, wording
 from fedcm_lightning.queries.answers import Effect, Sensitivity
 from fedcm_lightning.queries.formula import NoFormula
+from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.queries.questions import Request
 from fedcm_lightning.run import Run
 
@@ -53,7 +54,7 @@ class Review:
         if agreement is not run._agreement and agreement.to_dict() != run._agreement.to_dict():
             return replace(found, gap="This effect is from another run, so the page has no tables about its rows.")
         try:
-            with run._federation() as federation:
+            with run._federation(Inquiry.of(effect._request)) as federation:
                 if absent := [site for site in sites if site not in federation.sites]:
                     raise QueryError(f"The site {some(absent)} answered the question, but doesn't answer now.")
                 found._ask(federation.among(sites), effect._request)

@@ -6,6 +6,7 @@ from tqdm import tqdm
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.errors import some
+from fedcm_lightning.findings import Finding, released
 from fedcm_lightning.models.structure import conditionals_for
 from fedcm_lightning.models.variables import variables_for
 from fedcm_lightning.privacy.plan import Plan
@@ -23,7 +24,7 @@ MOST_PANELS, MOST_NAMES = 16, 12
 
 
 def sections(
-    settings: Settings, history: Sequence[Record], notes: Sequence[str], reviews: Mapping[str, Review], fit: Fit
+    settings: Settings, history: Sequence[Record], notes: Sequence[Finding], reviews: Mapping[str, Review], fit: Fit
 ) -> list[Section]:
     agreement = fit.agreement
     return [
@@ -48,12 +49,12 @@ def overview(agreement: Agreement, settings: Settings) -> dict[str, str]:
     }
 
 
-def _warnings(notes: Sequence[str], effects: Sequence[Effect]) -> Section:
-    every = dict.fromkeys([*notes, *(note for effect in effects for note in effect.warnings)])
+def _warnings(notes: Sequence[Finding], effects: Sequence[Effect]) -> Section:
+    every = released([*notes, *(note for effect in effects for note in effect.warnings)])
     quiet = Text(
         "The checks found nothing. They can't confirm the graph: some of what it assumes leaves no trace in data."
     )
-    return Section("warnings", "Warnings", [Text(note, "warning") for note in every] or [quiet])
+    return Section("warnings", "Warnings", [Text(str(note), "warning") for note in every] or [quiet])
 
 
 def _graph(agreement: Agreement) -> Section:

@@ -27,6 +27,7 @@ _BESIDE = (METRICS, "hparams.yaml", "report.html", "discovery.png")
 _OF_SITES = ("sites/*/*.safetensors", "sites/*/report.html")
 _BEGAN, _DRAFT, _READY, _INSTALLED = "fingerprint.json", "draft", "ready", "installed"  # in `unfinished`
 _LOCK = ".lock"
+OWNER_ONLY = 0o700  # of a folder that holds rows
 
 
 @contextmanager
@@ -142,7 +143,7 @@ def _make_room(folder: Path, overwrite: bool, fingerprint: Mapping[str, str], re
             f"Repeat its command to resume it. {advice}"
         )
     _empty(work)
-    work.mkdir(exist_ok=True)
+    work.mkdir(OWNER_ONLY, exist_ok=True)
     (work / _BEGAN).write_text(json.dumps(began), encoding="utf-8")
 
 
@@ -164,7 +165,9 @@ def _install(folder: Path) -> None:
         _remove(path for pattern in _OF_SITES for path in list(folder.glob(pattern)))
         remove_empty(folder.glob("sites/*"))
     for name in checksums.listed(manifest):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (home := (folder / name).parent).mkdir(parents=True, exist_ok=True)
+        if home != folder:
+            home.chmod(OWNER_ONLY)
         shutil.copyfile(ready / name, folder / name)
     checksums.write_manifest(folder, manifest)
     ready.rename(ready.with_name(_INSTALLED))

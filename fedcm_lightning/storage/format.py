@@ -19,6 +19,7 @@ from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.classes import unlisted
 from fedcm_lightning.discovery import as_comment, noise_settings
 from fedcm_lightning.errors import RunFolderError
+from fedcm_lightning.findings import Finding, released
 from fedcm_lightning.graph import read_partial_graph
 from fedcm_lightning.images.model import ImageModel, TrainedImages
 from fedcm_lightning.images.wiring import Wiring
@@ -33,21 +34,21 @@ from fedcm_lightning.randomness import seeded
 from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.storage import checksums, migrations
 from fedcm_lightning.storage.checksums import PICTURES, ROWS
-from fedcm_lightning.storage.folder import MANIFEST, UNFINISHED, current, replacing, subfolders
+from fedcm_lightning.storage.folder import MANIFEST, OWNER_ONLY, UNFINISHED, current, replacing, subfolders
 from fedcm_lightning.storage.stand_ins import stand_in_note, stand_in_rows
-from fedcm_lightning.training.trained import Trained
+from fedcm_lightning.training.trained import BY_ROW, Trained
 
-FORMAT = 2
-_BY_ROW = ("seen", "design", "draws")
+FORMAT = 3
+OWN_FINDINGS = "findings.json"  # of a site: those that quote its cells
 
 
-def write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) -> None:
+def write(trained: Trained, config: Config, notes: Sequence[Finding], folder: Path) -> None:
     """Into a folder that the caller has claimed. Each file that `_write` makes gets a checksum."""
     with replacing(folder) as draft:
         _write(trained, config, notes, draft)
 
 
-def _write(trained: Trained, config: Config, notes: Sequence[str], folder: Path) -> None:
+def _write(trained: Trained, config: Config, notes: Sequence[Finding], folder: Path) -> None:
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
     (folder / "graph.txt").write_text(graph_text(trained.agreement, trained.settings), encoding="utf-8")
     write_json(folder / "schema.json", trained.agreement.to_dict())
@@ -57,17 +58,32 @@ def _write(trained: Trained, config: Config, notes: Sequence[str], folder: Path)
     names = subfolders(trained.sites)
     for index, site in enumerate(trained.sites):
         home, rows = folder / "sites" / names[site], trained.rows.site(index)
-        home.mkdir(parents=True, exist_ok=True)
+        home.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
         _write_tensors(home / "model.safetensors", {key: each[index : index + 1] for key, each in weights.items()})
-        by_row = {name: getattr(trained, name)[index : index + 1, ..., : len(rows)] for name in _BY_ROW}
+        by_row = {name: getattr(trained, name)[index : index + 1, ..., : len(rows)] for name in BY_ROW}
         _write_tensors(home / ROWS, by_row | {"values": rows.values, "weights": rows.weights})
         if real := trained.images.real:
             _write_tensors(home / PICTURES, {key: each[index : index + 1] for key, each in real.items()})
-    manifest = {"format": FORMAT, "written_by": installed_version(), "sites": names, "warnings": list(notes)}
-    write_json(folder / MANIFEST, manifest)
+        if own := [each.to_dict() for each in notes if each.public is not None and site in each.sites]:
+            write_json(home / OWN_FINDINGS, own)
+    manifest = {"format": FORMAT, "written_by": installed_version(), "sites": names}
+    write_json(folder / MANIFEST, manifest | listed(notes))
 
 
-def read(folder: Path, allow: Collection[str] = ()) -> tuple[Trained, Config, list[str]]:
+def listed(notes: Iterable[Finding]) -> dict[str, Any]:
+    """A manifest's entries for the findings that may leave the sites."""
+    public = released(notes)
+    return {"warnings": [*map(str, public)], "findings": [each.to_dict() for each in public]}
+
+
+def findings_in(manifest: Mapping[str, Any], homes: Iterable[Path] = ()) -> list[Finding]:
+    """Those that the sites' folders `homes` keep stand in the place of what was released of them."""
+    saved = (each for home in homes if (home / OWN_FINDINGS).exists() for each in read_json(home / OWN_FINDINGS))
+    own = [*map(Finding.from_dict, saved)]
+    return [*dict.fromkeys([*own, *(each for each in migrations.findings(manifest) if each not in released(own))])]
+
+
+def read(folder: Path, allow: Collection[str] = ()) -> tuple[Trained, Config, list[Finding]]:
     """The run, its config and its warnings. Sites whose subfolder was left behind are left out."""
     folder = current(folder)
     if not (folder / MANIFEST).is_file():
@@ -93,13 +109,13 @@ def read(folder: Path, allow: Collection[str] = ()) -> tuple[Trained, Config, li
         if not (homes := {site: home for site, home in homes.items() if home.is_dir()}):
             raise RunFolderError(f"{folder / 'sites'} holds no site's subfolder.")
         rowless = [site for site, home in homes.items() if not (home / ROWS).exists()]
-        notes = [*manifest["warnings"], *([stand_in_note(rowless)] if rowless else [])]
+        notes = [*findings_in(manifest, homes.values()), *([stand_in_note(rowless)] if rowless else [])]
         return _read_trained(folder, config, homes), config, notes
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError, yaml.YAMLError) as error:
         raise RunFolderError(f"The run folder {folder} is damaged: {type(error).__name__}: {error}") from error
 
 
-def gather(folders: Sequence[Path]) -> tuple[Trained, list[str]]:
+def gather(folders: Sequence[Path]) -> tuple[Trained, list[Finding]]:
     """One run, and all its warnings, from the folders that the sites of one study wrote."""
     manifests = [read_json(folder / MANIFEST) for folder in folders]
     homes = {
@@ -108,12 +124,14 @@ def gather(folders: Sequence[Path]) -> tuple[Trained, list[str]]:
         for site, name in manifest["sites"].items()
     }
     config = yaml.safe_load((folders[0] / "config.yaml").read_text(encoding="utf-8"))
-    return _read_trained(folders[0], config, homes), [note for each in manifests for note in each["warnings"]]
+    return _read_trained(folders[0], config, homes), [
+        note for each in manifests for note in findings_in(each, homes.values())
+    ]
 
 
-def amend(folder: Path, notes: Sequence[str]) -> None:
+def amend(folder: Path, notes: Sequence[Finding]) -> None:
     """Replace a finished run's warnings."""
-    checksums.write_manifest(folder, read_json(folder / MANIFEST) | {"warnings": list(notes)})
+    checksums.write_manifest(folder, read_json(folder / MANIFEST) | listed(notes))
 
 
 def graph_text(agreement: Agreement, settings: Settings) -> str:
@@ -132,9 +150,13 @@ def _require_allowed(folder: Path, settings: Settings, allow: Collection[str], f
         )
 
 
+def read_agreement(folder: Path) -> Agreement:
+    return Agreement.from_dict(read_partial_graph(folder / "graph.txt"), read_json(folder / "schema.json"))
+
+
 def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Trained:
     settings = Settings.of(config)
-    agreement = Agreement.from_dict(read_partial_graph(folder / "graph.txt"), read_json(folder / "schema.json"))
+    agreement = read_agreement(folder)
     structure = read_json(folder / "model.json")
     with seeded(0):
         dcm, proxies = _untrained(structure, agreement, settings)
@@ -161,15 +183,17 @@ def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Tr
         for index, (site, home) in enumerate(homes.items())
     ]
     sites = [migrations.rows(site) for site in sites]
-    seen, design, draws, values, bootstrap = (
-        side_by_side([site[key] for site in sites]) for key in (*_BY_ROW, "values", "weights")
+    seen, design, identity, draws, values, bootstrap = (
+        side_by_side([site[key] for site in sites]) for key in (*BY_ROW, "values", "weights")
     )
     rows = Rows(tuple(agreement.schema), values, bootstrap, torch.tensor([site["values"].shape[-1] for site in sites]))
     by_conditional = {Conditional(each.column, each.inputs): each for each in proxies}
     history = read_json(folder / "history.json")
     for module in (dcm, *proxies):
         module.eval()
-    return Trained(agreement, settings, tuple(homes), dcm, by_conditional, rows, seen, history, design, draws, images)
+    return Trained(
+        agreement, settings, tuple(homes), dcm, by_conditional, rows, seen, history, design, identity, draws, images
+    )
 
 
 def _read_images(

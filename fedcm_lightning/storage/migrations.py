@@ -1,10 +1,14 @@
 """What older run folders lack, with the values that give their answers as they were."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 import yaml
 from torch import Tensor
 
 from fedcm_lightning.config import CONF
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.layers import Network
 from fedcm_lightning.models.mechanisms.default import WideAndDeep
 from fedcm_lightning.settings import Config, Graph, Query
@@ -21,7 +25,10 @@ _IGNORED_BY_1: Config = {"optimizer": {"_target_": None}, "scheduler": {"_target
 
 
 def config(stored: Config, format_: int) -> Config:
-    """Format 1 also kept keys that nothing read."""
+    """Before format 3 a run answered with no smallest count. Format 1 also kept keys that nothing read."""
+    if format_ > 2:
+        return stored
+    stored = stored | {"privacy": {"secure_aggregation": False, "smallest_count": 1} | stored["privacy"]}
     if format_ > 1:
         return stored
     images = yaml.safe_load((CONF / "images" / "conv.yaml").read_text(encoding="utf-8"))
@@ -37,7 +44,17 @@ def rows(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """A site's rows in format 1 were their own units, of weight one, and had a single draw of each missing cell."""
     values = stored["values"]
     design = torch.stack([torch.arange(values.shape[-1]), torch.ones(values.shape[-1])])[None].double()
-    return {"design": design, "draws": values[:, :0]} | stored | {"weights": stored["weights"].float()}
+    filled = {"design": design, "draws": values[:, :0]} | stored | {"weights": stored["weights"].float()}
+    persons = filled["design"][0, 0].unique(return_inverse=True)[1]  # before format 3, a person was a unit
+    return {"identity": torch.stack([persons, torch.arange(len(persons))])[None]} | filled
+
+
+def findings(manifest: Mapping[str, Any]) -> list[Finding]:
+    """Before format 3 a warning was only its text, and is taken to bear on every answer."""
+    if "findings" in manifest:
+        return [*map(Finding.from_dict, manifest["findings"])]
+    missing = "taken to be missing at random"
+    return [Finding("missing_cells" if missing in each else "earlier", each) for each in manifest["warnings"]]
 
 
 def network(stored: Network) -> None:

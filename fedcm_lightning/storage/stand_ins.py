@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.dcm import DCM
 from fedcm_lightning.models.layers import main_copy
 from fedcm_lightning.randomness import seeded
@@ -20,8 +21,10 @@ def stand_in_rows(dcm: DCM, rows: int, settings: Settings) -> dict[str, Tensor]:
     return {"seen": values, "values": values, "weights": weights}
 
 
-def stand_in_note(sites: list[str]) -> str:
-    return (
+def stand_in_note(sites: list[str]) -> Finding:
+    return Finding(
+        "stand_in_rows",
         f"The folder lacks the rows of {', '.join(sites)}, so generated rows stand in for them. Effects that average "
-        "over covariates are less exact than their intervals say, and overlap is judged on generated rows."
+        "over covariates are less exact than their intervals say, and overlap is judged on generated rows.",
+        sites=sites,
     )

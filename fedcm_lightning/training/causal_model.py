@@ -162,5 +162,6 @@ def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
         local.seen.values.cpu(),
         stages.history,
         local.design,
+        local.identity,
         draws.cpu(),
     )

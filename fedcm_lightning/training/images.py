@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.federation.gate import Gate
 from fedcm_lightning.images.dataset import ImageDataset, draw_rows
 from fedcm_lightning.images.encoder import EncoderBatch, EncoderTraining
 from fedcm_lightning.images.generator import GeneratorBatch, GeneratorTraining, StyleTraining
@@ -80,6 +81,19 @@ class ImageNetworks:
 class ImageTraining(ImageNetworks):
     """The networks with the pictures that they learn from."""
 
+    def __init__(
+        self,
+        agreement: Agreement,
+        name: str,
+        settings: Settings,
+        sites: Sequence[str],
+        device: torch.device,
+        gate: Gate,
+    ) -> None:
+        super().__init__(agreement, name, settings, sites, device)
+        self.secret, floor = gate.secret, max(SMALLEST_BATCH, gate.smallest_count)
+        self.batch_size = max(floor, math.ceil(settings.images.batch_size / len(agreement.sites)))
+
     def load(self, tables: Mapping[str, pd.DataFrame]) -> None:
         """The image columns from this one on have no kinds yet."""
         schema, images = self.agreement.schema, list(self.agreement.schema.images)
@@ -88,7 +102,6 @@ class ImageTraining(ImageNetworks):
         self.values = side_by_side([torch.from_numpy(each.T)[None, None] for each in encoded])
         cells = [table.reindex(columns=[self.name])[self.name] for table in tables.values()]
         self.dataset = ImageDataset(tempfile.TemporaryFile(), cells, *self.model.shape[:2])  # noqa: SIM115
-        self.batch_size = max(SMALLEST_BATCH, math.ceil(self.settings.images.batch_size / len(self.agreement.sites)))
 
     def stage(self, part: str) -> Stage:
         stage, eligible, size = super().stage(part), self.dataset.present, self.batch_size
@@ -105,7 +118,9 @@ class ImageTraining(ImageNetworks):
             batch = self._generator_batch(lambda rows: take(styles, rows))
 
         def batches(round_: int) -> Iterator[Any]:
-            yield from map(batch, draw_rows(eligible, self.settings.images.local_steps, size))
+            with seeded(self.secret, stage.name, "rows", round_):
+                drawn = draw_rows(eligible, self.settings.images.local_steps, size)
+            yield from map(batch, drawn)
 
         return replace(stage, batches=batches)
 
@@ -153,7 +168,7 @@ class ImageTraining(ImageNetworks):
 
     def _hold_out(self) -> Tensor:
         present = self.dataset.present
-        with seeded(self.settings.seed, "pictures", self.name):
+        with seeded(self.secret, "pictures", self.name):
             rows = torch.rand(present.shape).where(present, 1.0).argsort(1)[:, : HELD_OUT_BATCHES * self.batch_size]
         held = torch.arange(rows.shape[1]) < (HELD_OUT_SHARE * present.sum(1, keepdim=True)).floor()
         rows, held = (each[:, : max(1, int(held.sum(1).max()))] for each in (rows, held))

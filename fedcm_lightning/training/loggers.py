@@ -80,7 +80,14 @@ def open_loggers(
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the folder holds other files
             _ = table.experiment
         loggers.append(table)
-    own, targets = _split(settings.logger)
+    with _finalised(loggers), open_trackers(settings, config, folder) as trackers:
+        yield [*loggers, *trackers]
+
+
+@contextmanager
+def open_trackers(settings: Settings, config: Config, folder: Path | None) -> Iterator[list[Logger]]:
+    """The loggers that the settings name, told the `config`."""
+    (own, targets), loggers = _split(settings.logger), list[Logger]()
     for key, each in targets.items():
         takes_folder = "save_dir" in inspect.signature(resolve(key, each["_target_"], Logger)).parameters
         home = {"save_dir": str(folder or ".")} if takes_folder and each.get("save_dir") is None else {}
@@ -88,9 +95,15 @@ def open_loggers(
         logger.log_hyperparams(config)
     if own.get("name") == "wandb":
         loggers.append(_start_wandb(_Wandb(**own), config, folder))
+    with _finalised(loggers):
+        yield loggers
+
+
+@contextmanager
+def _finalised(loggers: Sequence[Logger]) -> Iterator[None]:
     exit_code = 1
     try:
-        yield loggers
+        yield
         exit_code = 0
     finally:
         for logger in loggers:

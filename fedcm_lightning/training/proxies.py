@@ -12,7 +12,9 @@ from torch import Tensor
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.data import Numeric
-from fedcm_lightning.data.design import UNIT, WEIGHT
+from fedcm_lightning.data.design import MARK, PERSON, UNIT, WEIGHT
+from fedcm_lightning.federation.gate import Gate
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import view_members
 from fedcm_lightning.models.proxies import Batch
@@ -25,23 +27,26 @@ from fedcm_lightning.training.imputation import Imputation
 from fedcm_lightning.training.loader import Loader
 from fedcm_lightning.training.networks import ProxyNetworks
 from fedcm_lightning.training.stages import Stage
-from fedcm_lightning.training.tuning import STRENGTHS, choose_strength, split_weights
+from fedcm_lightning.training.tuning import PARTS, STRENGTHS, choose_strength, split_weights
 
 SWEEPS = 5
 HELD_OUT_BATCHES = 32
 FULL_BATCHES = 3  # the sites together take no fewer rows in a step than so many batches hold
 
 
-def encode(agreement: Agreement, site: str, table: pd.DataFrame, seed: int, copies: Copies) -> tuple[Rows, Tensor]:
-    """A site's rows, shuffled once and NaN where missing; and each one's unit and sampling weight, `(1, 2, rows)`."""
-    order = np.random.default_rng(derive(seed, "rows", site)).permutation(len(table))
+def encode(
+    agreement: Agreement, site: str, table: pd.DataFrame, secret: int, copies: Copies
+) -> tuple[Rows, Tensor, Tensor]:
+    """A site's rows, shuffled once and NaN where missing; and their `design` and `identity`, as `Trained` has them."""
+    order = np.random.default_rng(derive(secret, "rows", site)).permutation(len(table))
     units = table[UNIT].to_numpy()[order] if UNIT in table else np.arange(len(table))
     sampling = table[WEIGHT].to_numpy()[order] if WEIGHT in table else np.ones(len(table))
-    weights = copies.weights(units, derive(seed, "replicas", site)) * sampling / sampling.mean()
+    weights = copies.weights(units, derive(secret, "replicas", site)) * sampling / sampling.mean()
     by_column = torch.from_numpy(np.ascontiguousarray(agreement.schema.encode(table)[order].T))
     counts = torch.tensor([len(table)])
     rows = Rows(tuple(agreement.schema), by_column[None, None], torch.from_numpy(weights).float()[None], counts)
-    return rows, torch.from_numpy(np.stack([units, sampling]).astype(np.float64))[None]
+    identity = torch.from_numpy(table[[PERSON, MARK]].to_numpy(np.int64)[order].T.copy())
+    return rows, torch.from_numpy(np.stack([units, sampling]).astype(np.float64))[None], identity[None]
 
 
 def batch_size(agreement: Agreement, settings: Settings) -> int:
@@ -53,9 +58,22 @@ def batch_size(agreement: Agreement, settings: Settings) -> int:
 class LocalTraining(ProxyNetworks):
     """The proxies with the rows that they learn from."""
 
+    def __init__(
+        self, agreement: Agreement, settings: Settings, sites: Sequence[str], device: torch.device, gate: Gate
+    ) -> None:
+        super().__init__(agreement, settings, sites, device)
+        self.secret, self.smallest_batch = gate.secret, gate.smallest_batch(max(self.copies.folds, PARTS))
+
+    def batch_note(self) -> list[Finding]:
+        note = (
+            f"federation.batch_size is raised to {self.smallest_batch}, since a smaller batch would show single rows."
+        )
+        return [Finding("batch_raised", note)] * (self.settings.federation.batch_size < self.smallest_batch)
+
     def load(self, tables: Mapping[str, pd.DataFrame]) -> None:
-        sites = [encode(self.agreement, site, tables[site], self.settings.seed, self.copies) for site in self.sites]
-        self._on_host, self.design = join_sites([rows for rows, _ in sites]), side_by_side([each for _, each in sites])
+        sites = (encode(self.agreement, site, tables[site], self.secret, self.copies) for site in self.sites)
+        rows, design, identity = zip(*sites, strict=True)
+        self._on_host, self.design, self.identity = join_sites(rows), side_by_side(design), side_by_side(identity)
         self.seen = self._on_host.to(self.device)
         self.rows = replace(self.seen, values=self.seen.values.nan_to_num())
         chain = proxy_conditionals(self.agreement.graph, self.variables)
@@ -68,9 +86,9 @@ class LocalTraining(ProxyNetworks):
         weights = split_weights(self.seen, units, held_out=False) if tuning else self.seen.weights
         copies = weights.shape[1] if self.hidden and self.copies.replicas and not tuning else 1
         self.rows = replace(self.rows, values=self.rows.values[:, :1].repeat(1, copies, 1, 1), weights=weights)
-        size = batch_size(self.agreement, self.settings)
+        size = max(batch_size(self.agreement, self.settings), self.smallest_batch)
         looks_up = bool(self.settings.objective.likelihood) and not self.settings.private
-        self._loader = Loader(self.proxies.active, self.rows, size, self._counted, looks_up)
+        self._loader = Loader(self.proxies.active, self.rows, size, self._counted, looks_up, self.smallest_batch)
         self._chain = self._views(copies) if self.hidden else []
         self.proxies.validate = self._validate if tuning else None
         if tuning:

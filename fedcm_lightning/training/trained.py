@@ -18,6 +18,7 @@ from fedcm_lightning.settings import Settings
 from fedcm_lightning.training.copies import Copies, folds_of
 
 Record = dict[str, Any]  # one round of a stage: its number and its losses
+BY_ROW = ("seen", "design", "identity", "draws")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Trained:
     seen: Tensor  # the same rows' values as they were given, NaN where missing
     history: list[Record]
     design: Tensor  # (sites, 2, rows): each row's unit, which is its cluster or else its position, and sampling weight
+    identity: Tensor  # (sites, 2, rows): the number of each row's person, and the mark by which its site remembers it
     draws: Tensor  # (sites, imputations, columns, rows): the rows as replicas completed them, where many have gaps
     images: TrainedImages = field(default_factory=TrainedImages)
 
@@ -55,6 +57,6 @@ class Trained:
             return self
         which = [self.sites.index(name) for name in names]
         rows, proxies = self.rows.among(which), {key: some_sites(each, which) for key, each in self.proxies.items()}
-        by_row = {name: getattr(self, name)[which, ..., : len(rows)] for name in ("seen", "design", "draws")}
+        by_row = {name: getattr(self, name)[which, ..., : len(rows)] for name in BY_ROW}
         dcm, images = some_sites(self.dcm, which), self.images.among(which)
         return replace(self, sites=tuple(names), dcm=dcm, proxies=proxies, rows=rows, images=images, **by_row)

@@ -13,9 +13,13 @@ PARTS = 5  # of the rows, of which one is held out
 EVIDENCE = 2.0  # nats over the held-out rows, which each step toward more flexibility has to earn
 
 
+def is_held_out(units: Tensor) -> Tensor:
+    return units % PARTS == 0
+
+
 def split_weights(rows: Rows, units: Tensor, held_out: bool) -> Tensor:
     """`(sites, 1, rows)`: the rows that are held out, or the others, weighted to stand for all."""
-    apart = units[:, None] % PARTS == 0
+    apart = is_held_out(units)[:, None]
     return (apart * float(PARTS) if held_out else ~apart * PARTS / (PARTS - 1)) * rows.weights[:, :1]
 
 

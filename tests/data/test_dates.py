@@ -10,7 +10,6 @@ import pytest
 from fedcm_lightning.data import Schema, TableSettings, agree, prepare_sites, read_sites, summarise, write_table
 from fedcm_lightning.data.types.date import days
 from fedcm_lightning.errors import ConfigError, DataError, FedcmWarning, QueryError
-from fedcm_lightning.privacy.small_counts import guarded_summary
 
 pytestmark = pytest.mark.filterwarnings("error::fedcm_lightning.FedcmWarning")
 
@@ -164,9 +163,9 @@ def test_durations_and_constants_as_columns():
     assert column.decode(column.encode(MOMENTS[:1]))[0] == MOMENTS[0]
 
 
-def test_a_guarded_summary_hides_a_lone_date():
+def test_a_released_summary_hides_a_lone_date(summaries):
     table = pd.DataFrame({"x": DAYS[[0] * 30 + [1]].to_numpy()})
-    summary = guarded_summary(table, None, 5).columns["x"]
+    summary = summaries({"a": table}).sites["a"].columns["x"]
     assert (summary.type, summary.mean, summary.variance) == ("date", NUMBERS[0], 0)
 
 

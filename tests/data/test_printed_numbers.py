@@ -8,7 +8,6 @@ from fedcm_lightning import pipeline
 from fedcm_lightning.config import compose_config
 from fedcm_lightning.data import TableSettings, agree, check, prepare_sites
 from fedcm_lightning.errors import DataError, FedcmWarning
-from fedcm_lightning.privacy.small_counts import guarded_summary
 
 pytestmark = pytest.mark.filterwarnings("error::fedcm_lightning.FedcmWarning")
 
@@ -75,12 +74,12 @@ def test_many_labels_that_look_like_numbers_are_a_warning_unless_declared():
 
 
 @pytest.mark.parametrize(("other", "flagged"), [("{} €", True), ("${}", False), ("{}", False)])
-def test_sites_that_print_other_units_are_flagged(other, flagged):
+def test_sites_that_print_other_units_are_flagged(other, flagged, summaries):
     sums = np.random.default_rng(0).normal(500, 50, 100).round(2)
     printed = {site: pd.DataFrame({"x": map(form.format, sums)}) for site, form in {"a": "${}", "b": other}.items()}
     config = compose_config(["dataset=csv"]) | {"graph": {"edges": "x", "path": None}}
     flags = pipeline.prepare(config, printed).study.notes
-    deployed = {site: guarded_summary(each, None, 5) for site, each in prepare_sites(printed, TableSettings()).items()}
+    deployed = summaries(prepare_sites(printed, TableSettings())).sites
     assert check(deployed, agree(deployed, ["x"])).flags == flags
     assert [flag.partition(",")[0] for flag in flags] == ['"x" is printed in $ at "a" but in € at "b"'] * flagged
 

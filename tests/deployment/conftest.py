@@ -13,10 +13,14 @@ import yaml
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.config import compose_config
+from fedcm_lightning.deployment.approvals import Approvals
 from fedcm_lightning.deployment.launched import LaunchedRun
 from fedcm_lightning.deployment.launching import launch
+from fedcm_lightning.deployment.messages import Message
 from fedcm_lightning.deployment.roster import Roster
 from fedcm_lightning.deployment.site import Site
+from fedcm_lightning.deployment.state import State
+from fedcm_lightning.privacy.encryption import write_key
 from fedcm_lightning.training.callbacks import History, Resumable
 
 QUICK = [
@@ -47,7 +51,11 @@ def after(save, log):
 
 
 class Consortium:
-    def __init__(self, folder, tables, **policy):
+    """Unless it is `secure`, its sites admit plain studies, which are quicker, and its launches ask for those."""
+
+    def __init__(self, folder, tables, secure=False, **policy):
+        self.secure = secure
+        write_key(folder / "sites.key")
         self.folder, self.tables, self.said, self.consoles = folder, tables, [], {site: [] for site in tables}
         self.sites, self._one_at_a_time = {}, threading.Lock()  # the sites share torch's random state
         # The sites answer in any order, so each has its own seeded noise.
@@ -55,16 +63,52 @@ class Consortium:
         self.transports = {site: lambda request, site=site: self.call(site, request) for site in tables}
         for site, table in tables.items():
             (folder / site).mkdir()
-            table.to_csv(folder / site / "table.csv", index=False)
+            self.set_table(site, table)
             self.set_policy(site, **policy)
             self.restart(site)
 
     def set_policy(self, site, **policy):
-        stated = {"dataset": {"path": "table.csv"}, "share": "all", "keep_payloads": True} | policy
+        stated = {
+            "dataset": {"path": "table.csv"},
+            "columns": "all",
+            "share": "all",
+            "keep_payloads": True,
+            "approval": "none",
+        }
+        stated |= {"key": str(self.folder / "sites.key")} if self.secure else {"secure_aggregation": False}
+        stated = {key: each for key, each in (stated | policy).items() if each is not None}
         (self.folder / site / "policy.yaml").write_text(yaml.safe_dump(stated))
 
     def restart(self, site):
-        self.sites[site] = Site(site, self.folder / site, deepcopy(site_config()), self.consoles[site].append)
+        kit, say = self.folder / site, self.consoles[site].append
+        self.sites[site] = Site(site, kit, deepcopy(site_config()), say, self.state(site))
+
+    def state(self, site):
+        return State.of(site, self.folder / site, self.folder / "state" / site)
+
+    def select_as_simulated(self, seed=0):
+        """With the seed for their secret, the sites' folds and batches are the simulation's."""
+        for site in self.tables:
+            self.state(site).once("secret", str(seed).encode())
+        return self
+
+    def approvals(self, site):
+        return Approvals(self.state(site))
+
+    def set_table(self, site, table):
+        table.to_csv(self.folder / site / "table.csv", index=False)
+
+    def record(self):
+        """Every request and reply from now on, by site."""
+        transcript = {site: [] for site in self.tables}
+
+        def recording(site, request):
+            reply = self.call(site, request)
+            transcript[site].append((Message.from_bytes(request), Message.from_bytes(reply)))
+            return reply
+
+        self.transports |= {site: lambda request, site=site: recording(site, request) for site in self.tables}
+        return transcript
 
     def call(self, site, request):
         with self._one_at_a_time, pytest.MonkeyPatch.context() as patch:
@@ -72,7 +116,8 @@ class Consortium:
             return self.sites[site].answer(request)
 
     def config(self, graph, *overrides):
-        config = compose_config([*QUICK, *["graph=discovered"] * (graph is None), *overrides])
+        plain = ["privacy.secure_aggregation=false"] * (not self.secure)
+        config = compose_config([*QUICK, *plain, *["graph=discovered"] * (graph is None), *overrides])
         return config | {"graph": {"edges": graph, "path": None}} if graph else config
 
     @contextmanager

@@ -23,6 +23,7 @@ from fedcm_lightning.graph import ADMG
 
 SITE = "site-1"
 GRAPH = "T -> Y"
+POLICY = {"columns": "all", "share": "all", "approval": "none", "secure_aggregation": False}
 OURS = {
     ("request", "admin", "admin"),
     ("admin", "admin", "scheduler.check_resource"),
@@ -187,7 +188,7 @@ class Deployment:
         self.workspace = self.kit / "flare" / "client"
         network.run("fedcm_lightning.cli.provision", "sites=[north]", "host=localhost", f"port={PORT}")
         LinearSCM.random(ADMG.parse(GRAPH), seed=0, binary=["T"]).sample(200, 0).to_csv(self.kit / "t.csv", index=False)
-        (self.kit / "policy.yaml").write_text(yaml.safe_dump({"dataset": {"path": "t.csv"}, "share": "all"}))
+        (self.kit / "policy.yaml").write_text(yaml.safe_dump({"dataset": {"path": "t.csv"}} | POLICY))
         plant_in_kit(self.kit / "flare", self.folder / "marker of the kit")
         (self.folder / "spy").mkdir()
         for name, code in {"coordinator": COORDINATOR, "north": SITE_WITH_SPY, "spy/sitecustomize": SPY}.items():

@@ -12,8 +12,8 @@ from PIL import Image
 from fedcm_lightning import pipeline
 from fedcm_lightning.errors import PolicyError, QueryError
 from fedcm_lightning.federation.batched import Batched
+from fedcm_lightning.federation.gate import Gate
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import release
 from fedcm_lightning.queries.answer_sums import CorrectedTotals, Influences, OwnEvidence, Regressions, ResultSlopes
 from fedcm_lightning.queries.effects import measure_of
 
@@ -45,16 +45,19 @@ def numbers(effect):
 
 
 @pytest.mark.parametrize(
-    "overrides",
+    ("secure", "overrides"),
     [
-        ["holdout=0.2"],
-        ["federation.share=[Y]", "federation.algorithm=fedopt", "query.given={G:1}"],
-        ["federation.rounds=80", "stopping.patience=3", "stopping.tolerance=0.05", "federation.local_steps=2"],
+        (False, ["holdout=0.2"]),
+        (True, ["federation.share=[Y]", "federation.algorithm=fedopt", "query.given={G:1}"]),
+        (False, ["federation.rounds=80", "stopping.patience=3", "stopping.tolerance=0.05", "federation.local_steps=2"]),
     ],
     ids=["holdout", "subgroup", "early stop"],
 )
-def test_both_back_ends_give_the_same_warnings_scores_and_answers(consortium, overrides):
-    sites, overrides = consortium(TABLES, smallest_count=1, answers=True), [*LONGER, *ASKED, *overrides]
+def test_both_back_ends_give_the_same_warnings_scores_and_answers(consortium, secure, overrides):
+    sites, overrides = (
+        consortium(TABLES, secure=secure, answers=True).select_as_simulated(),
+        [*LONGER, *ASKED, *overrides],
+    )
     result = sites.launch(GRAPH, *overrides)
     run, effect, scores = simulate(sites, GRAPH, *overrides)
     assert sites.effect.warnings == effect.warnings
@@ -71,7 +74,10 @@ def test_both_back_ends_give_the_same_warnings_scores_and_answers(consortium, ov
 
 def test_a_block_of_covariates_and_a_split_stack_are_trained_alike_by_both_back_ends(consortium):
     tables = {site: each.assign(B=3 * (each.W + each.Y).abs() + each.A / 5) for site, each in TABLES.items()}
-    graph, sites = "C = W, G\nC -> T -> Y -> A\nC -> Y\nC -> B\nY -> B", consortium(tables, answers=True)
+    graph, sites = (
+        "C = W, G\nC -> T -> Y -> A\nC -> Y\nC -> B\nY -> B",
+        consortium(tables, answers=True).select_as_simulated(),
+    )
     result = sites.launch(graph, *LONGER, *ASKED, "federation.tuning_rounds=12")
     run, effect, _ = simulate(sites, graph, *LONGER, *ASKED, "federation.tuning_rounds=12")
     assert [*dict.fromkeys(each["stage"] for each in result["rounds"])] == ["covariates", "tuning", "proxies"]
@@ -87,7 +93,7 @@ def test_both_back_ends_correct_for_an_interaction_that_the_proxies_miss(consort
         site: each.assign(Y=each["T"] + 2 * each.W * (2 * each.G - 1) + each.Y / 9) for site, each in tables.items()
     }
     graph, overrides = "C = W, G\nC -> T -> Y\nC -> Y", [*ASKED, "model.mechanisms={T:linear,Y:linear}"]
-    (sites := consortium(tables, answers=True)).launch(graph, *overrides)
+    (sites := consortium(tables, answers=True).select_as_simulated()).launch(graph, *overrides)
     assert numbers(sites.effect) == pytest.approx(numbers(simulate(sites, graph, *overrides)[1]), abs=0.01)
     assert sites.effect.estimate == pytest.approx(1, abs=0.15)
 
@@ -138,13 +144,13 @@ def test_a_subgroup_under_the_smallest_count_adds_nothing(consortium):
     for name in "WY":
         changed.rows[name].add_(changed.rows["G"])
     for trained in (honest, changed):
-        (local := Sites.of(trained)).smallest_count = 8
+        local = Sites.of(trained, Gate(8, pools=False, noisy=False, secret=0, common_secret=0))
         request = sites.run("south")._ask(None, "T", "Y", None, given={"G": 1})
         target, measure = request.target(trained.agreement.graph), measure_of(Batched.of(trained), request)
         asked = {"target": target, "fitted": [None], "measure": measure, "means": [[0.0], [1.0]], "weights": [None]}
         statistics = (Regressions, CorrectedTotals, ResultSlopes, Influences, OwnEvidence)
         found = (
-            release(each(**{key: asked[key] for key in asked if key in each.model_fields}), local)
+            local.gate.by_site(each(**{key: asked[key] for key in asked if key in each.model_fields}), local)
             for each in statistics
         )
         released.append(torch.cat([sums.flatten() for each in found for sums in each.sums.values()]))
@@ -156,6 +162,7 @@ def test_a_site_that_sends_no_checks_runs_its_own(consortium):
     sites.launch(GRAPH, *LONGER)
     assert {each["kind"] for each in sites.sent("north")} == {
         "offer",
+        "labels",
         "summary",
         "round",
         "held_out",

@@ -10,7 +10,6 @@ import torch
 
 from fedcm_lightning.deployment.messages import REFUSED, Message
 from fedcm_lightning.errors import FedcmError, QueryError
-from fedcm_lightning.privacy.encryption import write_key
 from fedcm_lightning.privacy.gradients import NoisyGradients
 from tests.deployment.conftest import Consortium
 from tests.deployment.test_protocol import in_round, tables
@@ -88,21 +87,19 @@ def test_nor_does_it_change_an_answer_a_survival_time_or_discovery(neighbours, g
     monkeypatch.setattr("fedcm_lightning.privacy.answer._clip", lambda *given: 5.0)  # the rows are too few for one
     first, second = (transcript(each, graph, overrides) for each in neighbours)
     assert first == second and not {"failed", "refused"} & (kinds := {kind for kind, _, _ in first})
-    assert {GRAPH: "score_sums", "G -> D": "close", None: "noisy_moments"}[graph] in kinds
+    assert {GRAPH: "score_sums", "G -> D": "close", None: "cross_products"}[graph] in kinds
 
 
-@pytest.mark.parametrize("secure", ["false", "true"])
-def test_the_study_answers_one_question_within_its_budget(consortium, tmp_path_factory, secure):
-    pytest.importorskip("tenseal", reason="the secure extra isn't installed")
-    write_key(key := tmp_path_factory.mktemp("key") / "sites.key")
-    sites, requests = consortium(binary_tables(), answers=True, key=str(key)), {}
+@pytest.mark.parametrize("secure", [False, True])
+def test_the_study_answers_one_question_within_its_budget(consortium, secure):
+    sites, requests = consortium(binary_tables(), secure=secure, answers=True), {}
 
     def recording(request):
         requests[Message.from_bytes(request).kind] = request
         return sites.call("north", request)
 
     sites.transports["north"] = recording
-    longer = ["federation.rounds=6", "federation.local_steps=6", f"privacy.secure_aggregation={secure}"]
+    longer = ["federation.rounds=6", "federation.local_steps=6"]
     sites.launch("V -> T -> Y\nV -> Y", "privacy.epsilon=3", BINARY, *ASKED, *longer, "report=true")
     low, high = json.loads((sites.study / "effect.json").read_text())["interval"]
     assert (low + high) / 2 == pytest.approx(0.1, abs=0.07) and 0.04 < high - low < 0.12

@@ -3,13 +3,16 @@ import pytest
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.config import compose_config
+from fedcm_lightning.data.design import MARK
+from fedcm_lightning.deployment import table
 from fedcm_lightning.deployment.kits import TEMPLATE
 from fedcm_lightning.deployment.launching import launch
 from fedcm_lightning.deployment.messages import Message
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.settings import Settings
 
-TABLE = "dataset:\n  path: table.csv\n"
+TABLE = "columns: all\nsecure_aggregation: false\ndataset:\n  path: table.csv\n"
 
 
 def read(folder, text, encoding="utf-8"):
@@ -27,14 +30,19 @@ def test_without_the_extra_the_engine_says_how_to_install_it(monkeypatch):
 def test_a_policy_shares_nothing_until_it_says_so_and_reads_the_columns_that_it_has(tmp_path):
     policy = read(tmp_path, (TABLE + "budget: {epsilon: 3, delta: 1e-5}").replace("\n", "\r\n"), "utf-8-sig")
     assert (policy.share, policy.discovery, policy.budget.delta) == ([], False, 1e-5)
-    table = policy.table(["age", "weight"], {"weight": "continuous"})
-    pd.testing.assert_frame_equal(table, pd.DataFrame({"age": [61.5, None]}))
+    settings = Settings.of(compose_config(["dataset=csv", "dataset.types={weight:continuous}"]))
+    found, _ = table.read("north", policy, settings, ["age", "weight"])
+    pd.testing.assert_frame_equal(found.drop(columns=MARK), pd.DataFrame({"age": [61.5, None]}))
 
 
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        (TEMPLATE.read_text(), "set dataset.path"),
+        (TEMPLATE.read_text(), "set columns"),
+        (TEMPLATE.read_text().replace("columns: null", "columns: all"), "set dataset.path"),
+        ("dataset: {path: table.csv}\nshare: all", "set columns.*`columns: all`.*fedcm-key.*fedcm-approve"),
+        ("dataset: {path: table.csv}\ncolumns: all", "set key.*`secure_aggregation: false`.*`approval: none`"),
+        (TABLE + "approval: sometimes", "approval can't be used"),
         (TABLE + "smalest_count: 20", 'no setting "smalest_count" .closest: "smallest_count"'),
         (TABLE + "smallest_count: 0", "smallest_count can't be used"),
         (TABLE + "share: X", "share can't be used"),
@@ -54,6 +62,8 @@ def test_a_mistake_in_the_policy_is_named(tmp_path, text, reason):
     [
         ("dataset.path=sites", "each site's own choice"),
         ("dataset.missing=[-9]", "each site's own choice"),
+        ("dataset.person=id", "each site's own choice"),
+        ("privacy.smallest_count=1", "Each site sets its own"),
         ("+logger.artifact=true", "logger.artifact"),
         ("seed=0", "Set deployment.kit"),
     ],

@@ -58,20 +58,20 @@ def in_round(request, number, stage="proxies"):
     ],
 )
 def test_the_proxies_are_the_simulations(consortium, overrides, atol):
-    sites = consortium(tables(), smallest_count=1)
+    sites = consortium(tables()).select_as_simulated()
     sites.launch(GRAPH, *overrides)
     assert_as_simulated(sites, GRAPH, *overrides, atol=atol)
 
 
 @pytest.mark.parametrize("share", ["all", "[base]"])
 def test_a_block_of_covariates_is_trained_as_in_the_simulation(consortium, share):
-    sites, graph = consortium(tables((300, 120)), smallest_count=1), "base = W, G\nbase -> T -> Y\nbase -> Y"
+    sites, graph = consortium(tables((300, 120))).select_as_simulated(), "base = W, G\nbase -> T -> Y\nbase -> Y"
     sites.launch(graph, f"federation.share={share}")
     assert_as_simulated(sites, graph, f"federation.share={share}", atol=1e-3)
 
 
 def test_restarts_of_a_site_and_of_the_coordinator_change_nothing(consortium):
-    sites, share = consortium(tables(), smallest_count=1), ["federation.share=[Y]", ALIKE]
+    sites, share = consortium(tables()).select_as_simulated(), ["federation.share=[Y]", ALIKE]
 
     def crash(record):
         if (record["stage"], record["round"]) == ("proxies", 1):

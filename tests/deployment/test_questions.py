@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 
 from fedcm_lightning import pipeline
-from fedcm_lightning.privacy.encryption import write_key
 from tests.deployment.conftest import Consortium
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -52,11 +51,9 @@ def numbers(answer):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    pytest.importorskip("tenseal", reason="the secure extra isn't installed")
-    write_key(key := tmp_path_factory.mktemp("key") / "sites.key")
-    sites = Consortium(tmp_path_factory.mktemp("sites"), TABLES, smallest_count=1, answers=True, key=str(key))
+    sites = Consortium(tmp_path_factory.mktemp("sites"), TABLES, secure=True, answers=True).select_as_simulated()
     simulated, _, _ = pipeline.train(pipeline.prepare(sites.config(GRAPH, *SETTINGS), TABLES))
-    sites.launch(GRAPH, *SETTINGS, "privacy.secure_aggregation=true")
+    sites.launch(GRAPH, *SETTINGS)
     return simulated, sites.finished()
 
 

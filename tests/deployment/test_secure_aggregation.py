@@ -10,15 +10,14 @@ import pandas as pd
 import pytest
 import torch
 
-pytest.importorskip("tenseal", reason="the secure extra isn't installed")
-
 from fedcm_lightning import pipeline
 from fedcm_lightning.deployment.messages import DECRYPT, REFUSED, ROUND, Message
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.errors import ConfigError, DeploymentError, PolicyError, QueryError
+from fedcm_lightning.federation.statistic import STATISTICS
 from fedcm_lightning.privacy.encryption import Key, add, layout_of, load_ciphertexts, write_key
 from tests.deployment.conftest import Consortium
-from tests.deployment.test_back_ends import ASKED, GRAPH, LONGER, TABLES
+from tests.deployment.test_back_ends import ASKED, GRAPH, LONGER, TABLES, numbers
 from tests.deployment.test_protocol import ALIKE, in_round, tables, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -33,24 +32,11 @@ def key(tmp_path_factory):
     return str(path)
 
 
-def record(sites):
-    """Every request and reply from now on, by site."""
-    transcript = {site: [] for site in sites.tables}
-
-    def recording(site, request):
-        reply = sites.call(site, request)
-        transcript[site].append((Message.from_bytes(request), Message.from_bytes(reply)))
-        return reply
-
-    sites.transports |= {site: lambda request, site=site: recording(site, request) for site in sites.tables}
-    return transcript
-
-
 @pytest.fixture(scope="module")
 def study(tmp_path_factory, key):
-    policy = {"key": key, "secure_aggregation": True, "answers": True, "smallest_count": 1}
-    sites = Consortium(tmp_path_factory.mktemp("secure"), TABLES, **policy)
-    sites.transcript = record(sites)
+    policy = {"key": key, "secure_aggregation": True, "answers": True}
+    sites = Consortium(tmp_path_factory.mktemp("secure"), TABLES, **policy).select_as_simulated()
+    sites.transcript = sites.record()
     sites.launch(GRAPH, SECURE, *LONGER, *ASKED, "holdout=0.2", "report=true")
     return sites
 
@@ -69,35 +55,38 @@ def test_sums_are_exact_over_many_sites_and_sizes(key):
         own.encrypt({"share": torch.tensor([torch.nan])}, "")
 
 
-def test_the_study_gets_the_plain_answer_and_its_warnings_name_no_site(study):
+def test_the_study_gets_the_plain_answer_with_each_sites_line_and_the_warning_that_names_one(study):
     plain = study.config(GRAPH, *LONGER, *ASKED, "holdout=0.2")
     _, effect, scores = pipeline.train(pipeline.prepare(plain, study.tables))
     assert [study.effect.estimate, *study.effect.interval] == pytest.approx(
         [effect.estimate, *effect.interval], abs=0.01
     )
     assert study.result["scores"] == pytest.approx(scores, abs=0.01)
-    assert not study.effect.sites
-    for words in ("isn't the same at every site: it differs among", "contradict", "overlap", "secure aggregation"):
-        assert any(words in each for each in study.effect.warnings)
-    assert any('differs at "south"' in each for each in effect.warnings)
-    with pytest.raises(QueryError, match='hides the sums of "north"'):
-        study.finished().effect("T", "Y", site="north")
+    assert numbers(study.effect) == pytest.approx(numbers(effect), abs=0.01) and len(study.effect.evidence) == 3
+    assert study.effect.warnings == effect.warnings and any('differs at "south"' in each for each in effect.warnings)
+    assert study.finished().effect("T", "Y", site="north").estimate == study.effect.sites["north"].estimate
+    with pytest.raises(QueryError, match='hides the sums of "north", "west"'):
+        study.finished().effect("T", "Y", site=["north", "west"])
     assert len(study.finished().dose_response("T", "Y")) == 2
 
 
 def test_nothing_of_one_site_reaches_the_coordinator(study, key):
     in_the_clear = {"offer": {"key", "fewest"}, "consent": {"given", "key", "fewest"}, "finish": set(), "close": set()}
-    in_the_clear |= {"agree": {"needed", "agreed", "notes", "seal"}, "decrypt": set(), "summary": {"sealed"}}
+    in_the_clear |= {"agree": {"needed", "agreed", "notes", "said", "seal"}, "decrypt": {"sealed", "cleared"}}
+    in_the_clear |= {"labels": {"sealed"}, "summary": {"sealed"}}
+    lines = [name for name, each in STATISTICS.items() if each.leaves_as == "line"]
     for request, reply in (each for exchanges in study.transcript.values() for each in exchanges):
-        assert reply.body.keys() <= in_the_clear.get(reply.kind, {"receipt", "layout", "fewest"})
+        assert reply.body.keys() <= in_the_clear.get(reply.kind, {"receipt", "layout", "fewest", "opener"})
         if reply.kind == DECRYPT:
-            assert len(request.body["receipts"]) == 3
+            assert len(request.body.get("receipts") or request.body["tallies"]) == 3
+        elif reply.kind in lines and request.body["form"] == "by_site":
+            assert sum(each.numel() for each in reply.tensors.values()) <= 12
         else:
             assert len(load_ciphertexts([*reply.tensors.values()])) == len(reply.tensors)
 
-    def numbers(content):
+    def floats(content):
         inner = content.values() if isinstance(content, dict) else content if isinstance(content, list) else ()
-        return {content} if isinstance(content, float) else set().union(*map(numbers, inner))
+        return {content} if isinstance(content, float) else set().union(*map(floats, inner))
 
     files = b"".join(each.read_bytes() for each in study.study.rglob("*") if each.is_file())
     replies = [reply for exchanges in study.transcript.values() for _, reply in exchanges]
@@ -105,7 +94,7 @@ def test_nothing_of_one_site_reaches_the_coordinator(study, key):
     south = {line["kind"]: line for line in study.sent("south") if line["encrypted"]}
     summary = south["summary"]["content"]["summary"]["columns"]["Y"]
     own = {summary["mean"], summary["variance"], *south["round"]["content"]["losses"].values()}
-    own |= numbers(south["holdout"]["sums"]["likelihood"])
+    own |= floats(south["holdout"]["sums"]["likelihood"])
     spellings = [form for each in own for form in (repr(each).encode(), np.float64(each).tobytes())]
     assert len(own) > 3 and not [each for each in spellings if each in readable]
     pooled = [
@@ -117,7 +106,7 @@ def test_nothing_of_one_site_reaches_the_coordinator(study, key):
 
 def test_a_site_decrypts_only_a_true_sum_over_enough_sites(consortium, key):
     sites = consortium(tables((60, 60, 60)), key=key)
-    transcript = record(sites)
+    transcript = sites.record()
     sites.launch("T -> Y", *SHORT)
     rounds = {site: [reply for _, reply in each if reply.kind == ROUND] for site, each in transcript.items()}
     north, south, west = (each[1] for each in rounds.values())
@@ -128,7 +117,7 @@ def test_a_site_decrypts_only_a_true_sum_over_enough_sites(consortium, key):
         reply = Message.from_bytes(sites.call(site, Message(DECRYPT, body, dict(enumerate(total))).to_bytes()))
         return reply.body["reason"] if reply.kind == REFUSED else reply.kind
 
-    assert decrypt([south, west], [south, west]) == DECRYPT
+    assert decrypt([north, south, west], [north, south, west]) == DECRYPT
     assert "this is over 1" in decrypt([south], [south])
     assert "this is over 1" in decrypt([south, south], [south, south])
     assert "different requests" in decrypt([south, rounds["west"][2]], [south, rounds["west"][2]])
@@ -136,7 +125,7 @@ def test_a_site_decrypts_only_a_true_sum_over_enough_sites(consortium, key):
     sites.set_policy("west", key=key, fewest_sites=3)
     assert "over 3 different sites" in decrypt([north, south], [north, south], "west")
     assert "isn't the sum that its receipts name" in decrypt([south], [north, south, west])
-    assert "retired" in decrypt([south, west], [south, west])
+    assert "retired" in decrypt([north, south, west], [north, south, west])
 
 
 def test_a_site_follows_only_the_sites_own_agreement_and_one_start_of_a_round(consortium, key):
@@ -182,13 +171,16 @@ def test_it_survives_the_loss_of_the_decrypting_site_and_a_resumed_study(consort
         sites.launch("T -> Y", *SHORT, ALIKE, log=log)
     sites.restart("north")
     result = sites.launch("T -> Y", *SHORT, ALIKE)
+    assert [len(each["sites"]) for each in result["rounds"]] == [3, 0, 3, 3]
+    assert any("no sum of the round was opened" in each for each in sites.warnings)
+    torch.testing.assert_close(weights(sites.run("south"), "south"), weights(sites.run("north"), "north"))
+
+
+def test_a_round_that_a_site_misses_gives_the_plain_average_of_the_others(consortium, key):
+    sites = consortium(tables((60, 80, 100)), key=key)
+    sites.transports["west"] = lambda request: b"" if in_round(request, 1) else sites.call("west", request)
+    result, secure = sites.launch("T -> Y", *SHORT, ALIKE), weights(sites.run("south"), "south")
     assert [len(each["sites"]) for each in result["rounds"]] == [3, 2, 3, 3]
-    secure = weights(sites.run("south"), "south")
-
-    def absent(request):
-        return b"" if in_round(request, 1) else sites.call("north", request)
-
-    sites.transports["north"] = absent
     sites.launch("T -> Y", "federation.tuning_rounds=0", ALIKE, folder="plain")
     torch.testing.assert_close(secure, weights(sites.run("south"), "south"), atol=1e-4, rtol=0)
 
@@ -199,8 +191,12 @@ def test_a_discovered_graph_and_a_warning_about_one_site(consortium, key):
     sites = consortium({"north": table[:300], "south": table[300:600], "west": table[600:]}, key=key, discovery=True)
     sites.launch(None, *SHORT, "anchored.error_variance=0")
     assert (sites.study / "graph.txt").read_text().strip().splitlines() == ["a -> c", "b -> c"]
-    table[600:].assign(a=1000 * table["a"]).to_csv(sites.folder / "west" / "table.csv", index=False)
+    sites.set_table("west", table[600:].assign(a=1000 * table["a"]))
+    sites.launch("a -> c", *SHORT, folder="named")
+    assert any('times as large at "west"' in each for each in sites.warnings)
+    sites.set_policy("west", key=key, checks=False)
     sites.launch("a -> c", *SHORT, folder="units")
+    assert not any("west" in each for each in sites.warnings)
     assert any('amiss in "a"' in each for each in sites.warnings)
     assert any("Warning" in each and '"west"' in each for each in sites.consoles["north"])
 

@@ -14,22 +14,22 @@ from fedcm_lightning import pipeline
 from fedcm_lightning.config import compose_config
 from fedcm_lightning.deployment.rounds import Rounds
 from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.decisions import Agreed, Pooled
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import release
-from fedcm_lightning.federation.sums import NoisyCounts
+from fedcm_lightning.federation.sums import TableCounts
+from fedcm_lightning.federation.withheld import summarised
 from fedcm_lightning.models.proxies import Batch
 from fedcm_lightning.privacy import noise
 from fedcm_lightning.privacy.budget import SUMMARY_SHARE, multiplier, multipliers
-from fedcm_lightning.privacy.counts import noisy_counts, pool, with_replicas
+from fedcm_lightning.privacy.counts import pool, with_replicas
 from fedcm_lightning.privacy.gradients import clipped_sums, steepest
 from fedcm_lightning.privacy.plan import Plan
-from fedcm_lightning.privacy.summary import private_summary
-from fedcm_lightning.settings import Privacy
+from fedcm_lightning.settings import Privacy, Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
-BUDGET = Privacy(epsilon=3, delta=1e-5, sample_rate=0.25, clip=2)
+BUDGET = Privacy(epsilon=3, delta=1e-5, sample_rate=0.25, clip=2, secure_aggregation=True, smallest_count=5)
 GRAPH = "A -> B\nB -> Y\nW -> Y\nA -> W"
 TYPES = "dataset.types={A:binary,B:[a,b,c],W:{type:bounded,low:-9,high:9},Y:{type:bounded,low:-9,high:9}}"
 PRIVATE = ["privacy.epsilon=3", TYPES, "objective=likelihood", "trainer.progress_bar=false"]
@@ -52,6 +52,10 @@ def site_of(plan, rows):
     site = Sites({"north": rows}, plan.asked)
     site.follow(Agreed.on(plan.agreement))
     return site
+
+
+def noisy_counts(site):
+    return torch.cat([each for name, each in Batched(site).total(TableCounts()).items() if name != "sites"])
 
 
 def rounds_of(plan, rows, pooled=None):
@@ -88,36 +92,39 @@ def test_the_seed_does_not_determine_the_noise(monkeypatch):
     plan = plan_for(table(), "seed=0")
     assert plan.agreement.schema != plan_for(table(), "seed=0").agreement.schema
     torch.manual_seed(0)
-    first = noisy_counts(plan, "north", table())
+    first = noisy_counts(site_of(plan, table()))
     torch.manual_seed(0)
-    assert not torch.equal(first[0], noisy_counts(plan, "north", table())[0])
+    assert not torch.equal(first, noisy_counts(site_of(plan, table())))
 
 
 def test_the_summary_has_the_noise_that_was_accounted_and_no_undeclared_label(fix_noise):
     types = {"B": ["a", "b", "c", "unseen"], "W": {"type": "bounded", "low": -9, "high": 9}}
-    rows = table()[["B", "W"]]
-    summaries = [private_summary(rows, types, BUDGET) for _ in range(400)]
-    sd = multiplier(BUDGET, SUMMARY_SHARE) * math.sqrt(1 + 1 + 4)
-    assert np.std([each.rows for each in summaries]) == pytest.approx(sd, rel=0.12)
-    assert np.std([each.columns["B"].counts[0] for each in summaries]) == pytest.approx(sd, rel=0.12)
-    assert np.std([each.columns["W"].mean for each in summaries]) == pytest.approx(9 * sd / 200, rel=0.12)
-    assert {tuple(each.columns["B"].levels) for each in summaries} == {tuple(types["B"])}
-    assert all(each.observed("W") == each.rows for each in summaries)
+    config = compose_config(["dataset=csv", "privacy.epsilon=3"])
+    settings = Settings.of(config | {"dataset": config["dataset"] | {"types": types}})
+    (site := Batched(Sites({"north": table()[["B", "W"]]}, settings))).columns = ["B", "W"]
+    summaries = [(sites["north"], rest) for sites, rest in (summarised(site) for _ in range(400))]
+    sd = multiplier(settings.privacy, SUMMARY_SHARE) * math.sqrt(1 + 1 + 4)
+    assert np.std([each.rows for each, _ in summaries]) == pytest.approx(sd, rel=0.12)
+    assert np.std([rest["B"].counts[0] for _, rest in summaries]) == pytest.approx(sd, rel=0.12)
+    assert np.std([rest["W"].mean for _, rest in summaries]) == pytest.approx(9 * sd / 200, rel=0.12)
+    assert {tuple(rest["B"].levels) for _, rest in summaries} == {tuple(types["B"])}
+    assert all(each.observed("W") == each.rows for each, _ in summaries)
 
 
 def test_one_row_moves_the_counts_by_the_accounted_sensitivity(fix_noise):
     plan, released = plan_for(table()), []
     for rows in (table(), table()[:-1]):
         fix_noise()
-        released.append(torch.cat(noisy_counts(plan, "north", rows)))
+        released.append(noisy_counts(site_of(plan, rows)))
     assert float((released[0] - released[1]).norm()) == pytest.approx(plan.count_sd / plan.noise.counts, rel=1e-4)
-    spread = torch.stack([torch.cat(noisy_counts(plan, "north", table())) for _ in range(100)]).std(0).mean()
+    site = site_of(plan, table())
+    spread = torch.stack([noisy_counts(site) for _ in range(100)]).std(0).mean()
     assert float(spread) == pytest.approx(plan.count_sd, rel=0.1)
 
 
 def test_shared_tables_learn_nothing_more_from_the_rows(fix_noise):
     plan = plan_for(table(), "federation.share=[A,B]")
-    pooled, updates = pool(plan, release(NoisyCounts(), site_of(plan, table())).total()), []
+    pooled, updates = pool(plan, Batched(site_of(plan, table())).total(TableCounts())), []
     for rows in (table(), table(77, seed=1).assign(A=[np.nan, *[1] * 76])):
         rounds = rounds_of(plan, rows, pooled)
         updates.append(rounds.train(1, None, rounds.train(0, None, {})))

@@ -11,10 +11,10 @@ from benchmarks import private_answers as cases
 from fedcm_lightning import pipeline
 from fedcm_lightning.config import compose_config
 from fedcm_lightning.errors import DataError
-from fedcm_lightning.federation.statistic import release
+from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.privacy.answer import SHARES, ScoreLengths, ScoreSums
 from fedcm_lightning.privacy.budget import ANSWER_SHARE, DISCOVERY_SHARE, multiplier
-from fedcm_lightning.privacy.moments import NoisyMoments
+from fedcm_lightning.privacy.moments import CrossProducts
 from fedcm_lightning.privacy.question import request_of
 
 pytestmark = [pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning"), pytest.mark.usefixtures("fix_noise")]
@@ -100,12 +100,10 @@ def test_one_row_moves_the_answers_sums_by_the_accounted_sensitivity(monkeypatch
     statistics = ScoreLengths(target=target), ScoreSums(target=target, clip=0.05)
 
     def released():
-        return {
-            name: each[0] for one in statistics for name, each in release(one, sites).sums.items() if name in SHARES
-        }
+        return {name: each for one in statistics for name, each in Batched(sites).total(one).items() if name in SHARES}
 
     noisy = [released() for _ in range(100)]
-    monkeypatch.setattr("fedcm_lightning.privacy.answer.gaussian", lambda sd, *shape: np.zeros(shape))
+    monkeypatch.setattr("fedcm_lightning.privacy.noise.gaussian", lambda sd, *shape: np.zeros(shape))
     monkeypatch.setattr("fedcm_lightning.privacy.scores.uniform", lambda *shape: np.full(shape, 0.5))
     without = released()
     sites.tables["north"] = pd.concat([pd.DataFrame([{"V": 1, "T": 1, "M": -9, "Y": 1}]), rows])
@@ -130,8 +128,8 @@ def test_one_row_moves_the_moments_by_the_accounted_sensitivity():
     types = "dataset.types={V:binary,M:{type:bounded,low:-9,high:9}}"
     config = compose_config(["dataset=csv", "graph=discovered", "graph.columns=[V,M]", types, *PRIVATE])
     sites = pipeline.prepare(config, {"north": rows}).sites
-    moments = NoisyMoments(scales={"V": (0.5, 0.5), "M": (0.0, 1e-3)})
+    moments = CrossProducts(scales={"V": (0.5, 0.5), "M": (0.0, 1e-3)})
     moved = np.linalg.norm(moments.products(rows, sites) - moments.products(rows[1:], sites))
-    noise = torch.stack([release(moments, sites)["products"] for _ in range(100)]).var(0).mean()
+    noise = torch.stack([Batched(sites).total(moments)["products"] for _ in range(100)]).var(0).mean()
     assert math.sqrt(noise) / moved == pytest.approx(multiplier(sites.settings.privacy, DISCOVERY_SHARE), rel=0.1)
     assert sites.plan.noise.discovery == multiplier(sites.settings.privacy, DISCOVERY_SHARE)

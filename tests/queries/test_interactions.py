@@ -10,8 +10,8 @@ from scipy.special import expit
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.errors import PolicyError
+from fedcm_lightning.federation.gate import Gate
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import release
 from fedcm_lightning.models.variables import Features
 from fedcm_lightning.queries.answer_sums import Interactions, Regressions
 from fedcm_lightning.queries.interactions import missed_pairs, product_sums
@@ -68,6 +68,12 @@ def test_chance_seldom_makes_a_pair_and_a_product_always_does(run):
         assert found(0.3 * features[pair[0]] * features[pair[1]])[0] == pair
 
 
+def alone(statistic, trained, smallest=5):
+    """What each site releases by itself."""
+    sites = Sites.of(trained, Gate(smallest, pools=False, noisy=False, secret=0, common_secret=0))
+    return sites.gate.by_site(statistic, sites)
+
+
 def test_the_rows_of_a_pairs_small_cell_are_not_told_of(run):
     honest, pair = run._trained.site(run.sites[0]), ("f", "g")
     honest, changed = (replace(honest, rows=replace(honest.rows, values=honest.rows.values.clone())) for _ in range(2))
@@ -77,9 +83,8 @@ def test_the_rows_of_a_pairs_small_cell_are_not_told_of(run):
     changed.rows["y"][..., cell[:3]] += 5
 
     def sent(trained, smallest):
-        (site := Sites.of(trained)).smallest_count = smallest
-        products = release(Interactions(target=target_of(run)), site)["y"][0, 0]  # binary inputs come first
-        return products, release(Regressions(target=target_of(run), pairs={"y": [pair]}), site)["0/scores"]
+        products = alone(Interactions(target=target_of(run)), trained, smallest)["y"][0, 0]  # binary inputs come first
+        return products, alone(Regressions(target=target_of(run), pairs={"y": [pair]}), trained, smallest)["0/scores"]
 
     assert not any(map(torch.equal, sent(honest, 1), sent(changed, 1)))
     assert all(map(torch.equal, sent(honest, 5), sent(changed, 5)))
@@ -87,10 +92,9 @@ def test_the_rows_of_a_pairs_small_cell_are_not_told_of(run):
 
 def test_a_site_sends_no_more_sums_than_its_rows_have_cells(quick):
     run = fedcm.fit({"few": TABLE[:20], "many": TABLE[20:200]}, "x = a, b, c\nx -> t -> y\nx -> y", overrides=quick)
-    (sites := Sites.of(run._trained)).smallest_count = 5
-    assert release(Interactions(target=target_of(run)), sites)["y"].flatten(1).any(1).tolist() == [False, True]
+    assert alone(Interactions(target=target_of(run)), run._trained)["y"].flatten(1).any(1).tolist() == [False, True]
 
 
 def test_only_covariates_can_be_asked_for_as_a_pair(run):
     with pytest.raises(PolicyError, match='not among the covariates of "y"'):
-        release(Regressions(target=target_of(run), pairs={"y": [("a", "y")]}), Sites.of(run._trained))
+        alone(Regressions(target=target_of(run), pairs={"y": [("a", "y")]}), run._trained)

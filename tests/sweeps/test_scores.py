@@ -36,7 +36,7 @@ def test_each_row_is_either_trained_on_or_held_out_at_its_own_site(sizes, share)
     kept, held = sites.tables, sites.held_out
     for site, table in tables.items():
         assert sorted([*kept[site]["row"], *held[site]["row"]]) == table["row"].tolist()
-        assert abs(len(held[site]) - share * len(table)) <= 1
+        assert len(held[site]) == 5 * int(share * len(table) / 5)  # people are held out by the smallest count
 
 
 def test_the_held_out_loss_is_that_of_the_true_density_in_the_columns_own_units(quick):

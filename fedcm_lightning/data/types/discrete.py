@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
@@ -13,9 +13,9 @@ import pandas as pd
 
 from fedcm_lightning.data.checks import level_flags
 from fedcm_lightning.data.columns import ColumnType, Declared, Parts
-from fedcm_lightning.data.labels import Level, as_level, in_order, level_key, listing
+from fedcm_lightning.data.labels import OTHER, Level, as_level, in_order, level_key, listing
 from fedcm_lightning.data.limits import MAX_LEVELS, enforce
-from fedcm_lightning.data.summary import ColumnSummary, pooled_counts, summarise_values
+from fedcm_lightning.data.summary import ColumnSummary, Remainder, pooled_counts, summarise_values
 from fedcm_lightning.errors import ConfigError, DataError, QueryError, closest
 
 
@@ -36,6 +36,8 @@ class Discrete(ColumnType):
     kind: str
     levels: tuple[Level, ...]
     scores: tuple[float, ...] | None
+    coarse: bool = field(default=False, kw_only=True)  # whether the rows hold labels that too few people have
+    rare: tuple[int, ...] = field(default=(), kw_only=True)  # the declared levels that may be among those
 
     @classmethod
     def declare(cls, kind: str, options: Mapping[str, Any], where: str) -> Declared:
@@ -57,8 +59,39 @@ class Discrete(ColumnType):
     def flags(self, parts: Parts, alpha: float) -> Iterator[str]:
         return level_flags(self, parts, alpha)
 
-    def unknown(self, series: pd.Series) -> pd.Series:
-        return series.isin([value for value in series.dropna().unique() if self.index(value) is None])
+    def withholding(self, parts: Parts, rest: Remainder) -> "Discrete":
+        seen = {self.index(level) for level, count in pooled_counts(parts).items() if count}
+        column = replace(self, coarse=True, rare=tuple(at for at in range(len(self.levels)) if at not in seen))
+        if not rest.merged or self.scores is not None or OTHER in self.levels:
+            return column
+        return replace(column, kind="categorical", levels=(*self.levels, OTHER))
+
+    @property
+    def loses_cells(self) -> bool:
+        return self.coarse and not self._merges and not self._has_neighbours
+
+    def admitted(self, series: pd.Series) -> pd.Series:
+        hidden = [value for value in series.dropna().unique() if self.index(value) in (None, *self.rare)]
+        if not hidden:
+            return series
+        cells = series.astype(object)
+        return cells.mask(series.isin(hidden), cells.map({value: self._stand_in(value) for value in hidden}))
+
+    @property
+    def _merges(self) -> bool:
+        return self.index(OTHER) not in (None, *self.rare)
+
+    @property
+    def _has_neighbours(self) -> bool:
+        """Beside two numbers, a third is a mistake rather than a little more."""
+        return not isinstance(self.levels[0], str) and len(self.levels) - len(self.rare) > 2
+
+    def _stand_in(self, value: Any) -> Level:
+        if not self._has_neighbours:
+            return OTHER if self._merges else np.nan
+        number = key if isinstance(key := level_key(value), float) else 0.0
+        common = (level for at, level in enumerate(self.levels) if at not in self.rare)
+        return min(common, key=lambda level: abs(float(level) - number))
 
     def encode(self, series: pd.Series) -> np.ndarray:
         """Level indices as float32, NaN where a cell is missing."""
@@ -125,6 +158,8 @@ def _discrete(name: str, parts: Parts, declared: Declared) -> Discrete:
         )
     else:
         levels = [0, 1] if kind == "binary" and seen in ([0], [1]) else seen
+    if kind == "binary" and len(levels) == 1:
+        levels = [str(levels[0]), OTHER]
     enforce(len(levels), MAX_LEVELS, "levels", f'Column "{name}"', "Group them, or leave the column out.")
     if kind == "binary" and len(levels) != 2:
         raise DataError(f'Column "{name}" is declared binary, but its levels are {listing(levels)}. Recode them.')

@@ -149,6 +149,9 @@ def _numeric(name: str, parts: Collection[ColumnSummary], declared: Declared) ->
     if declared.type == "continuous":
         return Numeric(name, "continuous", mean, std, None, None, False, False, *shape)
     low, high = declared.low, declared.high
+    typical = [mean, *(each for part in parts for each in part.means)]
+    if (low is not None and min(typical) < low - 1e-9 * std) or (high is not None and max(typical) > high + 1e-9 * std):
+        raise DataError(f'Many values of "{name}" lie outside its bounds in dataset.types. Widen them.')
     if low is None and declared.type != "bounded" and not any(part.negative for part in parts):
         low = 0.0
         if declared.type is None and not any(part.above_one for part in parts):

@@ -1,18 +1,18 @@
 """Times to an event, with censoring, competing causes and delayed entry."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fedcm_lightning.data.columns import ColumnType, Declared, Parts
-from fedcm_lightning.data.labels import Level, as_level, in_order, level_key, listing
+from fedcm_lightning.data.labels import OTHER, Level, as_level, in_order, level_key, listing
+from fedcm_lightning.data.people import People
 from fedcm_lightning.data.quantiles import grouped
-from fedcm_lightning.data.summary import ColumnSummary, pooled_counts
+from fedcm_lightning.data.summary import ColumnSummary, Remainder, pooled_counts
 from fedcm_lightning.data.types.date import days
 from fedcm_lightning.errors import ConfigError, DataError, QueryError
 
@@ -20,6 +20,8 @@ MOST_INTERVALS, DECLARED_INTERVALS, EVENTS_PER_INTERVAL = 20, 8, 12
 MOST_CAUSES = 7
 STEPS = 32  # to an interval; a time is encoded as one of fewer than 1,024 steps
 PLACES = 1024
+# All numbers of two digits. A time that rests on few people is rounded up to one of these.
+TIMES = np.array([float(f"{digits}e{power}") for power in range(-4, 10) for digits in range(10, 100)])
 _COLUMNS = ("time", "event", "start", "end", "entry")
 
 
@@ -44,6 +46,8 @@ class Survival(ColumnType):
     censored: Level
     time: str  # the names of its two columns in a sample
     event: str
+    coarse: bool = False  # whether the rows hold causes that too few people have
+    rare: tuple[int, ...] = ()  # the declared causes that may be among those
 
     @classmethod
     def declare(cls, kind: str, options: Mapping[str, Any], where: str) -> Declared:
@@ -76,42 +80,49 @@ class Survival(ColumnType):
         entry = read(cells["entry"]) - origin if "entry" in cells else 0 * time
         refuse(entry > time, "entry" if "entry" in cells else key, "is after the end of follow-up")
         causes = {value: _cause(value, options) for value in cells["event"].dropna().unique()}
-        if listed := options.get("causes"):
-            known = {None, *map(level_key, listed)}
-            unknown = [value for value, cause in causes.items() if (cause and level_key(cause)) not in known]
-            refuse(cells["event"].isin(unknown), "event", f"is a cause that isn't among {listing(listed)}")
         rows = zip(time, cells["event"], entry.clip(lower=0), strict=True)
         made = [FollowUp(t, causes[e], s) if pd.notna(t + s) and pd.notna(e) else None for t, e, s in rows]
         return pd.Series(made, time.index, object)
 
     @classmethod
     def summarise(cls, cells: pd.Series, declared: Declared) -> ColumnSummary:
+        if cls.labels(cells).nunique() > MOST_CAUSES:
+            raise DataError(f'"{declared.options["event"]}" has more causes than the limit, {MOST_CAUSES}. Group them.')
         return ColumnSummary(len(cells), type="survival")
 
     @classmethod
-    def groups(cls, cells: pd.Series, declared: Declared, smallest: int) -> dict[str, Any]:
-        """The times of events, then the mean of the longest times; and the causes, with counts rounded up."""
-        times = np.array([each.time for each in cells])
-        counts = Counter(each.cause for each in cells if each.cause is not None)
-        means, sizes = grouped(times[[each.cause is not None for each in cells]], smallest)
-        longest = np.sort(times)[-max(smallest, 3) :]
+    def labels(cls, cells: pd.Series) -> pd.Series:
+        return pd.Series([each.cause for each in cells], cells.index, object).dropna()
+
+    @classmethod
+    def groups(cls, cells: pd.Series, people: People) -> dict[str, Any]:
+        """The times of events, the end of follow-up, and about how many rows are censored."""
+        times, events = np.array([each.time for each in cells]), np.array([each.cause is not None for each in cells])
+        means, sizes, _ = grouped(times[events], people[events])
+        longest = np.sort(times)[-max(people.rows_for_enough, 3) :]
+        end = (
+            longest[0] if longest[0] == longest[-1] else TIMES[min(len(TIMES) - 1, TIMES.searchsorted(longest.mean()))]
+        )
         return {
             "means": means,
-            "sizes": sizes,
-            "mean": float(longest.mean()) if len(times) >= max(smallest, 3) else 0.0,
-            "whole": bool((times == np.rint(times)).all()),
-            "zeros": min(len(cells), smallest * math.ceil((len(cells) - counts.total()) / smallest)),
-            "levels": in_order(counts),
-            "counts": [min(len(cells), smallest * math.ceil(counts[each] / smallest)) for each in in_order(counts)],
+            "sizes": people.rounded(np.array(sizes, int)).tolist(),
+            "mean": float(end),
+            "whole": not people[times != np.rint(times)].are_enough,
+            "zeros": min(len(cells), int(people.rounded((~events).sum()))) * people[~events].are_enough,
         }
 
     @classmethod
     def agree(cls, name: str, parts: Parts, declared: Declared) -> ColumnType:
-        options, seen = declared.options, pooled_counts(parts)
+        options, seen = declared.options, [each for each, count in pooled_counts(parts).items() if count]
         causes = tuple(map(as_level, options.get("causes") or in_order(seen)))
         censored, event = as_level(options.get("censored", 0)), str(options["event"])
         if not seen and ("until" not in options or any(part.mean for part in parts.values())):
-            raise DataError(f'"{name}" has no events: every value of "{event}" means censored. Check its coding.')
+            raise DataError(
+                f'"{name}" has no events, or those of fewer people than the smallest count. Check the coding of '
+                f'"{event}".'
+            )
+        if unlisted := [each for each in seen if level_key(each) not in map(level_key, causes)]:
+            raise DataError(f'"{event}" holds {listing(unlisted)}, a cause that isn\'t among {listing(causes)}.')
         if len(causes) > MOST_CAUSES:
             raise DataError(f'"{event}" has {len(causes):,} causes, and the limit is {MOST_CAUSES}. Group them.')
         if len(causes) > 1 and {"censored", "causes"}.isdisjoint(options) and not any(p.zeros for p in parts.values()):
@@ -123,6 +134,27 @@ class Survival(ColumnType):
         if edges[-1] <= 0:
             raise DataError(f'"{name}" has no follow-up: its times are 0, or each site has too few of them.')
         return cls(name, "survival", edges, causes or (1,), censored, str(options.get("time", f"{name}_days")), event)
+
+    def withholding(self, parts: Parts, rest: Remainder) -> "Survival":
+        seen = {level_key(cause) for cause, count in pooled_counts(parts).items() if count}
+        rare = tuple(at for at, cause in enumerate(self.causes) if level_key(cause) not in seen)
+        merges = rest.merged > 0 and len(self.causes) < MOST_CAUSES
+        return replace(self, coarse=True, rare=rare, causes=(*self.causes, *[OTHER] * merges))
+
+    @property
+    def loses_cells(self) -> bool:
+        return self.coarse and OTHER not in self.causes
+
+    def admitted(self, series: pd.Series) -> pd.Series:
+        common = {level_key(cause) for at, cause in enumerate(self.causes) if at not in self.rare}
+        hidden = {each for each in self.labels(series.dropna()).unique() if level_key(each) not in common}
+
+        def admit(cell: FollowUp | None) -> FollowUp | None:
+            if cell is None or cell.cause not in hidden:
+                return cell
+            return cell._replace(cause=OTHER) if OTHER in self.causes else None
+
+        return pd.Series([*map(admit, series)], series.index, object) if hidden else series
 
     def encode(self, series: pd.Series) -> np.ndarray:
         """Follow-up beyond the grid is censored at its end."""

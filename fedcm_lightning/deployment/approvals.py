@@ -1,0 +1,51 @@
+"""The requests that wait for a site's approval. `fedcm-site` files them, and `fedcm-approve` decides them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from fedcm_lightning.deployment.state import State, write
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """`keys` stand for the study and the question that the `text` describes, as far as they are undecided."""
+
+    keys: list[str]
+    text: str
+    launch: dict[str, Any] | None  # the settings with which a study can be rehearsed
+
+    @property
+    def name(self) -> str:
+        return f"{self.keys[-1]}.json"
+
+
+class Approvals:
+    def __init__(self, state: State) -> None:
+        self.waiting, self.approved, self.declined = (
+            state.folder / each for each in ("waiting", "approved", "declined")
+        )
+
+    def undecided(self, keys: Sequence[str]) -> list[str]:
+        return [key for key in keys if not (self.approved / key).exists()]
+
+    def is_declined(self, keys: Sequence[str]) -> bool:
+        return any((self.declined / key).exists() for key in keys)
+
+    def is_filed(self, keys: Sequence[str]) -> bool:
+        return (self.waiting / f"{keys[-1]}.json").exists()
+
+    def file(self, request: Waiting) -> None:
+        write(self.waiting / request.name, json.dumps(asdict(request)).encode())
+
+    def pending(self) -> list[Waiting]:
+        """The oldest first."""
+        files = sorted(self.waiting.glob("*.json"), key=lambda path: path.stat().st_mtime)
+        return [each for path in files if self.undecided((each := Waiting(**json.loads(path.read_bytes()))).keys)]
+
+    def decide(self, request: Waiting, approved: bool) -> None:
+        """The text stays, as the record of what was decided."""
+        for key in request.keys:
+            write((self.approved if approved else self.declined) / key, request.text.encode())
+        (self.waiting / request.name).unlink(missing_ok=True)

@@ -1,0 +1,69 @@
+"""A site's memory of whose rows its releases rested on, so that no two can be subtracted to show a few people."""
+
+import io
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from fedcm_lightning.data.people import People
+from fedcm_lightning.deployment.state import State, write
+
+FILE = "memory.npz"
+ROWS = ""  # the topic of the rows that a study or a question selects. The others are columns, for the cells in use.
+
+
+class Memory:
+    """Sets of rows, by topic. It holds each row's mark, which is a hash of its cells, and none of the cells."""
+
+    def __init__(self, state: State) -> None:
+        self.path = state.folder / FILE
+
+    def admit(self, marks: np.ndarray, people: People, sets: Mapping[str, np.ndarray], whole: bool) -> list[np.ndarray]:
+        """Whether each of the `sets`, `(sets, rows)` by topic, is far enough from all before it. Those are remembered.
+
+        If they stand or fall as a `whole`, none is remembered unless all are.
+        """
+        known, persons, topics, earlier = self._read()
+        known = np.r_[known, np.setdiff1d(marks, known)]
+        places = pd.Index(known).get_indexer(marks)
+        # A person goes by the least mark among their rows, in whichever study said that these are one person's.
+        persons = np.r_[persons, known[len(persons) :]]
+        persons[places] = pd.Series(persons[places]).groupby(people.numbers).transform("min")
+        everyone = People(pd.factorize(persons)[0], people.fewest)
+        earlier = [np.unpackbits(each, count=len(known)).astype(bool) for each in earlier]
+        verdicts, before = [], len(earlier)
+        for topic, own in sets.items():
+            verdicts.append(np.ones(len(own), bool))
+            for index, rows in enumerate(own):
+                (new := np.zeros(len(known), bool))[places[rows]] = True
+                alike = [each for name, each in zip(topics, earlier, strict=True) if name == topic]
+                if new.any() and not any((new == each).all() for each in alike):
+                    verdicts[-1][index] = is_far = not _is_close(new, alike, everyone)
+                    topics, earlier = topics + [topic] * is_far, earlier + [new] * is_far
+        if len(earlier) > before and (not whole or all(each.all() for each in verdicts)):
+            np.savez(saved := io.BytesIO(), known, persons, np.array(topics), np.packbits(earlier, axis=1))
+            write(self.path, saved.getvalue())
+        return verdicts
+
+    def _read(self) -> tuple[np.ndarray, np.ndarray, list[str], list[np.ndarray]]:
+        if not self.path.exists():
+            return np.zeros(0, np.int64), np.zeros(0, np.int64), [], []
+        with np.load(self.path) as saved:
+            known, persons, topics, sets = saved.values()
+        return known, persons, topics.tolist(), [*sets]
+
+
+def _is_close(new: np.ndarray, earlier: Sequence[np.ndarray], everyone: People) -> bool:
+    """Whether a few people set it apart from an earlier set, or a few rows from any sum and difference of those.
+
+    The latter is the audit of Chin and Ozsoyoglu (1982). A set that is itself so small is left to the small-count rule.
+    """
+    if any(everyone[new ^ each].are_few for each in earlier):
+        return True
+    if not (large := [each for each in earlier if each.sum() >= everyone.fewest]) or new.sum() < everyone.fewest:
+        return False
+    cells, sizes = np.unique(np.packbits([new, *large], axis=0), axis=1, return_counts=True)
+    target, *basis = np.unpackbits(cells, axis=0, count=1 + len(large)) * np.sqrt(sizes)
+    left = target - np.linalg.lstsq(np.array(basis).T, target, rcond=None)[0] @ basis
+    return bool(1e-6 < left @ left < everyone.fewest - 1 + 1e-6)

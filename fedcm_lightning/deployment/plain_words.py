@@ -1,0 +1,78 @@
+"""A study or a question as a site reads it before approving it. The site writes this from what it would compute."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fedcm_lightning.data.design import columns_to_read
+from fedcm_lightning.deployment.policy import Policy
+from fedcm_lightning.deployment.task import Task
+from fedcm_lightning.settings import Config, Query, Settings
+
+_TABLES = "counts, means and effects by arm and by covariate, and this site's own answer"
+
+
+def heading(task: Task, asker: str) -> list[str]:
+    return [f"Study {task.name}", f"Who asks: {asker}", f"Sites: {', '.join(task.sites)}"]
+
+
+def study(task: Task, settings: Settings, policy: Policy, defaults: Config) -> list[str]:
+    columns = columns_to_read(settings.dataset, task.columns) or policy.columns
+    held = f", of which {settings.holdout:.0%} are only scored" * bool(settings.holdout)
+    weighted = f' that have a weight above 0 in "{settings.dataset.weights}"' * bool(settings.dataset.weights)
+    usual = {name: defaults[name] for name in task.settings} | {"dataset": dict.fromkeys(task.dataset)}
+    changed = [*_changes(task.settings | {"dataset": task.dataset}, usual)]
+    return [
+        f"Columns: {'all that the table has' if columns == 'all' else ', '.join(columns)}",
+        f"Rows: all of {policy.dataset['path']}{weighted}{held}",
+        f"Graph: {'; '.join(task.graph.splitlines()) if task.graph else 'it is to be discovered'}",
+        *(f"Will be sent: {each}" for each in _sent(task, settings, policy)),
+        f"Protection: {_protection(settings, policy)}",
+        f"Settings that aren't the defaults: {', '.join(changed) or 'none'}",
+    ]
+
+
+def launched(query: Query) -> list[str]:
+    more = {key: each for key, each in query.arguments.items() if key not in ("treatment", "outcome", "given")}
+    among = f"the people with {json.dumps(query.given, ensure_ascii=False)}" if query.given else "everyone"
+    stated = f" ({', '.join(f'{key}={each}' for key, each in more.items())})" * bool(more)
+    return question(f"Effect on {query.outcome} of {query.treatment}, among {among}{stated}.")
+
+
+def question(text: str) -> list[str]:
+    return [f"Question: {text}", f"Will be sent for it: sums that give its answer, {_TABLES}"]
+
+
+def printable(lines: list[str]) -> str:
+    """The coordinator chose some of the words, and they mustn't steer a terminal or forge a line."""
+    return "\n  ".join("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line) for line in lines)
+
+
+def _sent(task: Task, settings: Settings, policy: Policy) -> Iterator[str]:
+    yield "the number of rows, and for each column its labels, counts, moments and missing cells"
+    if task.graph is None:
+        yield "the covariances of the columns"
+    if shared := task.shared if task.graph else settings.federation.share:
+        names = shared if isinstance(shared, str) else ", ".join(shared)
+        yield f"in each round of training, the weights of the mechanisms of: {names}"
+    if policy.checks and not settings.private:
+        yield "losses, histograms, and the sums and tests behind the study's warnings"
+
+
+def _protection(settings: Settings, policy: Policy) -> str:
+    privacy = settings.privacy
+    noise = f"noise for epsilon {privacy.epsilon:g} at delta {privacy.delta:g}" if settings.private else ""
+    read = (
+        f"the coordinator reads totals over {policy.fewest_sites} sites or more, and a few numbers about each site"
+        if privacy.secure_aggregation
+        else "NO secure aggregation, so the coordinator reads this site's own sums and weights"
+    )
+    return f"{read}; {noise or f'no sum that is read rests on fewer than {policy.smallest_count} people'}"
+
+
+def _changes(stated: Mapping[str, Any], usual: Mapping[str, Any], path: str = "") -> Iterator[str]:
+    for key, each in stated.items():
+        if isinstance(each, dict) and isinstance(usual.get(key), dict):
+            yield from _changes(each, usual[key], f"{path}{key}.")
+        elif each != usual.get(key):
+            yield f"{path}{key}={json.dumps(each, ensure_ascii=False)}"

@@ -1,0 +1,199 @@
+"""The gate of a real site: a simulation's, with the site's policy, approvals, memory, budget and encryption."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.data.design import columns_to_read
+from fedcm_lightning.data.people import People
+from fedcm_lightning.deployment import memory, plain_words
+from fedcm_lightning.deployment.approvals import Approvals, Waiting
+from fedcm_lightning.deployment.ledger import Ledger
+from fedcm_lightning.deployment.messages import CONSENT, OFFER, Message
+from fedcm_lightning.deployment.policy import Policy
+from fedcm_lightning.deployment.secure_site import SecureAggregation
+from fedcm_lightning.deployment.state import State
+from fedcm_lightning.deployment.task import Task, heard
+from fedcm_lightning.errors import PolicyError
+from fedcm_lightning.federation.gate import Gate
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.federation.statistic import Described, Entry, Statistic, Sum, Tally
+from fedcm_lightning.planning import Say
+from fedcm_lightning.privacy.coverage import require_coverable
+from fedcm_lightning.privacy.encryption import Key
+from fedcm_lightning.privacy.question import request_of
+from fedcm_lightning.queries.inquiry import Inquiry
+from fedcm_lightning.queries.support import meeting
+from fedcm_lightning.recording import digest
+from fedcm_lightning.settings import Config, Settings
+
+INQUIRY = TypeAdapter(Inquiry)
+FINISHED = "finished"  # in the ledger of a private study
+
+
+class SiteGate(Gate):
+    """For one study under one policy. Making it refuses a study beyond that policy, and reads no row."""
+
+    def __init__(self, site: str, task: Task, policy: Policy, state: State, own: Config, say: Say) -> None:
+        self.site, self.task, self.policy, self.say, self.own = site, task, policy, say, own
+        config = task.config(own)
+        self.config = config | {"dataset": config["dataset"] | policy.dataset}
+        self.settings = settings = Settings.of(self.config)
+        secure, key = settings.privacy.secure_aggregation, Key(Path(policy.key)) if policy.key else None
+        policy.admit_aggregation(secure)
+        policy.admit(columns_to_read(settings.dataset, task.columns) or (), task.shared, settings.private)
+        policy.admit_classes(settings)
+        require_coverable(settings, task.columns)
+        super().__init__(
+            policy.smallest_count, secure, settings.private, state.secret, key.seed if key else state.secret
+        )
+        self.approvals, self.memory, self.ledger = Approvals(state), memory.Memory(state), Ledger(state, task.name)
+        self.secure = SecureAggregation(self, key, state) if key and secure else None
+        self._remembered: set[str] = set()
+
+    # Requests
+
+    def approves(self, request: Message, asker: str, agreement: Callable[[], Agreement | None]) -> bool:
+        """Whether the site has approved the request's study and question. If not, they now wait for that."""
+        if self.policy.approval == "none":
+            return True
+        task, body = self.task.model_dump(), request.body
+        question = (body.get("launched") or body.get("inquiry")) if self.policy.answers else None
+        keys = [digest(task), *([digest([task, question])] if question else [])]
+        if self.approvals.is_declined(keys):
+            raise PolicyError("it declined this request")
+        if (undecided := self.approvals.undecided(keys)) and not self.approvals.is_filed(undecided):
+            lines, is_new = plain_words.heading(self.task, asker), keys[0] in undecided
+            lines += plain_words.study(self.task, self.settings, self.policy, self.own) if is_new else []
+            if question and (query := heard(body.get("launched"))):
+                lines += plain_words.launched(query)
+            elif question:
+                if (agreed := agreement()) is None:
+                    raise PolicyError("it has no finished study to put this question to")
+                lines += plain_words.question(INQUIRY.validate_python(question).spelt(agreed.schema))
+            launch = {"task": task, "query": body.get("launched")} if is_new else None
+            self.approvals.file(Waiting(undecided, plain_words.printable(lines), launch))
+            self.say(f"A request of the study {self.task.name} waits. Run fedcm-approve to see it.")
+        return not undecided
+
+    def admit(self, request: Message) -> None:
+        """A budget is charged before any of the coordinator's decisions meets a row."""
+        if self.noisy and request.kind == OFFER:
+            self.ledger.require_affordable(self.settings.privacy, self.policy.budget)
+        elif self.noisy:
+            self.ledger.charge(self.settings.privacy, self.policy.budget)
+            self.ledger.pin("settings", self.task.model_dump())
+            if "0" in request.body.get("decisions", ()):
+                self.ledger.pin("schema", request.body["decisions"]["0"])
+        if self.secure:
+            self.secure.admit(request)
+
+    def consents(self, kind: str) -> bool:
+        """No budget covers the checks."""
+        return self.policy.consents(kind) and not (self.noisy and kind == "checks")
+
+    def admit_rows(self, present: pd.DataFrame, people: People, held_out: np.ndarray) -> None:
+        if self.noisy:
+            return
+        sets = {memory.ROWS: np.stack([~held_out, held_out])}
+        sets |= {f"cells of {name}": (each.to_numpy() & ~held_out)[None] for name, each in present.items()}
+        self._require_far(present.index.to_numpy(), people, sets, "study")
+
+    def fresh(self, sites: Sites, rows: Tensor) -> Tensor:
+        marks, people = self._identity(sites)
+        (far,) = self.memory.admit(marks, people, {memory.ROWS: rows[0].numpy()}, whole=False)
+        return torch.from_numpy(far)[None]
+
+    # Replies
+
+    def statistic(self, request: Message, statistic: Statistic, sites: Sites) -> Message:
+        """As its `form` asks, and as far as it may leave in that form."""
+        if not self.consents(statistic.consent):
+            raise PolicyError(f"it doesn't send {statistic.name} for {statistic.consent} (`{statistic.consent}`)")
+        if statistic.consent == "answers":
+            self._admit_question(request, statistic, sites)
+        # Sums over different sites could be subtracted from each other, so there is a pool only among all of them.
+        everyone = () if statistic.precedes_agreement else sites.agreement.sites
+        self.pools = self.secure is not None and {*request.body["sites"]} >= {*everyone}
+        arguments = digest([request.kind, request.body["arguments"], len(request.body["journal"])])
+        entries = sites.cached("entries", arguments, lambda: self.entries(statistic, sites))
+        if statistic.leaves_as == "labels":
+            tallies = {name: self.told(cast(Tally, each))[0] for name, each in entries.items()}
+            plain = Message(statistic.name, {name: [*each.items()] for name, each in tallies.items()})
+            return self.secure.labels(request, tallies) if self.secure else plain
+        alone = self.alone(entries, sites)
+        plain = Message(statistic.name, {name: each for name, (each,) in alone.described.items()}, alone.sums)
+        if self.secure is None or (statistic.leaves_as == "line" and request.body["form"] == "by_site"):
+            return plain
+        if statistic.leaves_as == "description":
+            return self.secure.sealed(request, plain, self.policy.checks)
+        if (cleared := self.secure.cleared(request)) is not None:
+            return self.secure.term(request, statistic, self.pool(entries, cleared.tensors))
+        return self.secure.term(request, statistic, self.terms(entries) if self.pools else alone.sums)
+
+    def entries(self, statistic: Statistic, sites: Sites) -> dict[str, Entry]:
+        """Under a budget each statistic gets its noise once."""
+        if not self.noisy or statistic.multiplier(sites) is None:
+            return super().entries(statistic, sites)
+
+        def release() -> Message:
+            entries = Gate.entries(self, statistic, sites)
+            described = {name: each.by_site for name, each in entries.items() if isinstance(each, Described)}
+            return Message(statistic.name, described, self.alone(entries, sites).sums)
+
+        self.ledger.pin(f"{statistic.name} request", statistic.model_dump())
+        kept = self.once(statistic.name, release)
+        statistic.sent(sites, dict(kept.tensors))
+        sums = {name: Sum(each, torch.ones(1)) for name, each in kept.tensors.items()}
+        return {**{name: Described(each) for name, each in kept.body.items()}, **sums}
+
+    def once(self, name: str, release: Callable[[], Message]) -> Message:
+        if self.ledger.holds(FINISHED) and not self.ledger.holds(name):
+            raise PolicyError("this private study is over")
+        return self.ledger.once(name, release)
+
+    def update(
+        self, request: Message, reply: Message, shares: Callable[[], Mapping[str, Tensor]], people: int
+    ) -> Message:
+        """A round's weights, with its losses if the policy sends checks."""
+        reply = reply if self.consents("checks") else replace(reply, body=reply.body | {"losses": {}})
+        return self.secure.update(request, reply, shares(), people) if self.secure else reply
+
+    def plain(self, kind: str, given: bool | None = None) -> Message:
+        """A reply that says nothing about the rows."""
+        body = {} if given is None else {"given": given}
+        return Message(kind, body | (self.secure.terms_of_offer if self.secure and kind in (OFFER, CONSENT) else {}))
+
+    def _admit_question(self, request: Message, statistic: Statistic, sites: Sites) -> None:
+        """A statistic must be about the question that came with it, and that about others than earlier ones were."""
+        if query := heard(request.body.get("launched")):
+            inquiry = Inquiry(request_of(sites.agreement, query.without_files))
+        else:
+            inquiry = INQUIRY.validate_python(request.body.get("inquiry") or {})
+        if not (query or request.body.get("inquiry")) or not inquiry.covers(subject := statistic.subject()):
+            raise PolicyError(f"the {statistic.name} that it was asked for is no part of the question")
+        if not self.noisy and (new := [each for each in subject.selections if repr(each) not in self._remembered]):
+            trained = sites.trained
+            rows = torch.cat([meeting(trained.rows, trained.dcm.variables, each)[0] > 0 for each in new])
+            self._require_far(*self._identity(sites), {memory.ROWS: rows.numpy()}, "question")
+            self._remembered.update(map(repr, new))
+
+    def _identity(self, sites: Sites) -> tuple[np.ndarray, People]:
+        persons, marks = sites.trained.identity[0].numpy()
+        return marks, People(persons, self.smallest_count)
+
+    def _require_far(self, marks: np.ndarray, people: People, sets: Mapping[str, np.ndarray], what: str) -> None:
+        if not all(each.all() for each in self.memory.admit(marks, people, sets, whole=True)):
+            self.say(f"The site remembers what it released in {self.memory.path}. Deleting that file forgets it all.")
+            raise PolicyError(
+                f"the people whom this {what} rests on differ from those of earlier ones by fewer than "
+                f"{self.smallest_count} (`smallest_count`), so subtracting them would show those few"
+            )

@@ -1,0 +1,54 @@
+"""Reading a site's table for a study, such that the study's declarations neither pick its rows nor probe its cells."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedcm_lightning.data import TableSettings
+from fedcm_lightning.data.cleaning import reading_notes
+from fedcm_lightning.data.declared import entry_for
+from fedcm_lightning.data.design import MARK, assemble, columns_to_read, plain_types
+from fedcm_lightning.data.layout import read_table, select
+from fedcm_lightning.data.settings import validate
+from fedcm_lightning.data.sites import clean_sites
+from fedcm_lightning.deployment.policy import Policy
+from fedcm_lightning.findings import Finding
+from fedcm_lightning.privacy.reading import conform, part_types
+from fedcm_lightning.settings import Settings
+
+
+def read(
+    site: str, policy: Policy, settings: Settings, columns: Sequence[str] | None
+) -> tuple[pd.DataFrame, list[Finding]]:
+    """Those of the study's `columns` that the table has, and what reading them did. None is all that may be read."""
+    dataset, own = settings.dataset, TableSettings(**policy.dataset)
+    validate(own)
+    allowed = None if policy.columns == "all" else [*policy.columns, *([dataset.person] if dataset.person else [])]
+    raw = read_table(Path(str(own.path)), own, allowed)  # a study's names could make another row the header
+    wanted = columns_to_read(dataset, columns) or allowed
+    chosen, types = (
+        select(raw, own, wanted),
+        plain_types(part_types(dataset.types) if settings.private else dataset.types),
+    )
+    if settings.private:
+        table, notes = conform(chosen, replace(own, types=types))
+    else:
+        present = list(chosen.cells.columns) or list(wanted or ())
+        declared = {name: entry for name in present if (entry := entry_for(name, types)) is not None}
+        (table,) = clean_sites(
+            {site: raw}, replace(own, types=declared, cluster=dataset.cluster, lenient=True), present
+        ).values()
+        table, notes = table.assign(**{MARK: _marks(raw.cells)}), reading_notes({site: table})
+    return assemble(site, table, dataset, columns), [each.at(site) for each in notes]
+
+
+def _marks(cells: pd.DataFrame) -> np.ndarray:
+    """From all of a row's cells, so that it keeps its mark when others are added or sorted. Equal rows are numbered."""
+    plain = pd.DataFrame(
+        {at: each if each.dtype.kind in "fiub" else each.astype(str) for at, (_, each) in enumerate(cells.items())}
+    )
+    hashes = pd.util.hash_pandas_object(plain.reset_index(drop=True), index=False)
+    return (hashes + hashes.groupby(hashes).cumcount().astype(np.uint64)).to_numpy().view(np.int64)
