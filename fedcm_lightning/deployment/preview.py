@@ -15,7 +15,7 @@ from fedcm_lightning.deployment.launching import launch
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.roster import Roster
 from fedcm_lightning.deployment.site import Site
-from fedcm_lightning.deployment.state import State
+from fedcm_lightning.deployment.state import SECRET, State
 from fedcm_lightning.deployment.task import Task, heard
 from fedcm_lightning.errors import FedcmError
 from fedcm_lightning.settings import Config
@@ -36,7 +36,7 @@ def rehearse(name: str, kit: Path, state: State, config: Config) -> str:
     policy = Policy.read(kit).model_copy(update={"approval": "none", "fewest_sites": 1, "keep_payloads": False})
     lines, log = list[str](), state.folder / WOULD_SEND
     with tempfile.TemporaryDirectory(dir=state.folder) as scratch:
-        (copy := State(Path(scratch) / "state")).once("secret", str(state.secret).encode())
+        (copy := State(Path(scratch) / "state")).once(SECRET, str(state.secret).encode())
         for path in (*state.folder.glob(f"{ledger.SPENT}/*.json"), *state.folder.glob(memory.FILE)):
             copy.once(str(path.relative_to(state.folder)), path.read_bytes())
         ledger.take_over(kit, copy)

@@ -23,6 +23,7 @@ from fedcm_lightning.deployment.launching import agreed_study, run_study
 from fedcm_lightning.deployment.ledger import SENT
 from fedcm_lightning.deployment.participation import RUNS
 from fedcm_lightning.deployment.secure_remote import remote_for
+from fedcm_lightning.deployment.state import SECRET, State
 from fedcm_lightning.errors import DeploymentError, PolicyError
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.planning import Say, checked_graph
@@ -54,6 +55,9 @@ def rehearse(
             write_key(key)
         for site, table in tables.items():
             _write_site(kits[site], table, settings, key)
+            State(_state(scratch, kits[site])).once(
+                SECRET, str(settings.seed).encode()
+            )  # so that it selects as simulated
         say(f"Starting a coordinator and {len(tables)} sites.")
         kit, stages.checkpoints = Kit.open(kits[COORDINATOR], coordinates=True), stages.checkpoints or Path(scratch)
         with (
@@ -67,6 +71,10 @@ def rehearse(
             (home := Path(str(settings.output_dir)) / "sites" / name).mkdir(OWNER_ONLY, parents=True, exist_ok=True)
             shutil.copy(kits[site] / SENT, home)
     return replace(trained, settings=remote.settings), notes, study
+
+
+def _state(scratch: str, kit: Path) -> Path:
+    return Path(scratch) / "state" / kit.name
 
 
 def _free_port() -> int:
@@ -110,7 +118,7 @@ def _services(kits: Mapping[str, Path], settings: Settings, scratch: str) -> Ite
             command, more = (
                 ("coordinator", [])
                 if party == COORDINATOR
-                else ("site", [*hardware, "report=false", f"state={json.dumps(f'{scratch}/state/{kit.name}')}"])
+                else ("site", [*hardware, "report=false", f"state={json.dumps(str(_state(scratch, kit)))}"])
             )
             services[kit] = stack.enter_context(
                 running(f"fedcm_lightning.cli.{command}", more, kit / _CONSOLE, {"TMPDIR": scratch, "PYTHONPATH": path})

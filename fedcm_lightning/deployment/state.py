@@ -11,7 +11,7 @@ from platformdirs import user_state_path
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.storage.folder import OWNER_ONLY, subfolders
 
-_TABLE = "table.txt"
+SECRET, _TABLE = "secret", "table.txt"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class State:
     @cached_property
     def secret(self) -> int:
         """The seed of the site's splits, folds and batches."""
-        return int(self.once("secret", str(secrets.randbits(128)).encode()))
+        return int(self.once(SECRET, str(secrets.randbits(128)).encode()))
 
     def serve(self, table: Path) -> None:
         """A kit names its site, and under a new name the table would start with no memory and a whole budget."""

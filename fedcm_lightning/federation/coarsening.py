@@ -82,10 +82,17 @@ def outline(exact: ColumnSummary) -> ColumnSummary:
 
 
 def _levels(column: Column, named: Collection[Level]) -> tuple[dict, np.ndarray]:
-    """Where a count is too small to send, the others are rounded, or it could be had by subtracting them."""
+    """Where a count is too small to send, the others are rounded, or it could be had by subtracting them.
+
+    Rounding still narrows it down, so the few cells whose labels the study may not know count as the commonest.
+    """
+    assert column.labels is not None
     people, tally = column.people, column.tally()
     is_common = tally.people >= people.fewest
     rounds = not is_common.all() or column.gaps.are_few or column.exact.type
+    unnamed = (~is_common & np.array([each not in named for each in tally.levels], bool))[tally.codes]
+    if people[column.labels.index.to_numpy()[unnamed]].are_few:
+        tally.rows[tally.people.argmax()] += unnamed.sum()
     rows = people.rounded(tally.rows) if rounds else tally.rows
     counts = dict.fromkeys(_order(column, named).get("levels", ()), 0)
     for level, count in zip(np.array(tally.levels, object)[is_common], rows[is_common].tolist(), strict=True):

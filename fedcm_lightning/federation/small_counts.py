@@ -63,13 +63,15 @@ def pool(entries: Mapping[str, Sum], cleared: Mapping[str, Tensor], fewest: int)
 def common(tallies: Iterable[Mapping[Any, int]], fewest: int) -> tuple[dict[Any, int], int]:
     """The labels that enough people have in all, and the people who have others, or None; 1 stands for a few.
 
-    The counts are rounded, so that a rare label's can't be had by subtracting them.
+    The counts are rounded, and a few others join the commonest, so that subtracting them gives no rare label's.
     """
     totals = Counter[Any]()
     for tally in tallies:
         totals.update(tally)
     named = {label: each for label, each in totals.items() if label is not None and each >= fewest}
     others = totals.total() - sum(named.values())
+    if named and others < fewest:
+        named[max(named, key=named.__getitem__)] += others
     return {label: _nearest(each, fewest) for label, each in named.items()}, others and max(1, _nearest(others, fewest))
 
 

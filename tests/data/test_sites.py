@@ -21,7 +21,12 @@ def folder(path, files):
 
 def test_the_yaml_and_the_dataclass_have_the_same_defaults():
     config = OmegaConf.load(ROOT / "conf/dataset/csv.yaml")
-    assert OmegaConf.to_container(config) | {"cluster": None} == asdict(TableSettings())  # train.yaml has that one
+    elsewhere = {
+        "cluster": None,
+        "person": None,
+        "lenient": False,
+    }  # train.yaml has the first two; a site sets the last
+    assert OmegaConf.to_container(config) | elsewhere == asdict(TableSettings())
     changes = {"sheet": 2, "types": {"a": ["x", "y"]}, "recode": {"a": {2: 1}}}
     merged = OmegaConf.merge(OmegaConf.structured(TableSettings), config, changes)
     assert OmegaConf.to_object(merged) == TableSettings(**changes)

@@ -177,6 +177,7 @@ def test_a_study_finishes_on_a_kit_whose_planted_code_never_runs(deployment):
     before = deployment.refusals()
     study = ["deployment.kit=kits/coordinator", "graph.path=graph.txt", "output_dir=study", "objective=likelihood"]
     brief = ["federation.tuning_rounds=0", "federation.rounds=2", "intervals.replicas=0", "latents.steps=10"]
+    brief += ["privacy.secure_aggregation=false"]  # it has one site
     code, output = deployment.network.run("fedcm_lightning.cli.launch", *study, *brief)
     assert code == 0, output
     assert json.loads((deployment.folder / "study" / "result.json").read_text())["finished"] == ["north"]

@@ -108,6 +108,7 @@ def test_a_certificate_of_another_consortium_is_refused(consortium):
 def test_a_study_outlives_a_site_and_the_coordinator_and_leaks_no_marker(consortium):
     network, overrides = consortium.network, [*QUICK, "federation.share=[T,Y]", "federation.rounds=60"]
     consortium.launch(GRAPH, "study", *overrides, *WANDB)
+    assert all(f"the coordinator at localhost:{PORT}" in each for each in consortium.approve())
     consortium.after_rounds("south", 3)
     network.kill("south", "coordinator")
     consortium.start("coordinator", "south")

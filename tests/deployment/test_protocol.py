@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load, save
 
 from benchmarks.discovery_cases import confounded
 from fedcm_lightning import pipeline
@@ -144,7 +145,10 @@ def test_a_bad_update_is_rejected_and_named(consortium, fault):
 
 def test_a_site_with_an_impossible_summary_is_left_out(consortium):
     sites = consortium(tables((60, 60)))
-    sites.transports["south"] = lambda request: Message("summary", {"summary": {"rows": -4, "columns": {}}}).to_bytes()
+    impossible = Message("summary", {"summary": {"rows": -4, "columns": {}}}).to_bytes()
+    sites.transports["south"] = lambda request: (
+        impossible if Message.from_bytes(request).kind == "summary" else sites.call("south", request)
+    )
     with pytest.raises(DeploymentError, match=r'"south": rejected: its row count, -4'):
         sites.launch("T -> Y", "deployment.min_sites=2")
     assert sites.launch("T -> Y")["finished"] == ["north"]
@@ -183,10 +187,21 @@ def test_the_policy_holds_against_a_coordinator_that_changes_the_study(consortiu
         sites.launch("T -> Y", "federation.share=[T]")
 
 
-def test_a_site_of_another_release_refuses(consortium, monkeypatch):
-    monkeypatch.setattr("fedcm_lightning.storage.format.installed_version", lambda: "0.0.1")
-    with pytest.raises(PolicyError, match=r"it runs release 0\.0\.1"):
-        consortium(tables((60,))).launch(GRAPH)
+@pytest.mark.parametrize("side", ["request", "reply"])
+def test_parties_of_different_releases_stop_before_anything_is_sent(consortium, side):
+    sites = consortium(tables((60,)))
+
+    def unnumbered(payload):
+        """As release 0.1.0 wrote its messages."""
+        return save({name: each for name, each in load(payload).items() if name != "version"})
+
+    sites.transports["north"] = {
+        "request": lambda request: sites.call("north", unnumbered(request)),
+        "reply": lambda request: unnumbered(sites.call("north", request)),
+    }[side]
+    with pytest.raises(PolicyError, match=r"release 0\.1\.0 \(protocol 1\)"):
+        sites.launch(GRAPH)
+    assert [each["kind"] for each in sites.sent("north")] in (["refused"], ["offer"])
 
 
 def test_a_marker_in_one_row_stays_at_its_site(consortium):
@@ -250,13 +265,13 @@ def test_a_private_study_is_charged_once_and_never_releases_twice(consortium):
     sites.set_policy("south", share=[])
     with pytest.raises(PolicyError):
         sites.launch(GRAPH, *PRIVATE, folder="refused")
-    assert not (sites.folder / "north" / "releases").exists()
+    assert not (sites.state("north").folder / "spent").exists()
 
     sites.set_policy("south")
     sites.launch(GRAPH, *PRIVATE)
     kinds = [Message.from_bytes(reply).kind for _, reply in requests]
     assert [each for each in kinds if each not in ("offer", "consent")] == [
-        *("summary", "counts", *["round"] * 4, "finish", "close")
+        *("summary", "withheld", "counts", *["round"] * 4, "finish", "close")
     ]
     assert all(not each["content"].get("losses") for each in sites.sent("north"))
     assert sites.run("north").effect("T", "Y").method == "doubly robust"

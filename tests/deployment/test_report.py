@@ -24,10 +24,13 @@ def test_the_report_has_curves_and_balance_and_keeps_the_small_count_rule(consor
     sites.launch("X = W, G\nX -> T -> D\nX -> D", "dataset.types={D:{type:survival,time:days,event:died}}", *asked)
     page = (sites.study / "report.html").read_text(encoding="utf-8")
     assert all(f'id="{key}"' in page for key in ("survival", "cohort", "balance", "overlap", "subgroups"))
-    assert "rounds its counts" in page
+    assert "those beside it are rounded" in page
 
     review = Review.of(sites.finished(), sites.effect)
-    assert review.cohort.sites["west"]["rows"] == [100, 0] and review.cohort.total["rows"] == [455, 350]
+    assert review.cohort.sites["west"]["rows"] == [100, 0] and review.cohort.total["rows"] == [
+        202 + 154 + 100,
+        201 + 148,
+    ]
     assert not (np.array([*review.curves.at_risk.values()]) % 5).any() and not (review.compared.overlap % 5).any()
     large = pd.concat([tables["north"], tables["south"]]).groupby("T").W.mean()
     line = review.compared.balance.set_index("covariate").loc["W"]
@@ -38,7 +41,9 @@ def test_the_report_has_curves_and_balance_and_keeps_the_small_count_rule(consor
         [each["sums"] for each in sites.sent(site) if each["kind"] == "balance"][-1] for site in ("north", "west")
     )
     assert not np.any(west["covariate/W"]) and np.all(north["covariate/W"])
-    assert not (np.array(north["covariate/G"])[..., :2, :] % 5).any()
+    by_level = np.array(north["covariate/G"])[0, :2]  # 2 of the untreated and 3 of the treated are "rare"
+    assert (step := by_level[1, 1]) == pytest.approx(5, abs=0.1)
+    assert by_level / step == pytest.approx(np.array([[40, 0], [40, 1]]), abs=1e-3)
 
     sites.set_policy("south", answers=False)
     assert 'site "south"' in Review.of(sites.finished(), sites.effect).gap

@@ -55,9 +55,9 @@ def test_sums_are_exact_over_many_sites_and_sizes(key):
         own.encrypt({"share": torch.tensor([torch.nan])}, "")
 
 
-def test_the_study_gets_the_plain_answer_with_each_sites_line_and_the_warning_that_names_one(study):
-    plain = study.config(GRAPH, *LONGER, *ASKED, "holdout=0.2")
-    _, effect, scores = pipeline.train(pipeline.prepare(plain, study.tables))
+def test_the_study_gets_the_simulations_answer_with_each_sites_line_and_the_warning_that_names_one(study):
+    config = study.config(GRAPH, SECURE, *LONGER, *ASKED, "holdout=0.2")
+    _, effect, scores = pipeline.train(pipeline.prepare(config, study.tables))
     assert [study.effect.estimate, *study.effect.interval] == pytest.approx(
         [effect.estimate, *effect.interval], abs=0.01
     )

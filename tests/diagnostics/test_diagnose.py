@@ -102,7 +102,8 @@ def test_past_the_cap_the_largest_sites_are_examined(faulty, monkeypatch):
     monkeypatch.setattr(subsample, "ROWS_IN_ALL", 3 * subsample.FEWEST_ROWS)
     part = subsample.Subsample.of(subsample.examined(Batched.of(faulty._trained)).local)
     assert part.sites == ("large", "north", "south")
-    assert part.rows.counts.tolist() == [subsample.FEWEST_ROWS] * 3
+    # Rows are left out five at a time, from sites that have a multiple of five.
+    assert part.rows.counts.tolist() == [subsample.FEWEST_ROWS // 5 * 5] * 3
     assert not any("west" in note for note in diagnose(faulty._trained))
 
 

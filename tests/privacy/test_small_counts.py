@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -52,7 +54,9 @@ def test_a_rare_level_cannot_be_had_by_subtraction_or_from_the_mean(summaries):
 def test_a_table_without_small_groups_is_summarised_as_it_is(summaries):
     random = np.random.default_rng(0)
     table = pd.DataFrame({"x": random.normal(size=203), "g": random.choice(list("abc"), 203)})
-    assert summaries({"a": table}).sites["a"] == summarise(table)
+    released, exact = summaries({"a": table}).sites["a"].columns, summarise(table).columns
+    assert {name: replace(each, means=[], sizes=[]) for name, each in released.items()} == exact
+    assert np.dot(released["x"].means, released["x"].sizes) == pytest.approx(table["x"].sum())
 
 
 def test_rare_labels_are_never_named(summaries):

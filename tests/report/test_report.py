@@ -22,7 +22,7 @@ from fedcm_lightning.report.fit import Fit
 from fedcm_lightning.training.loggers import open_loggers
 
 DOSE, SITE, LABEL = "$\\dose_$ 量", '=<script>"x",', "<b>$\\a$"
-NOTE = "A <i>note</i> & more."
+NOTE = fedcm.Finding("note", "A <i>note</i> & more.")
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,9 @@ def run(tables, quick):
 @pytest.fixture(scope="module")
 def published(run, tmp_path_factory):
     folder, effect = tmp_path_factory.mktemp("report"), run.effect("T", "Y")
-    bounded = replace(effect, estimate=None, identifiable=False, bounds=(-0.25, 0.75), warnings=("Wide.",))
+    bounded = replace(
+        effect, estimate=None, identifiable=False, bounds=(-0.25, 0.75), warnings=(fedcm.Finding("wide", "Wide."),)
+    )
     bounded = replace(bounded, orientations={"A -> B": replace(effect, identification="One way.")})
     quiet = dict.fromkeys(("x_disable_stats", "x_disable_meta", "x_disable_machine_info"), True)
     options = {"name": "wandb", "project": "test", "offline": True, "settings": quiet}

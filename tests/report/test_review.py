@@ -1,6 +1,7 @@
 """The reviewer's sections, beside what pandas and closed forms say about the pooled rows."""
 
 import re
+from dataclasses import replace
 from html import unescape
 from xml.etree import ElementTree
 
@@ -47,6 +48,14 @@ def run():
 
 
 @pytest.fixture(scope="module")
+def unsuppressed(run):
+    """The same models, with no count rounded."""
+    settings = run._trained.settings
+    settings = settings.model_copy(update={"privacy": settings.privacy.model_copy(update={"smallest_count": 1})})
+    return fedcm.Run(replace(run._trained, settings=settings), run._config, run.warnings)
+
+
+@pytest.fixture(scope="module")
 def review(run):
     return Review.of(run, run.effect("T", "Y"))
 
@@ -57,7 +66,7 @@ def test_the_cohort_counts_each_arm_at_each_site(run):
         by_arm = rows[rows.G == "b"].groupby("T").B
         assert cohort.sites[site] == {"rows": by_arm.size().tolist(), "events": by_arm.sum().tolist()}
     one = Review.of(run, run.effect("T", "B", site="south")).cohort
-    assert one.total["rows"] == TABLES["south"].groupby("T").size().tolist() and not one.rounded
+    assert one.total["rows"] == TABLES["south"].groupby("T").size().tolist()
 
 
 @pytest.mark.parametrize("given", [None, {"T": 1}], ids=["everyone", "the treated"])
@@ -72,7 +81,8 @@ def test_balance_is_that_of_the_pooled_rows_and_weights_restore_it(run, given):
     assert (compared.effective_rows[1] == pytest.approx(POOLED["T"].sum())) == bool(given)
 
 
-def test_overlap_is_the_histogram_of_the_propensity(review):
+def test_overlap_is_the_histogram_of_the_propensity(unsuppressed):
+    review = Review.of(unsuppressed, unsuppressed.effect("T", "Y"))
     for counts, (_, rows) in zip(review.compared.overlap.numpy(), POOLED.groupby("T"), strict=True):
         true = np.histogram(rows.chance, len(counts), (0, 1))[0]
         assert counts.sum() == len(rows) and np.abs((counts - true).cumsum()).max() < 0.06 * len(rows)
@@ -110,13 +120,15 @@ def test_a_mediator_in_the_graph_leaves_the_sensitivity_as_it_is(review, quick):
     assert effect.sensitivity.robustness == pytest.approx(review.sensitivity.robustness, abs=0.05)
 
 
-def test_curves_follow_the_true_risks_with_the_rows_at_risk(run, tmp_path):
+def test_curves_follow_the_true_risks_with_the_rows_at_risk(run, unsuppressed, tmp_path):
     effect = run.effect("T", "D", scale="hazard_ratio")
     curves, w = Review.of(run, effect).curves, (POOLED.W.to_numpy() - 50) / 10
+    exact = Review.of(unsuppressed, unsuppressed.effect("T", "D", scale="hazard_ratio")).curves.at_risk
     for arm, rows in POOLED.groupby("T"):
         true = 1 - np.exp(-np.outer(curves.times, np.exp(0.5 * w - 0.7 * arm) / 100)).mean(1)
         assert curves.risks[arm, :, 0] == pytest.approx(true, abs=0.04)
-        assert curves.at_risk[f"T = {arm}"] == [(rows.days > time).sum() for time in curves.times[:-1]]
+        assert exact[f"T = {arm}"] == [(rows.days > time).sum() for time in curves.times[:-1]]
+        assert curves.at_risk[f"T = {arm}"] == [5 * round(each / 5) for each in exact[f"T = {arm}"]]
     fedcm.write_report(run, tmp_path / "page.html", [effect])
     sections = re.findall(r'<section id="(\w+)"', page := (tmp_path / "page.html").read_text(encoding="utf-8"))
     assert " ".join(sections[1:9]) == "effect survival cohort balance overlap subgroups sensitivity assumptions"

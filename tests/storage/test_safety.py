@@ -144,7 +144,7 @@ def test_what_may_be_left_out_of_a_folder_or_changed(study, tmp_path):
         assert answer(fedcm.load(laid_out(tmp_path / name, state | changes))) == study.new
     shutil.rmtree(laid_out(tmp_path / "part", state) / "sites" / "east")
     (tmp_path / "part" / "sites" / "north" / "rows.safetensors").unlink()
-    storage.amend(tmp_path / "part", ["A later warning."])
+    storage.amend(tmp_path / "part", [fedcm.Finding("later", "A later warning.")])
     assert fedcm.load(tmp_path / "part").warnings[0] == "A later warning."
 
 
