@@ -55,15 +55,16 @@ class Memory:
 
 
 def _is_close(new: np.ndarray, earlier: Sequence[np.ndarray], everyone: People) -> bool:
-    """Whether a few people set it apart from an earlier set, or a few rows from any sum and difference of those.
+    """Whether a few people set it apart from an earlier set, or from any sum and difference of those.
 
     The latter is the audit of Chin and Ozsoyoglu (1982). A set that is itself so small is left to the small-count rule.
     """
     if any(everyone[new ^ each].are_few for each in earlier):
         return True
-    if not (large := [each for each in earlier if each.sum() >= everyone.fewest]) or new.sum() < everyone.fewest:
+    if not (large := [each for each in earlier if everyone[each].are_enough]) or not everyone[new].are_enough:
         return False
-    cells, sizes = np.unique(np.packbits([new, *large], axis=0), axis=1, return_counts=True)
+    cells, codes = np.unique(np.packbits([new, *large], axis=0), axis=1, return_inverse=True)
+    sizes = everyone.in_groups(codes.ravel(), cells.shape[1])
     target, *basis = np.unpackbits(cells, axis=0, count=1 + len(large)) * np.sqrt(sizes)
     left = target - np.linalg.lstsq(np.array(basis).T, target, rcond=None)[0] @ basis
     return bool(1e-6 < left @ left < everyone.fewest - 1 + 1e-6)

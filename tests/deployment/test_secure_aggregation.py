@@ -55,6 +55,18 @@ def test_sums_are_exact_over_many_sites_and_sizes(key):
         own.encrypt({"share": torch.tensor([torch.nan])}, "")
 
 
+def test_large_weights_are_averaged_without_overflow_or_refused(key):
+    own, weights = Key(Path(key)), {"weights": torch.tensor([[50_000.0, -50_000.0]])}
+    ciphertexts, checksums = zip(
+        *(own.encrypt(weights, "", {"weights": torch.tensor([1 / 3])}) for _ in range(3)), strict=True
+    )
+    total = own.decrypt(add([*map(load_ciphertexts, ciphertexts)]), layout_of(weights), "", checksums)
+    torch.testing.assert_close(total, weights)
+    for tensors, shares in ((weights, None), ({"weights": 2 * weights["weights"]}, {"weights": torch.tensor([0.5])})):
+        with pytest.raises(ValueError, match="enormous"):
+            own.encrypt(tensors, "", shares)
+
+
 def test_the_study_gets_the_simulations_answer_with_each_sites_line_and_the_warning_that_names_one(study):
     config = study.config(GRAPH, SECURE, *LONGER, *ASKED, "holdout=0.2")
     _, effect, scores = pipeline.train(pipeline.prepare(config, study.tables))
