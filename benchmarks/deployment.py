@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ import pandas as pd
 import fedcm_lightning as fedcm
 from benchmarks.accuracy import NHEFS
 from benchmarks.consortium import Consortium, Network, until
-from benchmarks.harness import Bench, main, show
+from benchmarks.harness import Bench, adjusted, main, show
 from fedcm_lightning.data.synthetic import LinearSCM
 from fedcm_lightning.graph import ADMG
 
@@ -21,10 +22,14 @@ SITES = ("north", "south", "west")
 GRAPH = "W -> T\nW -> Y\nT -> Y"
 QUICK = ["objective=likelihood", "federation.tuning_rounds=0"]
 MARKER = 47.1234567
+WILLING = {"share": "all", "answers": True, "keep_payloads": True}  # and otherwise the default policy
+PLAIN = {"approval": "none", "secure_aggregation": False}
 
 
 @contextmanager
-def consortium_of(table: pd.DataFrame, seed: int) -> Iterator[tuple[Consortium, dict[str, pd.DataFrame]]]:
+def consortium_of(
+    table: pd.DataFrame, seed: int, **policy: Any
+) -> Iterator[tuple[Consortium, dict[str, pd.DataFrame]]]:
     """The rows are dealt at random, unless a column `site` says where each belongs."""
     shuffled = table.sample(frac=1, random_state=seed)
     tables = {
@@ -32,9 +37,7 @@ def consortium_of(table: pd.DataFrame, seed: int) -> Iterator[tuple[Consortium, 
         for index, site in enumerate(SITES)
     }
     with tempfile.TemporaryDirectory() as folder, Network(Path(folder)) as network:
-        network.run("fedcm_lightning.cli.key")
-        policy = {"share": "all", "answers": True, "keep_payloads": True, "key": f"{folder}/sites.key"}
-        yield Consortium(network, tables, **policy), tables
+        yield Consortium(network, tables, **WILLING | policy), tables
 
 
 def synthetic(rows: int) -> pd.DataFrame:
@@ -45,31 +48,50 @@ def site_run(consortium: Consortium, site: str, result: dict) -> fedcm.Run:
     return fedcm.load(consortium.kits / site / "runs" / result["study"])
 
 
-def nhefs(bench: Bench) -> None:
-    """The effect of quitting on weight, in the clear and under secure aggregation, with a marker planted in one row."""
-    table = pd.read_csv(bench.data / "nhefs/NHEFS.csv")
-    table.loc[0, ["wt71", "exercise"]] = MARKER, 77
-    asked = ["query.treatment=qsmk", "query.outcome=wt82_71", *bench.overrides]
+def against_simulation(bench: Bench, table: pd.DataFrame, graph: str, settings: list[str], **query: Any) -> None:
+    """Under the default policy, with its approvals, and then as a plain study that needs none. Row 0 has a marker."""
+    asked = [*settings, *bench.overrides, *(f"query.{key}={each}" for key, each in query.items())]
     with consortium_of(table, bench.first_seed) as (consortium, tables):
-        simulated = bench.fit(tables, NHEFS).effect("qsmk", "wt82_71")
-        show("simulated", estimate=simulated.estimate, interval=simulated.interval)
+        network, simulated = consortium.network, bench.fit(tables, graph, overrides=settings).effect(**query)
+        show("simulated", estimate=simulated.estimate, interval=simulated.interval, warnings=len(simulated.warnings))
         (home,) = (site for site in SITES if 0 in tables[site].index)
         markers = [str(MARKER).encode(), np.float64(MARKER).tobytes(), b", 77]"]
-        markers += [
-            each[-40:].encode() for each in json.loads((consortium.network.folder / "sites.key").read_text()).values()
-        ]
-        for case in ("plain", "secure"):
-            started, before = time.monotonic(), consortium.network.cpu_seconds()
-            consortium.launch(NHEFS, case, f"privacy.secure_aggregation={case == 'secure'}", *asked)
+        markers += [each[-40:].encode() for each in json.loads((network.folder / "sites.key").read_text()).values()]
+        for case in ("default", "plain"):
+            started, before = time.monotonic(), network.cpu_seconds()
+            consortium.launch(graph, case, *asked, *["privacy.secure_aggregation=false"] * (case == "plain"))
+            approvals = "".join(consortium.approve()).count("Approved") if case == "default" else 0
             effect = consortium.effect(case)
             show(
                 case,
                 estimate=effect["estimate"],
                 interval=effect["interval"],
+                warnings=len(effect["warnings"]),
+                approvals=approvals,
                 seconds=time.monotonic() - started,
-                cpu_seconds=consortium.network.cpu_seconds() - before,
+                cpu_seconds=network.cpu_seconds() - before,
                 files_with_marker_or_key=len(consortium.files_that_hold(markers, home, case)),
             )
+            for warning in sorted({*effect["warnings"]} ^ {*simulated.warnings}):
+                print(f"  only {'simulated' if warning in simulated.warnings else case}: {warning}")
+            for site in SITES:
+                consortium.set_policy(site, **WILLING | PLAIN)
+
+
+def nhefs(bench: Bench) -> None:
+    """The effect of quitting on weight."""
+    table = pd.read_csv(bench.data / "nhefs/NHEFS.csv")
+    table.loc[0, ["wt71", "exercise"]] = MARKER, 77
+    against_simulation(bench, table, NHEFS, [], treatment="qsmk", outcome="wt82_71")
+
+
+def rotterdam(bench: Bench) -> None:
+    """The effect of hormonal therapy on the risk of death by five years."""
+    table = pd.read_csv(bench.data / "breast/rotterdam.csv").astype({"age": float})
+    table.loc[0, "age"] = MARKER
+    graph = adjusted(["age", "meno", "size", "grade", "nodes", "pgr", "er", "chemo"], "hormon", "died")
+    types = ["dataset.types={died:{type:survival,time:dtime,event:death}}"]
+    against_simulation(bench, table, graph, types, treatment="hormon", outcome="died", at=1826)
 
 
 def odd_site(bench: Bench) -> None:
@@ -78,7 +100,10 @@ def odd_site(bench: Bench) -> None:
     w = random.normal(size=len(site))
     t = (w + random.logistic(size=len(site)) > 0) * 1
     y = t + np.where(site == "south", 2.0, 1.0) * w + random.normal(size=len(site))
-    with consortium_of(pd.DataFrame({"site": site, "W": w, "T": t, "Y": y}), 0) as (consortium, tables):
+    with consortium_of(pd.DataFrame({"site": site, "W": w, "T": t, "Y": y}), 0, approval="none") as (
+        consortium,
+        tables,
+    ):
         consortium.launch(GRAPH, "study", "query.treatment=T", "query.outcome=Y", *bench.overrides)
         deployed, simulated = consortium.effect("study"), bench.fit(tables, GRAPH).effect("T", "Y")
     show("effect", deployed=deployed["estimate"], simulated=simulated.estimate)
@@ -94,7 +119,7 @@ def time_to_event(bench: Bench) -> None:
     event, lost = random.exponential(3 * np.exp(t / 2 - w / 2)), random.uniform(1, 8, rows)
     table = pd.DataFrame({"W": w, "T": t, "years": np.minimum(event, lost), "died": (event < lost) * 1})
     settings = ["dataset.types={Y:{type:survival,time:years,event:died}}", *bench.overrides]
-    with consortium_of(table, bench.first_seed) as (consortium, tables):
+    with consortium_of(table, bench.first_seed, approval="none") as (consortium, tables):
         consortium.launch(GRAPH, "study", "query.treatment=T", "query.outcome=Y", "query.at=2", *settings)
         risk, run = consortium.effect("study"), bench.fit(tables, GRAPH, overrides=settings)
         asked = ["run=study", "treatment=T", "outcome=Y", "scale=hazard_ratio", "out=ratio.json"]
@@ -114,10 +139,9 @@ def cost(bench: Bench) -> None:
     """A whole round of one step on few rows, with its checks, average, logs and checkpoint, against an empty one."""
     rounds, ours, empty = 40, [], []
     tiny = [*QUICK, f"federation.rounds={rounds}", "federation.local_steps=1", "intervals.replicas=0"]
-    with consortium_of(synthetic(120), bench.first_seed) as (consortium, _):
+    tiny += ["privacy.secure_aggregation=false"]
+    with consortium_of(synthetic(120), bench.first_seed, **PLAIN, keep_payloads=False) as (consortium, _):
         folder = consortium.network.folder
-        for site in SITES:
-            (consortium.kits / site / "policy.yaml").write_text("dataset: {path: table.csv}\nshare: all")
         for repeat in bench.seeds(2):
             consortium.launch("T -> Y", f"study{repeat}", *tiny, "model.hidden=[220,220]")
             consortium.result(f"study{repeat}")
@@ -139,7 +163,7 @@ def faults(bench: Bench) -> None:
     """First a site is killed and stays away for a while. Then the coordinator is killed, and the launcher with it."""
     rounds, network_settings = 120, ["deployment.patience=20"]
     settings = [*QUICK, f"federation.rounds={rounds}", "federation.share=[Y]"]
-    with consortium_of(synthetic(1500), bench.first_seed) as (consortium, tables):
+    with consortium_of(synthetic(1500), bench.first_seed, approval="none") as (consortium, tables):
         network, simulated = consortium.network, bench.fit(tables, GRAPH, overrides=settings).effect("T", "Y")
 
         def report(case: str, folder: str) -> None:
@@ -170,4 +194,4 @@ def faults(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {each.__name__: each for each in (nhefs, odd_site, time_to_event, cost, faults)})
+    main(__doc__, {each.__name__: each for each in (nhefs, rotterdam, odd_site, time_to_event, cost, faults)})
