@@ -14,6 +14,7 @@ from fedcm_lightning.data.types.discrete import Discrete
 from fedcm_lightning.data.types.numeric import Numeric
 from fedcm_lightning.errors import SMALLEST_COUNT, DataError, closest
 
+_PER_RARE_VALUE = 3  # people, on average
 _MOST_OTHERS = 0.05  # of a column's numbers, which may be too rare to be levels
 
 REST = "the other sites"  # among a column's parts
@@ -55,7 +56,7 @@ def are_levels(counts: Mapping[float, int], others: int, declared: Declared) -> 
     if not counts:
         return False
     values, sizes = np.array(sorted(counts.items())).T
-    few = has_few_levels(values, sizes) and others <= _MOST_OTHERS * sizes.sum()
+    few = has_few_levels(values, sizes, others // _PER_RARE_VALUE) and others <= _MOST_OTHERS * sizes.sum()
     return few or (declared.type is None and others <= sizes.sum() and are_codes(values, sizes))
 
 

@@ -16,10 +16,10 @@ _SHAPE_P_VALUE = 1e-3
 _UNEXPLAINED = 0.8  # among hundreds of codes, a faint trend is significant now and then
 
 
-def has_few_levels(values: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether the numbers are a handful of levels: small whole numbers, or values that mostly recur."""
+def has_few_levels(values: np.ndarray, counts: np.ndarray, unseen: int = 0) -> bool:
+    """Whether these and some `unseen` numbers are a handful of levels: small whole ones, or ones that mostly recur."""
     whole = _are_whole(values)
-    if len(values) > (_FEW_WHOLE if whole else _FEW_FRACTIONAL):
+    if len(values) + unseen > (_FEW_WHOLE if whole else _FEW_FRACTIONAL):
         return False
     recur = 2 * (counts == 1).sum() < len(values) and counts.mean() >= 2
     return bool(recur or (whole and np.abs(values).max() <= _FEW_WHOLE))

@@ -89,12 +89,16 @@ def mediation(federation: Federation, request: Request) -> Mediation:
     return Mediation(*(rivals.covering(federation, request, each) for each in parts))
 
 
-def curve(federation: Federation, request: Request) -> tuple[pd.DataFrame, list[Finding]]:
-    """The outcome's mean with its interval for each setting, and within that for each time; and warnings."""
+def curve(federation: Federation, request: Request, supported: bool = False) -> tuple[pd.DataFrame, list[Finding]]:
+    """The outcome's mean with its interval for each setting, and within that for each time; and warnings.
+
+    A request that is known to be `supported` by the rows isn't checked for that again.
+    """
     graph, question = settled_graph(federation, request, "curve"), request.question
     if not (verdict := identify(graph, question.treatments, question.outcome, question.given)).identifiable:
         raise QueryError(f"{verdict} There is no curve to draw; effect() bounds the contrast of two values.")
-    found, _, notes = _estimated(federation, graph, request, replace(measure_of(federation, request), pairs=()), False)
+    measure = replace(measure_of(federation, request), pairs=())
+    found, _, notes = _estimated(federation, graph, request, measure, False, supported)
     means, margin, notes = found.results, found.margin(), [*rivals.uncovered(federation), *notes]
     low, high = means - margin, means + margin
     if _is_risk(request):
@@ -186,7 +190,12 @@ def _under(federation: Federation, graph: ADMG, request: Request) -> Effect:
 
 
 def _estimated(
-    federation: Federation, graph: ADMG, request: Request, measure: Measure, by_site: bool = True
+    federation: Federation,
+    graph: ADMG,
+    request: Request,
+    measure: Measure,
+    by_site: bool = True,
+    supported: bool = False,
 ) -> tuple[Estimate, Measure, list[Finding]]:
     """By the g-formula where it reaches, and otherwise by the causal model. The measure is the one that fits."""
     try:
@@ -195,7 +204,7 @@ def _estimated(
         if not request.is_plain:
             raise QueryError(f"The graph doesn't identify this by any formula that is implemented: {reason}.") from None
         formula = None
-    notes = support_warnings(federation, graph, request)
+    notes = [] if supported else support_warnings(federation, graph, request)
     robust = formula and corrects(federation, formula) and not federation.agreement.noise
     if formula and (robust or request.times or not request.is_plain):
         found = estimate(federation, request.target(graph), measure, by_site)

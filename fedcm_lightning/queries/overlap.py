@@ -125,6 +125,7 @@ def overlap_warnings(federation: Federation, graph: ADMG, request: Request, rows
     discrete = all(variables[name].levels for name in question.treatments)
     within = f" where {spell_conditions(schema, request.given)}" if request.given else ""
     share = min(1.0, min(MOST_ROWS, MOST_CELLS / (1 + len(covariates))) / max(1.0, rows))
+    fitted: Overlap | None = None
     for setting in filter(None, (request.settings[0], request.settings[-1])):
         test = Overlap(covariates=covariates, by_site=by_site, given=given, among=among, setting=setting, share=share)
         moments = federation.total(test)
@@ -136,7 +137,12 @@ def overlap_warnings(federation: Federation, graph: ADMG, request: Request, rows
             ]
         if not len(moments["sums"]) or moments["treated"] < FEW_ROWS:
             continue
-        test = _with_propensity(federation, test, moments)
+        if (
+            fitted and fitted.setting != setting and not by_site and [variables[name].levels for name in setting] == [2]
+        ):  # the other arm's, negated
+            test = fitted.model_copy(update={"setting": setting, "slopes": (-np.array(fitted.slopes)).tolist()})
+        else:
+            test = fitted = _with_propensity(federation, test, moments)
         bins = federation.total(test.model_copy(update={"step": "bins"}))
         if (cut := _last_bare(bins["rows"], bins["treated"], discrete)) is not None:
             count, size = round(float(bins["treated"][cut])), round(float(bins["rows"][cut]))

@@ -96,7 +96,7 @@ class Review:
 
 
 def _curves(federation: Federation, request: Request, column: Survival, arms: tuple[str, ...]) -> Curves:
-    table, _ = effects.curve(federation, replace(request, scale="difference", times=column.edges[1:]))
+    table, _ = effects.curve(federation, replace(request, scale="difference", times=column.edges[1:]), supported=True)
     risks = table[["estimate", "low", "high"]].to_numpy().reshape(len(request.worlds), -1, 3)
     everyone, *by_arm = follow_up.at_risk(federation, request).tolist()
     return Curves(
