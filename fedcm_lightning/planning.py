@@ -26,6 +26,8 @@ from fedcm_lightning.privacy.question import obstacle
 from fedcm_lightning.settings import Settings
 from fedcm_lightning.sources import configured_graph
 
+MATERIAL_SHARE = 0.02  # of a covariate's cells, whose rare labels then bear on the answers
+
 Say = Callable[[str], None]
 
 
@@ -118,7 +120,7 @@ def _rare_labels(agreement: Agreement, summaries: Summaries) -> Iterator[Finding
             cells = f"about {merged / agreement.rows:.1%} of its cells" if merged else "a few cells"
             fate = "taken as missing" if column.loses_cells else "merged with others"
             yield Finding(
-                "rare_labels",
+                "rare_labels" if merged >= MATERIAL_SHARE * agreement.rows else "stray_labels",
                 f'"{name}" has labels that fewer people than the smallest count have, in {cells}. These are {fate}, so '
                 f"the answers don't tell them apart, nor adjust for them. {SMALLEST_COUNT}",
                 [name],

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedcm_lightning.data.columns import COLUMN_TYPES, ColumnType, Declared, Parts
 from fedcm_lightning.data.declared import Types, declared_type
-from fedcm_lightning.data.histograms import are_codes, has_few_levels, has_shape, may_be_codes
+from fedcm_lightning.data.histograms import are_codes, has_few_levels, has_shape, has_tail, may_be_codes
 from fedcm_lightning.data.labels import listing
 from fedcm_lightning.data.schema import Schema
 from fedcm_lightning.data.summary import Remainder, SiteSummary, counted_as_codes, described_parts, pooled_histogram
@@ -56,6 +56,8 @@ def are_levels(counts: Mapping[float, int], others: int, declared: Declared) -> 
     if not counts:
         return False
     values, sizes = np.array(sorted(counts.items())).T
+    if others and has_tail(values, sizes):
+        return False  # as levels, a count would lose its tail
     few = has_few_levels(values, sizes, others // _PER_RARE_VALUE) and others <= _MOST_OTHERS * sizes.sum()
     return few or (declared.type is None and others <= sizes.sum() and are_codes(values, sizes))
 

@@ -42,6 +42,13 @@ def are_codes(values: np.ndarray, counts: np.ndarray) -> bool:
     return bool(fills and counts.sum() >= 3 * len(values) and not has_shape(values, counts))
 
 
+def has_tail(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether the numbers run on without a hole, or with a shape, and grow rare towards their end."""
+    if len(values) < 4 or not may_be_codes(values, counts) or counts[-1] >= counts.max() / 2:
+        return False
+    return bool((np.diff(values) == 1).all()) or has_shape(values, counts)
+
+
 def has_shape(values: np.ndarray, counts: np.ndarray) -> bool:
     """Whether how often a whole number occurs depends on its size or its roundness.
 

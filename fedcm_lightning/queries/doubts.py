@@ -107,7 +107,7 @@ def result_warnings(
 def bearing_on(agreement: Agreement, request: Request, notes: Iterable[Finding]) -> list[Finding]:
     """Those of a run's warnings that are about no variable, or about one on which this answer may depend.
 
-    Missing cells stand among its assumptions instead.
+    Missing cells stand among its assumptions instead. A few stray labels matter only in a column that it names.
     """
     graph = agreement.graph
     named = (*request.treatments, request.outcome.column, *(each.column for each in request.given))
@@ -115,7 +115,12 @@ def bearing_on(agreement: Agreement, request: Request, notes: Iterable[Finding])
     nodes = {other for node in nodes for other in graph.c_component(node)}
     relevant = nodes.union(*map(graph.columns, nodes))
     bearing = (each for each in notes if not each.variables or not relevant.isdisjoint(each.variables))
-    return [each for each in bearing if each.code != "missing_cells"]
+    aside = ("missing_cells", "rare_cells")
+    return [
+        each
+        for each in bearing
+        if each.code not in aside and (each.code != "stray_labels" or each.variables[0] in named)
+    ]
 
 
 def _is_large(gaps: Tensor, found: Estimate, request: Request, measure: Measure) -> bool:

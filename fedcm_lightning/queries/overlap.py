@@ -77,6 +77,7 @@ class Overlap(Statistic):
             return {
                 **{name: Sum(each, people[:, 0]) for name, each in sums.items()},
                 **{"arms": Sum(arms.sum(-1), *behind), "arm_sums": Sum(arms @ design.mT, *behind)},
+                "people": Sum(people[:, 0], people[:, 0]),
                 "treated": Counts(treated.sum((1, 2)), sides[:, 0]),
             }
         centred = (design - torch.tensor(self.centres)[:, None]) / torch.tensor(self.scales)[:, None]
@@ -89,11 +90,17 @@ class Overlap(Statistic):
             return {name: Sum(each, people[:, 0]) for name, each in found.items()}
         bins = torch.bucketize((scores * held_out).sum(1, keepdim=True), CUTS)
         if self.step == "bins":
-            below = {
-                name: tally(bins, each, len(CUTS) + 1)[:, 0].cumsum(-1)
-                for name, each in (("rows", wanted), ("treated", treated))
-            }
-            return {name: Counts(each, sites.people_at_least(each)) for name, each in below.items()}
+            # A person counts from the lowest bin that holds one of their rows.
+            persons, sums = take(sites.trained.identity, positions)[:, :1], {}
+            for name, each in (("rows", wanted), ("treated", treated)):
+                lowest = bins.new_full((len(bins), 1, int(persons.max()) + 1), len(CUTS) + 1)
+                lowest.scatter_reduce_(2, persons, bins.where(each > 0, len(CUTS) + 1), "amin")
+                counts = (
+                    tally(bins, each, len(CUTS) + 1),
+                    tally(lowest, torch.ones(lowest.shape), len(CUTS) + 2)[..., :-1],
+                )
+                sums[name] = Counts(*(each[:, 0].cumsum(-1) for each in counts))
+            return sums
         groups = torch.cat([wanted * (bins <= self.cut), treated], 1)
         found = {"rows": groups.sum(-1), "sums": groups @ centred.mT}
         return {name: Sum(each, sites.people(in_place(groups))) for name, each in found.items()}
@@ -144,7 +151,8 @@ def overlap_warnings(federation: Federation, graph: ADMG, request: Request, rows
         else:
             test = fitted = _with_propensity(federation, test, moments)
         bins = federation.total(test.model_copy(update={"step": "bins"}))
-        if (cut := _last_bare(bins["rows"], bins["treated"], discrete)) is not None:
+        visits = float(moments["rows"] / moments["people"].clamp(min=1))
+        if (cut := _last_bare(bins["rows"] / visits, bins["treated"] / visits, discrete)) is not None:
             count, size = round(float(bins["treated"][cut])), round(float(bins["rows"][cut]))
             finding = (
                 f"among {size / bins['rows'][-1]:.0%} of the rows{within}, about {count:,} of {size:,} have "
@@ -224,7 +232,7 @@ def _with_propensity(federation: Federation, test: Overlap, moments: Sums) -> Ov
 
 
 def _last_bare(rows: Tensor, hits: Tensor, discrete: bool) -> int | None:
-    """From cumulative counts: the most bins, from the lowest score up, among which the treatment is surely rare."""
+    """From cumulative counts of people: the most bins, from the lowest up, among which the treatment is surely rare."""
     share = rows / rows[-1]
     at_most = torch.from_numpy(gammaincinv(hits.numpy() + 1, 0.95))  # the upper limit of a Poisson mean
     limit = ((LEVEL_SLOPE if discrete else DOSE_SLOPE) * share).clamp(max=MOST_RATIO)

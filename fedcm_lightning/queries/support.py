@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from scipy.special import bdtr
 from torch import Tensor
 
 from fedcm_lightning.data.checks import SMALL_SITE
@@ -22,6 +23,7 @@ from fedcm_lightning.queries.target import NEAR, Condition, all_met
 from fedcm_lightning.queries.wording import spell, spell_conditions
 
 FEW_ROWS = 10
+ROUNDED_AWAY = 2  # rows, that a count of zero may stand for under the default smallest count
 
 
 def near(rows: Rows, variables: Variables, setting: Mapping[str, float], reach: float = NEAR) -> Tensor:
@@ -208,7 +210,8 @@ def fixed_by_sites(federation: Federation, request: Request) -> list[Finding]:
             counts = federation.by_site(LevelCounts(column=name))
             level = counts["rows"].argmax(1)
             rows = torch.tensor([agreement.sites[site].rows for site in counts.sites])
-            by_chance = torch.tensor(agreement.shares[name])[level] ** rows * len(rows)
+            others = 1 - np.array(agreement.shares[name])[level.numpy()]
+            by_chance = torch.from_numpy(bdtr(ROUNDED_AWAY, rows.numpy(), others)) * len(rows)
             alike = (counts["rows"].count_nonzero(1) == 1) & (by_chance < 1e-3)
             # Sites differ in how often they treat, so among many small ones a few have one level by chance.
             alike &= (rows >= SMALL_SITE) | (rows[alike].sum() > rows.sum() / 20)

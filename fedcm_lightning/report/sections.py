@@ -118,7 +118,8 @@ def _traffic(agreement: Agreement, settings: Settings, history: Sequence[Record]
         Text(
             "Training moves no row. The warnings and this page add sums over each site's rows: shares of bins, "
             "distances, regression moments, counts and moments by arm, and each site's effects."
-            + " The weights are read only as their average over the sites." * settings.privacy.secure_aggregation
+            + " The weights are read only as their average over the sites."
+            * settings.privacy.secure_aggregation
         ),
         Table("messages", ("stage", "what a site sends", "how often", "size, at most"), rows),
         Table("shared proxies", ("proxy of", "given"), proxies) if proxies else Text("No mechanism is shared."),
