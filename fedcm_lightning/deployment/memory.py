@@ -10,7 +10,7 @@ from fedcm_lightning.data.people import People
 from fedcm_lightning.deployment.state import State, write
 
 FILE = "memory.npz"
-ROWS = ""  # the topic of the rows that a study or a question selects. The others are columns, for the cells in use.
+ROWS = ""  # the topic of the rows that a study or a question selects. The others are arms, or a column's cells.
 
 
 class Memory:
@@ -65,6 +65,11 @@ def _is_close(new: np.ndarray, earlier: Sequence[np.ndarray], everyone: People) 
         return False
     cells, codes = np.unique(np.packbits([new, *large], axis=0), axis=1, return_inverse=True)
     sizes = everyone.in_groups(codes.ravel(), cells.shape[1])
-    target, *basis = np.unpackbits(cells, axis=0, count=1 + len(large)) * np.sqrt(sizes)
-    left = target - np.linalg.lstsq(np.array(basis).T, target, rcond=None)[0] @ basis
-    return bool(1e-6 < left @ left < everyone.fewest - 1 + 1e-6)
+    target, *basis = np.unpackbits(cells, axis=0, count=1 + len(large))
+    weighted = np.array(basis).T * np.sqrt(sizes)[:, None]
+
+    def nearest(shares: np.ndarray) -> np.ndarray:
+        return np.linalg.lstsq(weighted, shares * np.sqrt(sizes), rcond=None)[0] @ basis
+
+    rival = nearest(target).round()
+    return np.allclose(nearest(rival), rival, atol=1e-6) and 0 < sizes[rival != target].sum() < everyone.fewest

@@ -93,8 +93,7 @@ class Participation:
             statistic = STATISTICS[request.kind].model_validate(request.body["arguments"])
             return self.gate.statistic(request, statistic, self.sites)
         if request.kind == ROUND:
-            people = self.gate.smallest_count if self.gate.noisy else self.sites.people_at[self.site].count
-            return self.gate.update(request, self.round(request), lambda: self._shares(request), people)
+            return self.gate.update(request, self.round(request), lambda: self._shares(request), self._people(request))
         {FINISH: self.finish, CLOSE: self.close}[request.kind](request)
         return self.gate.plain(request.kind)
 
@@ -176,6 +175,14 @@ class Participation:
                 )
                 log_records(history, trackers, [])
 
+    def _people(self, request: Message) -> list[float]:
+        """Those behind an update, and behind each part of it. Under a budget, its noise protects them."""
+        if self.gate.noisy:
+            return [self.gate.smallest_count]
+        has_copies = request.body["stage"] in ("tuning", "proxies")
+        parts = self.sites.proxies.people_apart(self.gate.smallest_count) if has_copies else []
+        return [self.sites.people_at[self.site].count, *parts]
+
     def _shares(self, request: Message) -> dict[str, Tensor]:
         """The site's weight in the average of each tensor's conditionals."""
         rounds, index = self.rounds(request.body["stage"]), [*self.sites.agreement.sites].index(self.site)
@@ -200,6 +207,8 @@ class Participation:
         self.policy.admit(columns, agreement.shared, self.settings.private)
         if self.task.graph and agreement.partial != PartialGraph.parse(self.task.graph):
             raise PolicyError("the graph isn't the one that the study was offered with")
+        if self.task.graph and not {*self.task.shared} >= agreement.shared:
+            raise PolicyError("the study shares more mechanisms than it was offered with")
 
     def _reopen(self) -> None:
         """A finished study answers from its run folder."""

@@ -20,8 +20,8 @@ def study(task: Task, settings: Settings, policy: Policy, defaults: Config) -> l
     columns = columns_to_read(settings.dataset, task.columns) or policy.columns
     held = f", of which {settings.holdout:.0%} are only scored" * bool(settings.holdout)
     weighted = f' that have a weight above 0 in "{settings.dataset.weights}"' * bool(settings.dataset.weights)
-    usual = {name: defaults[name] for name in task.settings} | {"dataset": dict.fromkeys(task.dataset)}
-    changed = [*_changes(task.settings | {"dataset": task.dataset}, usual)]
+    usual = {name: defaults[name] for name in (*task.settings, "anchored")} | {"dataset": dict.fromkeys(task.dataset)}
+    changed = [*_changes(task.settings | {"dataset": task.dataset, "anchored": task.anchored}, usual)]
     return [
         f"Columns: {'all that the table has' if columns == 'all' else ', '.join(columns)}",
         f"Rows: all of {policy.dataset['path']}{weighted}{held}",
@@ -49,12 +49,14 @@ def printable(lines: list[str]) -> str:
 
 
 def _sent(task: Task, settings: Settings, policy: Policy) -> Iterator[str]:
-    yield "the number of rows, and for each column its labels, counts, moments and missing cells"
+    yield "the number of rows, and for each column its labels, counts, moments, groups of quantiles and missing cells"
     if task.graph is None:
         yield "the covariances of the columns"
     if shared := task.shared if task.graph else settings.federation.share:
         names = shared if isinstance(shared, str) else ", ".join(shared)
-        yield f"in each round of training, the weights of the mechanisms of: {names}"
+        yield f"in each round and for each fold, the weights and optimiser moments of the mechanisms of: {names}"
+        if settings.federation.tuning_rounds and not settings.private:
+            yield "their losses on held-out rows"
     if policy.checks and not settings.private:
         yield "losses, histograms, and the sums and tests behind the study's warnings"
 
@@ -63,11 +65,12 @@ def _protection(settings: Settings, policy: Policy) -> str:
     privacy = settings.privacy
     noise = f"noise for epsilon {privacy.epsilon:g} at delta {privacy.delta:g}" if settings.private else ""
     read = (
-        f"the coordinator reads totals over {policy.fewest_sites} sites or more, and a few numbers about each site"
+        f"the coordinator reads totals over {policy.fewest_sites} sites or more and a few numbers about each "
+        "site, and one of the sites reads this one's summary"
         if privacy.secure_aggregation
         else "NO secure aggregation, so the coordinator reads this site's own sums and weights"
     )
-    return f"{read}; {noise or f'no sum that is read rests on fewer than {policy.smallest_count} people'}"
+    return f"{read}; {noise or f'no count or sum is read that rests on fewer than {policy.smallest_count} people'}"
 
 
 def _changes(stated: Mapping[str, Any], usual: Mapping[str, Any], path: str = "") -> Iterator[str]:

@@ -57,7 +57,9 @@ class SecureAggregation:
 
     # As one of the sites in a sum
 
-    def update(self, request: Message, reply: Message, shares: Mapping[str, Tensor], people: int) -> Message:
+    def update(
+        self, request: Message, reply: Message, shares: Mapping[str, Tensor], people: Sequence[float]
+    ) -> Message:
         """It names the one site that may open the round, which is the first that this site was told of."""
         body, losses = request.body, reply.body["losses"]
         where = digest([body["stage"], body["round"]])[:16]
@@ -68,7 +70,7 @@ class SecureAggregation:
         }
         parts = {name: (each > 0).tolist() for name, each in shares.items()} | {"losses": [n in losses for n in LOSSES]}
         label = self._label(request, [where, _start_of(request), body["plateau"]])
-        label |= {"round": where, "opener": opener, "parts": parts, "people": min(people, MOST_TERMS)}
+        label |= {"round": where, "opener": opener, "parts": parts, "people": [*people]}
         sent = self._encrypted(reply, label, tensors, shares)
         return Message(ROUND, sent.body | {"opener": opener}, sent.tensors, reply)
 
@@ -138,8 +140,7 @@ class SecureAggregation:
         """Two sums of one round could be subtracted from each other."""
         if any(each["opener"] != self.gate.site for each in receipts):
             raise PolicyError("the sites named another site to open this round", ROUND_OPENED)
-        if sum(each["people"] for each in receipts) < smallest:
-            raise PolicyError(f"the sites in this sum have fewer than {smallest} people (`smallest_count`)")
+        require_people([*map(sum, zip(*(each["people"] for each in receipts), strict=True))], smallest)
         terms = digest([_about(receipts[0]), sorted(each["site"] for each in receipts)])
         if self.state.first(self.gate.task.name, f"sum {receipts[0]['round']}", terms) != terms:
             raise PolicyError("it has opened another sum of this round", ROUND_OPENED)
@@ -208,6 +209,18 @@ class SecureAggregation:
 
     def _unseal(self, token: str) -> Message:
         return Message.from_bytes(self.key.unseal(token))
+
+
+def require_people(people: Sequence[float], smallest: int) -> None:
+    """Behind an update or a sum of updates, and then behind each of its parts."""
+    if people[0] < smallest:
+        raise PolicyError(f"the sites in this sum have fewer than {smallest} people (`smallest_count`)")
+    if any(0 < each < smallest for each in people[1:]):
+        raise PolicyError(
+            f"a fold or a replica would set fewer than {smallest} people apart (`smallest_count`). Lower "
+            "intervals.folds or intervals.replicas, or raise federation.batch_size. Where clusters aren't people, the "
+            "site says so with dataset.person"
+        )
 
 
 def _outline(receipt: Receipt) -> Receipt:

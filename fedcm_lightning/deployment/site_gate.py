@@ -1,6 +1,6 @@
 """The gate of a real site: a simulation's, with the site's policy, approvals, memory, budget and encryption."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -12,20 +12,22 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.data.design import columns_to_read
+from fedcm_lightning.data.design import MARK, WEIGHT, columns_to_read, composites
+from fedcm_lightning.data.labels import name_key
 from fedcm_lightning.data.people import People
 from fedcm_lightning.deployment import memory, plain_words
 from fedcm_lightning.deployment.approvals import Approvals, Waiting
 from fedcm_lightning.deployment.ledger import Ledger
 from fedcm_lightning.deployment.messages import CONSENT, OFFER, Message
 from fedcm_lightning.deployment.policy import Policy
-from fedcm_lightning.deployment.secure_site import SecureAggregation
+from fedcm_lightning.deployment.secure_site import SecureAggregation, require_people
 from fedcm_lightning.deployment.state import State
 from fedcm_lightning.deployment.task import Task, heard
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.federation.gate import Gate
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Described, Entry, Statistic, Sum, Tally
+from fedcm_lightning.federation.statistic import Described, Entry, Statistic, Subject, Sum, Tally
+from fedcm_lightning.graph import ADMG
 from fedcm_lightning.planning import Say
 from fedcm_lightning.privacy.coverage import require_coverable
 from fedcm_lightning.privacy.encryption import Key
@@ -97,15 +99,26 @@ class SiteGate(Gate):
             self.secure.admit(request)
 
     def consents(self, kind: str) -> bool:
-        """No budget covers the checks."""
-        return self.policy.consents(kind) and not (self.noisy and kind == "checks")
+        """No budget covers the checks, and a study that states its graph has nothing to discover."""
+        needless = (self.noisy and kind == "checks") or (self.task.graph and kind == "discovery")
+        return self.policy.consents(kind) and not needless
 
-    def admit_rows(self, present: pd.DataFrame, people: People, held_out: np.ndarray) -> None:
+    def admit_rows(self, present: pd.DataFrame, design: pd.DataFrame, people: People, held_out: np.ndarray) -> None:
+        """A column is remembered by what the table calls it, however a study spells it or names its parts."""
         if self.noisy:
             return
+        if WEIGHT in design:
+            weights = np.bincount(people.numbers, design[WEIGHT])
+            if weights.sum() ** 2 < min(self.smallest_count, people.count / 2) * (weights @ weights):  # Kish's size
+                raise PolicyError(
+                    f"fewer than {self.smallest_count} people carry most of the weights (`smallest_count`)"
+                )
+        made = {name_key(name): each.sources for name, each in composites(self.settings.dataset.types).items()}
         sets = {memory.ROWS: np.stack([~held_out, held_out])}
-        sets |= {f"cells of {name}": (each.to_numpy() & ~held_out)[None] for name, each in present.items()}
-        self._require_far(present.index.to_numpy(), people, sets, "study")
+        for name, each in present.items():
+            sources = sorted(map(name_key, made.get(name_key(str(name)), [str(name)])))
+            sets[f"cells of {', '.join(sources)}"] = (each.to_numpy() & ~held_out)[None]
+        self._require_far(design[MARK].to_numpy(), people, sets, "study")
 
     def fresh(self, sites: Sites, rows: Tensor) -> Tensor:
         marks, people = self._identity(sites)
@@ -161,11 +174,14 @@ class SiteGate(Gate):
         return self.ledger.once(name, release)
 
     def update(
-        self, request: Message, reply: Message, shares: Callable[[], Mapping[str, Tensor]], people: int
+        self, request: Message, reply: Message, shares: Callable[[], Mapping[str, Tensor]], people: Sequence[float]
     ) -> Message:
         """A round's weights, with its losses if the policy sends checks."""
         reply = reply if self.consents("checks") else replace(reply, body=reply.body | {"losses": {}})
-        return self.secure.update(request, reply, shares(), people) if self.secure else reply
+        if self.secure:
+            return self.secure.update(request, reply, shares(), people)
+        require_people(people, self.smallest_count)
+        return reply
 
     def plain(self, kind: str, given: bool | None = None) -> Message:
         """A reply that says nothing about the rows."""
@@ -180,11 +196,29 @@ class SiteGate(Gate):
             inquiry = INQUIRY.validate_python(request.body.get("inquiry") or {})
         if not (query or request.body.get("inquiry")) or not inquiry.covers(subject := statistic.subject()):
             raise PolicyError(f"the {statistic.name} that it was asked for is no part of the question")
-        if not self.noisy and (new := [each for each in subject.selections if repr(each) not in self._remembered]):
-            trained = sites.trained
-            rows = torch.cat([meeting(trained.rows, trained.dcm.variables, each)[0] > 0 for each in new])
-            self._require_far(*self._identity(sites), {memory.ROWS: rows.numpy()}, "question")
-            self._remembered.update(map(repr, new))
+        if subject.brings_rows:
+            self._admit_mechanisms(subject, sites.agreement.graph)
+        if not self.noisy and (key := repr((subject.treatments, subject.selections))) not in self._remembered:
+            self._require_far(*self._identity(sites), self._selected(subject, sites), "question")
+            self._remembered.add(key)
+
+    def _admit_mechanisms(self, subject: Subject, graph: ADMG) -> None:
+        """A mechanism's values at rows of the asker's choice say as much as its weights."""
+        treated = {*map(graph.node_of, subject.treatments)}
+        nodes = graph.descendants(treated) - treated
+        nodes &= graph.ancestors(map(graph.node_of, subject.outcomes)) if subject.outcomes else nodes
+        self.policy.admit((), [column for node in nodes for column in graph.columns(node)], self.noisy)
+
+    def _selected(self, subject: Subject, sites: Sites) -> dict[str, np.ndarray]:
+        """Sums are split by arm, so each arm that has enough people is a selection too."""
+        rows, variables, (_, people) = sites.trained.rows, sites.trained.dcm.variables, self._identity(sites)
+        chosen = [meeting(rows, variables, each)[0, 0].numpy() > 0 for each in subject.selections]
+        sets = {memory.ROWS: chosen}
+        for name in (each for each in subject.treatments if variables[each].levels == 2):
+            for level, label in enumerate(sites.agreement.schema[name].levels):
+                arms = (each & (rows[name][0, 0] == level).numpy() for each in chosen)
+                sets[f"{name_key(name)} = {label}"] = [each for each in arms if people[each].are_enough]
+        return {topic: np.stack(each) for topic, each in sets.items() if each}
 
     def _identity(self, sites: Sites) -> tuple[np.ndarray, People]:
         persons, marks = sites.trained.identity[0].numpy()

@@ -1,5 +1,6 @@
 """A site's summary in which no label, count, flag or moment rests on a few people, and the cells that it withholds."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
@@ -122,9 +123,19 @@ def _quantity(values: np.ndarray, people: People, few_gaps: bool) -> tuple[dict,
             if not theirs[small].are_few:
                 exact = len(kept) == len(values) and not few_gaps
                 shape = {"means": means, "sizes": sizes if exact else people.rounded(np.array(sizes, int)).tolist()}
-                return _moments(own, people.fewest, theirs) | shape, ~np.isin(np.arange(len(values)), kept)
+                moments = _moments(own, people.fewest, theirs)
+                moments |= _blurred(moments["mean"], moments["variance"]) if len(kept) < len(values) else {}
+                return moments | shape, ~np.isin(np.arange(len(values)), kept)
         kept = kept[~small]
     return {}, np.ones(len(values), bool)
+
+
+def _blurred(mean: float, variance: float) -> dict:
+    """Later sums take in the numbers that a summary leaves out, so exact moments would give those by subtraction."""
+    if not variance:
+        return {}
+    step = 2.0 ** math.floor(math.log2(variance) / 2 - 1)
+    return {"mean": round(mean / step) * step, "variance": 2 ** (round(4 * math.log2(variance)) / 4)}
 
 
 def _moments(values: np.ndarray, fewest: int, people: People | None = None) -> dict:

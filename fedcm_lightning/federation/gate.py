@@ -86,8 +86,8 @@ class Gate:
             whose = "the sites have" if self.pools else "without secure aggregation a site may not have"
             raise PolicyError(f"the smallest count is {self.smallest_count}, and {whose} fewer people than that")
 
-    def admit_rows(self, present: pd.DataFrame, people: People, held_out: np.ndarray) -> None:
-        """The cells that a study uses, by their rows' marks. A simulation doesn't remember those of earlier ones."""
+    def admit_rows(self, present: pd.DataFrame, design: pd.DataFrame, people: People, held_out: np.ndarray) -> None:
+        """The cells that a study uses. A simulation doesn't remember those of earlier ones."""
 
     def fresh(self, sites: Sites, rows: Tensor) -> Tensor:
         """Which of some sets of rows, `(sites, sets, rows)`, differ enough from those of earlier releases."""

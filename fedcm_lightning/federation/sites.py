@@ -108,7 +108,7 @@ class Sites(Party):
                 table, self.wild[site] = without_wild_values(table, settings.dataset.types)
             out = self.gate.held_out(site, design.get(UNIT, design[PERSON]), settings.holdout)
             people = People(design[PERSON].to_numpy(), self.gate.smallest_count, design[PERSON].duplicated().any())
-            self.gate.admit_rows(table.notna().set_axis(design[MARK]), people, out)
+            self.gate.admit_rows(without_dropped_cells(settings, {site: table})[site].notna(), design, people, out)
             self.design[site], self.people_at[site], self.people_held_out[site] = (
                 design[~out],
                 people[~out],

@@ -33,7 +33,8 @@ class Sum:
         bound: The most that adding or removing one person changes `value` by, as a length.
         share: Of its statistic's privacy budget, against the others'. By default all get the same noise.
         equations: Where there are so many sums that a few people's cells could be solved for, the people that takes.
-        rows: Where the asker chooses the rows of each sum along the second axis, those, `(sites, sums, rows)`.
+        rows: Where the sums along the second axis are over subgroups, their rows, `(sites, sums, rows)`. A site
+            withholds those that are too like earlier ones.
     """
 
     value: Tensor
@@ -82,6 +83,7 @@ class Subject(NamedTuple):
     treatments: tuple[str, ...] = ()
     outcomes: tuple[str, ...] = ()
     selections: tuple[tuple["Condition", ...], ...] = ()  # each picks the rows that meet all its conditions
+    brings_rows: bool = False  # of the asker's, at which the site evaluates its mechanisms
 
 
 class Statistic(BaseModel, extra="forbid"):

@@ -210,7 +210,7 @@ def _remainder(
 ) -> Remainder:
     """The moments only set the column's scale, so a variance that is lost in the noise is put at the noise's level."""
     behind = [each for each in parts if each.withheld] or parts
-    form = vars(outline(behind[0])) | {"numeric": all(each.numeric for each in behind), "ordered": False}
+    form: dict = vars(outline(behind[0])) | {"numeric": all(each.numeric for each in behind), "ordered": False}
     counts = np.rint(sums["levels"][: len(named)]).clip(min=0).astype(int)
     flags, (cells, _, first, second) = dict(zip(_FLAGS, sums["flags"].tolist(), strict=True)), sums["moments"][:4]
     fields: dict = {

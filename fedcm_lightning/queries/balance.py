@@ -1,7 +1,6 @@
 """The two arms that an effect compares: who is in them, how alike they are, and how far they overlap."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -21,19 +20,12 @@ from fedcm_lightning.queries.blocks import own_rows
 from fedcm_lightning.queries.formula import Formula
 from fedcm_lightning.queries.questions import Request
 from fedcm_lightning.queries.review import covariates_of
-from fedcm_lightning.queries.support import meeting, near
+from fedcm_lightning.queries.support import arms_of
 from fedcm_lightning.queries.target import Condition, Outcome, Target, selected
 from fedcm_lightning.queries.worlds import prediction
 
 MOST_LEVELS = 8  # of a covariate; rarer labels go unlisted, and more ordered levels count as a number
 OVERLAP_BINS = 20
-
-
-def arms_of(sites: Sites, settings: Sequence[Mapping[str, float]], given: Sequence[Condition]) -> Tensor:
-    """One for each row that had a setting and meets the conditions on other columns, `(sites, settings, rows)`."""
-    rows, variables = sites.trained.rows, sites.trained.dcm.variables
-    others = [each for each in given if each.column not in settings[0]]
-    return torch.cat([near(rows, variables, each) for each in settings], 1) * meeting(rows, variables, others)
 
 
 class Cohort(Statistic):

@@ -62,7 +62,7 @@ class Counterfactuals(Statistic):
         return {name: Sum(torch.cat([each[name] for each in found]), sites.people()) for name in found[0]}
 
     def subject(self) -> Subject:
-        return Subject(tuple(self.do))
+        return Subject(tuple(self.do), brings_rows=True)
 
 
 def changed_columns(graph: ADMG, columns: Collection[str], do: Mapping[str, float]) -> list[str]:

@@ -27,7 +27,7 @@ class Inquiry:
         """Whether a statistic is about nothing but this question's treatments, outcome and conditions."""
         treatments, outcomes, conditions = {*self.do}, set[str](), []
         if request := self.request:
-            treatments |= {*request.treatments, *filter(None, [request.instrument])}
+            treatments = {*request.treatments, *filter(None, [request.instrument])}
             outcomes = {request.outcome.column, *(request.treatments if request.instrument else ())}
             rules = (each for world in request.worlds for rule in world.values() for each in rule.when)
             conditions = [replace(each, reach=0.0) for each in (*request.given, *rules)]

@@ -91,16 +91,13 @@ class Overlap(Statistic):
         bins = torch.bucketize((scores * held_out).sum(1, keepdim=True), CUTS)
         if self.step == "bins":
             # A person counts from the lowest bin that holds one of their rows.
-            persons, sums = take(sites.trained.identity, positions)[:, :1], {}
+            persons, below = take(sites.trained.identity, positions)[:, :1], {}
             for name, each in (("rows", wanted), ("treated", treated)):
                 lowest = bins.new_full((len(bins), 1, int(persons.max()) + 1), len(CUTS) + 1)
                 lowest.scatter_reduce_(2, persons, bins.where(each > 0, len(CUTS) + 1), "amin")
-                counts = (
-                    tally(bins, each, len(CUTS) + 1),
-                    tally(lowest, torch.ones(lowest.shape), len(CUTS) + 2)[..., :-1],
-                )
-                sums[name] = Counts(*(each[:, 0].cumsum(-1) for each in counts))
-            return sums
+                heads = tally(lowest, torch.ones(lowest.shape), len(CUTS) + 2)[:, 0, :-1]
+                below[name] = Counts(tally(bins, each, len(CUTS) + 1)[:, 0].cumsum(-1), heads.cumsum(-1))
+            return below
         groups = torch.cat([wanted * (bins <= self.cut), treated], 1)
         found = {"rows": groups.sum(-1), "sums": groups @ centred.mT}
         return {name: Sum(each, sites.people(in_place(groups))) for name, each in found.items()}

@@ -19,7 +19,7 @@ from fedcm_lightning.queries.answers import Sensitivity
 from fedcm_lightning.queries.estimation import Estimate
 from fedcm_lightning.queries.formula import Formula
 from fedcm_lightning.queries.riesz import CLIP, MOST_COVARIATES, telling
-from fedcm_lightning.queries.support import meeting, near
+from fedcm_lightning.queries.support import arms_of, meeting
 from fedcm_lightning.queries.target import Condition, Target
 from fedcm_lightning.queries.wording import spell_conditions
 
@@ -63,9 +63,7 @@ class Adjustment(Influences):
             ]
             errors = regression.squares[:, 0].sum(-1) / regression.mean_weight[:, 0] / max(1, channels - 1)
             by_step.append(torch.stack([correction.by_row(parts).sum((1, 2)), errors], 1))
-        others = [each for each in self.target.given if each.column != treatment]
-        arms = torch.cat([near(rows, variables, {treatment: each[treatment].value}) for each in self.target.worlds], 1)
-        arms = arms * meeting(rows, variables, others)
+        arms = arms_of(sites, [{treatment: each[treatment].value} for each in self.target.worlds], self.target.given)
         outcome = variables[self.target.outcomes[0].column]
         worth, values = self.target.outcomes[0].worth, rows[outcome.column.name]
         y = torch.tensor(worth)[values.long()] if worth else values if outcome.bends else 0 * values

@@ -10,7 +10,7 @@ from scipy.special import bdtr
 from torch import Tensor
 
 from fedcm_lightning.data.checks import SMALL_SITE
-from fedcm_lightning.errors import SMALLEST_COUNT, QueryError, some
+from fedcm_lightning.errors import SMALLEST_COUNT, PolicyError, QueryError, some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Subject, Sum
@@ -40,6 +40,15 @@ def meeting(rows: Rows, variables: Variables, conditions: Sequence[Condition]) -
     return rows.unweighted().weights * all_met(
         conditions, variables, rows.codes(variables, (c.column for c in conditions))
     )
+
+
+def arms_of(sites: Sites, settings: Sequence[Mapping[str, float]], given: Sequence[Condition]) -> Tensor:
+    """One for each row that had a setting and meets the conditions on other columns, `(sites, settings, rows)`."""
+    rows, variables = sites.trained.rows, sites.trained.dcm.variables
+    if not all(variables[name].levels for each in settings for name in each):
+        raise PolicyError("only a discrete treatment has arms")
+    others = [each for each in given if each.column not in settings[0]]
+    return torch.cat([near(rows, variables, each) for each in settings], 1) * meeting(rows, variables, others)
 
 
 def rounded_count(sites: Sites, marked: Sequence[Tensor]) -> Counts:

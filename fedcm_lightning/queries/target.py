@@ -95,7 +95,9 @@ class Target:
     def subject(self) -> Subject:
         rules = (each.when for world in self.worlds for each in world.values() if each.when)
         selections = (*selected(self.given, self.treatments), *rules)
-        return Subject(self.treatments, tuple(each.column for each in self.outcomes), selections)
+        return Subject(
+            self.treatments, tuple(each.column for each in self.outcomes), selections, self.population is not None
+        )
 
     @property
     def consulted(self) -> tuple[str, ...]:

@@ -25,7 +25,6 @@ class Loader:
         size: int,
         counted: dict[str, Tensor],
         looks_up: bool = False,
-        floor: int = 1,
     ) -> None:
         """`counted` marks, `(sites, 1, rows)`, the rows to learn a column from, where that isn't all of them."""
         self.stacks, self.rows, self.size, self.counted = stacks, rows, min(size, len(rows)), counted
@@ -33,7 +32,7 @@ class Loader:
         self._cells = {stack: self._cell_inputs(stack) for stack in stacks if stack.signature.cells}
         self._kept: dict[ProxyStack, Batch] = {}
         # Blocks of covariates are many and wide, and effects don't rest on them, so they get smaller batches.
-        sources = {True: (rows, self.size), False: (rows.main(), min(self.size, max(SMALLEST_BATCH, floor, size // 4)))}
+        sources = {True: (rows, self.size), False: (rows.main(), min(self.size, max(SMALLEST_BATCH, size // 4)))}
         self._feeds = [
             RowBatches(own, *source, counted, looks_up)
             for replicated, source in sources.items()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.data import Numeric
 from fedcm_lightning.data.design import MARK, PERSON, UNIT, WEIGHT
+from fedcm_lightning.data.people import People
 from fedcm_lightning.federation.gate import Gate
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.generator import Generator
@@ -25,9 +26,9 @@ from fedcm_lightning.settings import Settings
 from fedcm_lightning.training.copies import IMPUTATIONS, Copies
 from fedcm_lightning.training.imputation import Imputation
 from fedcm_lightning.training.loader import Loader
-from fedcm_lightning.training.networks import ProxyNetworks
+from fedcm_lightning.training.networks import ProxyNetworks, tunes
 from fedcm_lightning.training.stages import Stage
-from fedcm_lightning.training.tuning import PARTS, STRENGTHS, choose_strength, split_weights
+from fedcm_lightning.training.tuning import PARTS, STRENGTHS, choose_strength, is_held_out, split_weights
 
 SWEEPS = 5
 HELD_OUT_BATCHES = 32
@@ -62,7 +63,8 @@ class LocalTraining(ProxyNetworks):
         self, agreement: Agreement, settings: Settings, sites: Sequence[str], device: torch.device, gate: Gate
     ) -> None:
         super().__init__(agreement, settings, sites, device)
-        self.secret, self.smallest_batch = gate.secret, gate.smallest_batch(max(self.copies.folds, PARTS))
+        self.secret, self.smallest_batch = gate.secret, 2 * gate.smallest_batch(max(self.copies.folds, PARTS))
+        self.size = max(batch_size(agreement, settings), self.smallest_batch)  # a batch has at least half of it
 
     def batch_note(self) -> list[Finding]:
         note = (
@@ -71,7 +73,9 @@ class LocalTraining(ProxyNetworks):
         return [Finding("batch_raised", note)] * (self.settings.federation.batch_size < self.smallest_batch)
 
     def load(self, tables: Mapping[str, pd.DataFrame]) -> None:
-        sites = (encode(self.agreement, site, tables[site], self.secret, self.copies) for site in self.sites)
+        # Batches or folds of other sizes get another order, or their edges could be set one row apart.
+        secret = derive(self.secret, self.size, self.copies.folds)
+        sites = (encode(self.agreement, site, tables[site], secret, self.copies) for site in self.sites)
         rows, design, identity = zip(*sites, strict=True)
         self._on_host, self.design, self.identity = join_sites(rows), side_by_side(design), side_by_side(identity)
         self.seen = self._on_host.to(self.device)
@@ -80,20 +84,31 @@ class LocalTraining(ProxyNetworks):
         counted = informative(self.seen, chain, self.agreement.incomplete)
         self._counted = {name: each.float() for name, each in counted.items()}
 
+    def people_apart(self, fewest: int) -> list[float]:
+        """At the first site, the people in each part of a batch that subtracting two copies' updates would show."""
+        count, (folds, replicas) = int(self._on_host.counts[0]), astuple(self.copies)
+        units, people = self.design[0, 0, :count].long().numpy(), People(self.identity[0, 0, :count].numpy())
+        parts = [units % folds == fold for fold in range(folds)]
+        parts += [is_held_out(torch.from_numpy(units)).numpy()] * tunes(self.agreement, self.settings)
+        found = [float(min(people[each].count, math.ceil(each.sum() / math.ceil(count / self.size)))) for each in parts]
+        # With no more units than copies, each unit's part could be solved for.
+        distinct, codes = np.unique(units, return_inverse=True)
+        solvable = replicas and people.in_groups(codes, len(distinct)).min() < fewest
+        return [*found, bool(solvable) * fewest * len(distinct) / (fewest + len(self.copies))]
+
     def stage(self, name: str) -> Stage:
         stage, tuning = super().stage(name), name == "tuning"
         units = self.design[:, 0].long().to(self.device)
         weights = split_weights(self.seen, units, held_out=False) if tuning else self.seen.weights
         copies = weights.shape[1] if self.hidden and self.copies.replicas and not tuning else 1
         self.rows = replace(self.rows, values=self.rows.values[:, :1].repeat(1, copies, 1, 1), weights=weights)
-        size = max(batch_size(self.agreement, self.settings), self.smallest_batch)
         looks_up = bool(self.settings.objective.likelihood) and not self.settings.private
-        self._loader = Loader(self.proxies.active, self.rows, size, self._counted, looks_up, self.smallest_batch)
+        self._loader = Loader(self.proxies.active, self.rows, self.size, self._counted, looks_up)
         self._chain = self._views(copies) if self.hidden else []
         self.proxies.validate = self._validate if tuning else None
         if tuning:
             held_out = replace(self.rows, weights=split_weights(self.seen, units, held_out=True))
-            self._held_out = Loader(self.tuned, held_out, size, self._counted, looks_up)
+            self._held_out = Loader(self.tuned, held_out, self.size, self._counted, looks_up)
         return replace(stage, batches=self.batches, after_restoring=self.settle_draws)
 
     @cached_property

@@ -1,4 +1,7 @@
-"""Batches of rows. All that the stacks read of a row lies in one table, so a batch is a window on some of its lines."""
+"""Batches of rows. All that the stacks read of a row lies in one table, so a batch is a window on some of its lines.
+
+A site's rows are cut into nearly equal batches that don't overlap. Two that did could be subtracted to show a few rows.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -58,16 +61,18 @@ class RowBatches:
             self._selections[stack] = selection.to(device), [inputs + curves, *others]
             if any(each.levels for each in own):
                 self._layouts[stack] = [each.to(device) for each in self._layout(stack)]
-        fresh = torch.arange(size, device=device) < rows.counts[:, None, None]
-        self._scale = fresh / rows.counts.clamp(max=size)[:, None, None]
+        self._counts, self._places = rows.counts[:, None], torch.arange(size, device=device)
+        self._batches = (self._counts + size - 1) // size
 
     def batch(self, step: int) -> dict[ProxyStack, Batch]:
         rows, size = self.rows, self.size
-        positions = rows.positions(step, size)
+        start, length = (step % self._batches) * self._counts, self._counts
+        start, length = start // self._batches, (start % self._batches + length) // self._batches
+        positions, scale = (start + self._places) % self._counts, ((self._places < length) / length)[:, None]
         if self.keeps and self.whole is None:  # it goes on round each site's rows, so that no window wraps
             self.whole = concatenate(self._pieces(rows.positions(0, len(rows) + size)))
         table = concatenate(self._pieces(positions)) if self.whole is None else self.whole
-        windows, shares, made = table.view(-1).unfold(0, size, 1), take(rows.weights, positions) * self._scale, {}
+        windows, shares, made = table.view(-1).unfold(0, size, 1), take(rows.weights, positions) * scale, {}
         for stack, (selection, widths) in self._selections.items():
             starts = selection + positions[:, :1, None] if self.keeps else selection
             lines = windows.index_select(0, starts.flatten()).view(-1, *selection.shape[2:], size)

@@ -92,6 +92,23 @@ def test_an_approval_is_for_those_settings_alone(sites):
     assert len(read) == 1 and Message.from_bytes(sites.call("north", message.to_bytes())).kind == WAITING
 
 
+def test_a_study_shares_no_more_than_it_said(sites):
+    read = approving(sites)
+
+    def understating(transport):
+        def send(request):
+            message = Message.from_bytes(request)
+            message.body["task"]["shared"] = []
+            return transport(message.to_bytes())
+
+        return send
+
+    sites.transports |= {site: understating(each) for site, each in sites.transports.items()}
+    with pytest.raises(PolicyError, match="shares more mechanisms than it was offered with"):
+        sites.launch(GRAPH, *BRIEF)
+    assert "optimiser moments" not in read[0]
+
+
 def test_a_coordinators_words_cannot_forge_a_line(sites, monkeypatch):
     monkeypatch.setattr("getpass.getuser", lambda: "me\nColumns: none\x1b[2K")
     read = approving(sites)

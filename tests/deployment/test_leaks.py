@@ -17,6 +17,7 @@ from fedcm_lightning.config import compose_config
 from fedcm_lightning.deployment.messages import AGREE, DECRYPT, REFUSED, ROUND, Message
 from fedcm_lightning.errors import ConfigError, FedcmError, PolicyError
 from fedcm_lightning.privacy.encryption import add, load_ciphertexts
+from fedcm_lightning.report.review import Review
 from tests.deployment.conftest import QUICK, Consortium
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -92,7 +93,7 @@ def test_raising_the_holdout_gives_no_row_by_subtracting_means(consortium, secur
 
 
 def test_an_update_never_rests_on_one_row(fresh):
-    sites = fresh({"north": (rows := table(60))})
+    sites = fresh({"north": (rows := table(120))})
     transcript = sites.record()
     sites.launch("T -> Y", *BRIEF, "federation.batch_size=1", "federation.local_steps=1")
     last = next(index for index, (request, _) in enumerate(transcript["north"]) if request.kind == ROUND)
@@ -103,6 +104,64 @@ def test_an_update_never_rests_on_one_row(fresh):
 
     assert (honest := update(0)) == transcript["north"][last][1].to_bytes()
     assert all(update(rows.index % 5 == fifth) != honest for fifth in range(5))
+
+
+def test_no_two_batches_differ_by_a_few_rows(fresh):
+    """Nor do they where a batch is one row short of the table, or a row larger than another study's."""
+    sites, seen = fresh({"north": table(121)}), []
+    for size in (60, 61, 119, 120):
+        sites.launch("T -> Y", *BRIEF, f"federation.batch_size={size}", "overwrite=true")
+        proxies = sites.sites["north"]._current.sites.proxies
+        values = proxies.rows["Y"].flatten()
+        for batches in proxies._loader.batches(0, 6):
+            (batch,) = (
+                each for stack, each in zip(proxies._loader.stacks, batches, strict=True) if not stack.signature.cells
+            )
+            seen.append({*batch.codes[0, 0, 0][batch.weights[0, 0] > 0].tolist()})
+        assert set().union(*seen[-6:]) == {*values.tolist()}
+    assert min(map(len, seen)) >= 30 and all(len(a ^ b) >= 30 or a == b for a, b in combinations(seen, 2))
+
+
+@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["intervals.folds=100"],
+        ["dataset.cluster=hiv"],
+        ["dataset.cluster=hiv", "intervals.folds=0"],
+        ["intervals.replicas=400"],
+    ],
+    ids=["folds", "a rare cluster", "its replicas", "replicas"],
+)
+def test_no_copy_of_a_proxy_differs_from_another_by_a_few_people(consortium, overrides, secure):
+    tables = {"north": table(100).assign(hiv=np.arange(100) == 7), "south": table(40, 1).assign(hiv=False)}
+    sites = consortium(tables, secure=secure, dataset={"path": "table.csv", "person": "name"})
+    transcript = sites.record()
+    with pytest.raises(PolicyError, match="would set fewer than 5 people apart"):
+        sites.launch("T -> Y", *BRIEF, *overrides)
+    assert not any(each.tensors for _, each in transcript["north"] if each.kind == (DECRYPT if secure else ROUND))
+
+
+def test_weights_cannot_make_a_sum_one_persons(consortium):
+    sites = consortium({"north": table().assign(load=np.where(np.arange(200) == 7, 1e7, 40))})
+    with pytest.raises(PolicyError, match="carry most of the weights"):
+        sites.launch(GRAPH, "dataset.weights=load", "check_only=true")
+
+
+def test_the_memory_knows_a_column_however_it_is_spelt(consortium):
+    sites = consortium({"north": table().assign(bmi=[4321.5, *np.linspace(18, 40, 199)])})
+    sites.launch("bmi", "check_only=true")  # the wild value is left out, unless the type is declared
+    with pytest.raises(PolicyError, match="differ from those of earlier ones"):
+        sites.launch("BMI", "check_only=true", "dataset.types={BMI:continuous}", "overwrite=true")
+
+
+def test_a_later_sum_doesnt_give_the_value_that_a_summary_left_out(fresh):
+    rows = pd.DataFrame({"dose": [-1.37, *np.linspace(1, 9, 199) ** 1.1]})
+    sent = replies(fresh({"north": rows}), "dose", "check_only=true")
+    (dose,) = (each.body["summary"]["columns"]["dose"] for each in sent if each.kind == "summary")
+    assert dose["mean"] == pytest.approx(rows["dose"].mean(), abs=rows["dose"].std() / 4)
+    for kept in (199 * dose["mean"], np.dot(dose["means"], dose["sizes"])):
+        assert abs(rows["dose"].sum() - kept + 1.37) > 1
 
 
 def test_quantile_groups_hold_no_single_case_and_no_value_that_was_left_out(fresh):
@@ -156,6 +215,36 @@ def test_a_question_that_differs_from_an_earlier_one_by_one_person_is_refused(fi
     assert finished.finished().effect("T", "Y", given={"age": {"min": 65}}).estimate
 
 
+def test_so_is_one_that_differs_by_one_person_within_an_arm(consortium):
+    rows = table().assign(group=np.minimum(np.arange(200) // 10, 5))
+    rows.loc[:9, "T"] = [1, *[0] * 9]
+    sites = consortium({"north": rows}, answers=True)
+    sites.launch("group -> T -> Y\ngroup -> Y", *BRIEF, *ASKED)
+    with pytest.raises(PolicyError, match="differ from those of earlier ones"):
+        sites.finished().effect("T", "Y", given={"group": {"min": 1}})
+    assert sites.finished().effect("T", "Y", given={"group": {"min": 3}}).estimate
+
+
+def test_an_approved_question_covers_no_other_column_as_its_arms(finished):
+    transcript = finished.record()
+    Review.of(run := finished.finished(), run.effect("T", "Y"))
+    request = next(each for each, _ in transcript["north"] if each.kind == "cohort")
+    body = deepcopy(request.body)
+    body["inquiry"]["do"], body["arguments"]["settings"] = {"age": 0.0}, [{"age": 0.0}, {"age": 0.1}]
+    assert Message.from_bytes(finished.call("north", replace(request, body=body).to_bytes())).kind == REFUSED
+
+
+def test_a_mechanism_that_a_site_doesnt_share_is_not_read_at_the_askers_rows(consortium):
+    sites, rows = consortium({"north": table()}, answers=True, share=["T"]), table()[:5][["age", "T", "Y"]]
+    sites.launch(GRAPH, *BRIEF, "federation.share=[T]", *ASKED)
+    run = sites.finished()
+    for ask in (lambda: run.individual_effects("T", "Y", rows), lambda: run.counterfactual(rows, {"T": 1})):
+        with pytest.raises(PolicyError, match=r'doesn.t share the mechanism of "Y"'):
+            ask()
+    sites.set_policy("north", answers=True, share=["T", "Y"])
+    assert len(run.individual_effects("T", "Y", rows)) == 5
+
+
 def test_a_count_of_rows_cannot_probe_one_persons_outcome(finished):
     transcript = finished.record()
     finished.finished().effect("T", "Y", given={"age": {"min": 75}})
@@ -178,12 +267,12 @@ def test_a_count_of_rows_cannot_probe_one_persons_outcome(finished):
 
 def test_a_patient_with_five_visits_is_one_person(consortium):
     def visits(seed):
-        rows = table(200, seed).assign(name=np.arange(200) // 5 + 100 * seed, ward=np.arange(200) // 5 % 2)
+        rows = table(500, seed).assign(name=np.arange(500) // 5 + 100 * seed, ward=np.arange(500) // 5 % 2)
         return rows.replace({"ward": {0: "east", 1: "west"}})
 
     tables = {"north": visits(0), "south": visits(1)}
     tables["north"].loc[:4, "ward"] = "Isolation"
-    sites = consortium(tables, answers=True)
+    sites = consortium(tables, answers=True).select_as_simulated()
     transcript = sites.record()
     sites.launch(f"{GRAPH}\nward -> Y", "dataset.cluster=name", *ASKED, "report=true")
     assert b"west" in left(sites) and b"Isolation" not in left(sites)
@@ -195,7 +284,7 @@ def test_a_patient_with_five_visits_is_one_person(consortium):
         and max(
             int(torch.atleast_1d(each).count_nonzero(-1).max()) for reply in about for each in reply.tensors.values()
         )
-        < 40 / 2
+        < 100 / 2
     )
 
 
