@@ -40,10 +40,15 @@ class Schedule:
         return self.rounds if self.plateau is None else min(self.rounds, self.plateau + COOLING)
 
     def hurried(self, most: int) -> "Schedule":
-        """The same fall of the rates, over at most so many rounds."""
+        """Over at most so many rounds. Unless they are stated, the rates then first rise.
+
+        Full rates from the first step throw a mixture's spreads further than a few rounds can bring them back.
+        """
         rounds = min(most, self.rounds)
         factors = (self.factors[each * self.rounds // rounds] for each in range(rounds) if self.factors)
-        return replace(self, rounds=rounds, factors=tuple(factors))
+        shares = ((each + 0.5) / rounds for each in range(rounds) if rounds < self.rounds)
+        peaked = (min(each / 0.35, 1.0, (1 - each) / 0.55) for each in shares)
+        return replace(self, rounds=rounds, factors=tuple(factors) or tuple(peaked))
 
     def decay(self, round_: int) -> float:
         progress = round_ / self.rounds

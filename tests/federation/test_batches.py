@@ -43,7 +43,8 @@ def test_a_batch_gives_each_generator_its_own_likelihood_of_the_next_rows(monkey
     rows.values[:, 1:, :, :450] = rows.values[:, 1:, :, :450].flip(-1)
     stacks = [stack for stack in local.proxies.stacks if not stack.signature.cells]
     (batches,) = Loader(stacks, rows, 200, {}, looks_up=True).batches(2, 1)
-    values = take(rows.values, (400 + torch.arange(200)) % torch.tensor([[700], [450]]))
+    values = take(rows.values, torch.tensor([[350], [300]]) + torch.arange(175).minimum(torch.tensor([[174], [149]])))
+    counted = (torch.arange(175) < torch.tensor([175, 150])[:, None, None]).float()  # of four batches, and of three
     codes = {name: local.variables[name].code(values[:, :, at]) for at, name in enumerate(rows.columns)}
     for stack, batch in zip(stacks, batches, strict=True):
         stack.replicate(copies)
@@ -53,8 +54,8 @@ def test_a_batch_gives_each_generator_its_own_likelihood_of_the_next_rows(monkey
         found = stack.likelihood_loss(batch).unflatten(0, (-1, 2))
         for own, generator in zip(found, stack.generators().values(), strict=True):
             params = generator.params(Features(local.variables, codes))
-            plain = stack.signature.head.loss(params, generator.log_scale, codes[generator.column]).mean(-1)
-            assert torch.allclose(own, plain, rtol=1e-4)
+            plain = stack.signature.head.loss(params, generator.log_scale, codes[generator.column])
+            assert torch.allclose(own, (plain * counted).sum(-1) / counted.sum(-1), rtol=1e-4)
     assert looked_up >= 3
 
 

@@ -27,7 +27,7 @@ def site(rows, seed):
     return pd.DataFrame({"Z": z, "X": x, "Y": x + z + random.normal(size=rows)})
 
 
-SITES = {"a": site(40, 0), "b": site(300, 1), "c": site(90, 2)}
+SITES = {"a": site(70, 0), "b": site(300, 1), "c": site(90, 2)}
 
 
 def agreed(tables, overrides):
@@ -58,7 +58,7 @@ def test_a_fraction_of_the_sites_takes_part_and_all_get_a_turn():
 def test_the_batched_rounds_equal_the_sites_stepped_one_by_one(objective):
     overrides = [f"objective={objective}", "federation.rounds=2", "federation.tuning_rounds=0", "intervals.replicas=2"]
     # Both runs must cut the same batches, also where the critics' noise is as long as a batch.
-    agreement, settings = agreed(SITES, [*overrides, "federation.share=[X,Y,Z]", "federation.batch_size=32"])
+    agreement, settings = agreed(SITES, [*overrides, "federation.share=[X,Y,Z]", "federation.batch_size=60"])
     together, stage = fitting(agreement, settings, SITES)
     Stages(settings.trainer, settings.seed).run(stage, [Aggregation(stage, settings)])
 
@@ -69,7 +69,7 @@ def test_the_batched_rounds_equal_the_sites_stepped_one_by_one(objective):
             each.pair.local_update(each.round(round_, settings.seed).batches, own, round_)
         sent = [each.update(own).values() for each, own in zip(stages, optimizers, strict=True)]
         for tensors in zip(*sent, strict=True):
-            mean = sum(len(table) * tensor for table, tensor in zip(SITES.values(), tensors, strict=True)) / 430
+            mean = sum(len(table) * tensor for table, tensor in zip(SITES.values(), tensors, strict=True)) / 460
             for tensor in tensors:
                 tensor.copy_(mean)
 
@@ -136,7 +136,7 @@ class OneRound(Stages):
 @pytest.mark.parametrize("objective", ["hybrid", "wgan"])
 def test_a_whole_training_step_runs_on_the_meta_device(objective, quick, monkeypatch):
     """A stray CPU tensor or a read of a value raises there, as it would fail or stall on a GPU."""
-    tables = SITES | ({"a": SITES["a"].mask(np.eye(40, 3, dtype=bool))} if objective == "hybrid" else {})
+    tables = SITES | ({"a": SITES["a"].mask(np.eye(70, 3, dtype=bool))} if objective == "hybrid" else {})
     agreement, settings = agreed(tables, [*quick, f"objective={objective}"])
     monkeypatch.setattr("fedcm_lightning.training.stages.find_device", lambda hardware: torch.device("meta"))
     stages, (local, stage) = OneRound(settings.trainer, 0), fitting(agreement, settings, tables)
