@@ -125,7 +125,7 @@ def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect
         if settings.federation.engine == "flare":
             from fedcm_lightning.deployment.rehearsal import rehearse
 
-            trained, notes, rehearsed = rehearse(settings, prepared.source.tables, stages, say)
+            trained, notes, rehearsed = rehearse(settings, prepared.source.as_read, stages, say)
             scores.update(rehearsed.scores)
             study.effect = rehearsed.effect
             return trained, [*read, *notes]

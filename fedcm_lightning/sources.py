@@ -1,7 +1,7 @@
 """The tables and the graph that a config names."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -25,6 +25,7 @@ class Source:
 
     tables: dict[str, pd.DataFrame]
     truth: Truth | None = None
+    as_read: dict[str, pd.DataFrame] = field(default_factory=dict)  # with the files' own columns
 
 
 def configured_graph(settings: Inputs) -> PartialGraph | None:
@@ -83,7 +84,9 @@ def read_source(inputs: Inputs, graph: PartialGraph | None, frames: Frames | Non
         if dataset["name"] == "scans":
             frames = with_scans(frames, seed)
     tables = read_sites(settings, columns, seed) if frames is None else prepare_sites(frames, settings, columns, seed)
-    return Source({site: assemble(site, table, inputs.dataset, variables) for site, table in tables.items()}, truth)
+    return Source(
+        {site: assemble(site, table, inputs.dataset, variables) for site, table in tables.items()}, truth, tables
+    )
 
 
 def _total_rows(dataset: Config) -> int:

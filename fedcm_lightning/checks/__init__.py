@@ -15,10 +15,18 @@ from fedcm_lightning.training.trained import Record
 
 def diagnose(federation: Federation, history: Sequence[Record] = ()) -> list[Finding]:
     """Where shared mechanisms differ between sites, the data contradict the graph, or the model fits badly."""
-    if not (sites := examined(federation.consenting("checks"))).sites:
-        return _objective_warnings(federation)
+    willing = federation.consenting("checks")
+    others = [site for site in federation.sites if site not in willing.sites]
+    text = (
+        f"The checks of the fit and of the graph leave out {some(others)}, for want of `checks: true` at enough sites. "
+        "Each of those runs them for itself, so ask what it found."
+    )
+    unchecked = [Finding("unchecked", text)] * bool(others)
+    if not (sites := examined(willing)).sites:
+        return [*unchecked, *_objective_warnings(federation)]
     differences = differing(sites)
     return [
+        *unchecked,
         *homogeneity_warnings(sites, differences),
         *independence_warnings(sites),
         *misfit_warnings(sites, differences),

@@ -27,12 +27,15 @@ def main(config: Config) -> None:
     kit.reaches_coordinator()  # a kit of another consortium is refused before the slow imports
 
     from fedcm_lightning.deployment.site import Site
+    from fedcm_lightning.privacy.encryption import Key
     from fedcm_lightning.training.loggers import require_usable
     from fedcm_lightning.training.stages import find_device
 
     own = compose_config(["dataset=csv"]) | config
     find_device((settings := Settings.of(own)).trainer)
     require_usable(settings)
+    if policy.key:
+        say(f"The sites' key has the fingerprint {Key(Path(policy.key)).fingerprint}.")
     site = Site(name, kit.folder, own, say, state, f"the coordinator at {kit.host}:{kit.port}")
     say(f"The site's budget, approvals and memory are in {state.folder}. Keep that folder.")
     with suppress(KeyboardInterrupt):

@@ -23,6 +23,7 @@ _FALSE_ALARMS = 1e-3  # per kind of test, over all columns, sites and levels
 _UNIT_RATIO = 1.8  # just under pounds to kilograms
 _CENTRED_RATIO = 5.0
 _FEWEST_VALUES = 5
+RARE = 0.25  # of all the cells
 SMALL_SITE = 40  # rows
 _SITES_SHOWN = 8
 
@@ -101,8 +102,8 @@ def _flags(column: ColumnType, summaries: Mapping[str, SiteSummary], alpha: floa
         codes = sorted({as_level(code) for part in wild.values() for code in part.codes})
         yield (
             f"has wild values at {listing(wild)}{f' (such as {listing(codes)})' if codes else ''}, far beyond its "
-            f"others. Such cells, {sum(part.wild for part in wild.values()):,} in all, are taken as missing. If they "
-            "are real, declare the column's type in dataset.types."
+            f"others. Such cells, at most {sum(part.wild for part in wild.values()):,} in all, are taken as missing. "
+            "If they are real, declare the column's type in dataset.types."
         )
     yield from column.flags(parts, alpha) if parts else ()
 
@@ -144,16 +145,18 @@ def _log_chance_of_none(marked: np.ndarray, drawn: np.ndarray, total: float) -> 
 def _gaps(counts: np.ndarray, parts: Parts, alpha: float) -> tuple[np.ndarray, np.ndarray]:
     """Which levels a site lacks, and which it alone has, beyond chance; both (sites, levels).
 
-    The cells that a site withholds may all be of such a level.
+    The cells that a site withholds may all be of such a level. If that is rare anyway, they are taken to be.
     """
     sizes, totals, total = counts.sum(axis=1, keepdims=True), counts.sum(axis=0), max(1.0, counts.sum())
     level, withheld = alpha / counts.shape[1], np.array([[part.withheld] for part in parts.values()])
+
+    is_rare = totals / total < RARE
 
     def unlikely(drawn: np.ndarray, hidden: np.ndarray) -> np.ndarray:
         so_few = special.bdtr(hidden, drawn.astype(int) + hidden, totals / total) < level
         return np.where(hidden > 0, so_few, _log_chance_of_none(totals, drawn, total) < math.log(level))
 
-    lacks = (counts == 0) & unlikely(sizes, withheld)
+    lacks = (counts == 0) & unlikely(sizes, withheld) & (~is_rare | (withheld == 0))
     return lacks, (counts == totals) & unlikely(total - sizes, withheld.sum() - withheld)
 
 

@@ -30,8 +30,17 @@ class Approvals:
     def undecided(self, keys: Sequence[str]) -> list[str]:
         return [key for key in keys if not (self.approved / key).exists()]
 
-    def is_declined(self, keys: Sequence[str]) -> bool:
-        return any((self.declined / key).exists() for key in keys)
+    def take_decline(self, keys: Sequence[str]) -> bool:
+        """A decline is told once. Its text stays, under a name that no request has."""
+        found = [path for key in keys if (path := self.declined / key).exists()]
+        for path in found:
+            path.replace(path.with_suffix(".told"))
+        return bool(found)
+
+    def texts(self, study: str) -> list[str]:
+        """Of what was approved of a study, the oldest first."""
+        paths = sorted(self.approved.glob("*"), key=lambda path: path.stat().st_mtime)
+        return [text for path in paths if (text := path.read_text(encoding="utf-8")).startswith(f"Study {study}\n")]
 
     def is_filed(self, keys: Sequence[str]) -> bool:
         return (self.waiting / f"{keys[-1]}.json").exists()

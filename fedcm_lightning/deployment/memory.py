@@ -19,11 +19,8 @@ class Memory:
     def __init__(self, state: State) -> None:
         self.path = state.folder / FILE
 
-    def admit(self, marks: np.ndarray, people: People, sets: Mapping[str, np.ndarray], whole: bool) -> list[np.ndarray]:
-        """Whether each of the `sets`, `(sets, rows)` by topic, is far enough from all before it. Those are remembered.
-
-        If they stand or fall as a `whole`, none is remembered unless all are.
-        """
+    def admit(self, marks: np.ndarray, people: People, sets: Mapping[str, np.ndarray]) -> bool:
+        """Whether the `sets`, `(sets, rows)` by topic, are all far enough from earlier ones. Then they join those."""
         known, persons, topics, earlier = self._read()
         known = np.r_[known, np.setdiff1d(marks, known)]
         places = pd.Index(known).get_indexer(marks)
@@ -32,19 +29,21 @@ class Memory:
         persons[places] = pd.Series(persons[places]).groupby(people.numbers).transform("min")
         everyone = People(pd.factorize(persons)[0], people.fewest)
         earlier = [np.unpackbits(each, count=len(known)).astype(bool) for each in earlier]
-        verdicts, before = [], len(earlier)
+        added = list[tuple[str, np.ndarray]]()
         for topic, own in sets.items():
-            verdicts.append(np.ones(len(own), bool))
-            for index, rows in enumerate(own):
+            alike = [each for name, each in zip(topics, earlier, strict=True) if name == topic]
+            for rows in own:
                 (new := np.zeros(len(known), bool))[places[rows]] = True
-                alike = [each for name, each in zip(topics, earlier, strict=True) if name == topic]
                 if new.any() and not any((new == each).all() for each in alike):
-                    verdicts[-1][index] = is_far = not _is_close(new, alike, everyone)
-                    topics, earlier = topics + [topic] * is_far, earlier + [new] * is_far
-        if len(earlier) > before and (not whole or all(each.all() for each in verdicts)):
+                    beside = (each for name, each in added if name == topic and everyone[new & each].are_enough)
+                    if _is_close(new, alike, everyone) or any(everyone[new ^ each].are_few for each in beside):
+                        return False
+                    added.append((topic, new))
+        if added:
+            topics, earlier = [*topics, *(topic for topic, _ in added)], [*earlier, *(new for _, new in added)]
             np.savez(saved := io.BytesIO(), known, persons, np.array(topics), np.packbits(earlier, axis=1))
             write(self.path, saved.getvalue())
-        return verdicts
+        return True
 
     def _read(self) -> tuple[np.ndarray, np.ndarray, list[str], list[np.ndarray]]:
         if not self.path.exists():

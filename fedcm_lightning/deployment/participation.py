@@ -149,7 +149,10 @@ class Participation:
     def close(self, request: Message) -> None:
         """Add the study's warnings to the run folder, and answer its query for this site's own report."""
         assert self.run is not None
-        self.run._notes = list(dict.fromkeys([*self.run.warnings, *_notes(request)]))
+        notes = [*self.run.warnings, *_notes(request)]
+        if self.gate.consents("checks") and any(each.code == "unchecked" for each in notes):  # it may be among those
+            notes += diagnose(Batched.of(self.run._trained), self.run._history)
+        self.run._notes = list(dict.fromkeys(notes))
         storage.amend(self.folder, self.run.warnings)
         query, effect = heard(request.body["launched"]), None
         try:

@@ -1,7 +1,7 @@
 """A study or a question as a site reads it before approving it. The site writes this from what it would compute."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fedcm_lightning.data.design import columns_to_read
@@ -21,13 +21,16 @@ def study(task: Task, settings: Settings, policy: Policy, defaults: Config) -> l
     held = f", of which {settings.holdout:.0%} are only scored" * bool(settings.holdout)
     weighted = f' that have a weight above 0 in "{settings.dataset.weights}"' * bool(settings.dataset.weights)
     usual = {name: defaults[name] for name in (*task.settings, "anchored")} | {"dataset": dict.fromkeys(task.dataset)}
+    usual["federation"] = usual["federation"] | {
+        "engine": task.settings["federation"].get("engine")
+    }  # no site reads it
     changed = [*_changes(task.settings | {"dataset": task.dataset, "anchored": task.anchored}, usual)]
     return [
         f"Columns: {'all that the table has' if columns == 'all' else ', '.join(columns)}",
         f"Rows: all of {policy.dataset['path']}{weighted}{held}",
         f"Graph: {'; '.join(task.graph.splitlines()) if task.graph else 'it is to be discovered'}",
         *(f"Will be sent: {each}" for each in _sent(task, settings, policy)),
-        f"Protection: {_protection(settings, policy)}",
+        *_protection(settings, policy),
         f"Settings that aren't the defaults: {', '.join(changed) or 'none'}",
     ]
 
@@ -41,6 +44,15 @@ def launched(query: Query) -> list[str]:
 
 def question(text: str) -> list[str]:
     return [f"Question: {text}", f"Will be sent for it: sums that give its answer, {_TABLES}"]
+
+
+def context(settings: Settings, policy: Policy, approved: Sequence[str]) -> list[str]:
+    """For a further question: what it could be subtracted from, and how it is protected."""
+    lines = (line.strip() for text in approved for line in text.splitlines())
+    earlier = dict.fromkeys(
+        line.replace("Question:", "Asked before:", 1) for line in lines if line.startswith("Question:")
+    )
+    return [*earlier, *_protection(settings, policy)]
 
 
 def printable(lines: list[str]) -> str:
@@ -61,16 +73,21 @@ def _sent(task: Task, settings: Settings, policy: Policy) -> Iterator[str]:
         yield "losses, histograms, and the sums and tests behind the study's warnings"
 
 
-def _protection(settings: Settings, policy: Policy) -> str:
+def _protection(settings: Settings, policy: Policy) -> list[str]:
     privacy = settings.privacy
-    noise = f"noise for epsilon {privacy.epsilon:g} at delta {privacy.delta:g}" if settings.private else ""
     read = (
-        f"the coordinator reads totals over {policy.fewest_sites} sites or more and a few numbers about each "
-        "site, and one of the sites reads this one's summary"
+        f"The coordinator reads totals over {policy.fewest_sites} sites or more, and a few numbers about each site. "
+        "One of the sites, maybe this one, decrypts the totals and reads the others' summaries."
         if privacy.secure_aggregation
-        else "NO secure aggregation, so the coordinator reads this site's own sums and weights"
+        else "There is NO secure aggregation, so the coordinator reads this site's own sums and weights."
     )
-    return f"{read}; {noise or f'no count or sum is read that rests on fewer than {policy.smallest_count} people'}"
+    hidden = (
+        f"All of it has noise, for differential privacy with epsilon {privacy.epsilon:g} at delta {privacy.delta:g}."
+        if settings.private
+        else f"Labels, counts and sums of fewer than {policy.smallest_count} people are withheld. There is no "
+        "differential privacy, so a very unusual person may still show in the totals."
+    )
+    return [f"Protection: {read}", f"Protection: {hidden}"]
 
 
 def _changes(stated: Mapping[str, Any], usual: Mapping[str, Any], path: str = "") -> Iterator[str]:

@@ -55,8 +55,10 @@ class Policy(Section):
         file = kit / POLICY
         try:
             stated = yaml.safe_load(file.read_text(encoding="utf-8-sig")) or {}
-            if isinstance(stated, dict) and stated.get("columns") is None:
-                raise ConfigError(f"{file}: set columns to those that a study may read. It has no default. {_UPGRADE}")
+            known = isinstance(stated, dict) and stated.keys() <= _DEFAULTS.keys()
+            upgrade = f" {_UPGRADE}" if known and "approval" not in stated else ""
+            if known and stated.get("columns") is None:
+                raise ConfigError(f"{file}: set columns to those that a study may read. It has no default.{upgrade}")
             policy = cls.model_validate(_DEFAULTS | stated if isinstance(stated, dict) else stated)
         except (yaml.YAMLError, UnicodeError) as error:
             raise ConfigError(f"{file} isn't YAML in UTF-8: {error}") from error
@@ -68,8 +70,12 @@ class Policy(Section):
         if not path.is_file():
             raise ConfigError(f"{file}: set dataset.path to this site's table. {path} is no file.")
         key = policy.key and (kit / Path(policy.key).expanduser()).resolve()
-        if (key or policy.secure_aggregation) and not (key and key.is_file()):
-            raise ConfigError(f"{file}: set key to the file that one of the sites made with fedcm-key. {_UPGRADE}")
+        if policy.secure_aggregation and not key:
+            raise ConfigError(f"{file}: set key to the file that one of the sites made with fedcm-key.{upgrade}")
+        if key and not key.is_file():
+            raise ConfigError(
+                f"{file}: set key to the file that one of the sites made with fedcm-key. {key} is no file."
+            )
         if key and key.is_relative_to(kit.resolve()):
             raise ConfigError(
                 f"{file}: keep the key outside the kit. The coordinator made the kit and all it came with."

@@ -12,15 +12,22 @@ from typing import Any
 from fedcm_lightning.config import compose_config
 from fedcm_lightning.deployment import ledger, memory
 from fedcm_lightning.deployment.launching import launch
+from fedcm_lightning.deployment.messages import AGREE, DECRYPT, ROUND
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.roster import Roster
 from fedcm_lightning.deployment.site import Site
 from fedcm_lightning.deployment.state import SECRET, State
 from fedcm_lightning.deployment.task import Task, heard
 from fedcm_lightning.errors import FedcmError
+from fedcm_lightning.federation.statistic import STATISTICS
 from fedcm_lightning.settings import Config
 
 WOULD_SEND = "would_send.jsonl"
+_MEANINGS = {
+    ROUND: "The shared mechanisms' weights, after a round of training.",
+    DECRYPT: "A total over all the sites, which one of them decrypts. Here it stands in for them all.",
+    AGREE: "The schema, which one of the sites works out from their summaries.",
+}
 
 
 def config_of(waiting: Mapping[str, Any]) -> Config:
@@ -58,5 +65,12 @@ def rehearse(name: str, kit: Path, state: State, config: Config) -> str:
             lines = [*(each for each in lines if each.startswith("Error")), f"Alone, the study stops here. {error}"]
         shutil.copyfile(Path(scratch) / ledger.SENT, log)
     sent = Counter((each["kind"], each["encrypted"]) for each in map(json.loads, log.read_bytes().splitlines()))
-    table = [f"  {count:4} x {kind}{', encrypted' * encrypted}" for (kind, encrypted), count in sent.items()]
+    table = [
+        f"  {count:4} x {kind}{', encrypted' * encrypted}{_meaning(kind)}" for (kind, encrypted), count in sent.items()
+    ]
     return "\n".join(["As its only site, this one would send:", *table, *lines, f"Each message is a line of {log}\n"])
+
+
+def _meaning(kind: str) -> str:
+    said = STATISTICS[kind].__doc__ if kind in STATISTICS else _MEANINGS.get(kind)
+    return f". {said.splitlines()[0]}" if said else ""

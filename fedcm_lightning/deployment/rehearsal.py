@@ -101,7 +101,8 @@ def _write_site(kit: Path, table: pd.DataFrame, settings: Settings, key: Path | 
         table = table.assign(**{name: [str(files[row]) if row in files else cell for row, cell in table[name].items()]})
     table.to_parquet(kit / "table.parquet", index=False)
     # The labels are clean already: any that differ only by case were meant to.
-    dataset = {"path": "table.parquet", "keep_case": list(table.select_dtypes(exclude="number"))}
+    dataset: dict = {"path": "table.parquet", "keep_case": list(table.select_dtypes(exclude="number"))}
+    dataset |= {"person": settings.dataset.person}
     policy = {"dataset": dataset, "share": "all", "discovery": True, "allow": [*filter(None, settings.classes)]}
     policy |= {"columns": "all", "approval": "none", "smallest_count": settings.privacy.smallest_count}
     policy |= {"answers": settings.private, "key": key and str(key), "secure_aggregation": key is not None}

@@ -63,7 +63,7 @@ class Roster:
                 if not done and left > _REMINDER_SECONDS:
                     self.say(f"Waiting for {', '.join(pending.values())}.")
                 for future in done:
-                    self._receive(pending.pop(future), future.result(), request.kind, accept, answers, joining)
+                    self._receive(pending.pop(future), future.result(), request, accept, answers, joining)
                 if (self._undecided or not has_quorum) and len(answers.accepted) >= fewest and enough(answers.accepted):
                     deadline, has_quorum = time.monotonic() + self.limits.patience, True
             if undecided := sorted(self._undecided):
@@ -112,7 +112,7 @@ class Roster:
         self,
         site: str,
         payload: bytes,
-        kind: str,
+        request: Message,
         accept: Callable[[str, Message], T],
         answers: Answers[T],
         joining: bool,
@@ -124,7 +124,8 @@ class Roster:
                     f'Site "{site}" runs {reply.version!r:.60}, and the coordinator {own_version()}. Upgrade.'
                 )
             if reply.kind == REFUSED:
-                refusal = f'The policy of site "{site}" refuses the study: {reply.body["reason"]}.'
+                what = "question" if request.body.get("inquiry") else "study"
+                refusal = f'The policy of site "{site}" refuses the {what}: {reply.body["reason"]}.'
                 raise PolicyError(refusal, reply.body.get("code", ""))
             if reply.kind == FAILED:
                 failure = f"it failed with a {reply.body['reason']}, which its own console explains"
@@ -134,4 +135,4 @@ class Roster:
             answers.accepted[site] = accept(site, reply)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             answers.missing[site] = f"rejected: {error if isinstance(error, ValueError) else 'it is malformed'}"
-            self.say(f'The {kind} message of "{site}" was {answers.missing[site]}.')
+            self.say(f'The {request.kind} message of "{site}" was {answers.missing[site]}.')

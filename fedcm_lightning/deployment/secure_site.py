@@ -140,7 +140,8 @@ class SecureAggregation:
         """Two sums of one round could be subtracted from each other."""
         if any(each["opener"] != self.gate.site for each in receipts):
             raise PolicyError("the sites named another site to open this round", ROUND_OPENED)
-        require_people([*map(sum, zip(*(each["people"] for each in receipts), strict=True))], smallest)
+        if self.fewest > 1:  # no policy says less: that is a site's rehearsal, which lacks the others' people
+            require_people([*map(sum, zip(*(each["people"] for each in receipts), strict=True))], smallest)
         terms = digest([_about(receipts[0]), sorted(each["site"] for each in receipts)])
         if self.state.first(self.gate.task.name, f"sum {receipts[0]['round']}", terms) != terms:
             raise PolicyError("it has opened another sum of this round", ROUND_OPENED)

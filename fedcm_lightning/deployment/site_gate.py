@@ -70,8 +70,8 @@ class SiteGate(Gate):
         task, body = self.task.model_dump(), request.body
         question = (body.get("launched") or body.get("inquiry")) if self.policy.answers else None
         keys = [digest(task), *([digest([task, question])] if question else [])]
-        if self.approvals.is_declined(keys):
-            raise PolicyError("it declined this request")
+        if self.approvals.take_decline(keys):
+            raise PolicyError("it declined this request, with fedcm-approve. Asked again, it will decide anew")
         if (undecided := self.approvals.undecided(keys)) and not self.approvals.is_filed(undecided):
             lines, is_new = plain_words.heading(self.task, asker), keys[0] in undecided
             lines += plain_words.study(self.task, self.settings, self.policy, self.own) if is_new else []
@@ -81,6 +81,9 @@ class SiteGate(Gate):
                 if (agreed := agreement()) is None:
                     raise PolicyError("it has no finished study to put this question to")
                 lines += plain_words.question(INQUIRY.validate_python(question).spelt(agreed.schema))
+            lines += (
+                [] if is_new else plain_words.context(self.settings, self.policy, self.approvals.texts(self.task.name))
+            )
             launch = {"task": task, "query": body.get("launched")} if is_new else None
             self.approvals.file(Waiting(undecided, plain_words.printable(lines), launch))
             self.say(f"A request of the study {self.task.name} waits. Run fedcm-approve to see it.")
@@ -120,10 +123,8 @@ class SiteGate(Gate):
             sets[f"cells of {', '.join(sources)}"] = (each.to_numpy() & ~held_out)[None]
         self._require_far(design[MARK].to_numpy(), people, sets, "study")
 
-    def fresh(self, sites: Sites, rows: Tensor) -> Tensor:
-        marks, people = self._identity(sites)
-        (far,) = self.memory.admit(marks, people, {memory.ROWS: rows[0].numpy()}, whole=False)
-        return torch.from_numpy(far)[None]
+    def fresh(self, sites: Sites, rows: Tensor) -> bool:
+        return self.memory.admit(*self._identity(sites), {memory.ROWS: rows[0].numpy()})
 
     # Replies
 
@@ -225,9 +226,10 @@ class SiteGate(Gate):
         return marks, People(persons, self.smallest_count)
 
     def _require_far(self, marks: np.ndarray, people: People, sets: Mapping[str, np.ndarray], what: str) -> None:
-        if not all(each.all() for each in self.memory.admit(marks, people, sets, whole=True)):
+        if not self.memory.admit(marks, people, sets):
             self.say(f"The site remembers what it released in {self.memory.path}. Deleting that file forgets it all.")
             raise PolicyError(
                 f"the people whom this {what} rests on differ from those of earlier ones by fewer than "
-                f"{self.smallest_count} (`smallest_count`), so subtracting them would show those few"
+                f"{self.smallest_count} (`smallest_count`), in all or within an arm or a column, so subtracting them "
+                "would show those few. Ask about the same people as before, or about people who differ more"
             )

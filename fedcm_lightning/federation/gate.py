@@ -89,9 +89,9 @@ class Gate:
     def admit_rows(self, present: pd.DataFrame, design: pd.DataFrame, people: People, held_out: np.ndarray) -> None:
         """The cells that a study uses. A simulation doesn't remember those of earlier ones."""
 
-    def fresh(self, sites: Sites, rows: Tensor) -> Tensor:
-        """Which of some sets of rows, `(sites, sets, rows)`, differ enough from those of earlier releases."""
-        return torch.ones(rows.shape[:2], dtype=torch.bool)
+    def fresh(self, sites: Sites, rows: Tensor) -> bool:
+        """Whether some sets of rows, `(sites, sets, rows)`, all differ enough from those of earlier releases."""
+        return True
 
     # What leaves
 

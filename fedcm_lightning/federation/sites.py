@@ -15,9 +15,8 @@ from torch.nn.functional import pad
 
 import fedcm_lightning.federation.strategies  # noqa: F401
 from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.data import ColumnType
 from fedcm_lightning.data.design import DESIGN, MARK, PERSON, UNIT
-from fedcm_lightning.data.labels import as_level, listing
+from fedcm_lightning.data.own_notes import rare_cells, stray_zeros
 from fedcm_lightning.data.people import People
 from fedcm_lightning.data.screening import Wild, without_wild_values
 from fedcm_lightning.discovery import without_dropped_cells
@@ -137,6 +136,7 @@ class Sites(Party):
         super().follow(decision)
         if isinstance(decision, Agreed):
             self._admit_labels()
+            self.notes += stray_zeros(self.agreement.schema, self.tables, self.people_at)
             self.notes += self.proxies.batch_note()
             self.notes += gaps_note(self.agreement, self.tables) if self.plan else []
         elif isinstance(decision, Pooled):
@@ -247,19 +247,9 @@ class Sites(Party):
             for name in (each for each in schema if each in table and getattr(schema[each], "coarse", False)):
                 changed = table[name].notna() & (admitted[name].astype(object) != table[name].astype(object))
                 notes.setdefault(name, []).extend(
-                    [_rare_note(site, table[name][changed], schema[name])] if changed.any() else []
+                    [rare_cells(site, table[name][changed], schema[name])] if changed.any() else []
                 )
             complete = [name for name in schema if name in table and name not in self.agreement.incomplete]
             for name in (each for each in complete if not self.plan and admitted[each].isna().any()):
                 raise DataError(f'"{name}" no longer fits the agreed schema. Declare its type, and launch a new study.')
         self.notes += [note for each in notes.values() if len(each) <= MOST_NOTED for note in each]
-
-
-def _rare_note(site: str, cells: pd.Series, column: ColumnType) -> Finding:
-    labels = cells if (own := column.labels(cells)) is None else own
-    text = (
-        f'"{column.name}" is {"taken as missing" if column.loses_cells else "merged with other values"} in '
-        f'{len(cells):,} of the rows of "{site}", whose labels ({listing(map(as_level, labels.unique()))}) too few '
-        "people have. If they are misspelt, use dataset.recode."
-    )
-    return Finding("rare_cells", text, [column.name], [site], public="")

@@ -34,7 +34,7 @@ class Sum:
         share: Of its statistic's privacy budget, against the others'. By default all get the same noise.
         equations: Where there are so many sums that a few people's cells could be solved for, the people that takes.
         rows: Where the sums along the second axis are over subgroups, their rows, `(sites, sums, rows)`. A site
-            withholds those that are too like earlier ones.
+            withholds them all if one is too like an earlier one.
     """
 
     value: Tensor

@@ -20,7 +20,7 @@ from fedcm_lightning.queries.blocks import own_rows
 from fedcm_lightning.queries.formula import Formula
 from fedcm_lightning.queries.questions import Request
 from fedcm_lightning.queries.review import covariates_of
-from fedcm_lightning.queries.support import arms_of
+from fedcm_lightning.queries.support import FEW_ROWS, arms_of
 from fedcm_lightning.queries.target import Condition, Outcome, Target, selected
 from fedcm_lightning.queries.worlds import prediction
 
@@ -152,7 +152,9 @@ def compare(federation: Federation, target: Target) -> Compared | None:
         if isinstance(column, Discrete) and _by_level(federation.variables, name):
             shares = found / found.sum(1, keepdim=True).clamp(min=1e-30)
             common = shares[:2].sum(0).argsort(descending=True, stable=True)[:MOST_LEVELS].sort().values.tolist()
-            for level in [1] if len(column.levels) == 2 else common:
+            for level in (
+                [1] if len(column.levels) == 2 else (each for each in common if found[:2, each].sum() > FEW_ROWS)
+            ):
                 share = shares[:, level]
                 label = f"{name} = {column.spell(level)}"
                 lines.append((label, True, *share[:2].tolist(), *_differences(share, share * (1 - share))))

@@ -8,13 +8,14 @@ import pandas as pd
 import torch
 from scipy.special import chdtrc
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.statistic import Computed, Sum
 from fedcm_lightning.models.variables import Variables
-from fedcm_lightning.queries.answer_sums import Influences, as_tensors, by_unit, jacobian
+from fedcm_lightning.queries.answer_sums import Influences, OfTarget, as_tensors, by_unit, jacobian
 from fedcm_lightning.queries.answers import Sensitivity
 from fedcm_lightning.queries.estimation import Estimate
 from fedcm_lightning.queries.formula import Formula
@@ -25,6 +26,7 @@ from fedcm_lightning.queries.wording import spell_conditions
 
 MOST_GROUPS = 8  # of one covariate
 ABOVE = 1e-5  # standard deviations
+WHOLE = 0.95  # of the rows, that a covariate's groups must hold together
 FEWEST_ROWS = 20  # of a subgroup that is listed
 
 
@@ -77,13 +79,29 @@ class Adjustment(Influences):
         }
 
 
+class SmallGroups(OfTarget):
+    """For each covariate, the people in those of its groups that are small at their site."""
+
+    name = "small_groups"
+
+    def __call__(self, sites: Sites) -> Computed:
+        counts = {name: sites.people(each) for name, each in _members(sites, self.target).items()}
+        small = {name: each * (each < sites.gate.smallest_count) for name, each in counts.items()}
+        return {name: Sum(each, each) for name, each in small.items()}
+
+
 class Subgroups(Influences):
-    """For everyone and then for each of `groups_of`, the sums of the doubly robust scores and of their squares."""
+    """For everyone and for each covariate's groups, the sums of the doubly robust scores and of their squares.
+
+    A small group's sum could be had by subtracting the others. So unless it is pooled, it joins its site's largest.
+    """
 
     name = "subgroups"
 
+    in_pools: dict[str, list[bool]]  # where the total of `SmallGroups` could be read
+
     def __call__(self, sites: Sites) -> Computed:
-        correction, trained = self.correction(sites), sites.trained
+        correction = self.correction(sites)
         means = torch.tensor(self.means, dtype=torch.float64)
         slope, worlds = jacobian(self.measure, means[None])[0].float(), correction.worlds
         # The proxies' own predictions: the errors bring the correction, and corrected ones would count it twice.
@@ -95,17 +113,34 @@ class Subgroups(Influences):
         slopes = replace(self.slopes(sites), spreads=plain)
         scores = correction.influences(correction.regressions, slopes, as_tensors(self.weights))[0][:, :1]
         mass = correction.by_row([worlds.mass(each).unsqueeze(2) for each in correction.blocks])
-        parts, found, sides = torch.cat([mass, scores], 1), [], []
         # A site that has none of the people whom the answer is for still adds its errors.
-        people = torch.where((mass > 0).any(-1, keepdim=True), mass > 0, scores != 0)
-        for group in ([], *([each] for each in groups_of(self.target, trained.agreement, trained.dcm.variables))):
-            inside = meeting(trained.rows, trained.dcm.variables, group).double()
-            units = by_unit(sites, parts * inside, self.by_site)[0]
-            rows = ((mass > 0) * inside).sum(-1)
-            found.append(torch.cat([rows, units.sum(-1), (units @ units.mT).flatten(1)], 1))
-            sides.append(torch.cat([people * inside, people * (1 - inside)], 1) > 0)
-        counts = sites.people(rows := torch.stack(sides, 1))
-        return {"sums": Sum(torch.stack(found, 1), counts[..., 0], counts, rows=rows[:, :, 0])}
+        counted = torch.where((mass > 0).any(-1, keepdim=True), mass > 0, scores != 0)
+
+        def summed(inside: Tensor) -> Sum:
+            by_group = []
+            for each in inside.unsqueeze(2).unbind(1):
+                units = by_unit(sites, torch.cat([mass, scores], 1) * each, self.by_site)[0]
+                by_group.append(
+                    torch.cat([((mass > 0) * each).sum(-1), units.sum(-1), (units @ units.mT).flatten(1)], 1)
+                )
+            return Sum(torch.stack(by_group, 1), sites.people(rows := counted & (inside > 0)), rows=rows)
+
+        found = {"": summed(torch.ones_like(mass))}
+        for name, inside in _members(sites, self.target, everyone=True).items():
+            people = sites.people(counted * inside)
+            joins = (people < sites.gate.smallest_count) & ~torch.tensor(self.in_pools[name])
+            largest = one_hot(people.argmax(1), people.shape[1])
+            moved = (inside * joins[..., None]).sum(1, keepdim=True) * largest[..., None]
+            found[name] = summed(inside * ~joins[..., None] + moved)
+        return found
+
+
+def _members(sites: Sites, target: Target, everyone: bool = False) -> dict[str, Tensor]:
+    """By covariate, one for each row in each group, `(sites, groups, rows)`: of the target's, or of `everyone`."""
+    rows, variables, found = sites.trained.rows, sites.trained.dcm.variables, dict[str, list[Tensor]]()
+    for group in groups_of(target, sites.agreement, variables):
+        found.setdefault(group.column, []).append(meeting(rows, variables, [group, *target.given * (not everyone)]))
+    return {name: torch.cat(each, 1).double() for name, each in found.items()}
 
 
 def _terms(sites: Sites, names: list[str]) -> Tensor:
@@ -173,8 +208,11 @@ def subgroups(federation: Federation, found: Estimate, arguments: dict[str, Any]
     columns = ["covariate", "group", "rows", "estimate", "low", "high", "p_value"]
     if not groups:
         return pd.DataFrame(columns=columns)
-    sums = federation.total(Subgroups(**arguments))["sums"]
-    rows, mass, scores, masses, across, _, squares = sums.T
+    pools = federation.total(SmallGroups(target=arguments["target"]))
+    sums = federation.total(
+        Subgroups(**arguments, in_pools={name: (each > 0).tolist() for name, each in pools.items()})
+    )
+    rows, mass, scores, masses, across, _, squares = torch.cat([sums[name] for name in ("", *pools)]).T
     shift = scores / mass
     errors = (squares - 2 * shift * across + shift.square() * masses).clamp(min=0).sqrt() / mass
     # What widens the whole answer's interval, such as imputation or few clusters, widens each group's alike.
@@ -192,7 +230,9 @@ def subgroups(federation: Federation, found: Estimate, arguments: dict[str, Any]
         "margin": 1.96 * errors[1:],
     }
     table = pd.DataFrame({"covariate": [each.column for each in groups], "group": labels, **numbers})
-    table = table[(table.rows >= FEWEST_ROWS) & (table.margin > 0)]
+    # A site withholds a covariate whose groups are too like earlier ones, and the others' would pass for everyone's.
+    is_whole = table.groupby("covariate").rows.transform("sum") >= WHOLE * float(rows[0])
+    table = table[is_whole & (table.rows >= FEWEST_ROWS) & (table.margin > 0)]
     by = table.assign(weighted=table.estimate * table.precision).groupby("covariate")
     centre = by.weighted.transform("sum") / by.precision.transform("sum")
     statistic = ((table.estimate - centre) ** 2 * table.precision).groupby(table.covariate).transform("sum")

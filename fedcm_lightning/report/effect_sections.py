@@ -149,6 +149,7 @@ def _balance(review: Review) -> list[Block]:
         f"Rows with {review.arms[1]} less those with {review.arms[0]}. A row is weighted by the inverse of its chance "
         "of its own treatment, and the largest weights are clipped. A missing cell counts as the model's draw for it."
     )
+    caption += f" {ROUNDED}"
     caption += f" The {MOST_LINES} largest differences are shown." * (len(table) > MOST_LINES)
     largest = table[["before", "after"]].abs().max(axis=1).nlargest(MOST_LINES).index
     rows = [

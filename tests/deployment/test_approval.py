@@ -68,6 +68,8 @@ def test_nothing_leaves_until_the_site_has_read_the_study_and_approved_it(sites)
     assert "Declined" in command(sites, "approve", "south", typed="no\n")
     with pytest.raises(PolicyError, match='"south" refuses the study: it declined'):
         sites.launch(GRAPH, *BRIEF, *ASKED, "query.given={age:{min:60}}", "federation.lr=0.5")
+    with pytest.raises(DeploymentError, match='waits for the approval of "south"'):
+        sites.launch(GRAPH, *BRIEF, *ASKED, "query.given={age:{min:60}}", "federation.lr=0.5", HASTY)
     assert {each["kind"] for site in sites.tables for each in sites.sent(site)} <= {WAITING, "offer", "refused"}
 
 
@@ -80,6 +82,7 @@ def test_one_approval_covers_a_study_with_its_question_and_each_further_question
     for _ in range(2):
         sites.finished().effect("T", "Y", given={"age": {"min": 70}})
     assert len(read) == 2 and "age" in read[1] and "70" in read[1] and "Columns" not in read[1]
+    assert "Asked before: Effect on Y of T" in read[1] and "no differential privacy" in read[1]
 
 
 def test_an_approval_is_for_those_settings_alone(sites):

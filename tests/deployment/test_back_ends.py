@@ -171,7 +171,28 @@ def test_a_site_that_sends_no_checks_runs_its_own(consortium):
         "close",
     }
     assert not any(each["content"].get("losses") for each in sites.sent("north"))
-    assert not sites.warnings and any("contradict" in each for each in sites.run("north").warnings)
+    assert [each.code for each in sites.warnings] == ["unchecked"]
+    assert any("contradict" in each for each in sites.run("north").warnings)
+
+
+def test_so_does_a_willing_site_that_has_no_other_to_hide_among(consortium):
+    sites = consortium({site: TABLES[site] for site in ("north", "west")}, secure=True)
+    sites.set_policy("west", checks=False)
+    sites.launch(GRAPH, *LONGER)
+    assert 'leave out "north", "west"' in sites.warnings[0]
+    assert all(any("contradict" in each for each in sites.run(site).warnings) for site in sites.tables)
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_subgroups_keep_every_site_where_some_have_a_few_people_in_one_group(consortium, secure):
+    def with_wards(rows, rare):
+        return rows.assign(G=np.where(np.arange(len(rows)) < rare, "c", np.where(rows.G, "a", "b")))
+
+    tables = {site: with_wards(TABLES[site], rare) for site, rare in zip(TABLES, (2, 3, 30), strict=True)}
+    sites = consortium(tables, secure=secure, answers=True)
+    sites.launch("C = W, G\nC -> T -> Y\nC -> Y", *ASKED, "report=true")
+    rows = sites.finished().effect_modifiers("T", "Y").set_index("group").rows
+    assert rows["G = c"] == (35 if secure else 30) and rows[["G = a", "G = b", "G = c"]].sum() == 1800
 
 
 def test_a_class_is_imported_at_a_site_only_if_its_policy_allows_it(consortium, tmp_path, monkeypatch):

@@ -135,14 +135,16 @@ def test_a_study_outlives_a_site_and_the_coordinator_and_leaks_no_marker(consort
 def test_a_rehearsed_round_is_the_simulations(tmp_path):
     (tmp_path / "sites").mkdir()
     for site, table in tables().items():
+        table = table.assign(days=(9 * table.W.abs()).round() + 1, died=table.Y > 0, weight=1 + table.index % 3)
         table.to_csv(tmp_path / "sites" / f"St. {site}.csv", index=False)
-    (tmp_path / "graph.txt").write_text(GRAPH)
-    overrides = [*QUICK, "federation.rounds=1", "report=false"]
+    (tmp_path / "graph.txt").write_text(graph := f"{GRAPH}\nT -> D")
+    overrides = [*QUICK, "federation.rounds=1", "report=false", "dataset.weights=weight"]
+    overrides += ["dataset.types={D:{type:survival,time:days,event:died}}"]
     with isolated(tmp_path) as network:
         inputs = ["dataset=csv", "dataset.path=sites", "graph=file", "graph.path=graph.txt", "output_dir=run"]
         code, output = network.run("train", *inputs, *overrides, "federation.engine=flare")
     assert code == 0, output
-    rehearsed, simulated = fedcm.load(tmp_path / "run"), fedcm.fit(tmp_path / "sites", GRAPH, overrides=overrides)
+    rehearsed, simulated = fedcm.load(tmp_path / "run"), fedcm.fit(tmp_path / "sites", graph, overrides=overrides)
     assert rehearsed.sites == simulated.sites
     torch.testing.assert_close(
         rehearsed._trained.dcm.state_dict(), simulated._trained.dcm.state_dict(), atol=1e-4, rtol=0

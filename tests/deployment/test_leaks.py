@@ -215,6 +215,13 @@ def test_a_question_that_differs_from_an_earlier_one_by_one_person_is_refused(fi
     assert finished.finished().effect("T", "Y", given={"age": {"min": 65}}).estimate
 
 
+def test_so_are_two_rules_of_one_question_that_do(finished):
+    rules = [{"if": {"age": {"min": age}}, "then": 1, "else": 0} for age in (52, 53)]
+    assert 0 < (table()["age"] == 52).sum() < 5
+    with pytest.raises(PolicyError, match="differ from those of earlier ones"):
+        finished.finished().effect("T", "Y", values=rules)
+
+
 def test_so_is_one_that_differs_by_one_person_within_an_arm(consortium):
     rows = table().assign(group=np.minimum(np.arange(200) // 10, 5))
     rows.loc[:9, "T"] = [1, *[0] * 9]

@@ -6,6 +6,7 @@ import pytest
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.errors import DataError
+from fedcm_lightning.findings import released
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -62,3 +63,10 @@ def test_a_label_that_one_patient_has_stays_in_that_sites_folder(quick, tmp_path
     assert {path.parts[0] for path, each in files.items() if b"east" in each} >= {"wandb", "report.html"}
     assert {path.parts[:2] for path, each in files.items() if b"Isolation" in each} == {("sites", "site_1")}
     assert [each.stat().st_mode & 0o077 for each in (tmp_path / "sites").iterdir()] == [0, 0]
+
+
+def test_one_zero_among_blood_pressures_is_told_to_its_site_alone(quick):
+    sites = [each.assign(W=130 + 15 * each.W) for each in tables(2, 200)]
+    sites[1].loc[3, "W"] = 0
+    (note,) = (each for each in fedcm.fit(sites, GRAPH, overrides=quick).warnings if "is 0 in" in each)
+    assert note.sites == ("site_2",) and not released([note])
