@@ -214,7 +214,7 @@ class NumericVariable(Variable):
         if self.column.zero_spike:
             parts.append(2 * code[..., 1:, :] - 1)
         if self.column.knots:
-            parts.append(self._score(value))
+            parts.append(self._score(self._folded(value)))  # or a draw just past a limit would score as an outlier
         return torch.cat(parts, -2) if parts[1:] else value
 
     def _score(self, value: Tensor) -> Tensor:
@@ -237,13 +237,16 @@ class NumericVariable(Variable):
 
     def possible_value(self, code: Tensor) -> Tensor:
         """The value, kept within the column's limits without piling up on them."""
-        column, value = self.column, self.value(code)
+        value = self._folded(self.value(code), self.column.zero_spike and self.column.integer)
+        return torch.where(code[..., 1, :] > 0, value, self._zero) if self.column.zero_spike else value
+
+    def _folded(self, value: Tensor, rounds_onto_spike: bool = False) -> Tensor:
+        column = self.column
         for side, limit in ((1, column.low), (-1, column.high)):
             if limit is not None:
-                beside_spike = column.zero_spike and column.integer and limit == 0  # or it would round onto the spike
-                edge = (limit + side * 0.5 * beside_spike - column.mean) / column.std
+                edge = (limit + side * 0.5 * (rounds_onto_spike and limit == 0) - column.mean) / column.std
                 value = torch.where(side * (value - edge) < 0, edge + FOLD * (edge - value), value)
-        return torch.where(code[..., 1, :] > 0, value, self._zero) if column.zero_spike else value
+        return value
 
     @property
     def _zero(self) -> float:

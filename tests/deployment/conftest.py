@@ -57,9 +57,10 @@ class Consortium:
         self.secure = secure
         write_key(folder / "sites.key")
         self.folder, self.tables, self.said, self.consoles = folder, tables, [], {site: [] for site in tables}
-        self.sites, self._one_at_a_time = {}, threading.Lock()  # the sites share torch's random state
-        # The sites answer in any order, so each has its own seeded noise.
+        self.sites, self.one_at_a_time = {}, threading.Lock()  # the sites share torch's random state
+        # The sites answer in any order, so each has its own seeded noise, and its own seeded secret.
         self._noise = {site: SimpleNamespace(token_bytes=random.Random(site).randbytes) for site in tables}
+        self._secrets = {site: SimpleNamespace(randbits=random.Random(f"of {site}").getrandbits) for site in tables}
         self.transports = {site: lambda request, site=site: self.call(site, request) for site in tables}
         for site, table in tables.items():
             (folder / site).mkdir()
@@ -111,8 +112,9 @@ class Consortium:
         return transcript
 
     def call(self, site, request):
-        with self._one_at_a_time, pytest.MonkeyPatch.context() as patch:
+        with self.one_at_a_time, pytest.MonkeyPatch.context() as patch:
             patch.setattr("fedcm_lightning.privacy.noise.secrets", self._noise[site])
+            patch.setattr("fedcm_lightning.deployment.state.secrets", self._secrets[site])
             return self.sites[site].answer(request)
 
     def config(self, graph, *overrides):

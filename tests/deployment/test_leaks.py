@@ -55,9 +55,12 @@ def replies(sites, graph, *overrides, site="north"):
 
 def left(sites):
     """All that the sites sent, with what lies inside their encrypted messages, and all that the coordinator wrote."""
-    files = [*sites.folder.glob("*/sent.jsonl"), *sites.folder.glob("*/sent/*"), *sites.folder.glob("study/**/*.*")]
-    assert files
-    return b"".join(each.read_bytes() for each in files) + " ".join(sites.said).encode()
+    with sites.one_at_a_time:  # after one site's refusal, another may still be writing its reply
+        files = [
+            each for pattern in ("*/sent.jsonl", "*/sent/*", "study/**/*.*") for each in sites.folder.glob(pattern)
+        ]
+        assert files
+        return b"".join(each.read_bytes() for each in files) + " ".join(sites.said).encode()
 
 
 @pytest.mark.parametrize("secure", [False, True])

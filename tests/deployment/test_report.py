@@ -43,7 +43,7 @@ def test_the_report_has_curves_and_balance_and_keeps_the_small_count_rule(consor
     assert not np.any(west["covariate/W"]) and np.all(north["covariate/W"])
     by_level = np.array(north["covariate/G"])[0, :2]  # 2 of the untreated and 3 of the treated are "rare"
     assert (step := by_level[1, 1]) == pytest.approx(5, abs=0.1)
-    assert by_level / step == pytest.approx(np.array([[40, 0], [40, 1]]), abs=1e-3)
+    assert by_level / step == pytest.approx((np.array([[200, 2], [198, 3]]) / step).round(), abs=1e-3)
 
     sites.set_policy("south", answers=False)
     assert 'site "south"' in Review.of(sites.finished(), sites.effect).gap
