@@ -16,18 +16,18 @@ import torch
 from scipy import optimize, special, stats
 
 from benchmarks.harness import Bench, main, show
-from fedcm_lightning import pipeline
-from fedcm_lightning.agreement import SiteCounts
-from fedcm_lightning.config import compose_config
+from fedcm_lightning.api import fitting as pipeline
+from fedcm_lightning.config.composing import compose_config
 from fedcm_lightning.deployment.rounds import Rounds
+from fedcm_lightning.estimands.private import request_of
+from fedcm_lightning.estimators.private import ScoreLengths, ScoreSums
 from fedcm_lightning.federation.decisions import Agreed, Pooled
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.summaries import Summary
 from fedcm_lightning.federation.sums import TableCounts
 from fedcm_lightning.federation.withheld import Withheld
-from fedcm_lightning.privacy.answer import ScoreLengths, ScoreSums
 from fedcm_lightning.privacy.counts import pool
-from fedcm_lightning.privacy.question import request_of
+from fedcm_lightning.tables.agreement import SiteCounts
 
 EPSILON, DELTA, ROUNDS, CONFIDENCE = 3.0, 1e-5, 3, 0.95
 GRAPH = "W -> T -> Y\nW -> Y"
@@ -43,7 +43,7 @@ PLANTED = pd.concat([ROWS, pd.DataFrame([{"W": 1, "T": 1, "Y": 20.0}])], ignore_
 
 @contextmanager
 def scaled_noise(share: float) -> Iterator[None]:
-    with patch("fedcm_lightning.privacy.noise.ndtri", lambda uniform: share * special.ndtri(uniform)):
+    with patch("fedcm_lightning.gate.noise.ndtri", lambda uniform: share * special.ndtri(uniform)):
         yield
 
 

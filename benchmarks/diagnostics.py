@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 
 import fedcm_lightning as fedcm
-from fedcm_lightning.checks import diagnose
 from fedcm_lightning.data.synthetic import DiscreteSCM, front_door_example
+from fedcm_lightning.diagnostics import diagnose
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.graph import ADMG
 

@@ -83,7 +83,7 @@ class _Trained(Exception):
 
 def count(study: str, sites: int, overrides: Sequence[str] = (), most_steps: int | None = None) -> dict[str, Count]:
     """By stage, for its last round. One step comes before, to fill what is made only once."""
-    from fedcm_lightning import pipeline
+    from fedcm_lightning.api import fitting as pipeline
     from fedcm_lightning.training.stages import Stages
 
     make, rows, graph, settings = STUDIES[study]

@@ -17,11 +17,11 @@ from lightning import Callback
 from benchmarks.accuracy import FRONT_DOOR
 from benchmarks.harness import Bench, adjusted, main, show, timed
 from benchmarks.trust import COVARIATES, confounded_rows
-from fedcm_lightning import pipeline
-from fedcm_lightning.config import compose_config
+from fedcm_lightning.api import fitting as pipeline
+from fedcm_lightning.config.composing import compose_config
 from fedcm_lightning.data.synthetic import front_door_example
 from fedcm_lightning.models.pair import Losses, Pair
-from fedcm_lightning.training.loggers import open_loggers
+from fedcm_lightning.runs.loggers import open_loggers
 from fedcm_lightning.training.stages import Stage, Stages
 from fedcm_lightning.training.trained import Trained
 

@@ -7,9 +7,9 @@ import pandas as pd
 from scipy.special import expit
 
 from benchmarks.harness import Bench, main, show
-from fedcm_lightning import pipeline
-from fedcm_lightning.config import compose_config
-from fedcm_lightning.queries.answers import Effect
+from fedcm_lightning.api import fitting as pipeline
+from fedcm_lightning.config.composing import compose_config
+from fedcm_lightning.estimands.results import Effect
 
 GRAPH = "W -> T\nV -> T\nW -> Y\nV -> Y\nT -> Y"
 COVARIATES = "T:binary,V:binary,W:{type:bounded,low:-6,high:6}"

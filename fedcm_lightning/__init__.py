@@ -7,12 +7,12 @@ from fedcm_lightning.errors import FedcmError, FedcmWarning
 from fedcm_lightning.findings import Finding
 
 if TYPE_CHECKING:
+    from fedcm_lightning.api.fitting import fit
+    from fedcm_lightning.api.loading import load
+    from fedcm_lightning.estimands.results import Effect, Mediation
     from fedcm_lightning.graph import identify
-    from fedcm_lightning.loading import load
-    from fedcm_lightning.pipeline import fit
-    from fedcm_lightning.queries.answers import Effect, Mediation
     from fedcm_lightning.report.standalone import write_report
-    from fedcm_lightning.run import Run
+    from fedcm_lightning.runs.run import Run
 
 __all__ = [
     "Effect",
@@ -29,12 +29,12 @@ __all__ = [
 
 # Importing torch and Lightning takes seconds, which `--help`, `identify` and discovery shouldn't pay.
 _HOMES = {
-    "Effect": "queries.answers",
-    "Mediation": "queries.answers",
-    "Run": "run",
-    "fit": "pipeline",
+    "Effect": "estimands.results",
+    "Mediation": "estimands.results",
+    "Run": "runs.run",
+    "fit": "api.fitting",
     "identify": "graph",
-    "load": "loading",
+    "load": "api.loading",
     "write_report": "report.standalone",
 }
 

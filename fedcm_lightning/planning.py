@@ -5,10 +5,19 @@ from dataclasses import replace
 from itertools import product
 
 import anchored
-from fedcm_lightning.agreement import Agreement, Noise, agree_on_model
-from fedcm_lightning.data import Numeric, check
-from fedcm_lightning.data.declared import image_columns
-from fedcm_lightning.discovery import (
+from fedcm_lightning.config.settings import Settings
+from fedcm_lightning.data.sources import configured_graph
+from fedcm_lightning.errors import SMALLEST_COUNT, ConfigError
+from fedcm_lightning.estimands.private import obstacle
+from fedcm_lightning.federation.withheld import Summaries
+from fedcm_lightning.findings import Finding
+from fedcm_lightning.graph import PartialGraph, agree_on_share
+from fedcm_lightning.privacy.coverage import require_coverable
+from fedcm_lightning.privacy.plan import Plan
+from fedcm_lightning.tables import Numeric, check
+from fedcm_lightning.tables.agreement import Agreement, Noise, agree_on_model
+from fedcm_lightning.tables.declared import image_columns
+from fedcm_lightning.tables.discovery import (
     NO_CONFOUNDERS,
     described,
     kept_in,
@@ -16,15 +25,6 @@ from fedcm_lightning.discovery import (
     require_known_options,
     unheeded_advice,
 )
-from fedcm_lightning.errors import SMALLEST_COUNT, ConfigError
-from fedcm_lightning.federation.withheld import Summaries
-from fedcm_lightning.findings import Finding
-from fedcm_lightning.graph import PartialGraph, agree_on_share
-from fedcm_lightning.privacy.coverage import require_coverable
-from fedcm_lightning.privacy.plan import Plan
-from fedcm_lightning.privacy.question import obstacle
-from fedcm_lightning.settings import Settings
-from fedcm_lightning.sources import configured_graph
 
 MATERIAL_SHARE = 0.02  # of a covariate's cells, whose rare labels then bear on the answers
 

@@ -11,14 +11,17 @@ from torch import Tensor
 
 import anchored
 from fedcm_lightning import planning
-from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.checks import diagnose
-from fedcm_lightning.checks.holdout import held_out_loss
-from fedcm_lightning.discovery import discover
+from fedcm_lightning.config.settings import Query, Settings
+from fedcm_lightning.diagnostics import diagnose
+from fedcm_lightning.diagnostics.holdout import held_out_loss
 from fedcm_lightning.errors import SMALLEST_COUNT, DataError, some
+from fedcm_lightning.estimands.questions import check_question
+from fedcm_lightning.estimands.results import Effect
+from fedcm_lightning.estimators.private import answer
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.callback import Aggregation
 from fedcm_lightning.federation.decisions import Agreed, Ended, Pooled, Sorted, Tuned
+from fedcm_lightning.federation.private_moments import discover_privately
 from fedcm_lightning.federation.sums import Covariances, EncoderGains, HeldOutLosses, KindMoments, TableCounts
 from fedcm_lightning.federation.withheld import summarised
 from fedcm_lightning.findings import Finding
@@ -26,13 +29,10 @@ from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.images.kinds import Moments, find_centres
 from fedcm_lightning.images.model import score_units
 from fedcm_lightning.images.wiring import wire
-from fedcm_lightning.privacy.answer import answer
 from fedcm_lightning.privacy.counts import pool
-from fedcm_lightning.privacy.moments import discover_privately
 from fedcm_lightning.privacy.plan import Plan
-from fedcm_lightning.queries.answers import Effect
-from fedcm_lightning.queries.questions import check_question
-from fedcm_lightning.settings import Query, Settings
+from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.discovery import discover
 from fedcm_lightning.training.images import in_standard_errors, stage_name
 from fedcm_lightning.training.networks import covariates_apart, tunes
 from fedcm_lightning.training.stages import Stages

@@ -33,11 +33,11 @@ def quick():
 @pytest.fixture(scope="session")
 def summaries():
     """From tables by site to what the gate lets out of their summaries."""
-    from fedcm_lightning.config import compose_config
+    from fedcm_lightning.config.composing import compose_config
+    from fedcm_lightning.config.settings import Settings
     from fedcm_lightning.federation.batched import Batched
     from fedcm_lightning.federation.sites import Sites
     from fedcm_lightning.federation.withheld import summarised
-    from fedcm_lightning.settings import Settings
 
     config = compose_config(["dataset=csv"])
 
@@ -52,7 +52,7 @@ def _seeded_noise():
     """Privacy noise is secret, so a test of its size or its answers would otherwise fail now and then by chance."""
     with pytest.MonkeyPatch.context() as patch:
         source = SimpleNamespace(token_bytes=random.Random(0).randbytes)
-        patch.setattr("fedcm_lightning.privacy.noise.secrets", source)
+        patch.setattr("fedcm_lightning.gate.noise.secrets", source)
         yield
 
 

@@ -1,11 +1,11 @@
 """`fedcm-approve`."""
 
 from fedcm_lightning.cli.command import command
+from fedcm_lightning.config.settings import Config
 from fedcm_lightning.deployment.approvals import Approvals
 from fedcm_lightning.deployment.kits import Kit
 from fedcm_lightning.deployment.state import State
 from fedcm_lightning.errors import ConfigError
-from fedcm_lightning.settings import Config
 
 _DECISIONS = {"y": True, "yes": True, "n": False, "no": False}
 

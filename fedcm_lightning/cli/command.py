@@ -20,9 +20,9 @@ from hydra.errors import CompactHydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from fedcm_lightning.config import CONF, explained, plain
+from fedcm_lightning.config.composing import CONF, explained, plain
+from fedcm_lightning.config.settings import Config
 from fedcm_lightning.errors import ConfigError, FedcmError
-from fedcm_lightning.settings import Config
 from fedcm_lightning.storage.folder import make_folder, remove_empty
 
 PLUGINS = ("hydra/launcher/joblib", "hydra/launcher/submitit_", "hydra/sweeper/optuna")

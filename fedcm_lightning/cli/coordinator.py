@@ -4,8 +4,8 @@ from contextlib import suppress
 from functools import partial
 
 from fedcm_lightning.cli.command import command
+from fedcm_lightning.config.settings import Config
 from fedcm_lightning.deployment import require_flare
-from fedcm_lightning.settings import Config
 
 
 @command("coordinator")

@@ -3,15 +3,15 @@
 import shlex
 
 from fedcm_lightning.cli.command import command, new_file, warn
-from fedcm_lightning.settings import Config, Inputs
+from fedcm_lightning.config.settings import Config, Inputs
 
 
 @command("discover")
 def main(config: Config) -> None:
     out, plot = new_file(config), new_file(config, (".png", ".svg", ".pdf"), key="plot")
 
-    from fedcm_lightning import discovery
-    from fedcm_lightning.sources import read_source
+    from fedcm_lightning.data.sources import read_source
+    from fedcm_lightning.tables import discovery
 
     discovery.require_known_options(settings := Inputs.of(config))
     tables = read_source(settings, graph=None).tables

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedcm_lightning.cli.command import command, importing, new_file, warn
+from fedcm_lightning.config.settings import Config, Query
 from fedcm_lightning.errors import ConfigError, FedcmWarning
-from fedcm_lightning.settings import Config, Query
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from fedcm_lightning.run import Run
+    from fedcm_lightning.runs.run import Run
 
 TABLES = (".csv", ".tsv", ".parquet")
 _WHO = {"treatment", "outcome", "values", "level", "cause"}
@@ -38,9 +38,9 @@ def main(config: Config) -> None:
     page, effects = new_file(config, (".html",), key="report"), []
 
     with importing():
-        from fedcm_lightning.asking import effect_of
-        from fedcm_lightning.data import write_table
-        from fedcm_lightning.loading import load
+        from fedcm_lightning.api.loading import load
+        from fedcm_lightning.runs.queries import effect_of
+        from fedcm_lightning.tables import write_table
 
     run = load(str(config["run"]), config["allow"] or ())
     run.say = partial(print, flush=True)
@@ -76,8 +76,8 @@ def _samples(run: "Run", config: Config) -> "pd.DataFrame":
 
 def _picture_cells(table: "pd.DataFrame", images: list[str], folder: Path | None) -> dict[str, list[str] | str]:
     """The path of each picture, once it is written into `folder`."""
-    from fedcm_lightning.data.pictures import write_pictures
     from fedcm_lightning.storage.folder import subfolders
+    from fedcm_lightning.tables.pictures import write_pictures
 
     return {
         name: write_pictures(table[name], folder / safe, folder.parent) if folder else "(a picture)"

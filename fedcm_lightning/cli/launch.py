@@ -4,8 +4,8 @@ from functools import partial
 
 from fedcm_lightning.cli.command import command, warn
 from fedcm_lightning.cli.train import run_folder
+from fedcm_lightning.config.settings import Config
 from fedcm_lightning.deployment import require_flare
-from fedcm_lightning.settings import Config
 
 
 @command("launch")

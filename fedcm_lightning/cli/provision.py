@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from fedcm_lightning.cli.command import command
+from fedcm_lightning.config.settings import Config
 from fedcm_lightning.errors import ConfigError
-from fedcm_lightning.settings import Config
 
 
 @command("provision")

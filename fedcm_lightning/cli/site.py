@@ -4,11 +4,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from fedcm_lightning.classes import shun_kits
 from fedcm_lightning.cli.command import command
-from fedcm_lightning.config import compose_config
+from fedcm_lightning.config.classes import shun_kits
+from fedcm_lightning.config.composing import compose_config
+from fedcm_lightning.config.settings import Config, Settings
 from fedcm_lightning.deployment import require_flare
-from fedcm_lightning.settings import Config, Settings
 
 
 @command("site")
@@ -28,7 +28,7 @@ def main(config: Config) -> None:
 
     from fedcm_lightning.deployment.site import Site
     from fedcm_lightning.privacy.encryption import Key
-    from fedcm_lightning.training.loggers import require_usable
+    from fedcm_lightning.runs.loggers import require_usable
     from fedcm_lightning.training.stages import find_device
 
     own = compose_config(["dataset=csv"]) | config

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from fedcm_lightning.cli.command import command, new_file, warn
-from fedcm_lightning.settings import Config
+from fedcm_lightning.config.settings import Config
 
 
 @command("summarise")
 def main(config: Config) -> None:
-    from fedcm_lightning.data import write_table
     from fedcm_lightning.sweeps.summary import Summary
+    from fedcm_lightning.tables import write_table
 
     sweep = Path(str(config["sweep"]))
     summary = Summary.of(sweep, config["metric"])

@@ -10,11 +10,11 @@ from hydra.core.hydra_config import HydraConfig
 
 from fedcm_lightning.cli.command import command, importing, in_sweep, warn
 from fedcm_lightning.cli.job import finished_before, sweep_job
+from fedcm_lightning.config.settings import HELD_OUT_LOSS, Config
 from fedcm_lightning.errors import DataError
-from fedcm_lightning.settings import HELD_OUT_LOSS, Config
 
 if TYPE_CHECKING:
-    from fedcm_lightning.pipeline import Prepared
+    from fedcm_lightning.api.fitting import Prepared
 
 
 @command("train")
@@ -34,7 +34,7 @@ def main(config: Config) -> float | None:
 
 def _train(config: Config) -> float | None:
     with importing():
-        from fedcm_lightning import pipeline
+        from fedcm_lightning.api import fitting as pipeline
 
     try:
         prepared = pipeline.prepare(config, say=print)

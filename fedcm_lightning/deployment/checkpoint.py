@@ -12,7 +12,7 @@ import torch
 
 from fedcm_lightning.errors import FedcmWarning, RunFolderError
 from fedcm_lightning.findings import Finding
-from fedcm_lightning.storage.checkpoints import keep, newest_whole, versions
+from fedcm_lightning.training.checkpoints import keep, newest_whole, versions
 
 NAME = "coordinator.pt"
 

@@ -13,7 +13,7 @@ from socket import create_connection
 
 from filelock import FileLock, Timeout
 
-from fedcm_lightning.classes import KIT_MANIFEST
+from fedcm_lightning.config.classes import KIT_MANIFEST
 from fedcm_lightning.deployment import require_flare
 from fedcm_lightning.errors import ConfigError, DeploymentError
 from fedcm_lightning.storage.folder import subfolders

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from fedcm_lightning.answering import Sites
+from fedcm_lightning.config.settings import Query, Settings
 from fedcm_lightning.deployment import require_flare
 from fedcm_lightning.deployment.flare.transport import FlareTransport
 from fedcm_lightning.deployment.kits import Kit
@@ -15,13 +15,13 @@ from fedcm_lightning.deployment.roster import Roster
 from fedcm_lightning.deployment.secure_remote import remote_for
 from fedcm_lightning.deployment.task import Task
 from fedcm_lightning.errors import ConfigError, DeploymentError, QueryError, RunFolderError, some
+from fedcm_lightning.estimands.private import request_of
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.planning import Say
-from fedcm_lightning.privacy.question import request_of
+from fedcm_lightning.queries.dispatch import Sites
 from fedcm_lightning.queries.inquiry import Inquiry
-from fedcm_lightning.run import Run
-from fedcm_lightning.settings import Query, Settings
+from fedcm_lightning.runs.run import Run
 from fedcm_lightning.storage import checksums, migrations
 from fedcm_lightning.storage.folder import RESULT
 from fedcm_lightning.storage.format import findings_in, read_agreement, read_json

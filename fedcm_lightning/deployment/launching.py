@@ -8,14 +8,17 @@ from pathlib import Path
 import pandas as pd
 import yaml
 
-from fedcm_lightning.config import CONF
-from fedcm_lightning.data import TableSettings
+from fedcm_lightning.config.composing import CONF
+from fedcm_lightning.config.settings import Config, Settings
+from fedcm_lightning.config.threads import one_thread
+from fedcm_lightning.data.sources import table_settings
 from fedcm_lightning.deployment import checkpoint
 from fedcm_lightning.deployment.launched import NO_ANSWERS, Connect, LaunchedRun, over_flare
 from fedcm_lightning.deployment.policy import READING
 from fedcm_lightning.deployment.remote import Remote
 from fedcm_lightning.deployment.secure_remote import remote_for
 from fedcm_lightning.errors import ConfigError, RunFolderError
+from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
@@ -23,16 +26,14 @@ from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.planning import Say, checked_graph
 from fedcm_lightning.privacy.encryption import require_tenseal
 from fedcm_lightning.privacy.secure import require_all_sites
-from fedcm_lightning.queries.answers import Effect
-from fedcm_lightning.recording import answer, report, stages_for
-from fedcm_lightning.settings import Config, Settings
-from fedcm_lightning.sources import table_settings
-from fedcm_lightning.storage import checkpoints, checksums
+from fedcm_lightning.runs.loggers import open_loggers, require_usable, wants
+from fedcm_lightning.runs.recording import answer, report, stages_for
+from fedcm_lightning.storage import checksums
 from fedcm_lightning.storage.folder import RESULT, read_if_whole
 from fedcm_lightning.storage.format import FORMAT, graph_text, listed, read_json, write_json
 from fedcm_lightning.study import Study
-from fedcm_lightning.threads import one_thread
-from fedcm_lightning.training.loggers import open_loggers, require_usable, wants
+from fedcm_lightning.tables import TableSettings
+from fedcm_lightning.training import checkpoints
 from fedcm_lightning.training.stages import Stages
 
 CHECKPOINTS, EFFECT = "checkpoints", "effect.json"

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.data.people import People
 from fedcm_lightning.deployment.state import State, write
+from fedcm_lightning.tables.people import People
 
 FILE = "memory.npz"
 ROWS = ""  # the topic of the rows that a study or a question selects. The others are arms, or a column's cells.

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from fedcm_lightning.federation.statistic import BySite
+from fedcm_lightning.gate.statistic import BySite
 from fedcm_lightning.privacy.encryption import layout_of
 from fedcm_lightning.storage.format import installed_version
 

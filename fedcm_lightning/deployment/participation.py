@@ -10,31 +10,31 @@ import pandas as pd
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.checks import diagnose
-from fedcm_lightning.data.design import DESIGN, columns_to_read
-from fedcm_lightning.data.people import People
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.deployment import table
 from fedcm_lightning.deployment.ledger import log_sent
 from fedcm_lightning.deployment.messages import BEHIND, CLOSE, CONSENT, FINISH, OFFER, ROUND, Message
 from fedcm_lightning.deployment.rounds import Rounds
 from fedcm_lightning.deployment.site_gate import SiteGate
 from fedcm_lightning.deployment.task import Task, heard
+from fedcm_lightning.diagnostics import diagnose
 from fedcm_lightning.errors import FedcmError, PolicyError
+from fedcm_lightning.estimands.questions import check_question
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.decisions import Agreed, Decision, Ended
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import STATISTICS
 from fedcm_lightning.findings import Finding
+from fedcm_lightning.gate.statistic import STATISTICS
 from fedcm_lightning.graph import PartialGraph
-from fedcm_lightning.queries.questions import check_question
-from fedcm_lightning.recording import answer, digest, record, report
-from fedcm_lightning.run import Run
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.runs.loggers import open_trackers
+from fedcm_lightning.runs.recording import answer, digest, record, report
+from fedcm_lightning.runs.run import Run
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import MANIFEST
+from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.design import DESIGN, columns_to_read
+from fedcm_lightning.tables.people import People
 from fedcm_lightning.training.callbacks import log_records
-from fedcm_lightning.training.loggers import open_trackers
 from fedcm_lightning.training.stages import Stage, Stages
 from fedcm_lightning.training.trained import Record, Trained
 

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedcm_lightning.data.design import columns_to_read
+from fedcm_lightning.config.settings import Config, Query, Settings
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.task import Task
-from fedcm_lightning.settings import Config, Query, Settings
+from fedcm_lightning.tables.design import columns_to_read
 
 _TABLES = "counts, means and effects by arm and by covariate, and this site's own answer"
 

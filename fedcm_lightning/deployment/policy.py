@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
-from fedcm_lightning.classes import unlisted
-from fedcm_lightning.data import TableSettings
-from fedcm_lightning.data.labels import listing, name_key
+from fedcm_lightning.config.classes import unlisted
+from fedcm_lightning.config.settings import Section, Settings
 from fedcm_lightning.deployment.kits import POLICY, TEMPLATE
 from fedcm_lightning.errors import ConfigError, PolicyError, closest
-from fedcm_lightning.settings import Section, Settings
+from fedcm_lightning.tables import TableSettings
+from fedcm_lightning.tables.labels import listing, name_key
 
 _SET_BY_THE_STUDY = ("name", "site_column", "sites", "types", "per_site", "cluster", "lenient")
 READING = [each.name for each in fields(TableSettings) if each.name not in _SET_BY_THE_STUDY]

@@ -9,7 +9,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from fedcm_lightning.config import compose_config
+from fedcm_lightning.config.composing import compose_config
+from fedcm_lightning.config.settings import Config
 from fedcm_lightning.deployment import ledger, memory
 from fedcm_lightning.deployment.launching import launch
 from fedcm_lightning.deployment.messages import AGREE, DECRYPT, ROUND
@@ -19,8 +20,7 @@ from fedcm_lightning.deployment.site import Site
 from fedcm_lightning.deployment.state import SECRET, State
 from fedcm_lightning.deployment.task import Task, heard
 from fedcm_lightning.errors import FedcmError
-from fedcm_lightning.federation.statistic import STATISTICS
-from fedcm_lightning.settings import Config
+from fedcm_lightning.gate.statistic import STATISTICS
 
 WOULD_SEND = "would_send.jsonl"
 _MEANINGS = {

@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import Tensor
 
-from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.deployment.messages import Message, prefixed
 from fedcm_lightning.deployment.participation import Participation
 from fedcm_lightning.deployment.rounds import PrivateRounds, Rounds
@@ -19,6 +18,7 @@ from fedcm_lightning.deployment.site_gate import FINISHED
 from fedcm_lightning.errors import FedcmError, PolicyError
 from fedcm_lightning.federation.sums import TableCounts
 from fedcm_lightning.privacy.reading import require_declared
+from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.stages import Stage
 
 _SITE_TERMS = "site_terms"

@@ -15,7 +15,7 @@ from subprocess import Popen
 import pandas as pd
 import yaml
 
-from fedcm_lightning.data.declared import declared_type
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.deployment.flare.processes import running
 from fedcm_lightning.deployment.kits import COORDINATOR, POLICY, Kit, provision
 from fedcm_lightning.deployment.launched import flare_roster
@@ -28,10 +28,10 @@ from fedcm_lightning.errors import DeploymentError, PolicyError
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.planning import Say, checked_graph
 from fedcm_lightning.privacy.encryption import write_key
-from fedcm_lightning.settings import Settings
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import OWNER_ONLY, subfolders
 from fedcm_lightning.study import Study
+from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.trained import Trained
 

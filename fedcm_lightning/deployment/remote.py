@@ -13,25 +13,25 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.config.settings import Query, Settings
 from fedcm_lightning.deployment.checkpoint import Checkpoint
 from fedcm_lightning.deployment.messages import CLOSE, CONSENT, FINISH, LOSSES, OFFER, ROUND, Message, joined, prefixed
 from fedcm_lightning.deployment.roster import Answers, Roster
 from fedcm_lightning.deployment.task import Task, told
 from fedcm_lightning.errors import ConfigError, DeploymentError
-from fedcm_lightning.federation import small_counts
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.callback import rows_taking_part
 from fedcm_lightning.federation.decisions import Agreed, Decision, Ended
 from fedcm_lightning.federation.sites import Party
-from fedcm_lightning.federation.statistic import BySite, Statistic, Sums, Tallied
 from fedcm_lightning.findings import Finding
+from fedcm_lightning.gate import small_counts
+from fedcm_lightning.gate.statistic import BySite, Statistic, Sums, Tallied
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.models.pair import Losses, Pair
 from fedcm_lightning.privacy.encryption import layout_of
 from fedcm_lightning.queries.inquiry import Inquiry
-from fedcm_lightning.recording import digest
-from fedcm_lightning.settings import Query, Settings
+from fedcm_lightning.runs.recording import digest
+from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.callbacks import LARGEST_LOSS
 from fedcm_lightning.training.stages import Stage, Stages
 

@@ -7,10 +7,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from fedcm_lightning.config.settings import Deployment
 from fedcm_lightning.deployment.messages import BEHIND, FAILED, FINISH, REFUSED, WAITING, Message, own_version
 from fedcm_lightning.errors import DeploymentError, PolicyError, some
 from fedcm_lightning.planning import Say
-from fedcm_lightning.settings import Deployment
 
 T = TypeVar("T")
 Transport = Callable[

@@ -11,9 +11,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import PolicyError, TrainingError
 from fedcm_lightning.privacy.training import PrivateProxies
-from fedcm_lightning.settings import Settings
 from fedcm_lightning.training.stages import Stage
 
 

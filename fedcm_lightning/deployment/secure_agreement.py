@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fedcm_lightning import errors
+from fedcm_lightning.config.settings import Config, Query, Settings
 from fedcm_lightning.deployment.messages import Message, joined
 from fedcm_lightning.deployment.task import heard
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.decisions import Agreed
-from fedcm_lightning.federation.statistic import BySite, Statistic, Sums, Tallied
 from fedcm_lightning.findings import Finding
+from fedcm_lightning.gate.statistic import BySite, Statistic, Sums, Tallied
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.privacy.secure import require_hideable
-from fedcm_lightning.recording import digest
-from fedcm_lightning.settings import Config, Query, Settings
+from fedcm_lightning.runs.recording import digest
 from fedcm_lightning.study import Study
 
 if TYPE_CHECKING:

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.deployment.messages import AGREE, DECRYPT, LOSSES, OFFER, Message, commonest
 from fedcm_lightning.deployment.remote import Remote, T, Updates
 from fedcm_lightning.deployment.roster import Answers
 from fedcm_lightning.deployment.secure_site import ROUND_OPENED
-from fedcm_lightning.discovery import unheeded_advice
 from fedcm_lightning.errors import ConfigError, DataError, DeploymentError, GraphError, PolicyError, QueryError, some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.decisions import Agreed, Decision
-from fedcm_lightning.federation.statistic import STATISTICS, BySite, Statistic
 from fedcm_lightning.findings import Finding
+from fedcm_lightning.gate.statistic import STATISTICS, BySite, Statistic
 from fedcm_lightning.privacy.encryption import add, layout_of, load_ciphertexts
-from fedcm_lightning.settings import Settings
 from fedcm_lightning.study import Study
+from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.discovery import unheeded_advice
 
 
 class SecureRemote(Remote):

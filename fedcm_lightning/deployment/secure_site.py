@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fedcm_lightning.data.labels import Level
+from fedcm_lightning.config.randomness import derive
 from fedcm_lightning.deployment import secure_agreement
 from fedcm_lightning.deployment.messages import AGREE, DECRYPT, LOSSES, ROUND, Message
 from fedcm_lightning.deployment.state import State, write
 from fedcm_lightning.errors import PolicyError
-from fedcm_lightning.federation import small_counts
-from fedcm_lightning.federation.statistic import Statistic, Sums
+from fedcm_lightning.gate import small_counts
+from fedcm_lightning.gate.statistic import Statistic, Sums
 from fedcm_lightning.privacy.encryption import MOST_TERMS, Key, layout_of
-from fedcm_lightning.randomness import derive
-from fedcm_lightning.recording import digest
+from fedcm_lightning.runs.recording import digest
+from fedcm_lightning.tables.labels import Level
 
 if TYPE_CHECKING:
     from fedcm_lightning.deployment.site_gate import SiteGate

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import fedcm_lightning.run
+import fedcm_lightning.runs.run
 import fedcm_lightning.study  # noqa: F401  With `run` and `report`, it defines every statistic.
+from fedcm_lightning.config.settings import Config
+from fedcm_lightning.config.threads import one_thread
 from fedcm_lightning.deployment import ledger
 from fedcm_lightning.deployment.messages import AGREE, DECRYPT, FAILED, REFUSED, WAITING, Message, own_version
 from fedcm_lightning.deployment.participation import Participation, finished_agreement
@@ -17,8 +19,6 @@ from fedcm_lightning.deployment.state import State
 from fedcm_lightning.deployment.task import Task
 from fedcm_lightning.errors import FedcmError, PolicyError
 from fedcm_lightning.planning import Say
-from fedcm_lightning.settings import Config
-from fedcm_lightning.threads import one_thread
 
 
 class Site:

@@ -11,10 +11,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.data.design import MARK, WEIGHT, columns_to_read, composites
-from fedcm_lightning.data.labels import name_key
-from fedcm_lightning.data.people import People
+from fedcm_lightning.config.settings import Config, Settings
 from fedcm_lightning.deployment import memory, plain_words
 from fedcm_lightning.deployment.approvals import Approvals, Waiting
 from fedcm_lightning.deployment.ledger import Ledger
@@ -24,18 +21,21 @@ from fedcm_lightning.deployment.secure_site import SecureAggregation, require_pe
 from fedcm_lightning.deployment.state import State
 from fedcm_lightning.deployment.task import Task, heard
 from fedcm_lightning.errors import PolicyError
-from fedcm_lightning.federation.gate import Gate
+from fedcm_lightning.estimands.private import request_of
+from fedcm_lightning.estimators.selection import meeting
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Described, Entry, Statistic, Subject, Sum, Tally
+from fedcm_lightning.gate.gate import Gate
+from fedcm_lightning.gate.statistic import Described, Entry, Statistic, Subject, Sum, Tally
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.planning import Say
 from fedcm_lightning.privacy.coverage import require_coverable
 from fedcm_lightning.privacy.encryption import Key
-from fedcm_lightning.privacy.question import request_of
 from fedcm_lightning.queries.inquiry import Inquiry
-from fedcm_lightning.queries.support import meeting
-from fedcm_lightning.recording import digest
-from fedcm_lightning.settings import Config, Settings
+from fedcm_lightning.runs.recording import digest
+from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.design import MARK, WEIGHT, columns_to_read, composites
+from fedcm_lightning.tables.labels import name_key
+from fedcm_lightning.tables.people import People
 
 INQUIRY = TypeAdapter(Inquiry)
 FINISHED = "finished"  # in the ledger of a private study

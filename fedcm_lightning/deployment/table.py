@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.data import TableSettings
-from fedcm_lightning.data.cleaning import reading_notes
-from fedcm_lightning.data.declared import entry_for
-from fedcm_lightning.data.design import MARK, assemble, columns_to_read, plain_types
-from fedcm_lightning.data.layout import read_table, select
-from fedcm_lightning.data.settings import validate
-from fedcm_lightning.data.sites import clean_sites
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.privacy.reading import conform, part_types
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables import TableSettings
+from fedcm_lightning.tables.cleaning import reading_notes
+from fedcm_lightning.tables.declared import entry_for
+from fedcm_lightning.tables.design import MARK, assemble, columns_to_read, plain_types
+from fedcm_lightning.tables.layout import read_table, select
+from fedcm_lightning.tables.settings import validate
+from fedcm_lightning.tables.sites import clean_sites
 
 
 def read(

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from fedcm_lightning.config.settings import Config, Query, Section, Settings
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.graph import PartialGraph, agree_on_share
-from fedcm_lightning.settings import Config, Query, Section, Settings
 
 _DATASET = ("types", "noise_variance", "cluster", "weights")
 

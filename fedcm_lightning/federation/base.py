@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.federation.decisions import Decision
-from fedcm_lightning.federation.statistic import BySite, Statistic, Sums, Tallied
 from fedcm_lightning.findings import Finding
+from fedcm_lightning.gate.statistic import BySite, Statistic, Sums, Tallied
 from fedcm_lightning.models.variables import Variables, variables_for
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables.agreement import Agreement
 
 if TYPE_CHECKING:  # a finished run answers questions without Lightning
     from fedcm_lightning.study import Study

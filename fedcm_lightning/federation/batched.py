@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.decisions import Agreed, Decision
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import BySite, Statistic, Sums, Tallied
 from fedcm_lightning.findings import Finding
+from fedcm_lightning.gate.statistic import BySite, Statistic, Sums, Tallied
 from fedcm_lightning.training.trained import Trained
 
 if TYPE_CHECKING:  # a finished run answers questions without Lightning

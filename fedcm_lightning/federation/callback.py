@@ -11,7 +11,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.training.stages import Stage
 
 

@@ -5,9 +5,9 @@ A site that follows them in order, with the rounds between, stands where the stu
 
 from typing import Any, Literal
 
-from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.config.settings import Section
 from fedcm_lightning.graph import PartialGraph
-from fedcm_lightning.settings import Section
+from fedcm_lightning.tables.agreement import Agreement
 
 
 class Agreed(Section):

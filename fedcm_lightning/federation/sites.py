@@ -14,20 +14,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import fedcm_lightning.federation.strategies  # noqa: F401
-from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.data.design import DESIGN, MARK, PERSON, UNIT
-from fedcm_lightning.data.own_notes import rare_cells, stray_zeros
-from fedcm_lightning.data.people import People
-from fedcm_lightning.data.screening import Wild, without_wild_values
-from fedcm_lightning.discovery import without_dropped_cells
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import ConfigError, DataError
 from fedcm_lightning.federation.decisions import Agreed, Decision, Pooled, Sorted, Tuned
-from fedcm_lightning.federation.gate import Gate
 from fedcm_lightning.federation.strategy import STRATEGIES, Strategy
 from fedcm_lightning.findings import Finding
+from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.images.model import TrainedImages
 from fedcm_lightning.models.rows import side_by_side
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.design import DESIGN, MARK, PERSON, UNIT
+from fedcm_lightning.tables.discovery import without_dropped_cells
+from fedcm_lightning.tables.own_notes import rare_cells, stray_zeros
+from fedcm_lightning.tables.people import People
+from fedcm_lightning.tables.screening import Wild, without_wild_values
 from fedcm_lightning.training.trained import Trained
 
 if TYPE_CHECKING:  # what trains is imported where it is built, so that a finished run answers without Lightning

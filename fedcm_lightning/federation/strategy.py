@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from fedcm_lightning import settings
+from fedcm_lightning.config import settings
 
 STRATEGIES: dict[str, type["Strategy"]] = {}  # by the name that `federation.algorithm` takes
 

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedcm_lightning.data import SiteSummary
-from fedcm_lightning.data.declared import Types, declared_type
-from fedcm_lightning.data.labels import Level
-from fedcm_lightning.data.limits import MAX_ROWS
-from fedcm_lightning.data.screening import repeated_rows
-from fedcm_lightning.data.summary import ColumnSummary, with_units
-from fedcm_lightning.federation.coarsening import Column, coarsened
+from fedcm_lightning.config.settings import Privacy
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Described, Statistic, Sum, Tally
+from fedcm_lightning.gate.coarsening import Column, coarsened
+from fedcm_lightning.gate.statistic import Computed, Described, Statistic, Sum, Tally
 from fedcm_lightning.privacy.budget import SUMMARY_SHARE, multiplier
-from fedcm_lightning.settings import Privacy
+from fedcm_lightning.tables import SiteSummary
+from fedcm_lightning.tables.declared import Types, declared_type
+from fedcm_lightning.tables.labels import Level
+from fedcm_lightning.tables.limits import MAX_ROWS
+from fedcm_lightning.tables.screening import repeated_rows
+from fedcm_lightning.tables.summary import ColumnSummary, with_units
 
 QUANTITY = "\0quantity"  # as a label, for the cells of a site at which a column holds none
 

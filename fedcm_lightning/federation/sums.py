@@ -6,11 +6,11 @@ import pandas as pd
 import torch
 from torch.nn.functional import one_hot
 
-from fedcm_lightning.discovery import summary_of
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Described, Statistic, Sum, Sums
+from fedcm_lightning.gate.statistic import Computed, Described, Statistic, Sum, Sums
 from fedcm_lightning.images.kinds import moments, nearest
 from fedcm_lightning.privacy.counts import exact_counts
+from fedcm_lightning.tables.discovery import summary_of
 from fedcm_lightning.training.callbacks import LARGEST_LOSS
 from fedcm_lightning.training.tuning import is_held_out
 

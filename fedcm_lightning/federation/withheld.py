@@ -9,18 +9,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedcm_lightning.data import Discrete, SiteSummary
-from fedcm_lightning.data.agreement import are_levels
-from fedcm_lightning.data.columns import Declared
-from fedcm_lightning.data.declared import declared_type
-from fedcm_lightning.data.labels import Level
-from fedcm_lightning.data.people import People
-from fedcm_lightning.data.summary import ColumnSummary, Remainder
-from fedcm_lightning.data.types.survival import TIMES
 from fedcm_lightning.federation.base import Federation
-from fedcm_lightning.federation.coarsening import Column, outline
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Counts, Sum, Tallied
 from fedcm_lightning.federation.summaries import (
     QUANTITY,
     Labels,
@@ -30,7 +20,17 @@ from fedcm_lightning.federation.summaries import (
     squared_bound,
     summary_noise,
 )
+from fedcm_lightning.gate.coarsening import Column, outline
+from fedcm_lightning.gate.statistic import Computed, Counts, Sum, Tallied
 from fedcm_lightning.privacy.reading import CLIPPED
+from fedcm_lightning.tables import Discrete, SiteSummary
+from fedcm_lightning.tables.columns import Declared
+from fedcm_lightning.tables.declared import declared_type
+from fedcm_lightning.tables.harmonisation import are_levels
+from fedcm_lightning.tables.labels import Level
+from fedcm_lightning.tables.people import People
+from fedcm_lightning.tables.summary import ColumnSummary, Remainder
+from fedcm_lightning.tables.types.survival import TIMES
 
 BEYOND_NOISE = 4.5  # standard deviations
 _FLAGS = ("negative", "above_one", "fractional", "zeros", "beside_zero", "mixed")

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fedcm_lightning.data.pictures import read_picture
+from fedcm_lightning.tables.pictures import read_picture
 
 PIXELS_AT_ONCE = 2**18
 

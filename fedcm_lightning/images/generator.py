@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 from torch.optim import Optimizer
 
+from fedcm_lightning.config.settings import Images, Target
 from fedcm_lightning.images.model import ImageModel
 from fedcm_lightning.images.sitewise import build
 from fedcm_lightning.models.pair import Losses, Pair
-from fedcm_lightning.settings import Images, Target
 
 SMOOTHING = 0.0004  # the weight of the styles' divergence from a normal, which keeps near styles alike
 LIKENESS = 0.1  # the weight of the encoder's verdict. Pixel errors alone would drop a small lesion.

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from fedcm_lightning.data import Image
+from fedcm_lightning.config.settings import Images
 from fedcm_lightning.images.kinds import nearest
 from fedcm_lightning.images.sitewise import build
 from fedcm_lightning.images.wiring import Wiring
 from fedcm_lightning.models.heads import Head, Mixture, constant
 from fedcm_lightning.models.layers import MLP, concatenate, some_sites, spread
 from fedcm_lightning.models.variables import Features, Variables
-from fedcm_lightning.settings import Images
+from fedcm_lightning.tables import Image
 
 SMALLEST = 8  # pixels a side
 FLOW_STEPS, TRIES = 24, 8

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedcm_lightning.classes import resolve
+from fedcm_lightning.config.classes import resolve
+from fedcm_lightning.config.settings import Target
 from fedcm_lightning.errors import ConfigError
-from fedcm_lightning.settings import Target
 
 
 class SiteWise(nn.Module):

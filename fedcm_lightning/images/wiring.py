@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.errors import SharedSetError
 from fedcm_lightning.models.structure import Conditional, conditional, proxy_conditionals
 from fedcm_lightning.models.variables import Variables
+from fedcm_lightning.tables.agreement import Agreement
 
 
 @dataclass(frozen=True)

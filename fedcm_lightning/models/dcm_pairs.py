@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
+from fedcm_lightning.config.settings import Objective
 from fedcm_lightning.models.cells import Cells
 from fedcm_lightning.models.critic import Critic, CriticBatch, TableCritic, adversarial_loss
 from fedcm_lightning.models.dcm import DCM, Component, ancestral
@@ -15,7 +16,6 @@ from fedcm_lightning.models.pair import LIKELIHOOD, Losses, Pair, add_losses
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import small_table
 from fedcm_lightning.models.variables import Features
-from fedcm_lightning.settings import Objective
 
 SIMILAR_WIDTHS = 32
 

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from fedcm_lightning.data import Numeric
 from fedcm_lightning.models.heads import Mixture
 from fedcm_lightning.models.latents import Scope
 from fedcm_lightning.models.layers import Network, concatenate, main_copy
 from fedcm_lightning.models.rank_critic import RankCritic, rank
 from fedcm_lightning.models.structure import Conditional, bent, cosines, input_parts, input_width
 from fedcm_lightning.models.variables import Features, Variable, Variables
+from fedcm_lightning.tables import Numeric
 
 
 class Generator(nn.Module):

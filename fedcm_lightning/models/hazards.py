@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
-from fedcm_lightning.data.types.survival import PLACES, STEPS, Survival
+from fedcm_lightning.config.settings import Model
 from fedcm_lightning.models.heads import LOGIT_GAIN, choose, constant
 from fedcm_lightning.models.mechanism import Mechanism
 from fedcm_lightning.models.variables import VARIABLES, Variable
-from fedcm_lightning.settings import Model
+from fedcm_lightning.tables.types.survival import PLACES, STEPS, Survival
 
 
 class Observed(NamedTuple):

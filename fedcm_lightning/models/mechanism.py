@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+from fedcm_lightning.config.settings import Model
 from fedcm_lightning.models.heads import Head
 from fedcm_lightning.models.layers import Network
-from fedcm_lightning.settings import Model
 
 MECHANISMS: dict[str, type["Mechanism"]] = {}  # by the name that `model.mechanisms` takes
 

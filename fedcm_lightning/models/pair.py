@@ -12,8 +12,8 @@ from lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
+from fedcm_lightning.config.settings import Objective
 from fedcm_lightning.models.critic import Critic
-from fedcm_lightning.settings import Objective
 
 if TYPE_CHECKING:
     from fedcm_lightning.federation.strategy import Strategy

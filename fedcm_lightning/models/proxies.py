@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fedcm_lightning.config.settings import Objective
 from fedcm_lightning.models.critic import Critic, CriticBatch, TableCritic, adversarial_loss
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH, Categorical, Head
@@ -30,7 +31,6 @@ from fedcm_lightning.models.pieces import in_pieces
 from fedcm_lightning.models.prior import VAGUE, Role, on_site_terms
 from fedcm_lightning.models.structure import WIDEST_TREATMENT, Conditional, bent, input_width, joint_cells, small_table
 from fedcm_lightning.models.variables import Variables
-from fedcm_lightning.settings import Objective
 
 STRONGEST = 2.0  # decay, for a network that has nothing to switch off
 

@@ -8,12 +8,12 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.layers import concatenate, outer
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.variables import Features, Variables, covariate_blocks
+from fedcm_lightning.tables.agreement import Agreement
 
 SMALL_TABLE = 2048  # cells
 MOST_JOINT_CELLS = 64

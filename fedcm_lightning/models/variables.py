@@ -15,14 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.data import ColumnType, Discrete, Numeric
+from fedcm_lightning.config.settings import Model, Settings
 from fedcm_lightning.errors import ConfigError, closest
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.heads import LOGIT_GAIN, Categorical, Head, Mixture, constant
 from fedcm_lightning.models.mechanism import MECHANISMS, Mechanism
 from fedcm_lightning.models.mechanisms.custom import Custom
-from fedcm_lightning.settings import Model, Settings
+from fedcm_lightning.tables import ColumnType, Discrete, Numeric
+from fedcm_lightning.tables.agreement import Agreement
 
 Codes = dict[str, Tensor]
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import brentq
 
-from fedcm_lightning.settings import Privacy
+from fedcm_lightning.config.settings import Privacy
 
 SUMMARY_SHARE, DISCOVERY_SHARE, ANSWER_SHARE = 0.1, 0.3, 0.35  # of the budget, counted in inverse variances
 _ORDERS = [1.25, 1.5, 1.75, 2.5, 3.5, *np.unique(np.geomspace(2, 1000, 40).astype(int)).tolist()]

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fedcm_lightning.federation.statistic import Sums
+from fedcm_lightning.gate.statistic import Sums
 from fedcm_lightning.privacy.plan import Plan
 
 Pooled = list[tuple[list[float], float]]  # for each table: its cells summed over sites, and their noise's deviation

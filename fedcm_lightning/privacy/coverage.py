@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from fedcm_lightning.data.columns import Declared
-from fedcm_lightning.data.declared import declared_type
-from fedcm_lightning.data.labels import listing
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import ConfigError
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables.columns import Declared
+from fedcm_lightning.tables.declared import declared_type
+from fedcm_lightning.tables.labels import listing
 
 
 def require_coverable(settings: Settings, columns: Sequence[str] | None) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fedcm_lightning.gate.noise import gaussian, uniform
 from fedcm_lightning.models.hazards import Hazards
 from fedcm_lightning.models.heads import LOGIT_GAIN, Categorical, Head
 from fedcm_lightning.models.layers import view_members
@@ -13,7 +14,6 @@ from fedcm_lightning.models.proxies import Batch, ProxyStack
 from fedcm_lightning.models.rows import Rows, take
 from fedcm_lightning.models.structure import bent, cosines, input_parts
 from fedcm_lightning.models.variables import Features
-from fedcm_lightning.privacy.noise import gaussian, uniform
 from fedcm_lightning.privacy.plan import Plan
 
 CHUNK = 512

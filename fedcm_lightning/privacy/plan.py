@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median
 
-from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.data.labels import listing
+from fedcm_lightning.config.settings import Intervals, Settings
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.models.variables import variables_for
 from fedcm_lightning.privacy.budget import Multipliers, multipliers
-from fedcm_lightning.settings import Intervals, Settings
+from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.labels import listing
 from fedcm_lightning.training.networks import signatures
 
 # The mean count of a table's cells, over the noise's standard deviation. Below it, many cells are clipped at zero,

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.data import ColumnType, Discrete, Numeric, Schema, TableSettings
-from fedcm_lightning.data.cells import Cells
-from fedcm_lightning.data.columns import Declared
-from fedcm_lightning.data.declared import Types, declared_type
-from fedcm_lightning.data.design import composites
-from fedcm_lightning.data.labels import as_level, level_key
-from fedcm_lightning.data.layout import RawTable
-from fedcm_lightning.data.numerals import read_numbers
-from fedcm_lightning.data.summary import ColumnSummary
-from fedcm_lightning.data.types.survival import Survival
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.findings import Finding
+from fedcm_lightning.tables import ColumnType, Discrete, Numeric, Schema, TableSettings
+from fedcm_lightning.tables.cells import Cells
+from fedcm_lightning.tables.columns import Declared
+from fedcm_lightning.tables.declared import Types, declared_type
+from fedcm_lightning.tables.design import composites
+from fedcm_lightning.tables.labels import as_level, level_key
+from fedcm_lightning.tables.layout import RawTable
+from fedcm_lightning.tables.numerals import read_numbers
+from fedcm_lightning.tables.summary import ColumnSummary
+from fedcm_lightning.tables.types.survival import Survival
 
 CLIPPED = "clipped"  # in a table's `attrs`: how many cells of each column were
 _NARROWEST = 1e-6  # standard deviation, as a share of the declared range

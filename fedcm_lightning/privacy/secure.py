@@ -1,10 +1,10 @@
 """What secure aggregation asks of a study."""
 
-from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.models.structure import proxy_conditionals
 from fedcm_lightning.models.variables import variables_for
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables.agreement import Agreement
 
 
 def require_all_sites(settings: Settings) -> None:

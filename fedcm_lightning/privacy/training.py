@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedcm_lightning.agreement import Agreement, SiteCounts
-from fedcm_lightning.federation.gate import Gate
-from fedcm_lightning.federation.statistic import Sums
+from fedcm_lightning.config.randomness import seeded
 from fedcm_lightning.findings import Finding
+from fedcm_lightning.gate.gate import Gate
+from fedcm_lightning.gate.statistic import Sums
 from fedcm_lightning.models.proxies import Batch, Proxies, ProxyStack
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.privacy.counts import Pooled, own_with_replicas, with_replicas
 from fedcm_lightning.privacy.gradients import NoisyGradients
 from fedcm_lightning.privacy.plan import Plan
-from fedcm_lightning.randomness import seeded
+from fedcm_lightning.tables.agreement import Agreement, SiteCounts
 from fedcm_lightning.training.proxies import LocalTraining
 
 

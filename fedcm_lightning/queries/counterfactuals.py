@@ -13,23 +13,23 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fedcm_lightning.data import ColumnType, Discrete, Numeric
+from fedcm_lightning.config.randomness import seeded
+from fedcm_lightning.diagnostics.support import outside_the_data
 from fedcm_lightning.errors import QueryError, some
+from fedcm_lightning.estimators.estimation import copies_of
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Statistic, Subject, Sum
 from fedcm_lightning.findings import Finding
+from fedcm_lightning.gate.statistic import Computed, Statistic, Subject, Sum
 from fedcm_lightning.graph import ADMG, identify
 from fedcm_lightning.models.dcm import DCM, Classes
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.heads import NOISE_WIDTH, Categorical
 from fedcm_lightning.models.layers import one_site, view_members
 from fedcm_lightning.models.variables import Features
-from fedcm_lightning.queries.estimation import copies_of
+from fedcm_lightning.queries.alternative_graphs import uncovered
 from fedcm_lightning.queries.individuals import ROWS_AT_ONCE, largest_sites
-from fedcm_lightning.queries.rivals import uncovered
-from fedcm_lightning.queries.support import outside_the_data
-from fedcm_lightning.randomness import seeded
+from fedcm_lightning.tables import ColumnType, Discrete, Numeric
 
 PARTICLES, QUANTILES = 64, 96
 CELLS = 2**21

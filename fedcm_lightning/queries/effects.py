@@ -7,26 +7,29 @@ from dataclasses import replace
 import pandas as pd
 import torch
 
+from fedcm_lightning.diagnostics import subgroups
+from fedcm_lightning.diagnostics.questions import result_warnings, support_warnings
+from fedcm_lightning.diagnostics.support import check_outcome_range, condition_support
 from fedcm_lightning.errors import QueryError, some
+from fedcm_lightning.estimands import wording
+from fedcm_lightning.estimands.formula import Formula, NoFormula
+from fedcm_lightning.estimands.measures import Measure
+from fedcm_lightning.estimands.questions import Request
+from fedcm_lightning.estimands.results import Effect, Mediation, e_value
+from fedcm_lightning.estimators import plug_in
+from fedcm_lightning.estimators.estimation import Estimate, copies_of, corrects, estimate
+from fedcm_lightning.estimators.expectation import relevant_graph
+from fedcm_lightning.estimators.follow_up import measure_of
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG, Orientation, identify
-from fedcm_lightning.queries import by_model, instruments, review, rivals, wording
-from fedcm_lightning.queries.answers import Effect, Mediation, e_value
-from fedcm_lightning.queries.doubts import result_warnings, support_warnings
-from fedcm_lightning.queries.estimation import Estimate, copies_of, corrects, estimate
-from fedcm_lightning.queries.expectation import relevant_graph
-from fedcm_lightning.queries.follow_up import measure_of
-from fedcm_lightning.queries.formula import Formula, NoFormula
-from fedcm_lightning.queries.measures import Measure
-from fedcm_lightning.queries.questions import Request
-from fedcm_lightning.queries.support import condition_support
+from fedcm_lightning.queries import alternative_graphs, instruments
 
 MOST_ORIENTATIONS = 16
 
 
 def effect(federation: Federation, request: Request) -> Effect:
-    return rivals.covering(federation, request, _in_all_orientations(federation, request))
+    return alternative_graphs.covering(federation, request, _in_all_orientations(federation, request))
 
 
 def _in_all_orientations(federation: Federation, request: Request) -> Effect:
@@ -86,7 +89,7 @@ def mediation(federation: Federation, request: Request) -> Mediation:
     formula = "The natural effects are identifiable, by the g-formula with the mediators under the other treatment."
     parts = (_effect(federation, request, measure, found, index, kind) for index, kind in enumerate(kinds))
     parts = (replace(each, identification=formula, warnings=tuple(notes)) for each in parts)
-    return Mediation(*(rivals.covering(federation, request, each) for each in parts))
+    return Mediation(*(alternative_graphs.covering(federation, request, each) for each in parts))
 
 
 def curve(federation: Federation, request: Request, supported: bool = False) -> tuple[pd.DataFrame, list[Finding]]:
@@ -99,7 +102,7 @@ def curve(federation: Federation, request: Request, supported: bool = False) -> 
         raise QueryError(f"{verdict} There is no curve to draw; effect() bounds the contrast of two values.")
     measure = replace(measure_of(federation, request), pairs=())
     found, _, notes = _estimated(federation, graph, request, measure, False, supported)
-    means, margin, notes = found.results, found.margin(), [*rivals.uncovered(federation), *notes]
+    means, margin, notes = found.results, found.margin(), [*alternative_graphs.uncovered(federation), *notes]
     low, high = means - margin, means + margin
     if _is_risk(request):
         means = means.clamp(0, 1)
@@ -117,7 +120,7 @@ def adjusted(federation: Federation, request: Request) -> Estimate | None:
     if request.instrument or len(_orientations(federation, request)) > 1 or not copies_of(federation).folds:
         return None
     try:
-        if not review.adjusts(target := request.target(federation.agreement.graph), federation.variables):
+        if not subgroups.adjusts(target := request.target(federation.agreement.graph), federation.variables):
             return None
     except NoFormula:
         return None
@@ -167,7 +170,8 @@ def _under(federation: Federation, graph: ADMG, request: Request) -> Effect:
                 f"{verdict} It can be bounded for all rows or for single values of given=, but not as asked."
             )
         notes = support_warnings(federation, graph, request)
-        answer = by_model.bounds(federation, graph, request, measure, verdict, query)
+        check_outcome_range(federation, request.question)
+        answer = plug_in.bounds(federation, graph, request, measure, verdict, query)
         answer = replace(answer, identification=str(verdict), warnings=(*notes, *answer.warnings))
     else:
         found, measure, notes = _estimated(federation, graph, request, measure)
@@ -178,9 +182,9 @@ def _under(federation: Federation, graph: ADMG, request: Request) -> Effect:
             found.influence
             and not request.times
             and not measure.is_ratio
-            and review.adjusts(request.target(graph), federation.variables)
+            and subgroups.adjusts(request.target(graph), federation.variables)
         ):
-            answer = replace(answer, sensitivity=review.sensitivity(federation, found, found.influence))
+            answer = replace(answer, sensitivity=subgroups.sensitivity(federation, found, found.influence))
     empty = Effect(query, None, None, verdict.identifiable)
     sites = {site: answer.sites.get(site, empty) for site in federation.sites} if answer.sites else {}
     assumed = wording.assumptions(federation.agreement, request, federation.settings.federation.site_effects == "auto")
@@ -209,7 +213,7 @@ def _estimated(
     if formula and (robust or request.times or not request.is_plain):
         found = estimate(federation, request.target(graph), measure, by_site)
         return found, measure, notes + result_warnings(federation, graph, request, measure, found, formula)
-    found = by_model.estimate(federation, graph, request, measure, by_site)
+    found = plug_in.estimate(federation, graph, request, measure, by_site)
     if request.times:
         notes.append(
             Finding(

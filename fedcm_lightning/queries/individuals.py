@@ -6,22 +6,22 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedcm_lightning.data.checks import SMALL_SITE
+from fedcm_lightning.diagnostics.support import population_support
 from fedcm_lightning.errors import QueryError
+from fedcm_lightning.estimands.formula import Formula, NoFormula
+from fedcm_lightning.estimands.questions import Request, covariates_in
+from fedcm_lightning.estimators.batches import other_rows
+from fedcm_lightning.estimators.estimation import copies_of, estimate
+from fedcm_lightning.estimators.follow_up import measure_of
+from fedcm_lightning.estimators.interventions import Worlds
+from fedcm_lightning.estimators.statistics import OfTarget
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Sum
 from fedcm_lightning.findings import Finding
-from fedcm_lightning.queries.answer_sums import OfTarget
-from fedcm_lightning.queries.blocks import other_rows
+from fedcm_lightning.gate.statistic import Computed, Sum
+from fedcm_lightning.queries.alternative_graphs import uncovered
 from fedcm_lightning.queries.effects import settled_graph
-from fedcm_lightning.queries.estimation import copies_of, estimate
-from fedcm_lightning.queries.follow_up import measure_of
-from fedcm_lightning.queries.formula import Formula, NoFormula
-from fedcm_lightning.queries.questions import Request, covariates_in
-from fedcm_lightning.queries.rivals import uncovered
-from fedcm_lightning.queries.support import population_support
-from fedcm_lightning.queries.worlds import Worlds
+from fedcm_lightning.tables.checks import SMALL_SITE
 
 ROWS_AT_ONCE = 4096
 MOST_SITES = 12

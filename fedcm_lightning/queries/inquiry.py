@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from fedcm_lightning.data import Schema
-from fedcm_lightning.federation.statistic import Subject
-from fedcm_lightning.queries import wording
-from fedcm_lightning.queries.questions import Request
-from fedcm_lightning.queries.target import NEAR
+from fedcm_lightning.estimands import wording
+from fedcm_lightning.estimands.estimand import NEAR
+from fedcm_lightning.estimands.questions import Request
+from fedcm_lightning.gate.statistic import Subject
+from fedcm_lightning.tables import Schema
 
 
 @dataclass(frozen=True)

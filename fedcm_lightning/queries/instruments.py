@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedcm_lightning.data import Discrete, Numeric
+from fedcm_lightning.diagnostics.questions import support_warnings
 from fedcm_lightning.errors import QueryError
+from fedcm_lightning.estimands.estimand import Assignment, Outcome
+from fedcm_lightning.estimands.formula import NoFormula
+from fedcm_lightning.estimands.measures import Measure
+from fedcm_lightning.estimands.questions import Request
+from fedcm_lightning.estimands.results import Effect, Range
+from fedcm_lightning.estimators.estimation import estimate
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.queries.answers import Effect, Range
-from fedcm_lightning.queries.doubts import support_warnings
-from fedcm_lightning.queries.estimation import estimate
-from fedcm_lightning.queries.formula import NoFormula
-from fedcm_lightning.queries.measures import Measure
-from fedcm_lightning.queries.questions import Request
-from fedcm_lightning.queries.target import Assignment, Outcome
+from fedcm_lightning.tables import Discrete, Numeric
 
 WEAK = 10.0  # the first stage's F (Staiger and Stock, 1997)
 REACH = 0.75  # standard deviations, on either side of a numeric instrument's mean

@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedcm_lightning.data.pictures import as_array, as_picture, read_picture
+from fedcm_lightning.config.randomness import derive, seeded
 from fedcm_lightning.errors import DataError, QueryError, some
+from fedcm_lightning.estimands.estimand import Question
+from fedcm_lightning.estimators.expectation import relevant_graph
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.images.dataset import PIXELS_AT_ONCE
@@ -19,8 +21,7 @@ from fedcm_lightning.images.wiring import wire
 from fedcm_lightning.models.layers import one_site
 from fedcm_lightning.models.variables import Features
 from fedcm_lightning.queries import sampling
-from fedcm_lightning.queries.expectation import Question, relevant_graph
-from fedcm_lightning.randomness import derive, seeded
+from fedcm_lightning.tables.pictures import as_array, as_picture, read_picture
 from fedcm_lightning.training.trained import Trained
 
 MOST_BYTES = 2**32  # of the pictures of one call

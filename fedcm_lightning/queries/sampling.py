@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from fedcm_lightning.config.randomness import seeded
+from fedcm_lightning.diagnostics.support import outside_the_data
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import identify
 from fedcm_lightning.models.layers import main_copy, one_site
-from fedcm_lightning.queries.support import outside_the_data
-from fedcm_lightning.randomness import seeded
 from fedcm_lightning.training.trained import Trained
 
 CHUNK = 2**14

@@ -1,14 +1,19 @@
 """A run's report: metrics for the loggers, and figures and tables for one HTML page and for W&B."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lightning.pytorch.loggers import Logger, WandbLogger
 
-from fedcm_lightning.queries.answers import Effect
+from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.report.fit import Fit
 from fedcm_lightning.report.review import Review
-from fedcm_lightning.run import Run
+
+if TYPE_CHECKING:
+    from fedcm_lightning.runs.run import Run
 
 __all__ = ["publish"]
 

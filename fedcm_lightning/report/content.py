@@ -6,7 +6,7 @@ from itertools import compress
 
 from matplotlib.figure import Figure
 
-from fedcm_lightning.queries.answers import Range
+from fedcm_lightning.estimands.results import Range
 
 MOST_TABLE_ROWS = 200
 

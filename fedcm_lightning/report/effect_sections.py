@@ -1,13 +1,13 @@
 """The sections about one effect, in the order in which a reviewer reads them."""
 
-from fedcm_lightning.agreement import Agreement
 from fedcm_lightning.errors import some
-from fedcm_lightning.queries.answers import SCALES, Effect, e_value
+from fedcm_lightning.estimands.results import SCALES, Effect, e_value
 from fedcm_lightning.report import review_figures as figures
 from fedcm_lightning.report.content import Block, Bullets, Equation, Picture, Section, Table, Text, number, span
 from fedcm_lightning.report.forest import Line, forest
 from fedcm_lightning.report.review import Review
 from fedcm_lightning.report.typesetting import is_formula
+from fedcm_lightning.tables.agreement import Agreement
 
 MOST_LINES = 24
 ROUNDED = "Where a count would show a few people, it and those beside it are rounded, so a zero may stand for a few."

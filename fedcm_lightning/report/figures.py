@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
-from fedcm_lightning.data import ColumnType, Numeric
 from fedcm_lightning.report.fit import bin_edges
 from fedcm_lightning.report.style import BLUE, ORANGE, PALE, panels, short
+from fedcm_lightning.tables import ColumnType, Numeric
 from fedcm_lightning.training.trained import Record
 
 MOST_BARS = 32

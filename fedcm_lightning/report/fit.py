@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize, pad
 
-from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.checks.comparison import Comparison, compare
-from fedcm_lightning.checks.metrics import level_counts
-from fedcm_lightning.checks.subsample import Subsample, examined
-from fedcm_lightning.data import ColumnType, Numeric
+from fedcm_lightning.config.randomness import seeded
+from fedcm_lightning.diagnostics.comparison import Comparison, compare
+from fedcm_lightning.diagnostics.metrics import level_counts
+from fedcm_lightning.diagnostics.subsample import Subsample, examined
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import Computed, Counts, Statistic, Sum
-from fedcm_lightning.randomness import seeded
+from fedcm_lightning.gate.statistic import Computed, Counts, Statistic, Sum
+from fedcm_lightning.tables import ColumnType, Numeric
+from fedcm_lightning.tables.agreement import Agreement
 
 MOST_LOGGED = 2000  # distances of single sites
 BINS = 20

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from fedcm_lightning.queries.answers import Effect
+from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.report.content import number, span
 from fedcm_lightning.report.style import BLUE, GREY, INK, ORANGE, WIDTH, short
 

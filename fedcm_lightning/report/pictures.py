@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedcm_lightning.data import Discrete
-from fedcm_lightning.data.pictures import as_array
+from fedcm_lightning.diagnostics.support import spell
+from fedcm_lightning.estimands.questions import encode_setting
 from fedcm_lightning.queries import pictures
-from fedcm_lightning.queries.questions import encode_setting
-from fedcm_lightning.queries.support import spell
 from fedcm_lightning.report.content import Picture, Section
 from fedcm_lightning.report.style import WIDTH, short
+from fedcm_lightning.tables import Discrete
+from fedcm_lightning.tables.pictures import as_array
 from fedcm_lightning.training.images import SHOWN
 from fedcm_lightning.training.trained import Trained
 

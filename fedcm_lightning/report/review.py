@@ -1,19 +1,28 @@
 """The further questions that a report puts to the sites about an effect. Like the effect, they get sums alone."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.data.types.survival import Survival
+from fedcm_lightning.diagnostics import balance
+from fedcm_lightning.diagnostics import subgroups as review
 from fedcm_lightning.errors import QueryError, some
+from fedcm_lightning.estimands import wording
+from fedcm_lightning.estimands.formula import NoFormula
+from fedcm_lightning.estimands.questions import Request
+from fedcm_lightning.estimands.results import Effect, Sensitivity
+from fedcm_lightning.estimators import follow_up
 from fedcm_lightning.federation.base import Federation
-from fedcm_lightning.queries import balance, effects, follow_up, review, wording
-from fedcm_lightning.queries.answers import Effect, Sensitivity
-from fedcm_lightning.queries.formula import NoFormula
+from fedcm_lightning.queries import effects
 from fedcm_lightning.queries.inquiry import Inquiry
-from fedcm_lightning.queries.questions import Request
-from fedcm_lightning.run import Run
+from fedcm_lightning.tables.types.survival import Survival
+
+if TYPE_CHECKING:
+    from fedcm_lightning.runs.run import Run
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ class Review:
     gap: str = ""  # why the review stops short
 
     @classmethod
-    def of(cls, run: Run, effect: Effect) -> "Review":
+    def of(cls, run: Run, effect: Effect) -> Review:
         found = cls(effect, sensitivity=effect.sensitivity)
         if effect._answered_by is None:
             return found

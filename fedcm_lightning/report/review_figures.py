@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from fedcm_lightning.queries.answers import Sensitivity
+from fedcm_lightning.estimands.results import Sensitivity
 from fedcm_lightning.report.content import number
 from fedcm_lightning.report.review import Curves
 from fedcm_lightning.report.style import BLUE, GREY, INK, ORANGE, WIDTH, short

@@ -4,20 +4,20 @@ from collections.abc import Mapping, Sequence
 
 from tqdm import tqdm
 
-from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import some
+from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.findings import Finding, released
 from fedcm_lightning.models.structure import conditionals_for
 from fedcm_lightning.models.variables import variables_for
 from fedcm_lightning.privacy.plan import Plan
-from fedcm_lightning.queries.answers import Effect
 from fedcm_lightning.report import figures
 from fedcm_lightning.report.content import Block, Picture, Section, Table, Text, number
 from fedcm_lightning.report.drawing import draw_graph
 from fedcm_lightning.report.effect_sections import effect_sections
 from fedcm_lightning.report.fit import Fit
 from fedcm_lightning.report.review import Review
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.trained import Record
 
 MOST_PANELS, MOST_NAMES = 16, 12

@@ -1,13 +1,18 @@
 """The report of a run that is already trained."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from fedcm_lightning.config.threads import one_thread
 from fedcm_lightning.errors import ConfigError
-from fedcm_lightning.queries.answers import Effect
+from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.report import publish
-from fedcm_lightning.run import Run
-from fedcm_lightning.threads import one_thread
+
+if TYPE_CHECKING:
+    from fedcm_lightning.runs.run import Run
 
 
 @one_thread()

@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.classes import unlisted
-from fedcm_lightning.discovery import as_comment, noise_settings
+from fedcm_lightning.config.classes import unlisted
+from fedcm_lightning.config.randomness import seeded
+from fedcm_lightning.config.settings import Config, Settings
 from fedcm_lightning.errors import RunFolderError
 from fedcm_lightning.findings import Finding, released
 from fedcm_lightning.graph import read_partial_graph
@@ -30,12 +30,12 @@ from fedcm_lightning.models.rank_critic import RankCritic
 from fedcm_lightning.models.rows import Rows, side_by_side
 from fedcm_lightning.models.structure import Conditional, input_width
 from fedcm_lightning.models.variables import Variables, variables_for
-from fedcm_lightning.randomness import seeded
-from fedcm_lightning.settings import Config, Settings
 from fedcm_lightning.storage import checksums, migrations
 from fedcm_lightning.storage.checksums import PICTURES, ROWS
 from fedcm_lightning.storage.folder import MANIFEST, OWNER_ONLY, UNFINISHED, current, replacing, subfolders
-from fedcm_lightning.storage.stand_ins import stand_in_note, stand_in_rows
+from fedcm_lightning.storage.placeholders import stand_in_note, stand_in_rows
+from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.discovery import as_comment, noise_settings
 from fedcm_lightning.training.trained import BY_ROW, Trained
 
 FORMAT = 3

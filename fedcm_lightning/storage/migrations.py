@@ -7,11 +7,11 @@ import torch
 import yaml
 from torch import Tensor
 
-from fedcm_lightning.config import CONF
+from fedcm_lightning.config.composing import CONF
+from fedcm_lightning.config.settings import Config, Graph, Query
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.layers import Network
 from fedcm_lightning.models.mechanisms.default import WideAndDeep
-from fedcm_lightning.settings import Config, Graph, Query
 
 _ABSENT_FROM_1: Config = {
     "holdout": 0.0,

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from fedcm_lightning.settings import MOST_JOBS_PER_GPU
+from fedcm_lightning.config.settings import MOST_JOBS_PER_GPU
 
 POLL_SECONDS = 0.5
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedcm_lightning.config.settings import HELD_OUT_LOSS
 from fedcm_lightning.errors import ConfigError, RunFolderError, closest
-from fedcm_lightning.settings import HELD_OUT_LOSS
 from fedcm_lightning.storage.checksums import MANIFEST
 from fedcm_lightning.sweeps.jobs import Figure, Job, read_jobs
 

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.data import Discrete
+from fedcm_lightning.data.sources import Source, synthetic_model
 from fedcm_lightning.data.synthetic import DiscreteSCM
 from fedcm_lightning.errors import FedcmError
+from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.models.cells import Cells
 from fedcm_lightning.models.layers import main_copy
-from fedcm_lightning.queries.answers import Effect
-from fedcm_lightning.sources import Source, synthetic_model
+from fedcm_lightning.tables import Discrete
+from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.trained import Trained
 
 Scores = dict[str, float]

@@ -14,10 +14,10 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 from tqdm.auto import tqdm
 
+from fedcm_lightning.config.settings import Stopping
 from fedcm_lightning.errors import TrainingError
 from fedcm_lightning.models.pair import Pair
-from fedcm_lightning.settings import Stopping
-from fedcm_lightning.storage.checkpoints import keep
+from fedcm_lightning.training.checkpoints import keep
 from fedcm_lightning.training.trained import Record
 
 LARGEST_LOSS, LARGEST_WEIGHT = 1e6, 50.0

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.config.randomness import seeded
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.dcm_pairs import DCMBatch, DCMPair
@@ -16,8 +17,7 @@ from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import Conditional, covariate_columns
 from fedcm_lightning.models.targets import SMALL_TABLE, c_factor
 from fedcm_lightning.models.variables import Features, Variables
-from fedcm_lightning.randomness import seeded
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.proxies import LocalTraining, batch_size
 from fedcm_lightning.training.stages import Stage, Stages
 from fedcm_lightning.training.trained import Trained

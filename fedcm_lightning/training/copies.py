@@ -7,8 +7,8 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
-from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.config.settings import Settings
+from fedcm_lightning.tables.agreement import Agreement
 
 IMPUTATIONS = 8
 MANY_GAPS = 0.02  # of the rows; with fewer, one draw of each missing cell leaves an interval as it is

@@ -11,8 +11,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.federation.gate import Gate
+from fedcm_lightning.config.randomness import seeded
+from fedcm_lightning.config.settings import Settings
+from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.images.dataset import ImageDataset, draw_rows
 from fedcm_lightning.images.encoder import EncoderBatch, EncoderTraining
 from fedcm_lightning.images.generator import GeneratorBatch, GeneratorTraining, StyleTraining
@@ -22,8 +23,7 @@ from fedcm_lightning.images.wiring import wire
 from fedcm_lightning.models.pair import Pair, Schedule
 from fedcm_lightning.models.rows import side_by_side, take
 from fedcm_lightning.models.variables import Features, variables_for
-from fedcm_lightning.randomness import seeded
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.stages import Stage
 
 SMALLEST_BATCH = 8  # per site

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.config.randomness import seeded
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.models.pair import Pair
 from fedcm_lightning.models.proxies import Proxies, ProxyStack, Signature, group
@@ -18,8 +19,7 @@ from fedcm_lightning.models.structure import (
     is_saturated,
 )
 from fedcm_lightning.models.variables import Variables, variables_for
-from fedcm_lightning.randomness import seeded
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.copies import Copies
 from fedcm_lightning.training.optimizers import proxy_optimizer, proxy_schedule
 from fedcm_lightning.training.stages import Stage

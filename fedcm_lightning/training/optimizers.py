@@ -9,10 +9,10 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from fedcm_lightning.classes import resolve
+from fedcm_lightning.config.classes import resolve
+from fedcm_lightning.config.settings import Settings, Target
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.models.pair import Schedule
-from fedcm_lightning.settings import Settings, Target
 
 _FAULTS = (TypeError, ValueError, RuntimeError, KeyError)
 

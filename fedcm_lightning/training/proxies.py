@@ -10,19 +10,19 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fedcm_lightning.agreement import Agreement
-from fedcm_lightning.data import Numeric
-from fedcm_lightning.data.design import MARK, PERSON, UNIT, WEIGHT
-from fedcm_lightning.data.people import People
-from fedcm_lightning.federation.gate import Gate
+from fedcm_lightning.config.randomness import derive, seeded
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.findings import Finding
+from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import view_members
 from fedcm_lightning.models.proxies import Batch
 from fedcm_lightning.models.rows import Rows, join_sites, side_by_side
 from fedcm_lightning.models.structure import informative, proxy_conditionals
-from fedcm_lightning.randomness import derive, seeded
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables import Numeric
+from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.design import MARK, PERSON, UNIT, WEIGHT
+from fedcm_lightning.tables.people import People
 from fedcm_lightning.training.copies import IMPUTATIONS, Copies
 from fedcm_lightning.training.imputation import Imputation
 from fedcm_lightning.training.loader import Loader

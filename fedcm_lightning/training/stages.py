@@ -19,12 +19,12 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fedcm_lightning.config.randomness import seeded
+from fedcm_lightning.config.settings import Hardware, Stopping
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.models.pair import Pair, Round
-from fedcm_lightning.randomness import seeded
-from fedcm_lightning.settings import Hardware, Stopping
-from fedcm_lightning.storage.checkpoints import last_whole
 from fedcm_lightning.training.callbacks import History, Record, Resumable, RoundBar, metric_names
+from fedcm_lightning.training.checkpoints import last_whole
 
 Batches = Callable[[int], Iterable[Any]]
 

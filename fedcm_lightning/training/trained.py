@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedcm_lightning.agreement import Agreement
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import QueryError, closest
 from fedcm_lightning.images.model import TrainedImages
 from fedcm_lightning.models.dcm import DCM
@@ -14,7 +14,7 @@ from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import some_sites
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.structure import Conditional
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.copies import Copies, folds_of
 
 Record = dict[str, Any]  # one round of a stage: its number and its losses

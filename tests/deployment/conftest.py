@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import fedcm_lightning as fedcm
-from fedcm_lightning.config import compose_config
+from fedcm_lightning.config.composing import compose_config
 from fedcm_lightning.deployment.approvals import Approvals
 from fedcm_lightning.deployment.launched import LaunchedRun
 from fedcm_lightning.deployment.launching import launch
@@ -113,7 +113,7 @@ class Consortium:
 
     def call(self, site, request):
         with self.one_at_a_time, pytest.MonkeyPatch.context() as patch:
-            patch.setattr("fedcm_lightning.privacy.noise.secrets", self._noise[site])
+            patch.setattr("fedcm_lightning.gate.noise.secrets", self._noise[site])
             patch.setattr("fedcm_lightning.deployment.state.secrets", self._secrets[site])
             return self.sites[site].answer(request)
 

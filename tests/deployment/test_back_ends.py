@@ -9,12 +9,12 @@ import pytest
 import torch
 from PIL import Image
 
-from fedcm_lightning import pipeline
+from fedcm_lightning.api import fitting as pipeline
 from fedcm_lightning.errors import PolicyError, QueryError
+from fedcm_lightning.estimators.statistics import CorrectedTotals, Influences, OwnEvidence, Regressions, ResultSlopes
 from fedcm_lightning.federation.batched import Batched
-from fedcm_lightning.federation.gate import Gate
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.queries.answer_sums import CorrectedTotals, Influences, OwnEvidence, Regressions, ResultSlopes
+from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.queries.effects import measure_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")

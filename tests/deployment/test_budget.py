@@ -84,7 +84,7 @@ def test_one_extreme_row_changes_nothing_but_the_noisy_numbers(neighbours, overr
     ids=["answer", "survival", "discovery"],
 )
 def test_nor_does_it_change_an_answer_a_survival_time_or_discovery(neighbours, graph, overrides, monkeypatch):
-    monkeypatch.setattr("fedcm_lightning.privacy.answer._clip", lambda *given: 5.0)  # the rows are too few for one
+    monkeypatch.setattr("fedcm_lightning.estimators.private._clip", lambda *given: 5.0)  # the rows are too few for one
     first, second = (transcript(each, graph, overrides) for each in neighbours)
     assert first == second and not {"failed", "refused"} & (kinds := {kind for kind, _, _ in first})
     assert {GRAPH: "score_sums", "G -> D": "close", None: "cross_products"}[graph] in kinds

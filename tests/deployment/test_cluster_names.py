@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedcm_lightning import pipeline
-from fedcm_lightning.data.design import UNIT
+from fedcm_lightning.api import fitting as pipeline
 from fedcm_lightning.deployment.launching import launch
+from fedcm_lightning.tables.design import UNIT
 
 pytestmark = pytest.mark.filterwarnings("error::fedcm_lightning.FedcmWarning")
 

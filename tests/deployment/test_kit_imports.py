@@ -16,7 +16,7 @@ PLANTED = "print('planted')\n" + NET
 # It resolves each class, and then tries a library's optional import.
 SITE = """
 import contextlib, os, sys
-from fedcm_lightning.classes import resolve
+from fedcm_lightning.config.classes import resolve
 from fedcm_lightning.errors import ConfigError
 
 before = list(sys.path)

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import torch
 
-from fedcm_lightning.config import compose_config
+from fedcm_lightning.config.composing import compose_config
 from fedcm_lightning.deployment.messages import AGREE, DECRYPT, REFUSED, ROUND, Message
 from fedcm_lightning.errors import ConfigError, FedcmError, PolicyError
 from fedcm_lightning.privacy.encryption import add, load_ciphertexts

@@ -2,15 +2,15 @@ import pandas as pd
 import pytest
 
 import fedcm_lightning as fedcm
-from fedcm_lightning.config import compose_config
-from fedcm_lightning.data.design import MARK
+from fedcm_lightning.config.composing import compose_config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.deployment import table
 from fedcm_lightning.deployment.kits import TEMPLATE
 from fedcm_lightning.deployment.launching import launch
 from fedcm_lightning.deployment.messages import Message
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.errors import ConfigError
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables.design import MARK
 
 TABLE = "columns: all\nsecure_aggregation: false\ndataset:\n  path: table.csv\n"
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load, save
 
 from benchmarks.discovery_cases import confounded
-from fedcm_lightning import pipeline
+from fedcm_lightning.api import fitting as pipeline
 from fedcm_lightning.deployment.messages import REFUSED, ROUND, Message
 from fedcm_lightning.deployment.participation import Participation
 from fedcm_lightning.errors import DeploymentError, PolicyError, QueryError, RunFolderError

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedcm_lightning import pipeline
+from fedcm_lightning.api import fitting as pipeline
 from tests.deployment.conftest import Consortium
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")

@@ -10,11 +10,11 @@ import pandas as pd
 import pytest
 import torch
 
-from fedcm_lightning import pipeline
+from fedcm_lightning.api import fitting as pipeline
 from fedcm_lightning.deployment.messages import DECRYPT, REFUSED, ROUND, Message
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.errors import ConfigError, DeploymentError, PolicyError, QueryError
-from fedcm_lightning.federation.statistic import STATISTICS
+from fedcm_lightning.gate.statistic import STATISTICS
 from fedcm_lightning.privacy.encryption import Key, add, layout_of, load_ciphertexts, write_key
 from tests.deployment.conftest import Consortium
 from tests.deployment.test_back_ends import ASKED, GRAPH, LONGER, TABLES, numbers

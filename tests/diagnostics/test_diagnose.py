@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fedcm_lightning as fedcm
-from fedcm_lightning import checks
-from fedcm_lightning.checks import subsample
-from fedcm_lightning.checks.residuals import DRAWS
+from fedcm_lightning import diagnostics as checks
+from fedcm_lightning.diagnostics import subsample
+from fedcm_lightning.diagnostics.residuals import DRAWS
 from fedcm_lightning.federation.batched import Batched
 
 GRAPH = "W -> T -> Y; W -> Y; W -> A; W -> B"

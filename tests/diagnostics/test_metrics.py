@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import wasserstein_distance
 
-from fedcm_lightning.checks.metrics import TotalVariation, Wasserstein
+from fedcm_lightning.diagnostics.metrics import TotalVariation, Wasserstein
 
 numbers = st.lists(st.integers(-40, 40).map(lambda n: n / 4), min_size=1, max_size=20)
 levels = st.lists(st.integers(0, 4), min_size=1, max_size=20)

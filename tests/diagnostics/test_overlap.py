@@ -2,11 +2,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedcm_lightning.config.settings import Query
+from fedcm_lightning.diagnostics.overlap import overlap_warnings
+from fedcm_lightning.estimands import questions
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.queries import questions
-from fedcm_lightning.queries.overlap import overlap_warnings
-from fedcm_lightning.settings import Query
 
 UNTRAINED = ("federation.rounds=1", "latents.steps=1")  # the rows alone decide
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import fedcm_lightning as fedcm
-from fedcm_lightning import pipeline
-from fedcm_lightning.config import compose_config
+from fedcm_lightning.api import fitting as pipeline
+from fedcm_lightning.config.composing import compose_config
 from fedcm_lightning.models.lookups import Lookups
 from fedcm_lightning.models.rows import take
 from fedcm_lightning.models.variables import Features

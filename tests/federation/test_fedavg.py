@@ -4,16 +4,16 @@ import pytest
 import torch
 
 import fedcm_lightning as fedcm
-from fedcm_lightning.agreement import agree_on_model
-from fedcm_lightning.config import compose_config
-from fedcm_lightning.data import summarise
+from fedcm_lightning.config.composing import compose_config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.federation.callback import Aggregation, participants
 from fedcm_lightning.federation.decisions import Agreed
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.strategy import STRATEGIES, Strategy
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.models.dcm import DCM
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables import summarise
+from fedcm_lightning.tables.agreement import agree_on_model
 from fedcm_lightning.training.causal_model import CausalModelTraining
 from fedcm_lightning.training.stages import Stages
 

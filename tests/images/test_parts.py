@@ -5,11 +5,11 @@ import pytest
 import torch
 from sklearn.cluster import KMeans
 
+from fedcm_lightning.config.settings import Target
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.images.kinds import Moments, find_centres, moments, nearest
 from fedcm_lightning.images.networks import ConvDecoder, ConvEncoder
 from fedcm_lightning.images.sitewise import SiteWise, build
-from fedcm_lightning.settings import Target
 from fedcm_lightning.training.images import pace
 
 

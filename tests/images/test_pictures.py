@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
-from fedcm_lightning.data import TableSettings, agree, check, prepare_sites, read_sites, summarise
-from fedcm_lightning.data.pictures import as_array, as_picture, read_picture
 from fedcm_lightning.errors import DataError
+from fedcm_lightning.tables import TableSettings, agree, check, prepare_sites, read_sites, summarise
+from fedcm_lightning.tables.pictures import as_array, as_picture, read_picture
 
 TYPES = {"scan": "image"}
 GREY = np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.uint8)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedcm_lightning.data import Discrete
+from fedcm_lightning.config.randomness import seeded
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.cells import Cells
 from fedcm_lightning.models.critic import TableCritic
@@ -9,7 +9,7 @@ from fedcm_lightning.models.dcm import Component, ancestral
 from fedcm_lightning.models.mechanisms.default import Default
 from fedcm_lightning.models.rows import Rows, tally
 from fedcm_lightning.models.variables import DiscreteVariable
-from fedcm_lightning.randomness import seeded
+from fedcm_lightning.tables import Discrete
 
 LEVELS = {"P": 3, "A": 2, "B": 4}
 VARIABLES = {

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from fedcm_lightning.data import Numeric
 from fedcm_lightning.models.heads import Categorical, Mixture
 from fedcm_lightning.models.mechanisms.default import Default
 from fedcm_lightning.models.variables import NumericVariable
+from fedcm_lightning.tables import Numeric
 
 seeded = settings(derandomize=True, deadline=None, max_examples=15)
 LOG_SCALE = torch.tensor([[-0.5]])

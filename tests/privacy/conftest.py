@@ -8,7 +8,7 @@ def fix_noise(monkeypatch):
     """Each call starts the same stream again."""
 
     def fix():
-        monkeypatch.setattr("fedcm_lightning.privacy.noise.secrets.token_bytes", random.Random(0).randbytes)
+        monkeypatch.setattr("fedcm_lightning.gate.noise.secrets.token_bytes", random.Random(0).randbytes)
 
     fix()
     return fix

@@ -10,8 +10,9 @@ from scipy import stats
 
 import fedcm_lightning as fedcm
 from benchmarks.audit import epsilon_of
-from fedcm_lightning import pipeline
-from fedcm_lightning.config import compose_config
+from fedcm_lightning.api import fitting as pipeline
+from fedcm_lightning.config.composing import compose_config
+from fedcm_lightning.config.settings import Privacy, Settings
 from fedcm_lightning.deployment.rounds import Rounds
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.federation.batched import Batched
@@ -19,13 +20,12 @@ from fedcm_lightning.federation.decisions import Agreed, Pooled
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.sums import TableCounts
 from fedcm_lightning.federation.withheld import summarised
+from fedcm_lightning.gate import noise
 from fedcm_lightning.models.proxies import Batch
-from fedcm_lightning.privacy import noise
 from fedcm_lightning.privacy.budget import SUMMARY_SHARE, multiplier, multipliers
 from fedcm_lightning.privacy.counts import pool, with_replicas
 from fedcm_lightning.privacy.gradients import clipped_sums, steepest
 from fedcm_lightning.privacy.plan import Plan
-from fedcm_lightning.settings import Privacy, Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -88,7 +88,7 @@ def test_the_noise_is_normal(fix_noise):
 
 
 def test_the_seed_does_not_determine_the_noise(monkeypatch):
-    monkeypatch.setattr("fedcm_lightning.privacy.noise.secrets", secrets)
+    monkeypatch.setattr("fedcm_lightning.gate.noise.secrets", secrets)
     plan = plan_for(table(), "seed=0")
     assert plan.agreement.schema != plan_for(table(), "seed=0").agreement.schema
     torch.manual_seed(0)

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from benchmarks import private_answers as cases
-from fedcm_lightning import pipeline
-from fedcm_lightning.config import compose_config
+from fedcm_lightning.api import fitting as pipeline
+from fedcm_lightning.config.composing import compose_config
 from fedcm_lightning.errors import DataError
+from fedcm_lightning.estimands.private import request_of
+from fedcm_lightning.estimators.private import SHARES, ScoreLengths, ScoreSums
 from fedcm_lightning.federation.batched import Batched
-from fedcm_lightning.privacy.answer import SHARES, ScoreLengths, ScoreSums
+from fedcm_lightning.federation.private_moments import CrossProducts
 from fedcm_lightning.privacy.budget import ANSWER_SHARE, DISCOVERY_SHARE, multiplier
-from fedcm_lightning.privacy.moments import CrossProducts
-from fedcm_lightning.privacy.question import request_of
 
 pytestmark = [pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning"), pytest.mark.usefixtures("fix_noise")]
 
@@ -103,8 +103,8 @@ def test_one_row_moves_the_answers_sums_by_the_accounted_sensitivity(monkeypatch
         return {name: each for one in statistics for name, each in Batched(sites).total(one).items() if name in SHARES}
 
     noisy = [released() for _ in range(100)]
-    monkeypatch.setattr("fedcm_lightning.privacy.noise.gaussian", lambda sd, *shape: np.zeros(shape))
-    monkeypatch.setattr("fedcm_lightning.privacy.scores.uniform", lambda *shape: np.full(shape, 0.5))
+    monkeypatch.setattr("fedcm_lightning.gate.noise.gaussian", lambda sd, *shape: np.zeros(shape))
+    monkeypatch.setattr("fedcm_lightning.estimators.private_scores.uniform", lambda *shape: np.full(shape, 0.5))
     without = released()
     sites.tables["north"] = pd.concat([pd.DataFrame([{"V": 1, "T": 1, "M": -9, "Y": 1}]), rows])
     assert [float((each - without[name]).norm()) for name, each in released().items()] == pytest.approx(

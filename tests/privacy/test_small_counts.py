@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedcm_lightning.config import compose_config
-from fedcm_lightning.data import summarise
+from fedcm_lightning.config.composing import compose_config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import DataError, PolicyError
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.sums import Covariances
-from fedcm_lightning.settings import Settings
+from fedcm_lightning.tables import summarise
 
 VALUES = st.sampled_from([[0.0, 1.0, 2.0, -1.0, 0.5, np.nan], ["a", "b", "c", "d", "e", None]])
 

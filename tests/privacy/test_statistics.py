@@ -14,11 +14,11 @@ from PIL import Image
 
 import fedcm_lightning as fedcm
 import fedcm_lightning.deployment.site
-from fedcm_lightning.data.design import PERSON
-from fedcm_lightning.federation import small_counts
-from fedcm_lightning.federation.gate import Gate
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.federation.statistic import STATISTICS, Counts, Described, Sum, Tally
+from fedcm_lightning.gate import small_counts
+from fedcm_lightning.gate.gate import Gate
+from fedcm_lightning.gate.statistic import STATISTICS, Counts, Described, Sum, Tally
+from fedcm_lightning.tables.design import PERSON
 from fedcm_lightning.training.images import stage_name
 from fedcm_lightning.training.trained import BY_ROW
 

@@ -10,11 +10,11 @@ from scipy.special import expit
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.errors import PolicyError
-from fedcm_lightning.federation.gate import Gate
+from fedcm_lightning.estimators.interactions import missed_pairs, product_sums
+from fedcm_lightning.estimators.statistics import Interactions, Regressions
 from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.models.variables import Features
-from fedcm_lightning.queries.answer_sums import Interactions, Regressions
-from fedcm_lightning.queries.interactions import missed_pairs, product_sums
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 

@@ -11,9 +11,9 @@ import wandb
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.cli import summarise
-from fedcm_lightning.config import CONF, compose_config
+from fedcm_lightning.config.composing import CONF, compose_config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.data.synthetic import front_door_example
-from fedcm_lightning.settings import Settings
 from fedcm_lightning.sweeps import devices
 from fedcm_lightning.sweeps.jobs import Figure, Job, read_jobs, tracked
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import fedcm_lightning as fedcm
-from fedcm_lightning import pipeline
-from fedcm_lightning.config import compose_config
+from fedcm_lightning.api import fitting as pipeline
+from fedcm_lightning.config.composing import compose_config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.data.synthetic import front_door_example
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 

@@ -7,8 +7,8 @@ import pytest
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.data.synthetic import LinearSCM
-from fedcm_lightning.discovery import advice_in
 from fedcm_lightning.graph import ADMG
+from fedcm_lightning.tables.discovery import advice_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 

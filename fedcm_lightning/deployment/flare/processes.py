@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from socket import AF_UNIX, socket
 
-from fedcm_lightning.classes import in_kit
+from fedcm_lightning.config.classes import in_kit
 from fedcm_lightning.errors import DeploymentError
 
 ADMIN = "launcher@fedcm.invalid"

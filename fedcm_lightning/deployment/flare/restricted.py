@@ -8,7 +8,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.job_launcher_spec import JobProcessArgs
 from nvflare.app_common.job_launcher.client_process_launcher import ClientProcessJobLauncher
 
-from fedcm_lightning.classes import shun_kits
+from fedcm_lightning.config.classes import shun_kits
 from fedcm_lightning.deployment.flare import allow_list
 from fedcm_lightning.deployment.flare.processes import RESTRICTED
 

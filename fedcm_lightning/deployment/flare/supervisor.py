@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 
-from fedcm_lightning.classes import shun_kits
+from fedcm_lightning.config.classes import shun_kits
 
 
 def _end_with_parent() -> None:

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedcm_lightning.classes import resolve
+from fedcm_lightning.config.classes import resolve
+from fedcm_lightning.config.settings import Model
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.models import prior
 from fedcm_lightning.models.heads import Head
 from fedcm_lightning.models.layers import Evidence, Network, Penalty
 from fedcm_lightning.models.mechanism import Mechanism
-from fedcm_lightning.settings import Model
 
 FAN_IN = 16  # a layer that reads more moves more slowly, so that one learning rate suits any width
 

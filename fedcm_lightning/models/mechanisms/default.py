@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from fedcm_lightning.config.settings import Model
 from fedcm_lightning.models import prior
 from fedcm_lightning.models.heads import Head
 from fedcm_lightning.models.layers import MLP, Evidence, Network, Penalty, apply_weight, later_layers, zeros
 from fedcm_lightning.models.lookups import Lookups
 from fedcm_lightning.models.mechanism import Mechanism
-from fedcm_lightning.settings import Model
 
 FAN_IN = 32
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from fedcm_lightning.config.settings import Model
 from fedcm_lightning.models import prior
 from fedcm_lightning.models.heads import Head
 from fedcm_lightning.models.layers import Evidence, Network, Penalty, apply_weight, zeros
 from fedcm_lightning.models.mechanism import Mechanism
-from fedcm_lightning.settings import Model
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,165 @@
+"""Whether the rows contradict an independence that the graph implies.
+
+Each node is independent of its other predecessors, given its pillow; all other implied independences follow from
+these. The test is the generalised covariance measure (Shah and Peters, 2020), with each site's own regressions.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from scipy.stats import norm
+from torch import Tensor
+
+from fedcm_lightning.diagnostics.residuals import GROUPS, Residuals, residuals
+from fedcm_lightning.diagnostics.subsample import FALSE_ALARM, Subsample
+from fedcm_lightning.errors import some
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.findings import Finding
+from fedcm_lightning.gate.statistic import Computed, Statistic, Sum, Sums
+from fedcm_lightning.models.basis import terms
+from fedcm_lightning.models.structure import proxy_conditionals
+from fedcm_lightning.models.variables import Variable
+
+MATERIAL = 0.1  # the correlation of the residuals
+UNEXPLAINED = 0.05  # where the pillow explains all but this share of a term, what is left is the regression's own error
+ROWS_PER_TERM = 3
+MOST_CANDIDATES = 12
+MOST_NAMED = 3
+
+
+class Contradiction(NamedTuple):
+    correlation: float
+    column: str
+    other: str
+
+
+class ResidualCovariances(Statistic):
+    """Between each column's residuals and the terms of the columns that it should be independent of."""
+
+    name = "independence"
+
+    chosen: dict[str, list[int]] | None = None  # by column, the terms whose test needs more sums
+    complete: bool = False  # whether to keep to the rows that have every input
+
+    def __call__(self, sites: Sites) -> Computed:
+        (subsample, found), sums = residuals(sites), dict[str, Sum]()
+        probes = sites.cached("probes", None, lambda: {name: _probes(subsample, name) for name in found})
+        for name in found if self.chosen is None else self.chosen:
+            each = found[name]
+            if others := _others([*found], name, each.inputs):
+                present = each.design[:, :1]
+                if self.complete:
+                    present = present * ~sum((subsample.seen[name] for name in each.inputs), present).isnan()
+                own = torch.cat([probes[other] for other in others], 1)
+                parts = _sums(each, own, present, None if self.chosen is None else self.chosen[name])
+                sums |= {f"{name}/{key}": Sum(value, sites.people(present[:, 0])) for key, value in parts.items()}
+        return sums
+
+
+def independence_warnings(federation: Federation) -> list[Finding]:
+    """A dependence must show both in all rows and in those that have every input.
+
+    Either alone can mislead: the first if the model draws missing inputs badly, the second by its selection.
+    """
+    graph, variables = federation.agreement.graph, federation.variables
+    inputs = {each.column: each.inputs for each in proxy_conditionals(graph, variables)}
+    widths = {name: _terms(each, torch.zeros(1, 1, 1)).shape[1] for name, each in variables.items()}
+    probes = {
+        name: [each for each in _others([*inputs], name, inputs[name]) for _ in range(widths[each])] for name in inputs
+    }
+    first = federation.total(ResidualCovariances()) if any(probes.values()) else {}
+    chosen, tests = {}, 0
+    for name in (name for name in probes if f"{name}/covariances" in first):
+        covariances, totals = first[f"{name}/covariances"], first[f"{name}/totals"] + 1e-9
+        chosen[name] = (
+            (covariances.abs().amax(0) / totals.sqrt()).topk(min(MOST_CANDIDATES, len(totals))).indices.tolist()
+        )
+        tests += covariances.numel()
+
+    def strongest(chosen: dict[str, list[int]], level: float, complete: bool) -> dict[str, Contradiction]:
+        sums = federation.total(ResidualCovariances(chosen=chosen, complete=complete)) if chosen else {}
+        found = {name: _strongest(sums, name, [probes[name][i] for i in own], level) for name, own in chosen.items()}
+        return {name: each for name, each in found.items() if each.correlation > MATERIAL}
+
+    found = strongest(chosen, FALSE_ALARM / (2 * max(1, tests)), complete=False)
+    unsure = {
+        name: [index for index, other in enumerate(probes[name]) if other == each.other]
+        for name, each in found.items()
+        if not federation.agreement.incomplete.isdisjoint(inputs[name])
+    }
+    confirmed = strongest(unsure, FALSE_ALARM, complete=True)
+    kept = (
+        min(each, confirmed.get(name, each)) for name, each in found.items() if name in confirmed or name not in unsure
+    )
+    if not (broken := sorted(kept, reverse=True)):
+        return []
+    named = [name for each in broken for name in (each.column, each.other, *graph.pillow(graph.node_of(each.column)))]
+    listed = [_spell(each, graph.pillow(graph.node_of(each.column))) for each in broken[:MOST_NAMED]]
+    rest = f"; so do {some(each.column for each in broken[MOST_NAMED:])} on others" if broken[MOST_NAMED:] else ""
+    return [
+        Finding(
+            "dependence",
+            f"The data contradict an independence that the graph implies: {'; '.join(listed)}{rest}. An edge or a "
+            "hidden common cause may be missing from the graph, and effects that depend on it may be wrong.",
+            named,
+        )
+    ]
+
+
+def _spell(each: Contradiction, pillow: Sequence[str]) -> str:
+    given = f" given {some(pillow)}" if pillow else ""
+    return f'"{each.column}" depends on "{each.other}"{given} (residual correlation {each.correlation:.2f})'
+
+
+def _others(order: Sequence[str], column: str, inputs: Sequence[str]) -> list[str]:
+    return [name for name in order[: order.index(column)] if name not in inputs]
+
+
+def _terms(variable: Variable, values: Tensor) -> Tensor:
+    """A number's size finds dependence that is U-shaped."""
+    probes = terms(variable, values, GROUPS)
+    return probes if variable.levels else torch.cat([probes, probes[:, :1].abs()], 1)
+
+
+def _probes(subsample: Subsample, name: str) -> Tensor:
+    """A column's terms, centred within each site."""
+    present = subsample.recording([name])
+    probes = subsample.common(_terms(subsample.variables[name], subsample.rows[name]) * present)
+    return (probes - probes.sum(-1, keepdim=True) / subsample.rows.counts[:, None, None]) * present
+
+
+def _sums(each: Residuals, probes: Tensor, present: Tensor, chosen: Sequence[int] | None) -> dict[str, Tensor]:
+    rows = present.sum(-1, keepdim=True)
+    affordable = (rows // ROWS_PER_TERM).clamp(max=each.design.shape[1])
+    present = present * (affordable >= min(each.plain, MOST_CANDIDATES))
+    design = (each.design * present * (torch.arange(each.design.shape[1])[:, None] < affordable)).double()
+    inverse = torch.linalg.inv(design @ design.mT + 1e-4 * torch.eye(design.shape[1]))
+
+    def unexplained(values: Tensor) -> Tensor:
+        values = (values * present).double()
+        return values - values @ design.mT @ inverse @ design
+
+    scores, probes = unexplained(each.scores), (probes if chosen is None else probes[:, chosen]) * present
+    sums = {"covariances": scores.float() @ probes.mT, "totals": probes.square().sum(-1)}
+    if chosen is None:
+        return sums
+    left = unexplained(probes).square()
+    shrunk = rows / (rows - affordable).clamp(min=1)  # a regression makes its residuals too small
+    counted = (present * probes.any(-1, keepdim=True)).double()  # the sites that have both columns
+    return sums | {
+        "spreads": shrunk * scores.square() @ left.mT,
+        "scores": scores.square() @ counted.mT,
+        "left": left.sum(-1),
+    }
+
+
+def _strongest(sums: Sums, column: str, others: Sequence[str], level: float) -> Contradiction:
+    """The largest correlation among those that are significant at `level`; or zero."""
+    covariances, totals, spreads, scores, left = (
+        sums[f"{column}/{key}"] for key in ("covariances", "totals", "spreads", "scores", "left")
+    )
+    significant = covariances.abs() > norm.isf(level) * spreads.sqrt()
+    correlations = (covariances.abs() / (scores * (left + UNEXPLAINED * totals) + 1e-9).sqrt() * significant).amax(0)
+    return Contradiction(float(correlations.max()), column, others[correlations.argmax()])

@@ -1,0 +1,173 @@
+"""The warnings of one question: before it is answered, and about its result."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import Tensor
+
+from fedcm_lightning.diagnostics.overlap import overlap_warnings
+from fedcm_lightning.diagnostics.support import (
+    OutsideRange,
+    condition_support,
+    fixed_by_sites,
+    outside_the_data,
+    population_support,
+)
+from fedcm_lightning.errors import some
+from fedcm_lightning.estimands.formula import Formula
+from fedcm_lightning.estimands.measures import Measure
+from fedcm_lightning.estimands.questions import Request
+from fedcm_lightning.estimators.estimation import Estimate, copies_of, corrected
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.findings import Finding
+from fedcm_lightning.graph import ADMG
+from fedcm_lightning.tables import Numeric
+from fedcm_lightning.tables.agreement import Agreement
+
+MOST_NAMED = 5
+CLEAR = 3.0  # standard errors
+MATERIAL = 0.1  # of the outcome's standard deviation
+FEW_UNITS = 10
+WILD = 8.0  # standard deviations
+
+
+def support_warnings(federation: Federation, graph: ADMG, request: Request) -> list[Finding]:
+    """Whether the rows can say anything about what is asked."""
+    settings = [*filter(None, request.settings)]
+    if request.population is None:
+        rows, notes = condition_support(federation, request.given)
+    else:
+        rows, notes = float(federation.agreement.rows), population_support(federation, request.population)
+    notes += outside_the_data(federation, settings)[:MOST_NAMED] if settings else []
+    return [*notes, *fixed_by_sites(federation, request), *overlap_warnings(federation, graph, request, rows)]
+
+
+def result_warnings(
+    federation: Federation, graph: ADMG, request: Request, measure: Measure, found: Estimate, formula: Formula | None
+) -> list[Finding]:
+    column, notes = federation.agreement.schema[request.outcome.column], []
+    if found.corrections is not None and _is_large(found.corrections, found, request, measure):
+        notes.append(
+            Finding(
+                "large_correction",
+                f"The doubly robust correction moved this answer by {float(found.corrections.abs().max()):.3g}, far "
+                "beyond its interval. The answer allows for that, but samples, counterfactuals and individual effects "
+                "come from the model as it stands, and are off by about as much. More federation.rounds may help.",
+            )
+        )
+    elif (
+        formula
+        and not copies_of(federation).folds
+        and copies_of(federation).replicas
+        and not federation.settings.private
+    ):
+        notes += _audit(federation, graph, request, measure, found, formula)
+    if found.unscreened:
+        notes.append(
+            Finding(
+                "unscreened",
+                f"Every site has too few rows to send the sums that show whether two covariates act on "
+                f"{some(found.unscreened)} together. If they do, and on the treatment too, the answer may be biased.",
+                found.unscreened,
+            )
+        )
+    if measure.is_ratio and isinstance(column, Numeric) and (column.low is None or column.low < 0):
+        notes.append(
+            Finding(
+                "negative_ratio",
+                f'"{column.name}" may be negative, so a ratio of its means depends on where its zero lies. '
+                "Prefer the difference.",
+                [column.name],
+            )
+        )
+    if request.scale == "hazard_ratio" and len(found.results) == 3:
+        early, late = found.results[1:].tolist()
+        if early * late < 0 and abs(early - late) > 2.5 * math.sqrt(found.variances[1:].sum()):
+            notes.append(
+                Finding(
+                    "crossing_hazards",
+                    f"The hazards cross: their ratio is {math.exp(early):.2f} early in the follow-up and "
+                    f"{math.exp(late):.2f} late, so one hazard ratio misleads. Ask for risks with at=, or for "
+                    'scale="rmst".',
+                    [column.name],
+                )
+            )
+    if federation.settings.dataset.cluster and found.influence and found.freedom.max() < FEW_UNITS - 1:
+        notes.append(
+            Finding(
+                "few_clusters",
+                f'The answer rests on few clusters of "{federation.settings.dataset.cluster}", so its interval is '
+                "rough.",
+            )
+        )
+    return notes
+
+
+def bearing_on(agreement: Agreement, request: Request, notes: Iterable[Finding]) -> list[Finding]:
+    """Those of a run's warnings that are about no variable, or about one on which this answer may depend.
+
+    Missing cells stand among its assumptions instead. A few stray labels matter only in a column that it names.
+    """
+    graph = agreement.graph
+    named = (*request.treatments, request.outcome.column, *(each.column for each in request.given))
+    nodes = {*graph.nodes} if agreement.partial.undirected_edges else graph.ancestors(map(graph.node_of, named))
+    nodes = {other for node in nodes for other in graph.c_component(node)}
+    relevant = nodes.union(*map(graph.columns, nodes))
+    bearing = (each for each in notes if not each.variables or not relevant.isdisjoint(each.variables))
+    aside = ("missing_cells", "rare_cells")
+    return [
+        each
+        for each in bearing
+        if each.code not in aside and (each.code != "stray_labels" or each.variables[0] in named)
+    ]
+
+
+def _is_large(gaps: Tensor, found: Estimate, request: Request, measure: Measure) -> bool:
+    worth = request.outcome.worth
+    spread = (
+        1.0
+        if measure.is_ratio
+        else request.times[0] / 3
+        if measure.scale == "rmst"
+        else 0.3
+        if request.times
+        else measure.unit * ((max(worth) - min(worth)) / 3 if worth else 1)
+    )
+    return bool(((gaps.abs() > CLEAR * found.variances.sqrt()) & (gaps.abs() > MATERIAL * spread)).any())
+
+
+def _audit(
+    federation: Federation, graph: ADMG, request: Request, measure: Measure, found: Estimate, formula: Formula
+) -> list[Finding]:
+    """A run without folds gives the model's own answer. Its residuals can still show that this is biased."""
+    read = dict.fromkeys(name for step in formula.steps for name in step.conditional.inputs)
+    if not federation.agreement.noise.keys().isdisjoint((*read, request.outcome.column)) or request.population:
+        return []
+    advice = (
+        "This run has no folds to correct that, as none of release 0.1.0 has. Train it again with today's defaults."
+    )
+    numbers = [
+        name for name in read if isinstance(column := federation.agreement.schema[name], Numeric) and not column.knots
+    ]
+    if wild := [name for name in numbers if federation.total(OutsideRange(ranges=[(name, -WILD, WILD)]))["rows"]]:
+        return [
+            Finding(
+                "wild_values",
+                f"A long tail or a wild value flattens {some(wild)} in this model, which may bias the answer "
+                f"beyond its interval. {advice}",
+                wild,
+            )
+        ]
+    other = corrected(federation, formula, request.target(graph), replace(measure, halves=False), None, False)
+    gaps = (other.results - found.results[: len(other.results)]).abs()
+    if not (gaps > 2 * other.variances.maximum(found.variances[: len(gaps)]).sqrt()).any():
+        return []
+    return [
+        Finding(
+            "residual_bias",
+            f"The model's residuals show a bias of about {float(gaps.max()):.3g} in this answer, which its interval "
+            "doesn't cover. The sites may differ, a curve may be missed, or missing cells may be filled badly. "
+            f"{advice}",
+        )
+    ]

@@ -1,0 +1,117 @@
+"""The g-formula of a target: which columns the rows supply, and which the proxies do once the treatments are set.
+
+It holds wherever no treatment has a child in its own c-component (Tian and Pearl, 2002; "primal fixability" in
+Bhattacharya, Nabi and Shpitser, 2022). That covers adjustment, the front door and treatment over time. The proxies of a
+treatment's c-component read its natural value, and all others the value that it is set to.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fedcm_lightning.errors import QueryError, some
+from fedcm_lightning.estimands.estimand import Target
+from fedcm_lightning.graph import ADMG
+from fedcm_lightning.models.structure import Conditional, proxy_conditionals
+from fedcm_lightning.models.variables import Variables
+
+
+class NoFormula(QueryError):
+    """The target has no formula of this kind. The message is the reason."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A column that follows from the treatments."""
+
+    conditional: Conditional
+    sets: tuple[str, ...]  # the treatments that it reads as they are set
+    mediates: bool
+
+    @property
+    def column(self) -> str:
+        return self.conditional.column
+
+
+@dataclass(frozen=True)
+class Formula:
+    steps: tuple[Step, ...]
+    sources: tuple[str, ...]  # the columns that the rows supply
+    propensities: dict[str, Conditional]  # of each treatment
+
+    @classmethod
+    def of(cls, target: Target, variables: Variables) -> "Formula":
+        graph, treatments = ADMG.parse(target.graph), target.treatments
+        chain = {each.column: each for each in proxy_conditionals(graph, variables)}
+        outcomes = [each.column for each in target.outcomes]
+        last = max(graph.nodes.index(graph.node_of(name)) for name in (*outcomes, *target.consulted))
+        prefix = graph.subgraph(graph.nodes[: last + 1])
+        districts = {name: _district(graph, prefix, name) for name in treatments}
+        mediating = _mediating(prefix, target) if target.mediators else frozenset()
+        moved: dict[str, Step] = {}
+        for name in prefix.all_columns:
+            each, node = chain[name], graph.node_of(name)
+            sets = tuple(other for other in treatments if other in each.inputs and node not in districts[other])
+            unknown = target.population is not None and name not in target.population
+            if sets or unknown or name in outcomes or any(other in moved for other in each.inputs if other not in sets):
+                moved[name] = Step(each, sets, node in mediating)
+        needed = {*outcomes, *target.consulted}
+        for step in reversed(moved.values()):
+            if step.column in needed:
+                needed |= {*step.conditional.inputs} - {*step.sets}
+        steps = tuple(step for step in moved.values() if step.column in needed)
+        sources = {*(needed - moved.keys()), *(each.column for each in target.given)}
+        formula = cls(
+            steps, tuple(name for name in chain if name in sources), {name: chain[name] for name in treatments}
+        )
+        _require_supplied(graph, formula, moved.keys(), target)
+        return formula
+
+
+def _district(graph: ADMG, prefix: ADMG, treatment: str) -> frozenset[str]:
+    if len(graph.columns(node := graph.node_of(treatment))) > 1:
+        raise NoFormula(f'"{treatment}" is one of several columns of the node "{node}"')
+    if node not in prefix.nodes:
+        return frozenset()
+    district = prefix.c_component(node)
+    if confounded := [child for child in prefix.children(node) if child in district]:
+        raise NoFormula(f'hidden confounders join "{treatment}" to its child {some(confounded)}')
+    return district
+
+
+def _mediating(graph: ADMG, target: Target) -> frozenset[str]:
+    """The nodes that pass on the treatment's effect through the mediators (Shpitser, 2013)."""
+    (treatment,), outcome = map(graph.node_of, target.treatments), graph.node_of(target.outcomes[0].column)
+    via = {graph.node_of(name) for name in target.mediators}
+    through = graph.ancestors(via) - {treatment}
+    around = graph.ancestors([outcome], within=frozenset(graph.nodes) - via - {treatment})
+    children = frozenset(graph.children(treatment))
+    if witnesses := graph.ordered(children & through & around):
+        raise NoFormula(
+            f'{some(witnesses)} follows from "{treatment}" and affects "{outcome}" both through the mediator and '
+            "around it. Add it to via= for the effect through both"
+        )
+    for district in map(graph.c_component, children & through):
+        if torn := graph.ordered(district & children & around):
+            raise NoFormula(f"a hidden confounder joins the mediator to {some(torn)}")
+    return frozenset().union(*map(graph.c_component, children & through))
+
+
+def _require_supplied(graph: ADMG, formula: Formula, moved: Collection[str], target: Target) -> None:
+    treated = {graph.node_of(name) for name in target.treatments}
+    affected = graph.descendants(child for node in treated for child in graph.children(node))
+    if target.population is not None:
+        lacking = [
+            name
+            for name in (*formula.sources, *(each.column for each in formula.steps))
+            if name not in target.population
+        ]
+        if lacking := [name for name in lacking if graph.node_of(name) not in affected | treated]:
+            raise QueryError(f"The table has no column {some(lacking)}, on which the answer depends.")
+    if late := [each.column for each in target.given if each.column in moved or graph.node_of(each.column) in affected]:
+        raise NoFormula(f"the condition is on {some(late)}, which the treatment may change")
+    known = {*formula.sources}
+    for step in formula.steps:
+        read = {each.column for world in target.worlds for name in step.sets for each in world[name].when}
+        if early := sorted(read - known):
+            raise NoFormula(f"a rule reads {some(early)}, which isn't known before the treatment acts")
+        known.add(step.column)

@@ -1,0 +1,358 @@
+"""From a question in the user's own names, labels and units to an encoded one."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+import numpy as np
+import pandas as pd
+
+from fedcm_lightning.config.settings import Query
+from fedcm_lightning.errors import SMALLEST_COUNT, DataError, QueryError, closest, some
+from fedcm_lightning.estimands.estimand import NEAR, Assignment, Condition, Outcome, Question, Target, World
+from fedcm_lightning.estimands.measures import Scale
+from fedcm_lightning.graph import ADMG, identify
+from fedcm_lightning.tables import ColumnType, Discrete, Numeric, Schema
+from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.files import as_frame
+from fedcm_lightning.tables.limits import enforce
+from fedcm_lightning.tables.types.survival import Survival
+
+CURVE_POINTS = 11
+MOST_ROWS = 10**6  # of a table in a question
+
+Setting = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A whole question, encoded."""
+
+    worlds: tuple[World, ...]
+    outcome: Outcome
+    given: tuple[Condition, ...] = ()
+    limits: tuple[float, float] = (-math.inf, math.inf)  # of a numeric outcome, for bounds
+    scale: Scale = "difference"
+    times: tuple[float, ...] = ()
+    cause: int | None = None
+    population: dict[str, list[float]] | None = None
+    instrument: str | None = None
+    mediators: tuple[str, ...] = ()
+
+    @property
+    def treatments(self) -> tuple[str, ...]:
+        return tuple(self.worlds[0])
+
+    @property
+    def settings(self) -> tuple[dict[str, float], ...]:
+        """Without the treatments that follow a rule."""
+        return tuple({name: each.value for name, each in world.items() if not each.when} for world in self.worlds)
+
+    @property
+    def question(self) -> Question:
+        """With the conditions that name one value of something other than a treatment."""
+        points = {each.column: each.point for each in self.given if each.column not in self.treatments}
+        given = {name: value for name, value in points.items() if value is not None}
+        return Question(self.treatments, self.outcome.column, given, self.outcome.worth, self.limits)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `question` and `settings` say it all."""
+        whole = len(self.question.given) == len(self.given) and not any(
+            each.when for w in self.worlds for each in w.values()
+        )
+        return (
+            whole
+            and self.population is None
+            and not (self.instrument or self.mediators)
+            and self.scale != "hazard_ratio"
+        )
+
+    def target(self, graph: ADMG) -> Target:
+        return Target(graph.to_text(), self.worlds, (self.outcome,), self.given, self.mediators, self.population)
+
+
+def column_of(agreement: Agreement, name: str) -> ColumnType:
+    if name in agreement.schema:
+        return agreement.schema[name]
+    if name in agreement.graph.nodes:
+        raise QueryError(
+            f'"{name}" stands for several columns. Name one of them: {", ".join(agreement.graph.columns(name))}.'
+        )
+    raise QueryError(
+        f'The run has no variable "{name}"{closest(name, agreement.schema)}. It has: {", ".join(agreement.schema)}.'
+    )
+
+
+def encode_setting(agreement: Agreement, setting: Mapping[str, Any] | None, what: str) -> dict[str, float]:
+    return {name: column_of(agreement, name).encode_value(value) for name, value in _entries(setting, what).items()}
+
+
+def _entries(setting: Mapping[str, Any] | None, what: str) -> dict[str, Any]:
+    if setting is not None and not isinstance(setting, Mapping):
+        raise QueryError(f"{what} must map variables to values, as in {{X: 1}}, not {setting!r}.")
+    return {str(name): value for name, value in (setting or {}).items()}
+
+
+def conditions(agreement: Agreement, given: Mapping[str, Any] | None, what: str = "given") -> tuple[Condition, ...]:
+    """Each entry is a value, a list of values, or a range with "min" and "max"."""
+    return tuple(_condition(column_of(agreement, name), value) for name, value in _entries(given, what).items())
+
+
+def _condition(column: ColumnType, stated: Any) -> Condition:
+    if not isinstance(stated, Mapping):
+        listed = list(stated) if isinstance(stated, list | tuple | set | np.ndarray) else [stated]
+        if not listed:
+            raise QueryError(f'The condition on "{column.name}" lists no value.')
+        near = isinstance(column, Numeric) and not (column.integer and listed[1:])
+        return Condition(column.name, tuple(sorted({*map(column.encode_value, listed)})), reach=NEAR * near)
+    if not stated or not {*stated} <= {"min", "max"}:
+        raise QueryError(f'A range of "{column.name}" takes "min", "max" or both, not {dict(stated)!r}.')
+    if isinstance(column, Numeric):
+        anywhere = replace(column, low=None, high=None, integer=False)
+        ends = (
+            anywhere.encode_value(stated[key]) if key in stated else end
+            for key, end in (("min", -math.inf), ("max", math.inf))
+        )
+        return Condition(column.name, (), *ends)
+    if not isinstance(column, Discrete) or column.scores is None:
+        raise QueryError(f'"{column.name}" is {column.describe()}, which has no order. List the values that you mean.')
+    scores = column.scores
+    low, high = (
+        end
+        if (value := stated.get(key)) is None
+        else value
+        if isinstance(value, int | float) and not isinstance(column.levels[0], str)
+        else scores[int(column.encode_value(value))]
+        for key, end in (("min", -math.inf), ("max", math.inf))
+    )
+    if not (levels := tuple(float(index) for index, score in enumerate(scores) if low <= score <= high)):
+        raise QueryError(f'The condition has no support: no level of "{column.name}" lies in {dict(stated)!r}.')
+    return Condition(column.name, levels)
+
+
+def _assignment(agreement: Agreement, name: str, stated: Any) -> Assignment:
+    column = column_of(agreement, name)
+    if not isinstance(stated, Mapping):
+        return Assignment(column.encode_value(stated))
+    if {*stated} != {"if", "then", "else"} or not stated["if"]:
+        raise QueryError(
+            f'A rule for "{name}" reads {{"if": {{"L": {{"min": 200}}}}, "then": 1, "else": 0}}, not {dict(stated)!r}.'
+        )
+    when, graph = conditions(agreement, stated["if"], '"if"'), agreement.graph
+    if late := [each.column for each in when if graph.node_of(each.column) in graph.descendants([graph.node_of(name)])]:
+        raise QueryError(f"A rule for \"{name}\" can't read {some(late)}, which doesn't come before it.")
+    return Assignment(column.encode_value(stated["then"]), when, column.encode_value(stated["else"]))
+
+
+def treatment_names(agreement: Agreement, treatment: str | Sequence[str]) -> tuple[str, ...]:
+    names = tuple(map(str, treatment)) if isinstance(treatment, list | tuple) else (str(treatment),)
+    if not names or len(set(names)) < len(names):
+        raise QueryError(f"Name at least one treatment, and each only once, not {treatment!r}.")
+    columns = [column_of(agreement, name) for name in names]
+    for each in (each for each in columns if isinstance(each, Discrete)):
+        _require_told(each)
+    return tuple(each.name for each in columns)
+
+
+def contrast(schema: Schema, treatments: Sequence[str], values: Any) -> tuple[Setting, Setting]:
+    """The two settings to compare. Several treatments take two tuples or two mappings, or a pair for each by name."""
+    if values is None:
+        values = {name: _two_levels(schema[name]) for name in treatments}
+    try:
+        if isinstance(values, Mapping) and values.keys() == set(treatments):
+            values = list(zip(*(values[name] for name in treatments), strict=True))
+        before, after = (_setting(treatments, each) for each in (() if isinstance(values, str) else values))
+    except (TypeError, ValueError) as error:
+        shape = (
+            "(before, after)"
+            if len(treatments) == 1
+            else f"(before, after), each with a value for {', '.join(treatments)}"
+        )
+        raise QueryError(f"values must be {shape}, not {values!r}.") from error
+    return before, after
+
+
+def _setting(treatments: Sequence[str], values: Any) -> Setting:
+    if isinstance(values, Mapping) and "if" not in values:
+        values = [values[name] for name in treatments] if values.keys() == set(treatments) else []
+    return dict(zip(treatments, values if isinstance(values, list | tuple) else [values], strict=True))
+
+
+def _two_levels(column: ColumnType) -> Sequence[Any]:
+    if isinstance(column, Discrete) and len(column.levels) == 2:
+        return column.levels
+    raise QueryError(f'"{column.name}" is {column.describe()}, so say which two values to compare: values=[a,b].')
+
+
+def one_unit(column: ColumnType) -> tuple[Any, Any] | None:
+    """Two neighbouring values of a number, where an effect is for each unit of it."""
+    if isinstance(column, Numeric) and column.kind in ("continuous", "count"):
+        start = min(round(column.mean), math.inf if column.high is None else column.high - 1)
+        return start, start + 1
+    numbers = isinstance(column, Discrete) and not isinstance(column.levels[0], str)
+    return (column.levels[len(column.levels) // 2 - 1], column.levels[len(column.levels) // 2]) if numbers else None
+
+
+def default_doses(column: ColumnType) -> list[Any]:
+    """Every level, or an even grid over the bulk of the values."""
+    if isinstance(column, Discrete):
+        return list(column.levels)
+    return column.decode(np.linspace(-1.5, 1.5, CURVE_POINTS)).drop_duplicates().tolist()
+
+
+def read_rows(agreement: Agreement, table: Any, what: str) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+    """A table in a question, and its encoded columns, NaN where a cell is missing."""
+    names = [name for name, column in agreement.schema.items() if column.kind not in ("image", "survival")]
+    try:
+        frame = as_frame(table, names, name=what)
+        enforce(len(frame), MOST_ROWS, "rows", what, "Ask about them in parts.")
+        if frame.empty:
+            raise QueryError(f"{what} has no rows, or none of the columns {some(names)}.")
+        columns = {agreement.schema[str(name)]: cells for name, cells in frame.items()}
+        # Where the study's rows had labels too rare to name, any unknown label may be one of those.
+        return frame, {
+            each.name: each.encode(each.admitted(cells) if getattr(each, "coarse", False) else cells)
+            for each, cells in columns.items()
+        }
+    except DataError as error:
+        raise QueryError(str(error)) from error
+
+
+def covariates_in(agreement: Agreement, encoded: Mapping[str, np.ndarray], request: Request) -> dict[str, np.ndarray]:
+    """The columns that the treatments don't change, and that bear on the outcome or the condition."""
+    graph = agreement.graph
+    treated = [graph.node_of(name) for name in request.treatments]
+    named = [request.outcome.column, *request.treatments, *(each.column for each in request.given)]
+    kept = graph.ancestors(map(graph.node_of, named)) - graph.descendants(treated) - {graph.node_of(named[0])}
+    kept |= {graph.node_of(each.column) for each in request.given}
+    return {name: values for name, values in encoded.items() if graph.node_of(name) in kept}
+
+
+def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Request:
+    """`settings` stand in the place of the query's treatments and values."""
+    column = column_of(agreement, str(query.outcome))
+    if column.kind == "image":
+        raise QueryError(
+            f'"{column.name}" is an image, which has no mean. Draw samples under each intervention instead.'
+        )
+    if query.scale not in (None, *get_args(Scale)):
+        raise QueryError(f"scale must be one of {', '.join(get_args(Scale))}, not {query.scale!r}.")
+    worlds = tuple({name: _assignment(agreement, name, value) for name, value in each.items()} for each in settings)
+    scale: Scale = query.scale or "difference"
+    request = Request(worlds, Outcome(column.name), conditions(agreement, query.given), scale=scale)
+    request = _timed(request, column, query) if isinstance(column, Survival) else _untimed(request, column, query)
+    if query.via is not None:
+        request = replace(request, mediators=treatment_names(agreement, query.via))
+    if query.instrument is not None:
+        request = replace(request, instrument=column_of(agreement, query.instrument).name)
+    if query.population is not None:
+        encoded = covariates_in(agreement, read_rows(agreement, query.population, "The population")[1], request)
+        if gaps := [name for name, values in encoded.items() if np.isnan(values).any()]:
+            raise QueryError(f"The population has missing cells in {some(gaps)}. Fill them, or drop those rows.")
+        if not encoded:
+            raise QueryError("The population has no column on which the answer depends.")
+        request = replace(request, population={name: values.tolist() for name, values in encoded.items()})
+    others = [each.column for each in request.given if each.column not in request.treatments]
+    identify(agreement.graph, request.treatments, column.name, others)  # refuses a malformed question
+    return request
+
+
+def _untimed(request: Request, column: ColumnType, query: Query) -> Request:
+    if (
+        query.at is not None
+        or query.times is not None
+        or query.cause is not None
+        or request.scale in ("rmst", "hazard_ratio")
+    ):
+        raise QueryError(
+            f'at=, times=, cause=, "rmst" and "hazard_ratio" are for a time to an event, and "{column.name}" is '
+            f"{column.describe()}. Declare a survival type in dataset.types."
+        )
+    if isinstance(column, Discrete):
+        _require_told(column)
+        request = replace(request, outcome=Outcome(column.name, worth(column, query.level)))
+        _require_told(column, request.outcome.worth)
+    elif query.level is not None:
+        raise QueryError(f'level= picks a level of a categorical outcome, and "{column.name}" is {column.describe()}.')
+    elif isinstance(column, Numeric):
+        request = replace(request, limits=_limits(column, query.outcome_range))
+    if request.scale == "odds_ratio" and {*request.outcome.worth} != {0, 1}:
+        raise QueryError(f'An odds ratio needs an event, and "{column.name}" is {column.describe()}. Name a level=.')
+    return request
+
+
+def _timed(request: Request, column: Survival, query: Query) -> Request:
+    end = column.edges[-1]
+    if query.level is not None or query.outcome_range is not None:
+        raise QueryError(
+            f'"{column.name}" is a time to an event, which takes at= and cause=, not level= or outcome_range=.'
+        )
+    stated = query.at if query.times is None else query.times
+    if stated is None and request.scale != "hazard_ratio":
+        raise QueryError(
+            f'"{column.name}" is a time to an event. Say by when, with at= up to {end:.4g}, or ask for '
+            'scale="hazard_ratio".'
+        )
+    try:
+        times = tuple(map(float, np.atleast_1d(end if stated is None else stated)))
+    except (TypeError, ValueError):
+        times = ()
+    if not times or not all(each >= 0 for each in times) or (query.times is None and (times[1:] or not times[0])):
+        raise QueryError(f"at must be one time above 0, and times a list of times, not {stated!r}.")
+    if max(times) > end:
+        raise QueryError(
+            f'The time {max(times):g} is beyond the follow-up of "{column.name}", which ends at {end:.6g}.'
+        )
+    cause = None if query.cause is None else column.cause_number(query.cause)
+    if cause in column.rare:
+        raise QueryError(f'Fewer people than the smallest count have that cause of "{column.name}". {SMALLEST_COUNT}')
+    return replace(request, times=times, cause=cause)
+
+
+def _require_told(column: Discrete, worth: Sequence[float] = ()) -> None:
+    """The study never saw the levels that too few people have, so an answer about those would be a false zero."""
+    common = {each for at, each in enumerate(worth or column.levels) if at not in column.rare}
+    if column.coarse and len(common) < 2:
+        raise QueryError(
+            f"The answer would rest on fewer people than the smallest count, since hardly anyone differs from the "
+            f'others in "{column.name}". {SMALLEST_COUNT}'
+        )
+
+
+def worth(column: Discrete, level: Any) -> tuple[float, ...]:
+    """The chance of `level`; without one, the mean of numbers, or the chance of the second of two labels."""
+    if level is None and not isinstance(column.levels[0], str) and column.scores is not None:
+        return tuple(map(float, column.scores))
+    if level is None and len(column.levels) != 2:
+        raise QueryError(
+            f'"{column.name}" is {column.describe()}, so say which level\'s probability you mean: level=...'
+        )
+    index = 1 if level is None else column.encode_value(level)
+    return tuple(float(each == index) for each in range(len(column.levels)))
+
+
+def _limits(column: Numeric, outcome_range: Sequence[float] | None) -> tuple[float, float]:
+    if outcome_range is None:
+        return -math.inf, math.inf
+    try:
+        low, high = map(float, outcome_range)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise QueryError(f"outcome_range must be two finite numbers, (lowest, highest), not {outcome_range!r}.")
+    return (low - column.mean) / column.std, (high - column.mean) / column.std
+
+
+def compared(agreement: Agreement, query: Query) -> tuple[Setting, Setting]:
+    treatments = treatment_names(agreement, query.treatment or ())
+    per_unit = query.values is None and query.instrument and one_unit(agreement.schema[treatments[0]])
+    return contrast(agreement.schema, treatments, per_unit or query.values)
+
+
+def check_question(agreement: Agreement, query: Query) -> None:
+    """Refuse a malformed question before any training."""
+    ask(agreement, compared(agreement, query), query)
+    if query.rows is not None:
+        read_rows(agreement, query.rows, "rows")

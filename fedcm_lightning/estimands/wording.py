@@ -1,0 +1,78 @@
+"""Questions and their assumptions in words, with the user's own labels and units."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from fedcm_lightning.estimands.estimand import Condition, World
+from fedcm_lightning.estimands.questions import Request
+from fedcm_lightning.tables import Schema
+from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.types.survival import Survival
+
+
+def spell(schema: Schema, setting: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} = {schema[name].spell(code)}" for name, code in setting.items())
+
+
+def spell_conditions(schema: Schema, conditions: Sequence[Condition]) -> str:
+    def one(each: Condition) -> str:
+        column = schema[each.column]
+        if each.values:
+            return f"{each.column} = {' or '.join(map(column.spell, each.values))}"
+        ends = (("at least", each.low), ("at most", each.high))
+        return f"{each.column} " + " and ".join(
+            f"{side} {column.spell_limit(end)}" for side, end in ends if math.isfinite(end)
+        )
+
+    return ", ".join(map(one, conditions))
+
+
+def spell_world(schema: Schema, world: World) -> str:
+    return ", ".join(
+        spell(schema, {name: each.value})
+        + (
+            f" if {spell_conditions(schema, each.when)}, or else {schema[name].spell(each.otherwise)}"
+            if each.when
+            else ""
+        )
+        for name, each in world.items()
+    )
+
+
+def measured(schema: Schema, request: Request) -> str:
+    name, worth = request.outcome.column, request.outcome.worth
+    if isinstance(column := schema[name], Survival):
+        event = name if request.cause is None else f"{name} from cause {column.causes[request.cause]}"
+        forms = {"rmst": "the mean time without {} up to {:g}", "hazard_ratio": "the hazard of {} up to {:g}"}
+        return forms.get(request.scale, "the risk of {} by {:g}").format(event, request.times[0])
+    return f"P({spell(schema, {name: worth.index(1)})})" if sorted(worth)[-2:] == [0, 1] and sum(worth) == 1 else name
+
+
+def describe(schema: Schema, request: Request, kind: str = "Effect") -> str:
+    before, after = (spell_world(schema, each) for each in (request.worlds[0], request.worlds[-1]))
+    clauses = [f"{kind} on {measured(schema, request)} of {after} against {before}"]
+    clauses += [f"given {spell_conditions(schema, request.given)}"] if request.given else []
+    clauses += [f"among those whom {request.instrument} moves"] if request.instrument else []
+    return ", ".join(clauses + ["in the stated population"] * (request.population is not None))
+
+
+def reading(schema: Schema, request: Request, means: Sequence[float]) -> str:
+    what = measured(schema, request).replace("the hazard of", "the risk of")
+    what = f"The mean of {what}" if what == request.outcome.column else what[0].upper() + what[1:]
+    before, after = (spell_world(schema, each) for each in (request.worlds[0], request.worlds[-1]))
+    return f"{what} is {means[1]:.4g} with {after}, and {means[0]:.4g} with {before}."
+
+
+def assumptions(agreement: Agreement, request: Request, site_effects: bool) -> tuple[str, ...]:
+    stated = {
+        "The graph is right: it shows every common cause of its variables, measured or not.": True,
+        "Everyone whom the answer is for could have had either value of the treatment.": not request.instrument,
+        "One row's treatment doesn't affect another row's outcome.": True,
+        "Being at a site causes nothing.": not site_effects and len(agreement.sites) > 1,
+        "Whether a cell is missing depends only on what its row does show.": agreement.incomplete,
+        "Censoring and late entry depend only on the outcome's causes in the graph and on the site.": request.times,
+        "The other population differs in its covariates alone.": request.population is not None,
+        "The instrument moves nobody's treatment the opposite way.": request.instrument,
+        "The mediator's noise under one treatment is independent of the outcome's under the other.": request.mediators,
+    }
+    return tuple(text for text, holds in stated.items() if holds)

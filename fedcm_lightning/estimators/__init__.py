@@ -1,0 +1,1 @@
+"""From an estimand to its estimate, by sums over the sites."""

@@ -1,0 +1,148 @@
+"""Each row's expected outcomes in a world where the treatments are set, by the g-formula, differentiably.
+
+A row goes forward as weighted particles. While there is room a discrete step splits each into all of its levels, and
+other steps are drawn from evenly spread noise that all worlds share.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from fedcm_lightning.estimands.estimand import Assignment, Target, World, all_met
+from fedcm_lightning.estimands.formula import Formula, Step
+from fedcm_lightning.estimators.batches import Block
+from fedcm_lightning.models.hazards import SurvivalVariable, incidence
+from fedcm_lightning.models.heads import constant
+from fedcm_lightning.models.structure import input_width
+from fedcm_lightning.models.variables import DiscreteVariable, Features, Variable, Variables
+
+PARTICLES, WIDEST_SPLIT = 2**15, 64  # in all, where some step is drawn; and for one row
+FEWEST_DRAWS, MOST_DRAWS = 4, 64
+
+# What is added to a step's `prediction`, given its inputs' features and that prediction.
+Shift = Callable[[Step, "Particles", Features, Tensor], Tensor]
+
+
+def prediction(variable: Variable, params: Tensor) -> Tensor:
+    """A mean, the levels' chances, or each interval's hazards: `(sites, copies, intervals or 1, channels, rows)`."""
+    if isinstance(variable, SurvivalVariable):
+        return variable.head.log_hazards(params)[0][..., 1:, :].exp()
+    if isinstance(variable, DiscreteVariable):
+        return variable.head.log_probabilities(params).exp().unsqueeze(2)
+    return variable.mean(params)[:, :, None, None]
+
+
+class Particles(dict[str, Tensor]):
+    """Codes, `(sites, copies, width, particles)`. A row's particles lie a whole block's rows apart."""
+
+    def __init__(self, block: Block, repeats: int = 1) -> None:
+        super().__init__()
+        self.block, self.rows = block, block.weights.shape[-1]
+        self.size, self.weights = self.rows * repeats, torch.full((1, 1, 1), 1 / repeats)
+
+    def __missing__(self, name: str) -> Tensor:
+        return self.block.features.codes[name]
+
+    def wide(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.shape[-1] in (1, self.size) else tensor.tile(self.size // tensor.shape[-1])
+
+    def split(self, chances: Tensor) -> Tensor:
+        """Into one particle for each of the `chances`, `(sites, copies, levels, particles)`. Gives their levels."""
+        weights = self.wide(self.weights).unsqueeze(2) * self.wide(chances)
+        levels = torch.arange(chances.shape[2]).repeat_interleave(self.size)[None, None].float()
+        self.weights, self.size = weights.expand(-1, -1, -1, self.size).flatten(2), levels.shape[-1]
+        return levels
+
+    def uniform(self, dimension: int) -> Tensor:
+        """A Kronecker sequence, in which a row's particles are neighbours."""
+        fan = self.size // self.rows
+        index = self.wide(self.block.numbers.expand(-1, -1, self.rows)) * fan + torch.arange(self.size) // self.rows
+        return ((index + 1).double() * _irrational(dimension) % 1).float().unsqueeze(2)
+
+    def by_row(self, values: Tensor) -> Tensor:
+        """The weighted sum over each row's particles, `(sites, copies, values, rows)`."""
+        weighted = self.wide(values) * self.wide(self.weights).unsqueeze(2)
+        return weighted.expand(*self.block.weights.shape[:2], -1, self.size).unflatten(-1, (-1, self.rows)).sum(-2)
+
+
+class Worlds:
+    def __init__(self, target: Target, formula: Formula, variables: Variables, rows: int) -> None:
+        """`rows` are those of the whole study."""
+        self.target, self.formula, self.variables = target, formula, variables
+        read = {name for step in formula.steps for name in step.conditional.inputs} | {*target.consulted}
+        self.drawn = [step.column for step in formula.steps if step.column in read]
+        self.split, fan = set[str](), 1
+        for name in self.drawn:
+            if 0 < fan * variables[name].levels <= WIDEST_SPLIT:
+                self.split.add(name)
+                fan *= variables[name].levels
+        draws = min(MOST_DRAWS, max(FEWEST_DRAWS, PARTICLES // rows))
+        self.repeats = 1 if len(self.split) == len(self.drawn) else max(2, draws // fan)
+        widths = (
+            input_width(variables, step.conditional.inputs) * 8 + 4 * variables[step.column].head.outputs + 64
+            for step in formula.steps
+        )
+        self.width = self.repeats * fan * sum(widths) * len(target.worlds)  # a row's numbers, for sizing blocks
+
+    def __call__(self, block: Block, shift: Shift | None = None) -> Tensor:
+        """`(sites, copies, worlds, values, rows)`."""
+        return torch.stack([self._world(block, world, shift) for world in self.target.worlds], 2)
+
+    def mass(self, block: Block) -> Tensor:
+        """The weight of each row that the answer is for."""
+        return block.weights * all_met(self.target.given, self.variables, block.features.codes)
+
+    def _world(self, block: Block, world: World, shift: Shift | None) -> Tensor:
+        variables, particles, dimensions = self.variables, Particles(block, self.repeats), count()
+        for each in (each for each in self.target.given if each.reach and each.point is not None):
+            particles[each.column] = variables[each.column].code(torch.full((1, 1, 1), each.values[0]))
+        assigned: dict[tuple[str, bool], Tensor] = {}
+        values: dict[str, Tensor] = {}
+        for step in self.formula.steps:
+            sides = {name: (name, step.mediates and world[name].for_mediators is not None) for name in step.sets}
+            for name, side in (each for each in sides.items() if each[1] not in assigned):
+                assigned[side] = variables[name].code(self._assign(world[name], particles, side[1]))
+            inputs = {
+                name: assigned[sides[name]] if name in sides else particles[name] for name in step.conditional.inputs
+            }
+            features = Features(variables, {name: particles.wide(code) for name, code in inputs.items()})
+            generator = block.generator(step.conditional)
+            params = generator.params(features)
+            plain = prediction(variable := generator.variable, params)
+            predicted = plain if shift is None else plain + shift(step, particles, features, plain)
+            for outcome in (each for each in self.target.outcomes if each.column == step.column):
+                values[step.column] = particles.by_row(_worth(variable, predicted, outcome.worth))
+            if step.column in self.split:
+                particles[step.column] = variable.code(particles.split(predicted[:, :, 0]))
+            elif step.column in self.drawn:
+                noise = torch.cat([particles.uniform(next(dimensions)) for _ in range(2)], 2)
+                code = variable.head.draw(params.detach() if variable.levels else params, generator.log_scale, noise)
+                if variable.levels:
+                    odds = (predicted[:, :, 0] * code).sum(2) / (plain[:, :, 0].detach() * code).sum(2).clamp(min=1e-6)
+                    particles.weights = particles.wide(particles.weights) * odds
+                else:
+                    code = code + (predicted - plain)[:, :, 0] * (torch.arange(code.shape[2]) == 0)[:, None]
+                particles[step.column] = code
+        return torch.cat([values[each.column] for each in self.target.outcomes], 2)
+
+    def _assign(self, assignment: Assignment, particles: Particles, mediating: bool) -> Tensor:
+        if not assignment.when:
+            return torch.full((1, 1, 1), assignment.for_mediators or 0.0 if mediating else assignment.value)
+        codes = {each.column: particles.wide(particles[each.column]) for each in assignment.when}
+        met = all_met(assignment.when, self.variables, codes).unsqueeze(2)
+        return torch.where(particles.split(torch.cat([1 - met, met], 2)) > 0, assignment.value, assignment.otherwise)
+
+
+def _worth(variable: Variable, predicted: Tensor, worth: Sequence[float]) -> Tensor:
+    if isinstance(variable, SurvivalVariable):
+        return incidence(predicted).flatten(2, 3)
+    return (predicted * constant(tuple(worth), predicted.device)).sum(3) if worth else predicted[:, :, 0]
+
+
+def _irrational(dimension: int) -> float:
+    """The golden ratio, then the roots of the other primes."""
+    primes: Iterator[int] = (n for n in count(2) if n != 5 and all(n % k for k in range(2, math.isqrt(n) + 1)))
+    return math.sqrt([next(primes) for _ in range(dimension)][-1]) % 1 if dimension else (math.sqrt(5) - 1) / 2

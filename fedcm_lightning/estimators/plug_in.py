@@ -1,0 +1,98 @@
+"""Answers that rest on the causal model alone: bounds, and effects that the g-formula doesn't reach."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fedcm_lightning.errors import QueryError
+from fedcm_lightning.estimands.estimand import Asked
+from fedcm_lightning.estimands.measures import Measure
+from fedcm_lightning.estimands.questions import Request
+from fedcm_lightning.estimands.results import Effect
+from fedcm_lightning.estimators.estimation import Estimate, copies_of
+from fedcm_lightning.estimators.plug_in_statistic import PlugIn
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.findings import Finding
+from fedcm_lightning.graph import ADMG, Identification
+from fedcm_lightning.training.copies import Copies
+
+POOR_FIT = 0.15  # the paper's limit on the total variation distance at a bound
+
+
+def estimate(federation: Federation, graph: ADMG, request: Request, measure: Measure, by_site: bool) -> Estimate:
+    copies, found = copies_of(federation), []
+    for time in measure.times or (0.0,):
+        asked = _asked(request, replace(measure, times=(time,)))
+        found.append(_by_site(federation, PlugIn(graph=graph.to_text(), asked=asked), by_site))
+    plain = replace(measure, timeline=None, scale="difference" if measure.scale == "rmst" else measure.scale)
+
+    def of(values: Tensor) -> Estimate:
+        """From `(times, worlds, copies)`."""
+        results = plain(values.permute(2, 0, 1)[..., None]).mT.flatten(1)
+        freedom = torch.full_like(results[0], (copies.replicas or copies.folds) - 1)
+        return Estimate(
+            results[0], copies.error(results.T).square(), freedom, plain.means(values[..., 0].T), copies.method
+        )
+
+    values = {site: torch.stack([each[site][0] for each in found]) for site in found[0]}
+    return replace(of(values.pop(None)), sites={str(site): of(each) for site, each in values.items()})
+
+
+def bounds(
+    federation: Federation, graph: ADMG, request: Request, measure: Measure, verdict: Identification, query: str
+) -> Effect:
+    asked, copies = _asked(request, measure), copies_of(federation)
+    if measure.is_ratio:
+        raise QueryError(f"{verdict} Its difference can be bounded, but not its ratio. Leave scale out.")
+    if not math.isfinite(asked.span):
+        raise QueryError(
+            f'{verdict} It can be bounded, but "{asked.question.outcome}" is continuous, so state the lowest and the '
+            "highest value that it could take: outcome_range=[low,high]."
+        )
+    found = _by_site(federation, PlugIn(graph=graph.to_text(), asked=asked, bounds=True), True)
+    each = {site: _bounded(query, ends * measure.unit, distances, copies) for site, (ends, distances) in found.items()}
+    overall, sites = each.pop(None), {str(site): effect for site, effect in each.items()}
+    poor = [
+        site for site, effect in (sites or {"the sites": overall}).items() if max(effect.bounds_fit or ()) > POOR_FIT
+    ]
+    worst = f"total variation distance up to {max(overall.bounds_fit or ()):.2f}"
+    note = Finding(
+        "bounds_misfit",
+        f"The models at the bounds fit the data of {', '.join(poor)} poorly ({worst}): the graph may be wrong.",
+        sites=sites.keys() & poor,
+    )
+    return replace(overall, sites=sites, warnings=(note,) if poor else ())
+
+
+def _asked(request: Request, measure: Measure) -> Asked:
+    """A survival time is worth what its interval and cause add to the measure, and last what no event does."""
+    question = request.question
+    if measure.timeline:
+        causes = len(measure.timeline.edges) - 1, measure.timeline.causes
+        outcomes = torch.eye(math.prod(causes) + 1, dtype=torch.float64)[:, :-1]
+        question = replace(question, worth=tuple(measure.means(outcomes)[:, 0].tolist()))
+    return Asked(question, request.settings)
+
+
+def _by_site(federation: Federation, statistic: PlugIn, lines: bool) -> dict[str | None, tuple[Tensor, Tensor]]:
+    """The values and the distances, of all sites under None, and with `lines` of each that meets the condition."""
+    sums, each = federation.total(statistic), dict[str | None, tuple[Tensor, Tensor]]()
+    if lines:
+        released = federation.by_site(statistic)
+        parts = zip(released.sites, released["totals"], released["weights"], released["distances"], strict=True)
+        each = {site: (totals / weights.clamp(min=1e-30), far) for site, totals, weights, far in parts if weights[0]}
+    farthest = torch.stack([sums["distances"] / len(federation.sites), *(far for _, far in each.values())]).amax(0)
+    return {None: (sums["totals"] / sums["weights"].clamp(min=1e-30), farthest), **each}
+
+
+def _bounded(query: str, ends: Tensor, distances: Tensor, copies: Copies) -> Effect:
+    """Each end is set by the tightest of several noisy constraints, so it leans inward by about its standard error."""
+    low, high = sorted(ends[:, 0].tolist())
+    if not math.isfinite(low + high):
+        raise QueryError(f"{query} has no finite value under the model: the question lies too far outside the data.")
+    below, above = copies.error(ends).nan_to_num().tolist()
+    interval = (low - copies.quantile * below, high + copies.quantile * above) if len(copies) > 1 else None
+    fit = float(distances[0]), float(distances[1])
+    return Effect(query, None, interval, False, (low - below, high + above), fit, method=copies.method)

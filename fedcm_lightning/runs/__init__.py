@@ -1,0 +1,1 @@
+"""A finished run as users hold it, and how it is recorded."""

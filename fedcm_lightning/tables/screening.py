@@ -1,0 +1,97 @@
+"""Wild values, codes for a missing cell, and repeated rows. Each site screens its own table."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from fedcm_lightning.tables.declared import Types, declared_type
+
+FEWEST_VALUES = 12
+MOST_CODED, MOST_WILD = 0.5, 0.005  # of a column's values
+FEWEST_REPEATS = 0.04  # of a site's rows; fewer narrow an interval by less than that
+_CODE = re.compile(r"-?(9+[678]?|(7{2,}|8{2,}))(\.9+)?")
+
+
+@dataclass(frozen=True)
+class Wild:
+    """The cells of a column that are taken as missing. Of their values only the `codes` may be told."""
+
+    cells: int
+    codes: list[float] = field(default_factory=list)
+
+
+def without_wild_values(table: pd.DataFrame, types: Types) -> tuple[pd.DataFrame, dict[str, Wild]]:
+    """The table with them blanked, and what was found. A column whose type is declared is taken as it stands."""
+    blanked, found = {}, {}
+    for name, cells in table.items():
+        if cells.dtype.kind not in "iuf" or declared_type(str(name), types).type:
+            continue
+        values = cells.dropna().to_numpy(np.float64)
+        if np.isfinite(values).all() and len(wild := wild_values(values)):
+            rows = cells.isin(wild)
+            blanked[str(name)] = cells.mask(rows)
+            found[str(name)] = Wild(int(rows.sum()), [each for each in wild.tolist() if _is_code(each)])
+    return table.assign(**blanked), found
+
+
+def wild_values(values: np.ndarray) -> np.ndarray:
+    """The distinct values that lie beyond a gap which the tail of the others doesn't explain.
+
+    >>> wild_values(np.r_[np.arange(20.0, 80.0), 9999, -99]).tolist()
+    [-99.0, 9999.0]
+    """
+    kept = np.sort(values)
+    while len(kept) >= FEWEST_VALUES:
+        above, below = _beyond_a_gap(kept), _beyond_a_gap(-kept[::-1])
+        if not above and not below:
+            break
+        kept = kept[below : len(kept) - above]
+    return np.setdiff1d(values, kept)
+
+
+def _is_code(value: float) -> bool:
+    return bool(_CODE.fullmatch(f"{value:.12g}"))
+
+
+def _beyond_a_gap(ascending: np.ndarray) -> int:
+    """How many of the highest values are wild."""
+    size = len(ascending)
+    floor = ascending[int(size * MOST_WILD) + 1]  # the other end may have wild values too
+    gaps = np.diff(ascending)
+    for last in np.flatnonzero((gaps > ascending[:-1] - floor) & (np.arange(size - 1) >= size * (1 - MOST_CODED) - 1)):
+        bulk, beyond = ascending[: last + 1], ascending[last + 1 :]
+        distinct = np.unique(bulk)
+        if len(distinct) < 2:
+            continue
+        span = bulk[-1] - min(floor, distinct[-2])
+        lower, middle, upper = np.quantile(bulk, [0.25, 0.5, 0.75])
+        top = np.arcsinh((np.r_[bulk[-11:], beyond[0]] - middle) / ((upper - lower) or span))[::-1]
+        jump, spacings = top[0] - top[1], -np.diff(top[1:])
+        tail = np.mean(spacings * np.arange(1, len(spacings) + 1))  # Hill's estimate: what the top gap would be
+        apart = 3 if len(distinct) > 9 else 10  # a rare count may well skip a few values
+        if all(map(_is_code, np.unique(beyond))):
+            if gaps[last] > span and (len(beyond) > len(np.unique(beyond)) or jump > 3 * tail):
+                return len(beyond)
+        elif len(beyond) <= max(2, MOST_WILD * size) and jump > 12 * tail and gaps[last] > apart * span:
+            return len(beyond)
+    return 0
+
+
+def repeated_rows(table: pd.DataFrame) -> int:
+    """The rows that repeat another although their values are too varied to do so by chance; zero if they are few."""
+    codes = pd.DataFrame({name: pd.factorize(cells)[0] for name, cells in table.items()})
+    distinct = codes[~(again := codes.duplicated())]
+    if not again.any() or len(distinct) < FEWEST_VALUES:
+        return 0
+
+    def others_alike(name: str) -> pd.Series:
+        """For a value that one row has, Good and Turing's estimate: days that tie elsewhere may tie here too."""
+        counts = distinct[name].value_counts()
+        lone = max(1e-3, 2 * (counts == 2).sum() / max(1, (counts == 1).sum()))
+        return codes.loc[again, name].map((counts - 1).where(counts > 1, min(1.0, lone)))
+
+    chance = len(distinct) * np.prod([others_alike(name) / len(distinct) for name in codes], axis=0)
+    repeats = int((chance < 0.005).sum())
+    return repeats if repeats >= max(3, FEWEST_REPEATS * len(table)) else 0
