@@ -15,7 +15,7 @@ import pandas as pd
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.data.synthetic import DiscreteSCM, front_door_example
-from fedcm_lightning.diagnostics import diagnose
+from fedcm_lightning.diagnostics.fit import diagnose
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.graph import ADMG
 

@@ -21,7 +21,7 @@ from fedcm_lightning.api import fitting as pipeline
 from fedcm_lightning.config.composing import compose_config
 from fedcm_lightning.data.synthetic import front_door_example
 from fedcm_lightning.models.pair import Losses, Pair
-from fedcm_lightning.runs.loggers import open_loggers
+from fedcm_lightning.run.loggers import open_loggers
 from fedcm_lightning.training.stages import Stage, Stages
 from fedcm_lightning.training.trained import Trained
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fedcm_lightning.estimands.results import Effect, Mediation
     from fedcm_lightning.graph import identify
     from fedcm_lightning.report.standalone import write_report
-    from fedcm_lightning.runs.run import Run
+    from fedcm_lightning.run.run import Run
 
 __all__ = [
     "Effect",
@@ -31,7 +31,7 @@ __all__ = [
 _HOMES = {
     "Effect": "estimands.results",
     "Mediation": "estimands.results",
-    "Run": "runs.run",
+    "Run": "run.run",
     "fit": "api.fitting",
     "identify": "graph",
     "load": "api.loading",

@@ -12,7 +12,7 @@ from torch import Tensor
 import anchored
 from fedcm_lightning import planning
 from fedcm_lightning.config.settings import Query, Settings
-from fedcm_lightning.diagnostics import diagnose
+from fedcm_lightning.diagnostics.fit import diagnose
 from fedcm_lightning.diagnostics.holdout import held_out_loss
 from fedcm_lightning.errors import SMALLEST_COUNT, DataError, some
 from fedcm_lightning.estimands.questions import check_question

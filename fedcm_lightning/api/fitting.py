@@ -13,7 +13,7 @@ from fedcm_lightning.config.settings import Config, Settings
 from fedcm_lightning.config.threads import one_thread
 from fedcm_lightning.data.sources import Frames, Source, configured_graph, known_types, read_source
 from fedcm_lightning.deployment import require_flare
-from fedcm_lightning.diagnostics import diagnose
+from fedcm_lightning.diagnostics.fit import diagnose
 from fedcm_lightning.diagnostics.subsample import examined
 from fedcm_lightning.errors import SMALLEST_COUNT, ConfigError, DataError, FedcmWarning, PolicyError
 from fedcm_lightning.estimands.results import Effect
@@ -22,9 +22,9 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import as_partial_graph
 from fedcm_lightning.planning import Say, checked_graph
-from fedcm_lightning.runs.loggers import require_usable
-from fedcm_lightning.runs.recording import digest, record
-from fedcm_lightning.runs.run import Run
+from fedcm_lightning.run.loggers import require_usable
+from fedcm_lightning.run.recording import digest, record
+from fedcm_lightning.run.run import Run
 from fedcm_lightning.study import Study
 from fedcm_lightning.sweeps import truth
 from fedcm_lightning.tables.cleaning import reading_notes

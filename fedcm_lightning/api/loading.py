@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from fedcm_lightning.runs.run import Run
+from fedcm_lightning.run.run import Run
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import MANIFEST, RESULT, current
 

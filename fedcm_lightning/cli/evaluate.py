@@ -13,7 +13,7 @@ from fedcm_lightning.errors import ConfigError, FedcmWarning
 if TYPE_CHECKING:
     import pandas as pd
 
-    from fedcm_lightning.runs.run import Run
+    from fedcm_lightning.run.run import Run
 
 TABLES = (".csv", ".tsv", ".parquet")
 _WHO = {"treatment", "outcome", "values", "level", "cause"}
@@ -39,7 +39,7 @@ def main(config: Config) -> None:
 
     with importing():
         from fedcm_lightning.api.loading import load
-        from fedcm_lightning.runs.queries import effect_of
+        from fedcm_lightning.run.queries import effect_of
         from fedcm_lightning.tables import write_table
 
     run = load(str(config["run"]), config["allow"] or ())

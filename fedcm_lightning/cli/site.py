@@ -28,7 +28,7 @@ def main(config: Config) -> None:
 
     from fedcm_lightning.deployment.site import Site
     from fedcm_lightning.privacy.encryption import Key
-    from fedcm_lightning.runs.loggers import require_usable
+    from fedcm_lightning.run.loggers import require_usable
     from fedcm_lightning.training.stages import find_device
 
     own = compose_config(["dataset=csv"]) | config

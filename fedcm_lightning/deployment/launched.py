@@ -21,7 +21,7 @@ from fedcm_lightning.findings import Finding
 from fedcm_lightning.planning import Say
 from fedcm_lightning.queries.dispatch import Sites
 from fedcm_lightning.queries.inquiry import Inquiry
-from fedcm_lightning.runs.run import Run
+from fedcm_lightning.run.run import Run
 from fedcm_lightning.storage import checksums, migrations
 from fedcm_lightning.storage.folder import RESULT
 from fedcm_lightning.storage.format import findings_in, read_agreement, read_json

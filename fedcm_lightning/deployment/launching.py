@@ -26,8 +26,8 @@ from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.planning import Say, checked_graph
 from fedcm_lightning.privacy.encryption import require_tenseal
 from fedcm_lightning.privacy.secure import require_all_sites
-from fedcm_lightning.runs.loggers import open_loggers, require_usable, wants
-from fedcm_lightning.runs.recording import answer, report, stages_for
+from fedcm_lightning.run.loggers import open_loggers, require_usable, wants
+from fedcm_lightning.run.recording import answer, report, stages_for
 from fedcm_lightning.storage import checksums
 from fedcm_lightning.storage.folder import RESULT, read_if_whole
 from fedcm_lightning.storage.format import FORMAT, graph_text, listed, read_json, write_json

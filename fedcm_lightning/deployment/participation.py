@@ -17,7 +17,7 @@ from fedcm_lightning.deployment.messages import BEHIND, CLOSE, CONSENT, FINISH, 
 from fedcm_lightning.deployment.rounds import Rounds
 from fedcm_lightning.deployment.site_gate import SiteGate
 from fedcm_lightning.deployment.task import Task, heard
-from fedcm_lightning.diagnostics import diagnose
+from fedcm_lightning.diagnostics.fit import diagnose
 from fedcm_lightning.errors import FedcmError, PolicyError
 from fedcm_lightning.estimands.questions import check_question
 from fedcm_lightning.federation.batched import Batched
@@ -26,9 +26,9 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.statistic import STATISTICS
 from fedcm_lightning.graph import PartialGraph
-from fedcm_lightning.runs.loggers import open_trackers
-from fedcm_lightning.runs.recording import answer, digest, record, report
-from fedcm_lightning.runs.run import Run
+from fedcm_lightning.run.loggers import open_trackers
+from fedcm_lightning.run.recording import answer, digest, record, report
+from fedcm_lightning.run.run import Run
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import MANIFEST
 from fedcm_lightning.tables.agreement import Agreement

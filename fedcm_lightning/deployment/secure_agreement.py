@@ -15,7 +15,7 @@ from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.statistic import BySite, Statistic, Sums, Tallied
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.privacy.secure import require_hideable
-from fedcm_lightning.runs.recording import digest
+from fedcm_lightning.run.recording import digest
 from fedcm_lightning.study import Study
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.gate import small_counts
 from fedcm_lightning.gate.statistic import Statistic, Sums
 from fedcm_lightning.privacy.encryption import MOST_TERMS, Key, layout_of
-from fedcm_lightning.runs.recording import digest
+from fedcm_lightning.run.recording import digest
 from fedcm_lightning.tables.labels import Level
 
 if TYPE_CHECKING:

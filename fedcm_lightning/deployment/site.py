@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import fedcm_lightning.runs.run
+import fedcm_lightning.run.run
 import fedcm_lightning.study  # noqa: F401  With `run` and `report`, it defines every statistic.
 from fedcm_lightning.config.settings import Config
 from fedcm_lightning.config.threads import one_thread

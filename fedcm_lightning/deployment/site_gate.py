@@ -31,7 +31,7 @@ from fedcm_lightning.planning import Say
 from fedcm_lightning.privacy.coverage import require_coverable
 from fedcm_lightning.privacy.encryption import Key
 from fedcm_lightning.queries.inquiry import Inquiry
-from fedcm_lightning.runs.recording import digest
+from fedcm_lightning.run.recording import digest
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.design import MARK, WEIGHT, columns_to_read, composites
 from fedcm_lightning.tables.labels import name_key

@@ -13,7 +13,7 @@ from fedcm_lightning.report.fit import Fit
 from fedcm_lightning.report.review import Review
 
 if TYPE_CHECKING:
-    from fedcm_lightning.runs.run import Run
+    from fedcm_lightning.run.run import Run
 
 __all__ = ["publish"]
 

@@ -22,7 +22,7 @@ from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.tables.types.survival import Survival
 
 if TYPE_CHECKING:
-    from fedcm_lightning.runs.run import Run
+    from fedcm_lightning.run.run import Run
 
 
 @dataclass(frozen=True)

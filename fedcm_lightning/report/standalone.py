@@ -12,7 +12,7 @@ from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.report import publish
 
 if TYPE_CHECKING:
-    from fedcm_lightning.runs.run import Run
+    from fedcm_lightning.run.run import Run
 
 
 @one_thread()

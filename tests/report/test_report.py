@@ -19,7 +19,7 @@ from fedcm_lightning.graph import ADMG, PartialGraph
 from fedcm_lightning.report import publish
 from fedcm_lightning.report.drawing import draw_graph
 from fedcm_lightning.report.fit import Fit
-from fedcm_lightning.runs.loggers import open_loggers
+from fedcm_lightning.run.loggers import open_loggers
 
 DOSE, SITE, LABEL = "$\\dose_$ 量", '=<script>"x",', "<b>$\\a$"
 NOTE = fedcm.Finding("note", "A <i>note</i> & more.")

@@ -8,7 +8,7 @@ import pandas as pd
 from fedcm_lightning.config.settings import Config, Query
 from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.queries.dispatch import Sites
-from fedcm_lightning.runs.run import Run
+from fedcm_lightning.run.run import Run
 
 
 def effect_of(run: Run, query: Query, site: Sites = None) -> Effect:

@@ -16,9 +16,9 @@ from fedcm_lightning.errors import ConfigError, FedcmWarning
 from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.report import publish
-from fedcm_lightning.runs.loggers import open_loggers, upload_model, user_callbacks, wants
-from fedcm_lightning.runs.queries import effect_of, tables_of
-from fedcm_lightning.runs.run import Run
+from fedcm_lightning.run.loggers import open_loggers, upload_model, user_callbacks, wants
+from fedcm_lightning.run.queries import effect_of, tables_of
+from fedcm_lightning.run.run import Run
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import MANIFEST, claim, has_checkpoints, subfolders
 from fedcm_lightning.tables import write_table
