@@ -1,6 +1,7 @@
 """From the sites' summaries to the study that they train, in a simulation and at a coordinator alike."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
@@ -26,9 +27,9 @@ from fedcm_lightning.tables.discovery import (
     unheeded_advice,
 )
 
-MATERIAL_SHARE = 0.02  # of a covariate's cells, whose rare labels then bear on the answers
+log = logging.getLogger(__name__)  # under secure aggregation, a site sends these messages to the coordinator
 
-Say = Callable[[str], None]
+MATERIAL_SHARE = 0.02  # of a covariate's cells, whose rare labels then bear on the answers
 
 
 def checked_graph(settings: Settings) -> PartialGraph | None:
@@ -48,10 +49,7 @@ def checked_graph(settings: Settings) -> PartialGraph | None:
 
 
 def settle(
-    settings: Settings,
-    graph: PartialGraph | anchored.Result,
-    summaries: Summaries,
-    say: Say,
+    settings: Settings, graph: PartialGraph | anchored.Result, summaries: Summaries
 ) -> tuple[Agreement, list[Finding]]:
     """The study on a stated or a discovered `graph`, and its warnings."""
     types, noise = settings.dataset.types, settings.dataset.noise_variance
@@ -69,7 +67,7 @@ def settle(
             [Finding("discovery", f"Discovery: {each}") for each in graph.warnings],
         )
         discovery = kept_of(graph, noisy=noise != 0)
-        say(f"{described(graph)}\n{graph.to_text()}")
+        log.info("%s\n%s", described(graph), graph.to_text())
         agreement = agreed(partial)
         if noise != 0 and not settings.private:
             found = {str(name): each for name, each in graph.noise_variance.items()}
@@ -87,11 +85,9 @@ def settle(
             )
         agreement = replace(agreement, answers=not reason)
     # The check's tests would take the privacy noise for disagreements.
-    notes += (
-        _check(agreement, summaries, say) if settings.privacy.epsilon is None else Plan.of(agreement, settings).notes
-    )
+    notes += _check(agreement, summaries) if settings.privacy.epsilon is None else Plan.of(agreement, settings).notes
     shared = [node for node in agreement.graph.nodes if agreement.graph.columns(node)[0] in agreement.shared]
-    say(f"Shared mechanisms: {', '.join(shared) or 'none'}.")
+    log.info("Shared mechanisms: %s.", ", ".join(shared) or "none")
     if settings.holdout and agreement.noise:
         raise ConfigError(
             f'The model describes the true values of "{next(iter(agreement.noise))}", so it can\'t be scored on noisy '
@@ -100,9 +96,9 @@ def settle(
     return agreement, notes
 
 
-def _check(agreement: Agreement, summaries: Summaries, say: Say) -> list[Finding]:
+def _check(agreement: Agreement, summaries: Summaries) -> list[Finding]:
     checked = check(summaries.sites, agreement.schema)
-    say(str(checked))
+    log.info("%s", checked)
     cells = "1 cell is" if checked.missing_cells == 1 else f"{checked.missing_cells:,} cells are"
     missing = Finding(
         "missing_cells",

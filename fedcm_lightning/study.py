@@ -42,11 +42,9 @@ from fedcm_lightning.training.tuning import choose_strength
 class Study:
     """Call `agree` and then `run`. Questions then go to the same federation: see `queries.effects`."""
 
-    def __init__(
-        self, federation: Federation, settings: Settings, graph: PartialGraph | None, say: planning.Say
-    ) -> None:
+    def __init__(self, federation: Federation, settings: Settings, graph: PartialGraph | None) -> None:
         """Without a `graph`, it is discovered."""
-        self.federation, self.settings, self.graph, self.say = federation, settings, graph, say
+        self.federation, self.settings, self.graph = federation, settings, graph
         federation.columns = graph.all_columns if graph else settings.graph.columns
         self.notes: list[Finding] = []
         self.scores: dict[str, float] = {}
@@ -65,7 +63,7 @@ class Study:
         graph, left_out = (self.graph, []) if self.graph or self.settings.private else self._discover()
         summaries = summarised(self.federation)
         graph = graph or discover_privately(self.federation, summaries)
-        agreement, notes = planning.settle(self.settings, graph, summaries, self.say)
+        agreement, notes = planning.settle(self.settings, graph, summaries)
         return agreement, [*left_out, *notes]
 
     def run(self, stages: Stages) -> None:

@@ -21,7 +21,7 @@ from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import as_partial_graph
-from fedcm_lightning.planning import Say, checked_graph
+from fedcm_lightning.planning import checked_graph
 from fedcm_lightning.run.loggers import require_usable
 from fedcm_lightning.run.recording import digest, record
 from fedcm_lightning.run.run import Run
@@ -85,7 +85,7 @@ def fit(
 
 
 @one_thread()
-def prepare(config: Config, frames: Frames | None = None, say: Say = lambda text: None) -> Prepared:
+def prepare(config: Config, frames: Frames | None = None) -> Prepared:
     settings = Settings.of(config)
     if settings.deployment.kit is not None:
         raise ConfigError("deployment.kit names a real consortium. Start a study on it with fedcm-launch.")
@@ -111,12 +111,12 @@ def prepare(config: Config, frames: Frames | None = None, say: Say = lambda text
             f"holdout={settings.holdout} keeps no row of any site, since people are held out "
             f"{sites.gate.smallest_count} at a time. Raise it."
         )
-    study = Study(Batched(sites), settings, graph, say)
+    study = Study(Batched(sites), settings, graph)
     study.agree()
     return Prepared(config, settings, source, sites, study)
 
 
-def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect | None, truth.Scores]:
+def train(prepared: Prepared) -> tuple[Run, Effect | None, truth.Scores]:
     """Train, write the run folder if the config names one, and answer the config's query if it has one."""
     study, settings, scores = prepared.study, prepared.settings, prepared.study.scores
     read = reading_notes(prepared.source.tables)
@@ -125,7 +125,7 @@ def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect
         if settings.federation.engine == "flare":
             from fedcm_lightning.deployment.rehearsal import rehearse
 
-            trained, notes, rehearsed = rehearse(settings, prepared.source.as_read, stages, say)
+            trained, notes, rehearsed = rehearse(settings, prepared.source.as_read, stages)
             scores.update(rehearsed.scores)
             study.effect = rehearsed.effect
             return trained, [*read, *notes]
@@ -140,7 +140,7 @@ def train(prepared: Prepared, say: Say = lambda text: None) -> tuple[Run, Effect
         scores.update(truth.scores(trained, prepared.source, prepared.sites.tables, effect))
         return scores
 
-    return *record(prepared.config, settings, _fingerprint(prepared), work, say, score, lambda: study.effect), scores
+    return *record(prepared.config, settings, _fingerprint(prepared), work, score, lambda: study.effect), scores
 
 
 def _fingerprint(prepared: Prepared) -> Mapping[str, str]:

@@ -1,4 +1,4 @@
-"""What the commands have in common: Hydra, and errors without a traceback."""
+"""What the commands have in common: Hydra, the log on standard output, and errors without a traceback."""
 
 import gc
 import io
@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,6 +21,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from fedcm_lightning.config.composing import CONF, explained, plain
+from fedcm_lightning.config.logs import routed
 from fedcm_lightning.config.settings import Config
 from fedcm_lightning.errors import ConfigError, FedcmError
 from fedcm_lightning.storage.folder import make_folder, remove_empty
@@ -43,7 +44,7 @@ def command(config_name: str) -> Callable[[Task], Callable[[], None]]:
             _warned.clear()
             _new_folders.clear()
             try:
-                with warnings.catch_warnings():
+                with warnings.catch_warnings(), routed(partial(print, flush=True)):
                     warnings.showwarning = lambda message, *_, **__: warn([str(message)])
                     return task(plain(config, config_name))
             except FedcmError as error:

@@ -1,7 +1,6 @@
 """`fedcm-coordinator`."""
 
 from contextlib import suppress
-from functools import partial
 
 from fedcm_lightning.cli.command import command
 from fedcm_lightning.config.settings import Config
@@ -15,7 +14,7 @@ def main(config: Config) -> None:
 
     require_flare()
     with suppress(KeyboardInterrupt):
-        serve_coordinator(Kit.open(str(config["kit"]), coordinates=True), partial(print, flush=True))
+        serve_coordinator(Kit.open(str(config["kit"]), coordinates=True))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,7 +42,6 @@ def main(config: Config) -> None:
         from fedcm_lightning.tables import write_table
 
     run = load(str(config["run"]), config["allow"] or ())
-    run.say = partial(print, flush=True)
     images = [name for name, kind in run.types.items() if samples and kind.startswith("image")]
     folder = out.with_name(f"{out.stem}_pictures") if out and images else None
     if folder and folder.exists() and not config["overwrite"]:

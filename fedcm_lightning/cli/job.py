@@ -34,7 +34,7 @@ def sweep_job(config: Config) -> Iterator[None]:
             from fedcm_lightning.sweeps.devices import free_gpu
 
             wanted = hardware["device"] if hardware["device"] or "trainer.device" in stated else None
-            hardware["device"] = stack.enter_context(free_gpu(wanted, print, Settings.of(config).trainer.jobs_per_gpu))
+            hardware["device"] = stack.enter_context(free_gpu(wanted, Settings.of(config).trainer.jobs_per_gpu))
         yield
         job.warnings = warned()
 

@@ -1,7 +1,5 @@
 """`fedcm-launch`."""
 
-from functools import partial
-
 from fedcm_lightning.cli.command import command, warn
 from fedcm_lightning.cli.train import run_folder
 from fedcm_lightning.config.settings import Config
@@ -13,7 +11,7 @@ def main(config: Config) -> None:
     require_flare()
     from fedcm_lightning.deployment.launching import launch
 
-    notes, effect = launch(config | {"output_dir": run_folder(config)}, partial(print, flush=True))
+    notes, effect = launch(config | {"output_dir": run_folder(config)})
     warn(dict.fromkeys([*notes, *(effect.warnings if effect else ())]))
     if effect:
         print(f"\n{effect}")

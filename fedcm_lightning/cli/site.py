@@ -1,7 +1,6 @@
 """`fedcm-site`."""
 
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from fedcm_lightning.cli.command import command
@@ -20,7 +19,7 @@ def main(config: Config) -> None:
     from fedcm_lightning.deployment.serving import serve_site
     from fedcm_lightning.deployment.state import State
 
-    kit, say = Kit.open(str(config.pop("kit")), coordinates=False), partial(print, flush=True)
+    kit = Kit.open(str(config.pop("kit")), coordinates=False)
     (name,), policy = kit.sites, Policy.read(kit.folder)
     state = State.of(name, kit.folder, config.pop("state"))
     state.serve(Path(policy.dataset["path"]))
@@ -35,11 +34,11 @@ def main(config: Config) -> None:
     find_device((settings := Settings.of(own)).trainer)
     require_usable(settings)
     if policy.key:
-        say(f"The sites' key has the fingerprint {Key(Path(policy.key)).fingerprint}.")
-    site = Site(name, kit.folder, own, say, state, f"the coordinator at {kit.host}:{kit.port}")
-    say(f"The site's budget, approvals and memory are in {state.folder}. Keep that folder.")
+        print(f"The sites' key has the fingerprint {Key(Path(policy.key)).fingerprint}.", flush=True)
+    site = Site(name, kit.folder, own, state, f"the coordinator at {kit.address}")
+    print(f"The site's budget, approvals and memory are in {state.folder}. Keep that folder.", flush=True)
     with suppress(KeyboardInterrupt):
-        serve_site(kit, site.answer, say)
+        serve_site(kit, site.answer)
 
 
 if __name__ == "__main__":

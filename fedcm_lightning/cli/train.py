@@ -37,7 +37,7 @@ def _train(config: Config) -> float | None:
         from fedcm_lightning.api import fitting as pipeline
 
     try:
-        prepared = pipeline.prepare(config, say=print)
+        prepared = pipeline.prepare(config)
     except DataError as error:
         if config["dataset"].get("name") != "csv" or _chose_a_graph():
             raise
@@ -49,7 +49,7 @@ def _train(config: Config) -> float | None:
     folder = config["output_dir"] if in_sweep() else run_folder(config)
     settings = prepared.settings.model_copy(update={"output_dir": folder})
     prepared = replace(prepared, config=prepared.config | {"output_dir": folder}, settings=settings)
-    run, effect, scores = pipeline.train(prepared, print)
+    run, effect, scores = pipeline.train(prepared)
     warn(dict.fromkeys([*run.warnings, *(effect.warnings if effect else ())]))
     if effect:
         print(f"\n{effect}")

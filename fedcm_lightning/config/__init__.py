@@ -1,1 +1,1 @@
-"""Settings, and what they fix for a process: its seeds, its threads and the classes that it may import."""
+"""Settings, and what is fixed for a process: its seeds, its threads, its log and the classes that it may import."""

@@ -1,6 +1,7 @@
 """A kit: the folder that holds one party's certificate and key, and later its logs and runs."""
 
 import json
+import logging
 import shutil
 import ssl
 import tempfile
@@ -17,6 +18,8 @@ from fedcm_lightning.config.classes import KIT_MANIFEST
 from fedcm_lightning.deployment import require_flare
 from fedcm_lightning.errors import ConfigError, DeploymentError
 from fedcm_lightning.storage.folder import subfolders
+
+log = logging.getLogger(__name__)
 
 COORDINATOR = "coordinator"
 POLICY = "policy.yaml"
@@ -49,17 +52,22 @@ class Kit:
             raise DeploymentError(f"{links[0]} is a link, which could lead out of the kit. Put the real thing there.")
         return kit
 
-    def expiry_warnings(self) -> list[str]:
+    def warn_of_expiry(self) -> None:
         from cryptography.x509 import load_pem_x509_certificate
 
         files = (*self.folder.glob("*/startup/*.crt"), *self.folder.glob("*/startup/rootCA.pem"))
         ends = [load_pem_x509_certificate(each.read_bytes()).not_valid_after_utc for each in files]
-        if not ends or min(ends) - datetime.now(UTC) > _NOTICE:
-            return []
-        return [
-            f"Warning: the certificates of the kit {self.folder} expire on {min(ends):%Y-%m-%d}. Have the coordinator "
-            "make new kits for everyone, with fedcm-provision. A site's budget, approvals and memory carry over."
-        ]
+        if ends and min(ends) - datetime.now(UTC) <= _NOTICE:
+            log.warning(
+                f"Warning: the certificates of the kit {self.folder} expire on {min(ends):%Y-%m-%d}. Have the "
+                "coordinator make new kits for everyone, with fedcm-provision. A site's budget, approvals and memory "
+                "carry over."
+            )
+
+    @property
+    def address(self) -> str:
+        """The coordinator's."""
+        return f"{self.host}:{self.port}"
 
     @property
     def workspace(self) -> Path:
@@ -90,7 +98,7 @@ class Kit:
                 context.wrap_socket(plain, server_hostname=self.host).close()
         except ssl.SSLCertVerificationError as error:
             raise DeploymentError(
-                f"The coordinator at {self.host}:{self.port} is refused ({error.verify_message}): it and the kit "
+                f"The coordinator at {self.address} is refused ({error.verify_message}): it and the kit "
                 f"{self.folder} aren't of one consortium, or their certificates ran out. Get this party's current kit."
             ) from error
         except OSError:

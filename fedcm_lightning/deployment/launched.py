@@ -18,7 +18,6 @@ from fedcm_lightning.errors import ConfigError, DeploymentError, QueryError, Run
 from fedcm_lightning.estimands.private import request_of
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
-from fedcm_lightning.planning import Say
 from fedcm_lightning.queries.dispatch import Sites
 from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.run.run import Run
@@ -27,7 +26,7 @@ from fedcm_lightning.storage.folder import RESULT
 from fedcm_lightning.storage.format import findings_in, read_agreement, read_json
 from fedcm_lightning.training.trained import Trained
 
-Connect = Callable[[Settings, Say], AbstractContextManager[Roster]]
+Connect = Callable[[Settings], AbstractContextManager[Roster]]
 
 NO_ANSWERS = Finding(
     "no_answers",
@@ -37,26 +36,25 @@ NO_ANSWERS = Finding(
 
 
 @contextmanager
-def over_flare(settings: Settings, say: Say) -> Iterator[Roster]:
+def over_flare(settings: Settings) -> Iterator[Roster]:
     if settings.deployment.kit is None:
         raise ConfigError("Set deployment.kit to the coordinator's kit, the folder that fedcm-coordinator runs on.")
     require_flare()
     kit = Kit.open(settings.deployment.kit, coordinates=True)
-    with kit.used_by("fedcm-launch"), flare_roster(kit, settings, say) as roster:
-        for warning in kit.expiry_warnings():
-            say(warning)
+    with kit.used_by("fedcm-launch"), flare_roster(kit, settings) as roster:
+        kit.warn_of_expiry()
         if not kit.reaches_coordinator():
-            raise DeploymentError(f"Nothing answers at {kit.host}:{kit.port}. Start fedcm-coordinator kit={kit.folder}")
+            raise DeploymentError(f"Nothing answers at {kit.address}. Start fedcm-coordinator kit={kit.folder}")
         yield roster
 
 
 @contextmanager
-def flare_roster(kit: Kit, settings: Settings, say: Say) -> Iterator[Roster]:
+def flare_roster(kit: Kit, settings: Settings, watch: Callable[[], None] = lambda: None) -> Iterator[Roster]:
     with ExitStack() as stack:
         transports = {
             site: stack.enter_context(closing(FlareTransport(kit.admin, name))) for site, name in kit.sites.items()
         }
-        yield stack.enter_context(closing(Roster(transports, settings.deployment, say)))
+        yield stack.enter_context(closing(Roster(transports, settings.deployment, watch)))
 
 
 class LaunchedRun(Run):
@@ -88,7 +86,7 @@ class LaunchedRun(Run):
                 "A private study's budget covers the query that it was launched with, whose answer is in effect.json, "
                 "and no other. Each site can still ask its own run folder."
             )
-        with self._connect(self._settings, self.say) as roster:
+        with self._connect(self._settings) as roster:
             remote = remote_for(self._settings).of_finished(
                 self._settings, self._agreement, self._task, roster, self._sites, inquiry and self._asked(inquiry)
             )

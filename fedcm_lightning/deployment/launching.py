@@ -1,6 +1,7 @@
 """Running one study from the coordinator's machine."""
 
 import json
+import logging
 from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 import pandas as pd
 import yaml
 
+from fedcm_lightning import planning
 from fedcm_lightning.config.composing import CONF
+from fedcm_lightning.config.logs import captured
 from fedcm_lightning.config.settings import Config, Settings
 from fedcm_lightning.config.threads import one_thread
 from fedcm_lightning.data.sources import table_settings
@@ -23,7 +26,6 @@ from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import PartialGraph
-from fedcm_lightning.planning import Say, checked_graph
 from fedcm_lightning.privacy.encryption import require_tenseal
 from fedcm_lightning.privacy.secure import require_all_sites
 from fedcm_lightning.run.loggers import open_loggers, require_usable, wants
@@ -35,6 +37,8 @@ from fedcm_lightning.study import Study
 from fedcm_lightning.tables import TableSettings
 from fedcm_lightning.training import checkpoints
 from fedcm_lightning.training.stages import Stages
+
+log = logging.getLogger(__name__)
 
 CHECKPOINTS, EFFECT = "checkpoints", "effect.json"
 _DEFAULTS = yaml.safe_load((CONF / "train.yaml").read_text(encoding="utf-8"))
@@ -53,7 +57,7 @@ _OURS = (
 
 
 @one_thread()
-def launch(config: Config, say: Say, connect: Connect = over_flare) -> tuple[list[Finding], Effect | None]:
+def launch(config: Config, connect: Connect = over_flare) -> tuple[list[Finding], Effect | None]:
     """Run the study, or resume the one in `output_dir`, and give its warnings and its answer."""
     settings, folder = Settings.of(config), Path(config["output_dir"])
     _refuse_reading_settings(settings)
@@ -63,28 +67,25 @@ def launch(config: Config, say: Say, connect: Connect = over_flare) -> tuple[lis
         require_all_sites(settings)
     if wants(settings, "artifact"):
         raise ConfigError("logger.artifact is for fedcm-train. Here, each site keeps its own model.")
-    graph = checked_graph(settings)
-    with connect(settings, say) as roster:
+    graph = planning.checked_graph(settings)
+    with connect(settings) as roster:
         _prepare_folder(folder, settings.overwrite)
         remote = remote_for(settings)(settings, graph, roster, folder)
-        say(
-            f"Study {remote.checkpoint.name}. If it is cut short, repeat the command with output_dir={folder} to "
-            "resume it."
-        )
-        study = agreed_study(remote, graph, say)
+        name = remote.checkpoint.name
+        log.info("Study %s. If it is cut short, repeat the command with output_dir=%s to resume it.", name, folder)
+        study = agreed_study(remote, graph)
         if settings.check_only:
             return [], None
         with open_loggers(settings, config, folder) as loggers:
             stages = stages_for(settings, loggers, folder / CHECKPOINTS)
             notes = run_study(study, remote, stages)
             _write_record(folder, config, study, remote, stages, notes)
-            say(
-                f"{', '.join(remote.sites)} finished: each has runs/{remote.checkpoint.name} in its kit. The record "
-                f"is in {folder}"
+            log.info(
+                "%s finished: each has runs/%s in its kit. The record is in %s", ", ".join(remote.sites), name, folder
             )
             for logger in loggers if study.scores else ():
                 logger.log_metrics(study.scores, step=len(stages.history))
-            run, effect = LaunchedRun(folder, lambda settings, say: nullcontext(roster), launching=True), None
+            run, effect = LaunchedRun(folder, lambda settings: nullcontext(roster), launching=True), None
             if settings.private:
                 effect = study.effect
                 notes += [NO_ANSWERS] * (remote.agreement.answers and not effect)
@@ -98,13 +99,14 @@ def launch(config: Config, say: Say, connect: Connect = over_flare) -> tuple[lis
     return notes, effect
 
 
-def agreed_study(remote: Remote, graph: PartialGraph | None, say: Say) -> Study:
+def agreed_study(remote: Remote, graph: PartialGraph | None) -> Study:
     settings = remote.settings
     if graph and settings.private:  # a mistake should show before the sites' budgets are charged
         empty = dict.fromkeys(remote.sites, pd.DataFrame(columns=list(graph.all_columns)))
-        Study(Batched(Sites(empty, settings)), settings, graph, lambda text: None).agree()
+        with captured(planning.__name__):
+            Study(Batched(Sites(empty, settings)), settings, graph).agree()
     remote.offer()
-    (study := Study(remote, settings, graph, say)).agree()
+    (study := Study(remote, settings, graph)).agree()
     return study
 
 

@@ -1,5 +1,7 @@
 """One site's part in one study: it follows the coordinator's decisions, and hands its gate what is asked for."""
 
+import logging
+import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -38,8 +40,15 @@ from fedcm_lightning.training.callbacks import log_records
 from fedcm_lightning.training.stages import Stage, Stages
 from fedcm_lightning.training.trained import Record, Trained
 
+log = logging.getLogger(__name__)
+
 RUNS = "runs"
 _DECISION: TypeAdapter[Decision] = TypeAdapter(Decision)
+
+
+def log_error(error: Exception) -> None:
+    """For the site's console alone, since it can quote a cell. A fault of the program comes with its traceback."""
+    log.error(f"Error: {error}" if isinstance(error, FedcmError) else "".join(traceback.format_exception(error)))
 
 
 def finished_agreement(kit: Path, task: Task) -> Agreement | None:
@@ -49,7 +58,7 @@ def finished_agreement(kit: Path, task: Task) -> Agreement | None:
 class Participation:
     def __init__(self, gate: SiteGate, kit: Path) -> None:
         self.gate, self.kit, self.folder = gate, kit, kit / RUNS / gate.task.name
-        self.site, self.task, self.policy, self.say = gate.site, gate.task, gate.policy, gate.say
+        self.site, self.task, self.policy = gate.site, gate.task, gate.policy
         self.config = gate.config | {"output_dir": str(self.folder)}
         self.settings = Settings.of(self.config)
         self.restart()
@@ -57,7 +66,7 @@ class Participation:
             self._reopen()
         else:
             rows, columns = len(self.table), ", ".join(self.table.columns.difference([*DESIGN], sort=False))
-            self.say(f"Taking part in the study {self.task.name}, with {rows:,} rows of {columns}.")
+            log.info(f"Taking part in the study {self.task.name}, with {rows:,} rows of {columns}.")
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -143,7 +152,7 @@ class Participation:
         if self.run is None:
             terms = {"settings": digest([self.task.model_dump(), self.journal])}
             at_home = self.settings.model_copy(update={"report": False, "logger": {"name": "csv"}})
-            self.run, _ = record(self.config, at_home, terms, work, self.say)
+            self.run, _ = record(self.config, at_home, terms, work)
             self._track(self.run._history if self.gate.consents("checks") else request.body["history"])
 
     def close(self, request: Message) -> None:
@@ -160,14 +169,13 @@ class Participation:
                 check_question(self.run._agreement, query.without_files)  # or the value of an image could name a file
                 effect = answer(self.run, self.settings.model_copy(update={"query": query.without_files}))
         except FedcmError as error:  # that this site can't answer alone is nothing to the others
-            self.say(f"Error: {error}")
+            log_error(error)
         report(self.run, self.settings, effect)
-        lines = [
-            f"Warning: {each}" for each in dict.fromkeys([*self.run.warnings, *(effect.warnings if effect else ())])
-        ]
-        self.say(
-            "\n".join([*lines, *([str(effect)] if effect else []), f"The run is in {self.folder}. It holds the rows."])
-        )
+        for note in dict.fromkeys([*self.run.warnings, *(effect.warnings if effect else ())]):
+            log.warning("Warning: %s", note)
+        if effect:
+            log.info("%s", effect)
+        log.info("The run is in %s. It holds the rows.", self.folder)
 
     def _track(self, history: Sequence[Record]) -> None:
         """The site's own loggers may be elsewhere, so they get losses alone, and those stand in the log."""

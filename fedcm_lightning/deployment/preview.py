@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcm_lightning.config.composing import compose_config
+from fedcm_lightning.config.logs import captured
 from fedcm_lightning.config.settings import Config
 from fedcm_lightning.deployment import ledger, memory
 from fedcm_lightning.deployment.launching import launch
@@ -42,27 +43,22 @@ def rehearse(name: str, kit: Path, state: State, config: Config) -> str:
     """Write the log of the study's messages to the site's state, and sum it up. The site's real gate makes them."""
     policy = Policy.read(kit).model_copy(update={"approval": "none", "fewest_sites": 1, "keep_payloads": False})
     lines, log = list[str](), state.folder / WOULD_SEND
-    with tempfile.TemporaryDirectory(dir=state.folder) as scratch:
+    with tempfile.TemporaryDirectory(dir=state.folder) as scratch, captured() as console:
         (copy := State(Path(scratch) / "state")).once(SECRET, str(state.secret).encode())
         for path in (*state.folder.glob(f"{ledger.SPENT}/*.json"), *state.folder.glob(memory.FILE)):
             copy.once(str(path.relative_to(state.folder)), path.read_bytes())
         ledger.take_over(kit, copy)
         quiet = ["dataset=csv", "report=false", "trainer.progress_bar=false"]
-        site = Site(name, Path(scratch), compose_config(quiet), lambda text: lines.append(text), copy)
+        site = Site(name, Path(scratch), compose_config(quiet), copy)
         site.policy = lambda: policy
         config = config | {"output_dir": str(Path(scratch) / "study"), "logger": {"name": "csv"}}
         config["trainer"] = config["trainer"] | {"progress_bar": False}
         try:
-            launch(
-                config,
-                lambda text: None,
-                lambda settings, say: closing(Roster({name: site.answer}, settings.deployment, say)),
-            )
-            lines.clear()
+            launch(config, lambda settings: closing(Roster({name: site.answer}, settings.deployment)))
         except FedcmError as error:
             if not (Path(scratch) / ledger.SENT).exists():
                 raise
-            lines = [*(each for each in lines if each.startswith("Error")), f"Alone, the study stops here. {error}"]
+            lines = [*(each for each in console if each.startswith("Error")), f"Alone, the study stops here. {error}"]
         shutil.copyfile(Path(scratch) / ledger.SENT, log)
     sent = Counter((each["kind"], each["encrypted"]) for each in map(json.loads, log.read_bytes().splitlines()))
     table = [

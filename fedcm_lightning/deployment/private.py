@@ -4,7 +4,6 @@ What the coordinator can observe depends on the rows only through the noisy rele
 and each of those is made once. So no fault of the site's own work is reported, except on its console.
 """
 
-import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -12,10 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from fedcm_lightning.deployment.messages import Message, prefixed
-from fedcm_lightning.deployment.participation import Participation
+from fedcm_lightning.deployment.participation import Participation, log_error
 from fedcm_lightning.deployment.rounds import PrivateRounds, Rounds
 from fedcm_lightning.deployment.site_gate import FINISHED
-from fedcm_lightning.errors import FedcmError, PolicyError
+from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.federation.sums import TableCounts
 from fedcm_lightning.privacy.reading import require_declared
 from fedcm_lightning.tables.agreement import Agreement
@@ -95,4 +94,4 @@ class PrivateParticipation(Participation):
         try:
             work(request)
         except Exception as error:
-            self.say(f"Error: {error}" if isinstance(error, FedcmError) else traceback.format_exc())
+            log_error(error)

@@ -1,6 +1,7 @@
 """`federation.engine=flare`: a whole consortium on this machine, each site in a process that has only its own table."""
 
 import json
+import logging
 import os
 import shutil
 import socket
@@ -9,12 +10,14 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from subprocess import Popen
 
 import pandas as pd
 import yaml
 
+from fedcm_lightning.config.logs import captured
 from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.deployment.flare.processes import running
 from fedcm_lightning.deployment.kits import COORDINATOR, POLICY, Kit, provision
@@ -26,7 +29,7 @@ from fedcm_lightning.deployment.secure_remote import remote_for
 from fedcm_lightning.deployment.state import SECRET, State
 from fedcm_lightning.errors import DeploymentError, PolicyError
 from fedcm_lightning.findings import Finding
-from fedcm_lightning.planning import Say, checked_graph
+from fedcm_lightning.planning import checked_graph
 from fedcm_lightning.privacy.encryption import write_key
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import OWNER_ONLY, subfolders
@@ -35,12 +38,14 @@ from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.trained import Trained
 
+log = logging.getLogger(__name__)
+
 _CONSOLE = "console.txt"
 _LINES_SHOWN = 8
 
 
 def rehearse(
-    settings: Settings, tables: Mapping[str, pd.DataFrame], stages: Stages, say: Say
+    settings: Settings, tables: Mapping[str, pd.DataFrame], stages: Stages
 ) -> tuple[Trained, list[Finding], Study]:
     """Unlike a deployment, it stops if a site is lost: on one machine, that is a fault to look into."""
     types = _numbered_categories(tables) | (settings.dataset.types or {})
@@ -58,14 +63,15 @@ def rehearse(
             State(_state(scratch, kits[site])).once(
                 SECRET, str(settings.seed).encode()
             )  # so that it selects as simulated
-        say(f"Starting a coordinator and {len(tables)} sites.")
+        log.info("Starting a coordinator and %d sites.", len(tables))
         kit, stages.checkpoints = Kit.open(kits[COORDINATOR], coordinates=True), stages.checkpoints or Path(scratch)
         with (
             _services(kits, settings, scratch) as services,
-            flare_roster(kit, settings, _liveness_check(services)) as roster,
+            flare_roster(kit, settings, partial(_require_running, services)) as roster,
+            captured(),  # the simulation has told of the agreement already
         ):
             remote = remote_for(settings)(settings, graph, roster, stages.checkpoints)
-            run_study(study := agreed_study(remote, graph, lambda _: None), remote, stages)
+            run_study(study := agreed_study(remote, graph), remote, stages)
         trained, notes = storage.gather([kits[site] / RUNS / remote.checkpoint.name for site in tables])
         for site, name in subfolders(list(tables)).items() if settings.output_dir else ():
             (home := Path(str(settings.output_dir)) / "sites" / name).mkdir(OWNER_ONLY, parents=True, exist_ok=True)
@@ -135,11 +141,6 @@ def _console_tail(kit: Path) -> str:
     return "\n".join(f"{kit.name}: {line}" for line in lines)
 
 
-def _liveness_check(services: Mapping[Path, Popen[bytes]]) -> Say:
-    """The roster speaks up when it has waited for a while, which is the time to see whether the services still run."""
-
-    def check(_: str) -> None:
-        if stopped := [kit.name for kit, process in services.items() if process.poll() is not None]:
-            raise DeploymentError(f"The process of {stopped[0]} stopped.")
-
-    return check
+def _require_running(services: Mapping[Path, Popen[bytes]]) -> None:
+    if stopped := [kit.name for kit, process in services.items() if process.poll() is not None]:
+        raise DeploymentError(f"The process of {stopped[0]} stopped.")

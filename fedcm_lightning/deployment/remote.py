@@ -1,6 +1,7 @@
 """The federation whose sites are other processes. Each thing that a study asks of them is one message to each."""
 
 import getpass
+import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
@@ -34,6 +35,8 @@ from fedcm_lightning.run.recording import digest
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.callbacks import LARGEST_LOSS
 from fedcm_lightning.training.stages import Stage, Stages
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -112,7 +115,7 @@ class Remote(Federation):
         return replace(self._stage, pair=_Rounds(self._stage.pair, self._round))
 
     def finish(self, stages: Stages, notes: Sequence[Finding]) -> None:
-        self.roster.say("The proxies are fitted. Each site now trains its causal model.")
+        log.info("The proxies are fitted. Each site now trains its causal model.")
         body = {"notes": [each.to_dict() for each in (*notes, *self.checkpoint.warnings)], "history": stages.history}
         self.finished = self._ask(FINISH, body, self.sites, lambda site, reply: None)
         self.sites = tuple(self.finished.accepted)

@@ -1,5 +1,6 @@
 """Asking all sites at once, without letting a slow, dead or faulty one hold up the rest."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -10,7 +11,8 @@ from typing import Generic, TypeVar
 from fedcm_lightning.config.settings import Deployment
 from fedcm_lightning.deployment.messages import BEHIND, FAILED, FINISH, REFUSED, WAITING, Message, own_version
 from fedcm_lightning.errors import DeploymentError, PolicyError, some
-from fedcm_lightning.planning import Say
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Transport = Callable[
@@ -29,8 +31,11 @@ class Answers(Generic[T]):
 
 
 class Roster:
-    def __init__(self, transports: Mapping[str, Transport], limits: Deployment, say: Say) -> None:
-        self.transports, self.limits, self.say = transports, limits, say
+    def __init__(
+        self, transports: Mapping[str, Transport], limits: Deployment, watch: Callable[[], None] = lambda: None
+    ) -> None:
+        """`watch` is called whenever the sites have been silent for a while, and may raise to end the wait."""
+        self.transports, self.limits, self.watch = transports, limits, watch
         self._workers = {site: ThreadPoolExecutor(1) for site in transports}
         self._overdue: dict[str, Future[bytes]] = {}
         self._undecided: set[str] = set()  # the sites whose approval is awaited
@@ -60,8 +65,10 @@ class Roster:
                 pending, has_quorum, request.kind
             ):
                 done, _ = wait(pending, min(left, _REMINDER_SECONDS), FIRST_COMPLETED)
-                if not done and left > _REMINDER_SECONDS:
-                    self.say(f"Waiting for {', '.join(pending.values())}.")
+                if not done:
+                    self.watch()
+                    if left > _REMINDER_SECONDS:
+                        log.warning("Waiting for %s.", ", ".join(pending.values()))
                 for future in done:
                     self._receive(pending.pop(future), future.result(), request, accept, answers, joining)
                 if (self._undecided or not has_quorum) and len(answers.accepted) >= fewest and enough(answers.accepted):
@@ -89,7 +96,7 @@ class Roster:
             while (reply := self.transports[site](payload)) == Message(WAITING).to_bytes():
                 if site not in self._undecided:
                     self._undecided.add(site)
-                    self.say(f'Waiting for "{site}" to approve the request, with fedcm-approve.')
+                    log.warning('Waiting for "%s" to approve the request, with fedcm-approve.', site)
                 if over.wait(_POLL_SECONDS):
                     break
         finally:
@@ -106,7 +113,7 @@ class Roster:
             answers.missing[site] = NO_ANSWER
             if not future.cancel() and site not in self._overdue:
                 self._overdue[site] = future
-                self.say(f'"{site}" has not answered. The study goes on without it until it does.')
+                log.warning('"%s" has not answered. The study goes on without it until it does.', site)
 
     def _receive(
         self,
@@ -135,4 +142,4 @@ class Roster:
             answers.accepted[site] = accept(site, reply)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             answers.missing[site] = f"rejected: {error if isinstance(error, ValueError) else 'it is malformed'}"
-            self.say(f'The {request.kind} message of "{site}" was {answers.missing[site]}.')
+            log.warning('The %s message of "%s" was %s.', request.kind, site, answers.missing[site])

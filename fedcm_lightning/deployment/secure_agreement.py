@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from fedcm_lightning import errors
+from fedcm_lightning import errors, planning
+from fedcm_lightning.config.logs import captured
 from fedcm_lightning.config.settings import Config, Query, Settings
 from fedcm_lightning.deployment.messages import Message, joined
 from fedcm_lightning.deployment.task import heard
@@ -20,6 +22,8 @@ from fedcm_lightning.study import Study
 
 if TYPE_CHECKING:
     from fedcm_lightning.deployment.site_gate import SiteGate
+
+log = logging.getLogger(__name__)
 
 Groups = Sequence[Sequence[Message]]  # for each statistic: each site's description, or what a site opened of it
 
@@ -61,21 +65,22 @@ def agree(gate: SiteGate, launched: Config | None, groups: Groups, fewest: int) 
 
     What compares the sites' summaries is told only of sites whose policies send checks.
     """
-    settings, said = gate.settings.model_copy(update={"query": heard(launched) or Query()}), list[str]()
+    settings = gate.settings.model_copy(update={"query": heard(launched) or Query()})
     silent = {each.body["site"] for opened in groups for each in opened if not each.body.get("comparable", True)}
     graph = PartialGraph.parse(gate.task.graph) if gate.task.graph else None
     where = f'It names single sites, so it is only on the console of "{gate.site}".'
     try:
-        agreement, notes = Study(_Answered(settings, groups), settings, graph, said.append).settle()
+        with captured(planning.__name__) as said:  # nothing else in the site's log may leave
+            agreement, notes = Study(_Answered(settings, groups), settings, graph).settle()
         require_hideable(settings, agreement, fewest)
     except _NotAskedError as missing:
         return {"needed": missing.args[0]}
     except errors.FedcmError as error:
-        gate.say(f"Error: {error}")
+        log.error("Error: %s", error)
         told = not (silent and isinstance(error, errors.DataError))
         return {"mistake": [type(error).__name__, str(error) if told else f"The sites' tables disagree. {where}"]}
     if kept := [each for each in notes if not silent.isdisjoint(each.sites)]:
-        gate.say("\n".join(f"Warning: {each}" for each in kept))
+        log.warning("\n".join(f"Warning: {each}" for each in kept))
         columns = [name for each in kept for name in each.variables]
         about = f" in {errors.some(columns)}" * bool(columns)
         text = f"The check of the sites' tables found something amiss{about}, which can bias the answers. {where}"

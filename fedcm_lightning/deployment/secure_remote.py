@@ -1,5 +1,6 @@
 """The coordinator's side of secure aggregation. It adds ciphertexts, and a site decrypts each sum for it."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,8 @@ from fedcm_lightning.privacy.encryption import add, layout_of, load_ciphertexts
 from fedcm_lightning.study import Study
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.discovery import unheeded_advice
+
+log = logging.getLogger(__name__)
 
 
 class SecureRemote(Remote):
@@ -56,7 +59,7 @@ class SecureRemote(Remote):
         body = self.checkpoint.releases[AGREE]
         self._seal, self._agreed = body["seal"], Agreed(**body["agreed"])
         for text in body["said"]:
-            study.say(text)
+            log.info("%s", text)
         agreement, notes = self._agreed.agreement(), [*map(Finding.from_dict, body["notes"])]
         return agreement, [*notes, *(unheeded_advice(self.settings) if study.graph else ())]
 

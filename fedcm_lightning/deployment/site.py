@@ -1,6 +1,6 @@
 """A site's side of the protocol. Everything that leaves the site is a return value of `Site.answer`."""
 
-import traceback
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,28 +11,23 @@ from fedcm_lightning.config.settings import Config
 from fedcm_lightning.config.threads import one_thread
 from fedcm_lightning.deployment import ledger
 from fedcm_lightning.deployment.messages import AGREE, DECRYPT, FAILED, REFUSED, WAITING, Message, own_version
-from fedcm_lightning.deployment.participation import Participation, finished_agreement
+from fedcm_lightning.deployment.participation import Participation, finished_agreement, log_error
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.private import PrivateParticipation
 from fedcm_lightning.deployment.site_gate import SiteGate
 from fedcm_lightning.deployment.state import State
 from fedcm_lightning.deployment.task import Task
-from fedcm_lightning.errors import FedcmError, PolicyError
-from fedcm_lightning.planning import Say
+from fedcm_lightning.errors import PolicyError
+
+log = logging.getLogger(__name__)
 
 
 class Site:
     def __init__(
-        self,
-        name: str,
-        kit: Path,
-        config: Config,
-        say: Say,
-        state: State | None = None,
-        coordinator: str = "the coordinator",
+        self, name: str, kit: Path, config: Config, state: State | None = None, coordinator: str = "the coordinator"
     ) -> None:
         """`config` is a training config, of which the hardware, the logger and the callbacks count."""
-        self.name, self.kit, self.config, self.say, self.coordinator = name, kit, config, say, coordinator
+        self.name, self.kit, self.config, self.coordinator = name, kit, config, coordinator
         self.state = state or State.of(name, kit)
         self.policy: Callable[[], Policy] = partial(Policy.read, kit)
         ledger.take_over(kit, self.state)
@@ -52,10 +47,10 @@ class Site:
             study = task.name
             reply = self._reply(request, task, policy)
         except PolicyError as error:
-            self.say(f"Refused the study {study}: {error}.")
+            log.warning("Refused the study %s: %s.", study, error)
             reply = Message(REFUSED, {"reason": str(error), "code": error.code})
         except Exception as error:  # no request may end the site's service
-            self.say(f"Error: {error}" if isinstance(error, FedcmError) else traceback.format_exc())
+            log_error(error)
             reply, self._current = Message(FAILED, {"reason": type(error).__name__}), None
         sent = reply.to_bytes()
         if reply.kind != WAITING or payload != self._waiting:  # the coordinator asks until it is approved
@@ -66,7 +61,7 @@ class Site:
     def _reply(self, request: Message, task: Task, policy: Policy) -> Message:
         if self._gate is None or (self._gate.task, self._gate.policy) != (task, policy):
             self._gate = self._current = None
-            self._gate = SiteGate(self.name, task, policy, self.state, self.config, self.say)
+            self._gate = SiteGate(self.name, task, policy, self.state, self.config)
         gate, asker = self._gate, f'{self.coordinator}, whose user calls themself "{request.body.get("user")}"'
         if not gate.approves(request, asker, partial(finished_agreement, self.kit, task)):
             return Message(WAITING)

@@ -1,5 +1,6 @@
 """The gate of a real site: a simulation's, with the site's policy, approvals, memory, budget and encryption."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +28,6 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.gate.statistic import Described, Entry, Statistic, Subject, Sum, Tally
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.planning import Say
 from fedcm_lightning.privacy.coverage import require_coverable
 from fedcm_lightning.privacy.encryption import Key
 from fedcm_lightning.queries.inquiry import Inquiry
@@ -37,6 +37,8 @@ from fedcm_lightning.tables.design import MARK, WEIGHT, columns_to_read, composi
 from fedcm_lightning.tables.labels import name_key
 from fedcm_lightning.tables.people import People
 
+log = logging.getLogger(__name__)
+
 INQUIRY = TypeAdapter(Inquiry)
 FINISHED = "finished"  # in the ledger of a private study
 
@@ -44,8 +46,8 @@ FINISHED = "finished"  # in the ledger of a private study
 class SiteGate(Gate):
     """For one study under one policy. Making it refuses a study beyond that policy, and reads no row."""
 
-    def __init__(self, site: str, task: Task, policy: Policy, state: State, own: Config, say: Say) -> None:
-        self.site, self.task, self.policy, self.say, self.own = site, task, policy, say, own
+    def __init__(self, site: str, task: Task, policy: Policy, state: State, own: Config) -> None:
+        self.site, self.task, self.policy, self.own = site, task, policy, own
         config = task.config(own)
         self.config = config | {"dataset": config["dataset"] | policy.dataset}
         self.settings = settings = Settings.of(self.config)
@@ -86,7 +88,7 @@ class SiteGate(Gate):
             )
             launch = {"task": task, "query": body.get("launched")} if is_new else None
             self.approvals.file(Waiting(undecided, plain_words.printable(lines), launch))
-            self.say(f"A request of the study {self.task.name} waits. Run fedcm-approve to see it.")
+            log.info("A request of the study %s waits. Run fedcm-approve to see it.", self.task.name)
         return not undecided
 
     def admit(self, request: Message) -> None:
@@ -227,7 +229,7 @@ class SiteGate(Gate):
 
     def _require_far(self, marks: np.ndarray, people: People, sets: Mapping[str, np.ndarray], what: str) -> None:
         if not self.memory.admit(marks, people, sets):
-            self.say(f"The site remembers what it released in {self.memory.path}. Deleting that file forgets it all.")
+            log.info("The site remembers what it released in %s. Deleting that file forgets it all.", self.memory.path)
             raise PolicyError(
                 f"the people whom this {what} rests on differ from those of earlier ones by fewer than "
                 f"{self.smallest_count} (`smallest_count`), in all or within an arm or a column, so subtracting them "

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -25,6 +26,8 @@ from fedcm_lightning.tables import write_table
 from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.trained import Trained
 
+log = logging.getLogger(__name__)
+
 Work = Callable[[Stages], tuple[Trained, list[Finding]]]  # trains, and gives the run's warnings too
 Score = Callable[[Trained, Effect | None], Mapping[str, float]]
 
@@ -35,7 +38,6 @@ def record(
     settings: Settings,
     fingerprint: Mapping[str, str],
     work: Work,
-    say: Callable[[str], None],
     score: Score | None = None,
     released: Callable[[], Effect | None] = lambda: None,
 ) -> tuple[Run, Effect | None]:
@@ -51,7 +53,7 @@ def record(
     with ExitStack() as stack:
         unfinished = folder and stack.enter_context(claim(folder, settings.overwrite, fingerprint, resumes))
         if unfinished and has_checkpoints(unfinished):
-            say(f"Resuming the unfinished run in {folder}.")
+            log.info("Resuming the unfinished run in %s.", folder)
         aside = unfinished if folder and (folder / MANIFEST).exists() else None
         loggers = stack.enter_context(open_loggers(settings, config, folder, aside))
         trained, notes = work(stages_for(settings, loggers, None if settings.private else unfinished))

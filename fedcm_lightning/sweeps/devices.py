@@ -1,10 +1,11 @@
 """Sharing out the GPUs among the running jobs of sweeps."""
 
 import getpass
+import logging
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -13,11 +14,13 @@ from filelock import FileLock, Timeout
 
 from fedcm_lightning.config.settings import MOST_JOBS_PER_GPU
 
+log = logging.getLogger(__name__)
+
 POLL_SECONDS = 0.5
 
 
 @contextmanager
-def free_gpu(wanted: int | None, say: Callable[[str], None], jobs_per_gpu: int = 1) -> Iterator[int]:
+def free_gpu(wanted: int | None, jobs_per_gpu: int = 1) -> Iterator[int]:
     """Wait for one of the `jobs_per_gpu` places on any GPU, or on the `wanted` one, and hold it.
 
     Every GPU gets a first job before any gets a second. A place is a share of the GPU's locks, so sweeps that differ in
@@ -39,7 +42,7 @@ def free_gpu(wanted: int | None, say: Callable[[str], None], jobs_per_gpu: int =
         yield wanted or 0
         return
     if (found := _first_free(locks)) is None:
-        say("Waiting for a free GPU.")
+        log.info("Waiting for a free GPU.")
     while found is None:
         time.sleep(POLL_SECONDS * random.SystemRandom().uniform(0.5, 1.5))  # out of step with the other waiting jobs
         found = _first_free(locks)

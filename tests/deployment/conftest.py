@@ -13,6 +13,7 @@ import yaml
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.config.composing import compose_config
+from fedcm_lightning.config.logs import routed
 from fedcm_lightning.deployment.approvals import Approvals
 from fedcm_lightning.deployment.launched import LaunchedRun
 from fedcm_lightning.deployment.launching import launch
@@ -34,6 +35,16 @@ QUICK = [
     "trainer.progress_bar=false",
     "report=false",
 ]
+
+
+_answering, _coordinating = threading.local(), SimpleNamespace(console=[])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def consoles_apart():
+    """What a thread logs while a site answers in it is that site's. All else is the coordinator's."""
+    with routed(lambda text: getattr(_answering, "console", _coordinating.console).append(text)):
+        yield
 
 
 @cache
@@ -81,8 +92,7 @@ class Consortium:
         (self.folder / site / "policy.yaml").write_text(yaml.safe_dump(stated))
 
     def restart(self, site):
-        kit, say = self.folder / site, self.consoles[site].append
-        self.sites[site] = Site(site, kit, deepcopy(site_config()), say, self.state(site))
+        self.sites[site] = Site(site, self.folder / site, deepcopy(site_config()), self.state(site))
 
     def state(self, site):
         return State.of(site, self.folder / site, self.folder / "state" / site)
@@ -115,6 +125,7 @@ class Consortium:
         with self.one_at_a_time, pytest.MonkeyPatch.context() as patch:
             patch.setattr("fedcm_lightning.gate.noise.secrets", self._noise[site])
             patch.setattr("fedcm_lightning.deployment.state.secrets", self._secrets[site])
+            patch.setattr(_answering, "console", self.consoles[site], raising=False)
             return self.sites[site].answer(request)
 
     def config(self, graph, *overrides):
@@ -123,8 +134,9 @@ class Consortium:
         return config | {"graph": {"edges": graph, "path": None}} if graph else config
 
     @contextmanager
-    def connect(self, settings, say):
-        with closing(Roster(self.transports, settings.deployment, self.said.append)) as self.roster:
+    def connect(self, settings):
+        _coordinating.console = self.said
+        with closing(Roster(self.transports, settings.deployment)) as self.roster:
             yield self.roster
 
     def launch(self, graph, *overrides, log=None, folder="study"):
@@ -133,7 +145,7 @@ class Consortium:
         with pytest.MonkeyPatch.context() as patch:
             if log:
                 patch.setattr(Resumable, "on_train_epoch_end", after(Resumable.on_train_epoch_end, log))
-            self.warnings, self.effect = launch(config, self.said.append, self.connect)
+            self.warnings, self.effect = launch(config, self.connect)
         self.result = None if config["check_only"] else json.loads((self.study / "result.json").read_text())
         return self.result
 

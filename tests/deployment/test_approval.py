@@ -11,6 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from fedcm_lightning.config.logs import captured
 from fedcm_lightning.deployment.kits import Kit
 from fedcm_lightning.deployment.messages import WAITING, Message
 from fedcm_lightning.deployment.state import State
@@ -152,5 +153,6 @@ def test_a_certificate_is_warned_of_a_month_before_it_expires(tmp_path, days, wa
     )
     (startup := tmp_path / "flare" / "startup").mkdir(parents=True)
     (startup / "client.crt").write_bytes(certificate.sign(key, None).public_bytes(Encoding.PEM))
-    said = Kit(tmp_path, False, "localhost", 1, {}).expiry_warnings()
+    with captured() as said:
+        Kit(tmp_path, False, "localhost", 1, {}).warn_of_expiry()
     assert [f"{now + timedelta(days):%Y-%m-%d}" in each for each in said] == [True] * warned

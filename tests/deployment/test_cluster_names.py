@@ -22,7 +22,7 @@ def test_identifiers_are_neither_refused_nor_read_as_quantities(consortium):
     sites = consortium({site: pd.DataFrame({"x": random.random(len(ids)), "Id": ids}) for site, ids in NAMES.items()})
     config = sites.config("x", "dataset.cluster=id", "check_only=true", f"output_dir={sites.folder / 'study'}")
     simulated = pipeline.prepare(config, sites.tables).source.tables
-    launch(config, sites.said.append, sites.connect)
+    launch(config, sites.connect)
     for site, ids in NAMES.items():
         for table in (simulated[site], sites.sites[site]._current.table):
             assert pd.factorize(table[UNIT])[0].tolist() == pd.factorize(pd.Series(ids))[0].tolist()

@@ -12,6 +12,7 @@ import wandb
 import fedcm_lightning as fedcm
 from fedcm_lightning.cli import summarise
 from fedcm_lightning.config.composing import CONF, compose_config
+from fedcm_lightning.config.logs import routed
 from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.data.synthetic import front_door_example
 from fedcm_lightning.sweeps import devices
@@ -96,21 +97,21 @@ def test_each_job_gets_a_gpu_of_its_own_and_the_next_waits(tmp_path, monkeypatch
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid=f"card-{device}"))
     monkeypatch.setattr(devices, "POLL_SECONDS", 0)
-    second = devices.free_gpu(None, pytest.fail)
-    with devices.free_gpu(None, pytest.fail) as first:
+    second = devices.free_gpu(None)
+    with routed(pytest.fail), devices.free_gpu(None) as first:
         assert (first, second.__enter__()) == (0, 1)
-        with devices.free_gpu(None, say=lambda waiting: second.__exit__(None, None, None)) as third:
+        with routed(lambda waiting: second.__exit__(None, None, None)), devices.free_gpu(None) as third:
             assert third == 1
 
     def busy(waiting):
         raise TimeoutError
 
-    with ExitStack() as running:
-        assert [running.enter_context(devices.free_gpu(None, pytest.fail, 3)) for _ in range(5)] == [0, 1, 0, 1, 0]
+    with routed(pytest.fail), ExitStack() as running:
+        assert [running.enter_context(devices.free_gpu(None, 3)) for _ in range(5)] == [0, 1, 0, 1, 0]
         for wanted, jobs_per_gpu in ((0, 3), (None, 1), (1, 2)):
-            with pytest.raises(TimeoutError), devices.free_gpu(wanted, busy, jobs_per_gpu):
+            with pytest.raises(TimeoutError), routed(busy), devices.free_gpu(wanted, jobs_per_gpu):
                 pass
-        assert running.enter_context(devices.free_gpu(None, pytest.fail, 3)) == 1
+        assert running.enter_context(devices.free_gpu(None, 3)) == 1
 
 
 @pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")

@@ -25,9 +25,8 @@ def build_workspaces(clients: Sequence[str], host: str, port: int, scratch: Path
     admin = Participant("admin", ADMIN, ORGANISATION, {"role": "project_admin"})
     parties = [server, admin, *(Participant("client", name, ORGANISATION) for name in clients)]
     builders = [WorkspaceBuilder(), StaticFileBuilder(config_folder="config"), CertBuilder(), SignatureBuilder()]
-    outcome = Provisioner(str(scratch), builders).provision(
-        Project(PROJECT, "", parties), logger=logging.getLogger(__name__)
-    )
+    log = logging.getLogger("nvflare")  # not ours, on which a command would show FLARE's progress
+    outcome = Provisioner(str(scratch), builders).provision(Project(PROJECT, "", parties), logger=log)
     if outcome.get(CtxKey.BUILD_ERROR):
         raise DeploymentError("FLARE couldn't make the kits, for the reason above.")
     made = Path(outcome[CtxKey.CURRENT_PROD_DIR])
