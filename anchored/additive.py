@@ -51,11 +51,15 @@ class AdditiveSearch:
         return cpdag_of(self.estimate.dag, self.knowledge)
 
     @property
+    def fits(self) -> list[Fit]:
+        """Of each node, on its parents in the estimate."""
+        return [self.fit(node, np.flatnonzero(column).tolist()) for node, column in enumerate(self.estimate.dag.T)]
+
+    @property
     def bends(self) -> np.ndarray:
         """[cause, effect]: the evidence that an edge is no straight line. Above 1 is clear."""
-        dag = self.estimate.dag
-        fits = [self.fit(node, np.flatnonzero(column).tolist()) for node, column in enumerate(dag.T)]
-        return np.array([(fit.statistics[-1] - fit.statistics[-2]) / fit.prices[-1] for fit in fits]).T * dag
+        evidence = [(fit.statistics[-1] - fit.statistics[-2]) / fit.prices[-1] for fit in self.fits]
+        return np.array(evidence).T * self.estimate.dag
 
     def fit(self, node: int, parents: Iterable[int]) -> Fit:
         if (key := (node, *sorted(parents))) not in self._fits:

@@ -5,10 +5,14 @@ import numpy as np
 _SINGULAR = 1e-8  # the eigenvalue of a correlation matrix that an exact relation leaves after rounding in a file
 
 
+def correlation_of(covariance: np.ndarray) -> np.ndarray:
+    scale = np.sqrt(np.diag(covariance))
+    return covariance / np.outer(scale, scale)
+
+
 def collinear(covariance: np.ndarray) -> np.ndarray:
     """Which columns take part in an exact linear relation."""
-    scale = np.sqrt(np.diag(covariance))
-    values, vectors = np.linalg.eigh(covariance / np.outer(scale, scale))
+    values, vectors = np.linalg.eigh(correlation_of(covariance))
     return np.linalg.norm(vectors[:, values < _SINGULAR], axis=1) > np.sqrt(_SINGULAR)
 
 

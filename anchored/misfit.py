@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anchored.basis import Basis, rare_chi_square
-from anchored.matrices import closure
+from anchored.matrices import closure, correlation_of
 from anchored.pooling import repaired
 from anchored.sites import Sites
 
@@ -18,14 +18,12 @@ _CLEARLY_STRONGER = 0.02  # as a share of all dependence
 
 class Shape(NamedTuple):
     long_tailed: np.ndarray  # for each column
-    ranks_gain: (
-        float  # above 1 where the normal scores depend on each other clearly more than the values; below -1, less
-    )
+    ranks_gain: float  # above 1 where the normal scores are clearly more dependent than the values; below -1, less
 
 
 def shape_of(sites: Sites) -> Shape:
     """Under a Gaussian copula no function of the columns correlates more than their normal scores (Lancaster, 1957)."""
-    terms, correlation = sites.expanded, _correlation(sites.pooled(sites.expanded))
+    terms, correlation = sites.expanded, correlation_of(sites.pooled(sites.expanded))
     values = np.flatnonzero(terms.degrees == 0)
     scores, normality = values.copy(), np.ones(len(sites.columns))
     for at in np.flatnonzero((terms.degrees == 1) & np.isin(sites.kinds[terms.owners], ("ordinal", "continuous"))):
@@ -42,10 +40,8 @@ def bends(basis: Basis) -> np.ndarray:
     precision = np.linalg.inv(covariance[np.ix_(linear, linear)])
     residuals = precision / np.sqrt(np.diag(precision))[:, None] * np.diag(basis.shares).mean()
     links = covariance[linear] * ~linear
-    freedom, starts = (
-        np.outer(basis.responses, basis.sizes - basis.responses),
-        basis.responses.cumsum() - basis.responses,
-    )
+    freedom = np.outer(basis.responses, basis.sizes - basis.responses)
+    starts = basis.responses.cumsum() - basis.responses
     statistics = np.maximum(
         *(
             np.add.reduceat((each**2).reshape(len(links), basis.width, -1).sum(axis=2), starts)
@@ -69,8 +65,3 @@ def disagreements(basis: Basis, dag: np.ndarray) -> np.ndarray:
             evidence[:, node] = (fit.statistics[2] - fit.statistics[0]) * basis.shares[node] / critical[node]
     # A slope against the causal direction differs wherever the sites' variances do.
     return evidence * ~closure(dag).T
-
-
-def _correlation(covariance: np.ndarray) -> np.ndarray:
-    scale = np.sqrt(np.diag(covariance))
-    return np.asarray(covariance / np.outer(scale, scale))

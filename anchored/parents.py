@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anchored.knowledge import Knowledge
+from anchored.matrices import correlation_of
 from anchored.problem import Problem
 
 _MOST_EDGES = 4000  # bounds the information matrix of a fit
@@ -87,9 +88,7 @@ class LinearChooser(ParentChooser):
 
     def __init__(self, problem: Problem, eta: float, penalty_factor: float = 1) -> None:
         super().__init__(problem.knowledge)
-        latent = problem.latent(eta)
-        scale = np.sqrt(np.diag(latent))
-        self._correlation, self._rows = latent / np.outer(scale, scale), problem.rows
+        self._correlation, self._rows = correlation_of(problem.latent(eta)), problem.rows
         penalties = penalty_factor * problem.penalty * _inflation(problem) / problem.weights
         self._penalties = penalties.tolist()
         # One over the squared partial correlation that pays for an edge: [effect, cause].

@@ -33,15 +33,10 @@ def figure_of(cpdag: nx.DiGraph, edges: Edges, grid: pd.DataFrame, error_varianc
     return figure
 
 
-def _places(cpdag: nx.DiGraph) -> dict[Hashable, tuple[float, float]]:
-    """Nodes on a circle, where no straight edge crosses a third node, with neighbours near each other."""
-    skeleton = cpdag.to_undirected()
-    places = nx.circular_layout(list(nx.dfs_preorder_nodes(skeleton)))
-    return {node: (x, y) for node, (x, y) in places.items()}
-
-
 def _draw_graph(axes: Axes, cpdag: nx.DiGraph, edges: Edges) -> None:
-    places = _places(cpdag)
+    """Nodes on a circle, where no straight edge crosses a third node, with neighbours near each other."""
+    circle = nx.circular_layout(list(nx.dfs_preorder_nodes(cpdag.to_undirected())))
+    places = {node: (x, y) for node, (x, y) in circle.items()}
     box = {"boxstyle": "round", "facecolor": "white", "edgecolor": _INK}
     labels = {
         node: axes.text(*place, str(node), ha="center", va="center", size=9, bbox=box, parse_math=False, usetex=False)

@@ -75,9 +75,9 @@ class Result(Graph):
     grid: pd.DataFrame
     stability: pd.DataFrame | None
     warnings: tuple[str, ...]
-    model: str = "linear"
-    rows: int = 0
-    _find_rivals: Callable[[], tuple[Graph, ...]] = field(default=tuple, repr=False)
+    model: str
+    rows: int
+    _find_rivals: Callable[[], tuple[Graph, ...]] = field(repr=False)
 
     @cached_property
     def rivals(self) -> tuple[Graph, ...]:

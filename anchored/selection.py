@@ -94,7 +94,7 @@ class Selection:
     @property
     def warnings(self) -> Iterator[str]:
         chosen, columns = self.chosen, self.sites.columns
-        if chosen.model == "linear" and isinstance(chosen, LinearSearch):
+        if chosen.model == "linear":
             yield from about_noise(self.sites.summaries, self.noise, self._stated)
         if isinstance(chosen, LinearSearch):
             yield from about_estimate(chosen.problem, chosen.estimate)
@@ -237,7 +237,7 @@ class Selection:
     def _missed(self, search: LinearSearch) -> int:
         """The additive model's edges that this search lacks, and that shared straight lines hardly show."""
         dag, lacks = self.additive.estimate.dag, ~(search.estimate.dag | search.estimate.dag.T)
-        fits = [self.additive.fit(node, np.flatnonzero(column).tolist()) for node, column in enumerate(dag.T)]
+        fits = self.additive.fits
         unseen = np.array([fit.evidence > np.maximum(4 * fit.statistics[0] / fit.prices[0], 2) for fit in fits]).T
         return int((dag & lacks & unseen).sum())
 

@@ -51,7 +51,6 @@ class Terms(NamedTuple):
 
     owners: np.ndarray  # the column of each term
     degrees: np.ndarray
-    levels: list[str | None]  # of each indicator
     means: np.ndarray  # (sites, terms)
     covariances: np.ndarray  # (sites, terms, terms)
 
@@ -173,7 +172,7 @@ class Sites:
         shares = (cells * sent / self.rows[:, None])[:, kept]
         covariances = filled_in(covariances[:, kept[:, None], kept], shares, self.rows - 1)
         means = np.where(shares > 0, means[:, kept], counts[kept] / (cells * sent).sum(axis=0)[kept])
-        return Terms(owners[kept], degrees[kept], [terms[at].level for at in kept], means, covariances)
+        return Terms(owners[kept], degrees[kept], means, covariances)
 
     def _block(self, terms: np.ndarray, column: int, degrees: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """A label's rarest level is its reference, and only one of two levels has a normal score."""

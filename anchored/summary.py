@@ -133,10 +133,8 @@ def _expansion(columns: list[Column], room: int, observed: np.ndarray) -> Expans
         affordable = most <= _FEWEST_BENT or len(observed.T) * lost * most**2 <= _MOST_WORK
         if sum(terms) <= (room if most == 2 else min(room, bearable)) and affordable:
             products = site_moments(blocks, tolerance=0.3)[1] * observed.shape[1]
-            kinds, hermite = (
-                [each.kind for each in columns],
-                [each.hermite() if each.most_terms > 1 else [] for each in columns],
-            )
+            kinds = [each.kind for each in columns]
+            hermite = [each.hermite() if each.most_terms > 1 else [] for each in columns]
             return Expansion(kinds=kinds, terms=terms, hermite=hermite, cross_products=products.tolist())
     return None
 

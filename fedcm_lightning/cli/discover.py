@@ -17,9 +17,8 @@ def main(config: Config) -> None:
     tables = read_source(settings, graph=None).tables
     summaries = {site: discovery.summary_of(settings, site, table) for site, table in tables.items()}
     result = discovery.discover(settings, summaries)
-    print(
-        f"{result.to_text()}Error variance: {result.error_variance:.4g}\nModel: {result.model}, on {result.rows:,} rows"
-    )
+    print(f"{result.to_text()}Error variance: {result.error_variance:.4g}")
+    print(f"Model: {result.model}, on {result.rows:,} rows")
     if result.pag is not None:
         print("Partial ancestral graph:", *(f"  {a} {edge} {b}" for a, edge, b in result.pag), sep="\n")
     if result.stability is not None:

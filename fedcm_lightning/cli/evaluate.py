@@ -63,8 +63,8 @@ def main(config: Config) -> None:
     if page:
         from fedcm_lightning.report.standalone import write_report
 
-        write_report(run, page, effects, overwrite=True, site=config["site"])
-    warn(dict.fromkeys([*run.warnings, *(str(each.message) for each in caught)]))
+        write_report(run, page, effects, overwrite=True, site=site)
+    warn([*run.warnings, *(str(each.message) for each in caught)])
 
 
 def _samples(run: "Run", config: Config) -> "pd.DataFrame":

@@ -25,11 +25,8 @@ def sweep_job(config: Config) -> Iterator[None]:
         config["holdout"] = config["holdout"] or SEARCH_HOLDOUT
     if config["logger"].get("name") == "wandb":
         config["logger"]["group"] = config["logger"].get("group") or _sweep_name(Path(hydra.sweep.dir))
-    with ExitStack() as stack:
-        job = Job(
-            settings=stated, figure=Figure.of(config.get("figure")), federated=bool(config["federation"]["share"])
-        )
-        stack.enter_context(tracked(job, folder))
+    job = Job(settings=stated, figure=Figure.of(config.get("figure")), federated=bool(config["federation"]["share"]))
+    with tracked(job, folder), ExitStack() as stack:
         if (hardware := config["trainer"]).get("accelerator") == "gpu":
             from fedcm_lightning.sweeps.devices import free_gpu
 

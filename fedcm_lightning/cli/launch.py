@@ -12,7 +12,7 @@ def main(config: Config) -> None:
     from fedcm_lightning.deployment.launching import launch
 
     notes, effect = launch(config | {"output_dir": run_folder(config)})
-    warn(dict.fromkeys([*notes, *(effect.warnings if effect else ())]))
+    warn([*notes, *(effect.warnings if effect else ())])
     if effect:
         print(f"\n{effect}")
 

@@ -14,11 +14,8 @@ def main(config: Config) -> None:
     sweep = Path(str(config["sweep"]))
     summary = Summary.of(sweep, config["metric"])
     tables = {"table.csv": summary.table(), "jobs.csv": summary.jobs, "bounds.csv": summary.bounds()}
-    print(
-        summary.figure.title,
-        tables["table.csv"].to_string(index=False, na_rep="", float_format="{:.4g}".format),
-        sep="\n",
-    )
+    print(summary.figure.title)
+    print(tables["table.csv"].to_string(index=False, na_rep="", float_format="{:.4g}".format))
     left_out = summary.jobs.drop(summary.finished.index)
     warn(f"Job {job.job} is left out: {job.error or 'it has not finished.'}" for job in left_out.itertuples())
     warn(f"Job{'s' * (len(jobs) > 1)} {', '.join(jobs)}: {note}" for note, jobs in summary.warnings().items())

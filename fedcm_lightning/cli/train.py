@@ -50,7 +50,7 @@ def _train(config: Config) -> float | None:
     settings = prepared.settings.model_copy(update={"output_dir": folder})
     prepared = replace(prepared, config=prepared.config | {"output_dir": folder}, settings=settings)
     run, effect, scores = pipeline.train(prepared)
-    warn(dict.fromkeys([*run.warnings, *(effect.warnings if effect else ())]))
+    warn([*run.warnings, *(effect.warnings if effect else ())])
     if effect:
         print(f"\n{effect}")
     if "truth/effect" in scores:

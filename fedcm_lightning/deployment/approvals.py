@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from fedcm_lightning.deployment.state import State, write
@@ -16,16 +17,11 @@ class Waiting:
     text: str
     launch: dict[str, Any] | None  # the settings with which a study can be rehearsed
 
-    @property
-    def name(self) -> str:
-        return f"{self.keys[-1]}.json"
-
 
 class Approvals:
     def __init__(self, state: State) -> None:
-        self.waiting, self.approved, self.declined = (
-            state.folder / each for each in ("waiting", "approved", "declined")
-        )
+        self.waiting = state.folder / "waiting"
+        self.approved, self.declined = state.folder / "approved", state.folder / "declined"
 
     def undecided(self, keys: Sequence[str]) -> list[str]:
         return [key for key in keys if not (self.approved / key).exists()]
@@ -43,10 +39,10 @@ class Approvals:
         return [text for path in paths if (text := path.read_text(encoding="utf-8")).startswith(f"Study {study}\n")]
 
     def is_filed(self, keys: Sequence[str]) -> bool:
-        return (self.waiting / f"{keys[-1]}.json").exists()
+        return self._path(keys).exists()
 
     def file(self, request: Waiting) -> None:
-        write(self.waiting / request.name, json.dumps(asdict(request)).encode())
+        write(self._path(request.keys), json.dumps(asdict(request)).encode())
 
     def pending(self) -> list[Waiting]:
         """The oldest first."""
@@ -57,4 +53,7 @@ class Approvals:
         """The text stays, as the record of what was decided."""
         for key in request.keys:
             write((self.approved if approved else self.declined) / key, request.text.encode())
-        (self.waiting / request.name).unlink(missing_ok=True)
+        self._path(request.keys).unlink(missing_ok=True)
+
+    def _path(self, keys: Sequence[str]) -> Path:
+        return self.waiting / f"{keys[-1]}.json"

@@ -42,18 +42,8 @@ log = logging.getLogger(__name__)
 
 CHECKPOINTS, EFFECT = "checkpoints", "effect.json"
 _DEFAULTS = yaml.safe_load((CONF / "train.yaml").read_text(encoding="utf-8"))
-_OURS = (
-    checkpoint.NAME,
-    RESULT,
-    CHECKPOINTS,
-    EFFECT,
-    "metrics.csv",
-    "graph.txt",
-    "config.yaml",
-    "schema.json",
-    "history.json",
-    "report.html",
-)
+_RECORD = ("config.yaml", "graph.txt", "schema.json", "history.json")
+_OURS = (checkpoint.NAME, RESULT, CHECKPOINTS, EFFECT, "metrics.csv", *_RECORD, "report.html")
 
 
 @one_thread()
@@ -144,7 +134,7 @@ def _write_record(
     rounds = [*remote.checkpoint.participation.values()]
     result = {"format": FORMAT, "study": remote.checkpoint.name, "finished": remote.sites, "scores": study.scores}
     result |= listed(notes)
-    result |= checksums.of_files(folder, ("config.yaml", "graph.txt", "schema.json", "history.json"))
+    result |= checksums.of_files(folder, _RECORD)
     checksums.write_manifest(folder, result | {"task": remote.task, "rounds": rounds}, RESULT)
 
 

@@ -95,9 +95,8 @@ class Participation:
         if not self.catch_up(request):
             return Message(BEHIND)
         if request.kind == CONSENT:
-            return self.gate.plain(
-                CONSENT, (self.finished or self.gate.noisy) and self.gate.consents(request.body["to"])
-            )
+            given = (self.finished or self.gate.noisy) and self.gate.consents(request.body["to"])
+            return self.gate.plain(CONSENT, given)
         if request.kind in STATISTICS:
             statistic = STATISTICS[request.kind].model_validate(request.body["arguments"])
             return self.gate.statistic(request, statistic, self.sites)
@@ -131,11 +130,8 @@ class Participation:
         if self._last_round is None or self._last_round[0] != repr(where):
             rounds = self.rounds(where["stage"])
             update = rounds.train(where["round"], request.body["plateau"], request.under("now"))
-            rows = (
-                self.sites.agreement.sites[self.site].rows
-                if self.settings.private
-                else len(self.sites.tables[self.site])
-            )
+            sites = self.sites
+            rows = sites.agreement.sites[self.site].rows if self.settings.private else len(sites.tables[self.site])
             body = where | {"rows": rows, "losses": rounds.losses}
             self._last_round = repr(where), Message(ROUND, body, {name: each.clone() for name, each in update.items()})
         return self._last_round[1]
@@ -181,9 +177,8 @@ class Participation:
         """The site's own loggers may be elsewhere, so they get losses alone, and those stand in the log."""
         with open_trackers(self.settings, self.task.settings, self.folder) as trackers:
             if trackers:
-                log_sent(
-                    self.kit, self.task.name, sent := Message("loggers", {"history": history}), sent.to_bytes(), False
-                )
+                sent = Message("loggers", {"history": history})
+                log_sent(self.kit, self.task.name, sent, sent.to_bytes(), keep_payload=False)
                 log_records(history, trackers, [])
 
     def _people(self, request: Message) -> list[float]:

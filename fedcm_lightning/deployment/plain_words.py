@@ -21,9 +21,8 @@ def study(task: Task, settings: Settings, policy: Policy, defaults: Config) -> l
     held = f", of which {settings.holdout:.0%} are only scored" * bool(settings.holdout)
     weighted = f' that have a weight above 0 in "{settings.dataset.weights}"' * bool(settings.dataset.weights)
     usual = {name: defaults[name] for name in (*task.settings, "anchored")} | {"dataset": dict.fromkeys(task.dataset)}
-    usual["federation"] = usual["federation"] | {
-        "engine": task.settings["federation"].get("engine")
-    }  # no site reads it
+    engine = task.settings["federation"].get("engine")  # no site reads it
+    usual["federation"] = usual["federation"] | {"engine": engine}
     changed = [*_changes(task.settings | {"dataset": task.dataset, "anchored": task.anchored}, usual)]
     return [
         f"Columns: {'all that the table has' if columns == 'all' else ', '.join(columns)}",

@@ -70,12 +70,11 @@ class Policy(Section):
         if not path.is_file():
             raise ConfigError(f"{file}: set dataset.path to this site's table. {path} is no file.")
         key = policy.key and (kit / Path(policy.key).expanduser()).resolve()
+        advice = f"{file}: set key to the file that one of the sites made with fedcm-key."
         if policy.secure_aggregation and not key:
-            raise ConfigError(f"{file}: set key to the file that one of the sites made with fedcm-key.{upgrade}")
+            raise ConfigError(f"{advice}{upgrade}")
         if key and not key.is_file():
-            raise ConfigError(
-                f"{file}: set key to the file that one of the sites made with fedcm-key. {key} is no file."
-            )
+            raise ConfigError(f"{advice} {key} is no file.")
         if key and key.is_relative_to(kit.resolve()):
             raise ConfigError(
                 f"{file}: keep the key outside the kit. The coordinator made the kit and all it came with."

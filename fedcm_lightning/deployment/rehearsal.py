@@ -49,10 +49,8 @@ def rehearse(
 ) -> tuple[Trained, list[Finding], Study]:
     """Unlike a deployment, it stops if a site is lost: on one machine, that is a fault to look into."""
     types = _numbered_categories(tables) | (settings.dataset.types or {})
-    dataset, limits = (
-        settings.dataset.model_copy(update={"types": types}),
-        settings.deployment.model_copy(update={"min_sites": len(tables)}),
-    )
+    dataset = settings.dataset.model_copy(update={"types": types})
+    limits = settings.deployment.model_copy(update={"min_sites": len(tables)})
     settings, graph = settings.model_copy(update={"dataset": dataset, "deployment": limits}), checked_graph(settings)
     with tempfile.TemporaryDirectory(prefix="fedcm-", ignore_cleanup_errors=True) as scratch:
         kits = provision(list(tables), "localhost", _free_port(), Path(scratch) / "kits")
@@ -60,9 +58,7 @@ def rehearse(
             write_key(key)
         for site, table in tables.items():
             _write_site(kits[site], table, settings, key)
-            State(_state(scratch, kits[site])).once(
-                SECRET, str(settings.seed).encode()
-            )  # so that it selects as simulated
+            State(_state(scratch, kits[site])).once(SECRET, str(settings.seed).encode())  # it selects as simulated
         log.info("Starting a coordinator and %d sites.", len(tables))
         kit, stages.checkpoints = Kit.open(kits[COORDINATOR], coordinates=True), stages.checkpoints or Path(scratch)
         with (
@@ -122,11 +118,8 @@ def _services(kits: Mapping[str, Path], settings: Settings, scratch: str) -> Ite
     with ExitStack() as stack:
         services = {}
         for party, kit in kits.items():
-            command, more = (
-                ("coordinator", [])
-                if party == COORDINATOR
-                else ("site", [*hardware, "report=false", f"state={json.dumps(str(_state(scratch, kit)))}"])
-            )
+            of_site = [*hardware, "report=false", f"state={json.dumps(str(_state(scratch, kit)))}"]
+            command, more = ("coordinator", []) if party == COORDINATOR else ("site", of_site)
             services[kit] = stack.enter_context(
                 running(f"fedcm_lightning.cli.{command}", more, kit / _CONSOLE, {"TMPDIR": scratch, "PYTHONPATH": path})
             )

@@ -84,13 +84,7 @@ class Remote(Federation):
     ) -> "Remote":
         """Its sites answer from their run folders, so it needs no journal. What is `asked` goes with each request."""
         remote = cls.__new__(cls)
-        remote.settings, remote.agreement, remote.task, remote.roster, remote.sites = (
-            settings,
-            agreement,
-            task,
-            roster,
-            tuple(sites),
-        )
+        remote.settings, remote.agreement, remote.roster, remote.sites = settings, agreement, roster, tuple(sites)
         remote.head = _head(task, asked)
         remote.finished, remote._journal, remote._announced = Answers(), [], 0
         return remote
@@ -102,11 +96,8 @@ class Remote(Federation):
     def announce(self, decision: Decision) -> None:
         self._party.follow(decision)
         if isinstance(decision, Agreed):
-            self.agreement, self.settings, self.sites = (
-                self._party.agreement,
-                self._party.settings,
-                tuple(decision.agreed["sites"]),
-            )
+            self.agreement, self.settings = self._party.agreement, self._party.settings
+            self.sites = tuple(decision.agreed["sites"])
         weights = self._stage.update(()) if isinstance(decision, Ended) else {}
         self._journal.append((decision.model_dump(mode="json"), {name: each.clone() for name, each in weights.items()}))
 
@@ -151,9 +142,8 @@ class Remote(Federation):
         """A resumed study has to decide as it did, so it keeps what the sites released before they finished."""
         if self.finished is not None:
             return ask(statistic) if self.sites else joined({})
-        if (
-            key := digest([statistic.name, form, statistic.model_dump(), len(self._journal)])
-        ) not in self.checkpoint.releases:
+        key = digest([statistic.name, form, statistic.model_dump(), len(self._journal)])
+        if key not in self.checkpoint.releases:
             self.checkpoint.releases[key] = vars(ask(statistic))
             self._save()
         return BySite(**self.checkpoint.releases[key])
@@ -207,10 +197,8 @@ class Remote(Federation):
         self._save()
         outputs = {"sites": torch.tensor(len(sites)), "seconds": torch.tensor(time.monotonic() - started)}
         if updates is None:  # the weights stay as they are
-            return outputs, (
-                {name: each.repeat_interleave(len(everyone), 1) for name, each in own.items()},
-                slice(None),
-            )
+            unchanged = {name: each.repeat_interleave(len(everyone), 1) for name, each in own.items()}
+            return outputs, (unchanged, slice(None))
         sent = {name: each.to(own[name].device) for name, each in updates.tensors.items()}
         return updates.losses | outputs, (sent, [everyone.index(site) for site in sites])
 
@@ -274,9 +262,8 @@ class Remote(Federation):
     def _save(self) -> None:
         """Until its first round a study keeps only its name, which the sites approved, unless it was charged for."""
         started = self.settings.private or self.checkpoint.participation
-        (self.checkpoint if started else Checkpoint(self.checkpoint.fingerprint, self.checkpoint.name)).save(
-            self.folder
-        )
+        kept = self.checkpoint if started else Checkpoint(self.checkpoint.fingerprint, self.checkpoint.name)
+        kept.save(self.folder)
 
 
 class _Rounds(Pair):

@@ -15,9 +15,7 @@ from fedcm_lightning.errors import DeploymentError, PolicyError, some
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Transport = Callable[
-    [bytes], bytes
-]  # to one site; it blocks until the site has answered, however often it has to reconnect
+Transport = Callable[[bytes], bytes]  # to one site; it blocks until that has answered, however often it reconnects
 
 NO_ANSWER = "no answer"
 _REMINDER_SECONDS = 30.0

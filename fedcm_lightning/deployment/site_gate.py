@@ -83,9 +83,8 @@ class SiteGate(Gate):
                 if (agreed := agreement()) is None:
                     raise PolicyError("it has no finished study to put this question to")
                 lines += plain_words.question(INQUIRY.validate_python(question).spelt(agreed.schema))
-            lines += (
-                [] if is_new else plain_words.context(self.settings, self.policy, self.approvals.texts(self.task.name))
-            )
+            if not is_new:
+                lines += plain_words.context(self.settings, self.policy, self.approvals.texts(self.task.name))
             launch = {"task": task, "query": body.get("launched")} if is_new else None
             self.approvals.file(Waiting(undecided, plain_words.printable(lines), launch))
             log.info("A request of the study %s waits. Run fedcm-approve to see it.", self.task.name)

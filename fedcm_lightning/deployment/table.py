@@ -29,18 +29,15 @@ def read(
     allowed = None if policy.columns == "all" else [*policy.columns, *([dataset.person] if dataset.person else [])]
     raw = read_table(Path(str(own.path)), own, allowed)  # a study's names could make another row the header
     wanted = columns_to_read(dataset, columns) or allowed
-    chosen, types = (
-        select(raw, own, wanted),
-        plain_types(part_types(dataset.types) if settings.private else dataset.types),
-    )
+    chosen = select(raw, own, wanted)
+    types = plain_types(part_types(dataset.types) if settings.private else dataset.types)
     if settings.private:
         table, notes = conform(chosen, replace(own, types=types))
     else:
         present = list(chosen.cells.columns) or list(wanted or ())
         declared = {name: entry for name in present if (entry := entry_for(name, types)) is not None}
-        (table,) = clean_sites(
-            {site: raw}, replace(own, types=declared, cluster=dataset.cluster, lenient=True), present
-        ).values()
+        reading = replace(own, types=declared, cluster=dataset.cluster, lenient=True)
+        (table,) = clean_sites({site: raw}, reading, present).values()
         table, notes = table.assign(**{MARK: _marks(raw.cells)}), reading_notes({site: table})
     return assemble(site, table, dataset, columns), [each.at(site) for each in notes]
 

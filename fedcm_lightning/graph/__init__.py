@@ -1,6 +1,6 @@
 """Causal graphs: reading them, their c-components, and what they can identify."""
 
-from fedcm_lightning.graph.admg import ADMG, as_graph, read_graph
+from fedcm_lightning.graph.admg import ADMG, as_graph
 from fedcm_lightning.graph.identification import Identification, identify
 from fedcm_lightning.graph.partial import Orientation, PartialGraph, as_partial_graph, read_partial_graph
 from fedcm_lightning.graph.sharing import agree_on_share, shared_set
@@ -14,7 +14,6 @@ __all__ = [
     "as_graph",
     "as_partial_graph",
     "identify",
-    "read_graph",
     "read_partial_graph",
     "shared_set",
 ]

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import networkx as nx
 
 from fedcm_lightning.errors import GraphError, closest
 from fedcm_lightning.graph.edge_text import write_edge_text
-from fedcm_lightning.graph.formats import parse_sketch, read_file, read_source
+from fedcm_lightning.graph.formats import parse_sketch, read_source
 from fedcm_lightning.graph.sketch import MAX_EDGES, Edge, Sketch, sorted_pair, topological_order
 
 Names = str | int | Iterable[str | int]
@@ -201,11 +200,6 @@ class ADMG:
 
     def _all_known(self, nodes: Names) -> frozenset[str]:
         return frozenset(map(self._known, as_names(nodes)))
-
-
-def read_graph(path: str | Path) -> ADMG:
-    """Read a file of edge text, dagitty, DOT or GML."""
-    return read_file(path, ADMG.from_sketch)
 
 
 def as_graph(source: Any) -> ADMG:

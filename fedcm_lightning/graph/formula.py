@@ -32,7 +32,7 @@ class Sum:
     def __init__(self, variables: frozenset[str], body: Term) -> None:
         self.variables, self.body = variables, body
         self.free: frozenset[str] = body.free - variables
-        self.size: int = sum(factor.size for factor in body.factors)
+        self.size: int = sum(factor.size for factor in body.powers)
         self._key = (variables, frozenset(body.powers.items()))
 
     def __hash__(self) -> int:
@@ -53,10 +53,6 @@ class Term:
         for factor, power in powers:
             total[factor] += power
         self.powers = {factor: power for factor, power in total.items() if power}
-
-    @property
-    def factors(self) -> list[Factor]:
-        return list(self.powers)
 
     @property
     def free(self) -> frozenset[str]:
@@ -131,7 +127,7 @@ class _Writer:
 
     def term(self, term: Term, scope: Mapping[str, str], nested: bool) -> str:
         above, below = [], []
-        for factor in sorted(term.factors, key=lambda factor: isinstance(factor, Sum)):
+        for factor in sorted(term.powers, key=lambda factor: isinstance(factor, Sum)):
             text = self.factor(factor, scope, nested)
             above += [text] * term.powers[factor]
             below += [text] * -term.powers[factor]

@@ -55,13 +55,9 @@ def publish(
         for site, page in (site_pages or {}).items():
             own = run._part(site)
             write([*content, *pictures.real_pictures(own), *pictures.generated_pictures(own)], page)
+        uploaded = run.sites if upload_real and trained else []
         for tracker in trackers:
-            real = (
-                each
-                for site in run.sites
-                if upload_real and trained
-                for each in pictures.real_pictures(run._part(site))
-            )
+            real = (each for site in uploaded for each in pictures.real_pictures(run._part(site)))
             outlets.send_to_wandb([*content, *generated, *real], tracker)
 
 

@@ -33,7 +33,7 @@ def sections(
         _graph(agreement),
         _data(agreement),
         _traffic(agreement, settings, history),
-        *([_distributions(agreement, fit)] if fit.distances else []),
+        *([_distributions(fit)] if fit.distances else []),
         *([_training(history)] if history else []),
     ]
 
@@ -127,7 +127,7 @@ def _traffic(agreement: Agreement, settings: Settings, history: Sequence[Record]
     return Section("traffic", "What left each site", blocks)
 
 
-def _distributions(agreement: Agreement, fit: Fit) -> Section:
+def _distributions(fit: Fit) -> Section:
     worst = set(sorted(fit.distances, key=fit.mean, reverse=True)[:MOST_PANELS])
     caption = (
         "Shares of real rows (blue) and of generated rows (orange line), over all sites that record the column. "
@@ -136,7 +136,7 @@ def _distributions(agreement: Agreement, fit: Fit) -> Section:
     )
     if len(worst) < len(fit.distances):
         caption += f" These are the {MOST_PANELS} columns with the largest distances."
-    figure = figures.distributions([agreement.schema[n] for n in fit.distances if n in worst], fit.shares)
+    figure = figures.distributions([fit.agreement.schema[n] for n in fit.distances if n in worst], fit.shares)
     measures = {"tvd": "total variation", "wasserstein": "Wasserstein, in standard deviations"}
     rows = []
     for name, by_site in fit.distances.items():

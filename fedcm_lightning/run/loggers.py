@@ -117,9 +117,8 @@ def _split(stated: Config) -> tuple[Config, dict[str, Config]]:
     if "_target_" in stated:
         return {}, {"logger": {key: each for key, each in stated.items() if (key, each) != ("name", "csv")}}
     named = {key: each for key, each in stated.items() if isinstance(each, dict) and "_target_" in each}
-    return {key: each for key, each in stated.items() if key not in named}, {
-        f"logger.{key}": named[key] for key in named
-    }
+    own = {key: each for key, each in stated.items() if key not in named}
+    return own, {f"logger.{key}": each for key, each in named.items()}
 
 
 def _instantiate(key: str, stated: Config, base: type) -> Any:

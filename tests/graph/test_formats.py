@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from benchmarks.identification import random_graph
 from fedcm_lightning.errors import GraphError
-from fedcm_lightning.graph import ADMG, PartialGraph, read_graph
+from fedcm_lightning.graph import ADMG, PartialGraph, as_graph
 
 FRONT_DOOR = ADMG(directed=[("Z", "X"), ("X", "Y")], bidirected=[("Z", "Y")])
 GML_NODES = 'node [ id 0 label "Z" ] node [ id 1 label "X" ] node [ id 2 label "Y" ]'
@@ -52,7 +52,7 @@ PIECES = [*'ab1 \n"\\#;,={}[]<>-:o', "->", "<->", "--", "dag {", "digraph {", "g
 )
 def test_spellings_of_the_front_door(text, tmp_path):
     (tmp_path / "graph.txt").write_bytes(text.encode())
-    assert ADMG.parse(text) == read_graph(tmp_path / "graph.txt") == FRONT_DOOR
+    assert ADMG.parse(text) == as_graph(tmp_path / "graph.txt") == FRONT_DOOR
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_what_networkx_writes_is_read_back(tmp_path):
     dag = nx.DiGraph([("âge", "blood pressure"), ("blood pressure", "y"), ("âge", "y")])
     nx.write_gml(dag, tmp_path / "g.gml")
     (tmp_path / "g.dot").write_text(nx.nx_pydot.to_pydot(dag).to_string(), encoding="utf-8")
-    assert read_graph(tmp_path / "g.gml") == read_graph(tmp_path / "g.dot") == ADMG(directed=dag.edges)
+    assert as_graph(tmp_path / "g.gml") == as_graph(tmp_path / "g.dot") == ADMG(directed=dag.edges)
 
 
 def test_projecting_latents_keeps_every_separation():
@@ -201,4 +201,4 @@ def test_limits():
 def test_file_errors_name_the_file(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(GraphError, match=message):
-        read_graph(tmp_path / name)
+        as_graph(tmp_path / name)
