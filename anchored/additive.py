@@ -12,8 +12,8 @@ from anchored.equivalence import cpdag_of
 from anchored.knowledge import Knowledge
 from anchored.matrices import closure
 from anchored.orders import first_order, fresh_order, search_orders
-from anchored.parents import ParentChooser, Regression, members
-from anchored.problem import Estimate, GridPoint, Progress
+from anchored.parents import ParentChooser, ParentScore, members
+from anchored.problem import DagEstimate, GridPoint, Progress
 from anchored.stability import wishart
 
 _TRUSTED_ROWS = 50  # how many rows' worth of likelihood the second search heeds
@@ -39,12 +39,12 @@ class AdditiveSearch:
         return 2 * float(np.log(self.basis.rows.sum() * self.basis.scale)) / self.basis.scale
 
     @cached_property
-    def estimate(self) -> Estimate:
+    def estimate(self) -> DagEstimate:
         first = np.arange(self.basis.width) * self.basis.length
         dag = self._searched(first_order(self.basis.covariances.mean(axis=0)[np.ix_(first, first)], self.knowledge))
         chooser = AdditiveChooser(self, self.knowledge)
         cost = sum(chooser.cost(node, dag) for node in range(len(dag)))
-        return Estimate(dag, 0.0, (0.0, 0.0), [GridPoint(0.0, int(dag.sum()), cost)], ())
+        return DagEstimate(dag, 0.0, (0.0, 0.0), [GridPoint(0.0, int(dag.sum()), cost)], ())
 
     @cached_property
     def cpdag(self) -> np.ndarray:
@@ -128,7 +128,7 @@ class AdditiveChooser(ParentChooser):
     def cost(self, node: int, dag: np.ndarray) -> float:
         return self._regress(node, sum(1 << parent for parent in np.flatnonzero(dag[:, node]).tolist())).cost
 
-    def _regress(self, node: int, parents: int) -> Regression:
+    def _regress(self, node: int, parents: int) -> ParentScore:
         given = members(parents)
         fit = self._search.fit(node, given)
         unused = (fit.prices + fit.statistics[-1] - fit.statistics).min(axis=0)

@@ -10,7 +10,7 @@ from scipy.linalg import block_diag
 from scipy.special import chdtrc, chdtri
 
 from anchored.matrices import orthonormal, raised
-from anchored.sites import Sites, Terms
+from anchored.sites import AlignedTerms, SiteMoments
 
 _MOST_ROWS = 10_000  # With more, the basis's own error would pass for edges, so the evidence is scaled down to this.
 _FEWEST_ROWS, _ROWS_PER_TERM = 30, 10  # of a site with regressions of its own; the smaller ones share theirs
@@ -137,7 +137,9 @@ def rare_chi_square(freedom: np.ndarray, level: float) -> np.ndarray:
     return np.asarray(chdtri(distinct, level))[which].reshape(freedom.shape)
 
 
-def basis_of(sites: Sites, terms: Terms, ranked: np.ndarray, bends: bool = True, by_site: bool = False) -> Basis:
+def basis_of(
+    sites: SiteMoments, terms: AlignedTerms, ranked: np.ndarray, bends: bool = True, by_site: bool = False
+) -> Basis:
     """The response of a `ranked` column is its normal score, and of any other its value."""
     pooled, weights = sites.pooled(terms), []
     responses = np.bincount(terms.owners[terms.degrees == 0])

@@ -30,7 +30,7 @@ _FEWEST_FOR_TAILS = 30
 
 
 @dataclass(frozen=True, eq=False)
-class Column:
+class SiteColumn:
     """Numbers, or places in `levels`; NaN is a missing cell. A place past the last level is a withheld label."""
 
     name: Hashable
@@ -55,7 +55,7 @@ class Column:
         few = distinct <= min(FEW_VALUES, self.observed.sum() // 3)
         return "continuous" if not few else "binary" if distinct <= 2 else "ordinal"
 
-    def rows(self, kept: np.ndarray) -> "Column":
+    def rows(self, kept: np.ndarray) -> "SiteColumn":
         return self if kept.all() else replace(self, cells=self.cells[kept])
 
     def linear_terms(self) -> np.ndarray:
@@ -101,12 +101,12 @@ class Column:
         return -np.diff(np.exp(-(self._cuts**2) / 2)) / np.sqrt(2 * np.pi) / np.diff(self.quantiles)
 
 
-def read_columns(table: pd.DataFrame, site: str) -> list[Column]:
+def read_columns(table: pd.DataFrame, site: str) -> list[SiteColumn]:
     """Numbers stay numbers, an ordered categorical becomes its codes, and text or another categorical is labels."""
     return [_column(name, cells, site) for name, cells in table.items()]
 
 
-def wild_rows(columns: list[Column], fewest: int) -> np.ndarray:
+def wild_rows(columns: list[SiteColumn], fewest: int) -> np.ndarray:
     """The rare rows that lie far beyond their columns' tails. If there are any, the `fewest` farthest count as such."""
     farthest, squares, counted = np.zeros(len(columns[0].cells)), np.zeros(len(columns[0].cells)), 0
     for column in columns:
@@ -125,17 +125,17 @@ def wild_rows(columns: list[Column], fewest: int) -> np.ndarray:
     return wild
 
 
-def _column(name: Hashable, cells: pd.Series, site: str) -> Column:
+def _column(name: Hashable, cells: pd.Series, site: str) -> SiteColumn:
     kind = infer_dtype(cells)
     if kind == "categorical" and cells.cat.ordered:
-        return Column(name, np.where(cells.isna(), np.nan, cells.cat.codes))
+        return SiteColumn(name, np.where(cells.isna(), np.nan, cells.cat.codes))
     if cells.isna().all():
-        return Column(name, np.full(len(cells), np.nan))
+        return SiteColumn(name, np.full(len(cells), np.nan))
     if kind in _NUMERIC:
         numbers = cells.to_numpy(dtype=float, na_value=np.nan)
         if np.isinf(numbers).any():
             raise DiscoveryError(f'{site} has infinite cells in "{name}". Correct them, or mark them as missing.')
-        return Column(name, numbers)
+        return SiteColumn(name, numbers)
     if kind not in _LABELS:
         raise DiscoveryError(
             f'{site} has dates or other objects in "{name}". Convert them to numbers or labels, or leave them out.'
@@ -147,7 +147,7 @@ def _column(name: Hashable, cells: pd.Series, site: str) -> Column:
             f"{site} has {len(levels)} different labels in {listed([name])}, and discovery takes {_MOST_LEVELS}. "
             "If they are numbers, convert them; otherwise group them or leave the column out."
         )
-    return Column(name, np.where(codes < 0, np.nan, places[codes]), tuple(levels.tolist()))
+    return SiteColumn(name, np.where(codes < 0, np.nan, places[codes]), tuple(levels.tolist()))
 
 
 def _label(value: Any) -> str:

@@ -7,10 +7,10 @@ import numpy as np
 from anchored.equivalence import cpdag_of, extend
 from anchored.knowledge import Knowledge
 from anchored.model import regressed
-from anchored.problem import Estimate, Problem
+from anchored.problem import DagEstimate, Problem
 
 
-def equivalence_class(problem: Problem, estimate: Estimate) -> np.ndarray:
+def equivalence_class(problem: Problem, estimate: DagEstimate) -> np.ndarray:
     """The estimate's CPDAG. A declared confounder directs the edges beside it only if the data show it."""
     knowledge = problem.knowledge
     if knowledge.confounded.any():

@@ -4,13 +4,13 @@ import numpy as np
 
 from anchored.matrices import raised
 from anchored.noise import Moments
-from anchored.sites import Sites, Terms
+from anchored.sites import AlignedTerms, SiteMoments
 
 _NEWTON_STEPS = 8
 _STRONGEST = 0.9999
 
 
-def latent_moments(sites: Sites, scores: Terms) -> Moments:
+def latent_moments(sites: SiteMoments, scores: AlignedTerms) -> Moments:
     """The correlations of the Gaussian variables, from the covariances of the columns' normal scores.
 
     By Mehler's formula, scores with Hermite coefficients a and b have the covariance sum_k a_k b_k rho^k. A score

@@ -11,8 +11,8 @@ from anchored.errors import listed
 from anchored.knowledge import Knowledge
 from anchored.noise import Dropout, Moments, MomentTransform
 from anchored.pooling import positive_definite
-from anchored.problem import Estimate, Problem
-from anchored.sites import Sites
+from anchored.problem import DagEstimate, Problem
+from anchored.sites import SiteMoments
 
 _WIDEST_SCALES = 10  # as a ratio of standard deviations
 _WIDEST_RANGE = 0.5  # as a share of the values that the error variance can take
@@ -29,7 +29,7 @@ def pairs_in(evidence: np.ndarray, columns: Sequence[Hashable]) -> str:
     return listed(f"{columns[a]} - {columns[b]}" for a, b in pairs[:_MOST_PAIRS])
 
 
-def about_sites(sites: Sites) -> Iterator[str]:
+def about_sites(sites: SiteMoments) -> Iterator[str]:
     """What the sites left out of their summaries, and what they never observed."""
     for site, summary in sites.summaries.items():
         if wild := summary.get("wild"):
@@ -57,7 +57,7 @@ def about_noise(
         yield f"The stated noise leaves almost no variance, so only {share:.0%} of it was taken out. Add rows."
 
 
-def about_estimate(problem: Problem, estimate: Estimate) -> Iterator[str]:
+def about_estimate(problem: Problem, estimate: DagEstimate) -> Iterator[str]:
     """Where the search's answer is less certain than it looks."""
     if problem.estimates_eta:
         yield from _about_scales(problem)
@@ -79,7 +79,7 @@ def _about_scales(problem: Problem) -> Iterator[str]:
         yield f"The columns look standardised, which makes equal errors unequal. {assumption}"
 
 
-def _about_eta(problem: Problem, estimate: Estimate) -> Iterator[str]:
+def _about_eta(problem: Problem, estimate: DagEstimate) -> Iterator[str]:
     """Whether the data pin the error variance down."""
     low, high = np.clip(estimate.eta_range, 0, max(problem.eta_bound, estimate.eta))
     if high - low > _WIDEST_RANGE * problem.eta_bound:
@@ -93,7 +93,7 @@ def _about_eta(problem: Problem, estimate: Estimate) -> Iterator[str]:
         yield f"{_POOR}{estimate.eta:.3g} lies at the upper end of what the data allow.{_REMEDY}"
 
 
-def _about_rivals(problem: Problem, estimate: Estimate) -> Iterator[str]:
+def _about_rivals(problem: Problem, estimate: DagEstimate) -> Iterator[str]:
     """The pairs on which graphs of about the same score disagree."""
     cpdag, disputed = cpdag_of(estimate.dag, problem.knowledge), np.zeros_like(estimate.dag)
     for rival in estimate.rivals:

@@ -26,7 +26,7 @@ from anchored.result import Graph, Result
 from anchored.rivals import rivals_of
 from anchored.score import score
 from anchored.selection import MODELS, Search, Selection
-from anchored.sites import Data, Sites, sites_of
+from anchored.sites import Data, SiteMoments, sites_of
 from anchored.sparsest import sparsest_permutation
 from anchored.stability import edge_frequencies
 
@@ -134,7 +134,7 @@ def _graph(
     )
 
 
-def _on_numbers(noise: MomentTransform | None, sites: Sites) -> MomentTransform | None:
+def _on_numbers(noise: MomentTransform | None, sites: SiteMoments) -> MomentTransform | None:
     """One variance stands for all columns that can have had Gaussian noise added."""
     numbers = np.isin(sites.kinds, ("continuous", "ordinal"))
     if isinstance(noise, Additive) and not isinstance(noise.variance, Mapping) and numbers.any():

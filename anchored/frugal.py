@@ -7,7 +7,7 @@ import numpy as np
 
 from anchored.confounders import beside_confounders, without_confounded_edges
 from anchored.model import least_eta, regressed
-from anchored.problem import Estimate, GridPoint, Problem, Progress
+from anchored.problem import DagEstimate, GridPoint, Problem, Progress
 from anchored.refinement import refined
 
 _GRID_POINTS = 100
@@ -15,7 +15,7 @@ _GRID_POINTS = 100
 Learner = Callable[[Problem, float], tuple[np.ndarray, tuple[str, ...]]]
 
 
-def most_frugal(learn: Learner, problem: Problem, progress: Progress) -> Estimate:
+def most_frugal(learn: Learner, problem: Problem, progress: Progress) -> DagEstimate:
     """The learner's graph with the fewest edges. Ties go to the smallest error variance.
 
     The first of the tied values is too small on average, so the graph's likelihood picks the estimate among them.
@@ -31,7 +31,7 @@ def most_frugal(learn: Learner, problem: Problem, progress: Progress) -> Estimat
     if problem.knowledge.confounded.any():
         dag = _with_confounders(problem, dag, low)
     eta = low if low == high else min(max(least_eta(regressed(problem, dag, low).fitted()), low), high)
-    return Estimate(dag, eta, (low, high), grid, warnings)
+    return DagEstimate(dag, eta, (low, high), grid, warnings)
 
 
 def _with_confounders(problem: Problem, dag: np.ndarray, eta: float) -> np.ndarray:

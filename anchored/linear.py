@@ -13,10 +13,10 @@ from anchored.model import least_eta, regressed
 from anchored.orders import first_order, fresh_order, search_orders
 from anchored.parents import LinearChooser
 from anchored.pooling import positive_definite
-from anchored.problem import Estimate, Problem, Progress
+from anchored.problem import DagEstimate, Problem, Progress
 from anchored.stability import resampled
 
-Method = Callable[[Problem, Progress], Estimate]
+Method = Callable[[Problem, Progress], DagEstimate]
 
 _WINDOW = 1.5  # in edge penalties; so a graph with one more edge is always within it
 _PENALTY_FACTORS = (1, 0.4)  # The lower one lets in the weak edges that can decide a direction.
@@ -38,7 +38,7 @@ class LinearSearch:
         return self.problem.knowledge
 
     @cached_property
-    def estimate(self) -> Estimate:
+    def estimate(self) -> DagEstimate:
         return self.method(self.problem, self.progress)
 
     @cached_property

@@ -7,7 +7,7 @@ import numpy as np
 from anchored.basis import Basis, rare_chi_square
 from anchored.matrices import closure, correlation_of
 from anchored.pooling import repaired
-from anchored.sites import Sites
+from anchored.sites import SiteMoments
 
 _LEVEL = 1e-3  # for all the pairs together
 _UNEQUAL_VARIANCES = 1.5  # how much they may inflate a chi-square
@@ -16,12 +16,12 @@ _LEAST_DISAGREEMENT = 0.01  # as a share of the residual variance
 _CLEARLY_STRONGER = 0.02  # as a share of all dependence
 
 
-class Shape(NamedTuple):
+class Marginals(NamedTuple):
     long_tailed: np.ndarray  # for each column
     ranks_gain: float  # above 1 where the normal scores are clearly more dependent than the values; below -1, less
 
 
-def shape_of(sites: Sites) -> Shape:
+def shape_of(sites: SiteMoments) -> Marginals:
     """Under a Gaussian copula no function of the columns correlates more than their normal scores (Lancaster, 1957)."""
     terms, correlation = sites.expanded, correlation_of(sites.pooled(sites.expanded))
     values = np.flatnonzero(terms.degrees == 0)
@@ -30,7 +30,7 @@ def shape_of(sites: Sites) -> Shape:
         scores[values == at - 1], normality[terms.owners[at]] = at, correlation[at - 1, at]
     raw, ranked = (-np.linalg.slogdet(repaired(sites, correlation[np.ix_(each, each)]))[1] for each in (values, scores))
     chance = (len(values) ** 2 + 20) / sites.rows.sum()
-    return Shape(normality < _LONG_TAILED, float((ranked - raw) / (_CLEARLY_STRONGER * ranked + chance)))
+    return Marginals(normality < _LONG_TAILED, float((ranked - raw) / (_CLEARLY_STRONGER * ranked + chance)))
 
 
 def bends(basis: Basis) -> np.ndarray:

@@ -22,7 +22,7 @@ Factors = tuple[np.ndarray, np.ndarray]  # for each parameter, which columns u a
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class LinearModel:
     """A DAG with values for its parameters."""
 
     problem: Problem
@@ -72,11 +72,11 @@ class Model:
             self.residuals**2 > self.problem.penalty * (variances + variances.T)
         )
 
-    def with_dag(self, dag: np.ndarray) -> "Model":
+    def with_dag(self, dag: np.ndarray) -> "LinearModel":
         """The same parameters on a similar DAG, as a start for its fit."""
         return replace(self, dag=dag, weights=self.weights * dag)
 
-    def fitted(self) -> "Model":
+    def fitted(self) -> "LinearModel":
         """The maximum of the likelihood from this start, by Fisher scoring with Levenberg-Marquardt damping."""
         model, damping = self, _RIDGE
         for _ in range(_MOST_STEPS):
@@ -90,7 +90,7 @@ class Model:
                 break
         return model
 
-    def _stepped(self, damping: float) -> "Model":
+    def _stepped(self, damping: float) -> "LinearModel":
         values, gradient = self._values, self._gradient
         free = self._movable & ((values > self._floor) | (gradient > 0))
         information = self._information[free][:, free]
@@ -118,7 +118,7 @@ class Model:
         halved = self.residuals - np.diag(np.diag(self.residuals)) / 2
         return np.concatenate([self.weights[self.dag], halved[self._residual_cells], [self.eta]])
 
-    def _with_values(self, values: np.ndarray) -> "Model":
+    def _with_values(self, values: np.ndarray) -> "LinearModel":
         weights, halved, edges = np.zeros_like(self.weights), np.zeros_like(self.residuals), self.dag.sum()
         weights[self.dag], halved[self._residual_cells] = values[:edges], values[edges:-1]
         return replace(self, weights=weights, residuals=halved + halved.T, eta=float(values[-1]))
@@ -179,7 +179,7 @@ class Model:
         return np.vstack([cross, np.append(cross[:, -1], measured @ self._precision**2 @ measured / 2)])
 
 
-def regressed(problem: Problem, dag: np.ndarray, eta: float) -> Model:
+def regressed(problem: Problem, dag: np.ndarray, eta: float) -> LinearModel:
     """The model whose weights come from regressing each node on its parents at this error variance."""
     latent, weights, counts = problem.latent(eta), np.zeros(dag.shape), dag.sum(axis=0)
     for count in np.unique(counts[counts > 0]):
@@ -187,10 +187,10 @@ def regressed(problem: Problem, dag: np.ndarray, eta: float) -> Model:
         parents = np.nonzero(dag.T[nodes[:, 0]])[1].reshape(-1, count)
         among = latent[parents[:, :, None], parents[:, None, :]]
         weights[parents, nodes] = np.linalg.solve(among, latent[parents, nodes][:, :, None])[:, :, 0]
-    return Model(problem, dag, weights, np.diag(np.diag(latent) - (weights * latent).sum(axis=0)), eta)
+    return LinearModel(problem, dag, weights, np.diag(np.diag(latent) - (weights * latent).sum(axis=0)), eta)
 
 
-def least_eta(model: Model) -> float:
+def least_eta(model: LinearModel) -> float:
     """The fitted error variance, or zero where that fits as well, to within one standard error."""
     errorless = regressed(replace(model.problem, estimates_eta=False), model.dag, 0.0).fitted()
     return 0.0 if errorless.score < model.score + 1 else model.eta

@@ -21,7 +21,7 @@ class Family(NamedTuple):
     sensitive: int  # the nodes whose coming or going among the predecessors could change the parents
 
 
-class Regression(NamedTuple):
+class ParentScore(NamedTuple):
     cost: float
     additions: list[int]  # the nodes that would lower the cost, best first, as bits
     removal: int  # the parent whose loss would lower the cost most, if any
@@ -52,7 +52,7 @@ class ParentChooser(ABC):
         self.knowledge, self._most_parents = knowledge, most_parents(len(knowledge.allowed))
         self._bits = [1 << node for node in range(len(knowledge.allowed))]
         self._required = [sum(compress(self._bits, column)) for column in knowledge.required.T.tolist()]
-        self._known: list[dict[int, Regression]] = [{} for _ in self._bits]
+        self._known: list[dict[int, ParentScore]] = [{} for _ in self._bits]
 
     def choose(self, node: int, predecessors: int) -> Family:
         """Add the best predecessor while one helps, then drop the weakest parent while that helps."""
@@ -72,15 +72,15 @@ class ParentChooser(ABC):
         return Family(regression.cost, parents, sensitive)
 
     @abstractmethod
-    def _regress(self, node: int, parents: int) -> Regression: ...
+    def _regress(self, node: int, parents: int) -> ParentScore: ...
 
-    def _ranked(self, node: int, given: list[int], cost: float, gains: np.ndarray, losses: np.ndarray) -> Regression:
+    def _ranked(self, node: int, given: list[int], cost: float, gains: np.ndarray, losses: np.ndarray) -> ParentScore:
         """From what each other node would add and each parent adds, in units of what pays for its edge."""
         useful = (gains > 1).nonzero()[0]
         ranked = useful[(-gains[useful]).argsort()].tolist() if len(given) < self._most_parents else []
         free = (pair for pair in zip(losses.tolist(), given, strict=True) if not self._required[node] >> pair[1] & 1)
         loss, weakest = min(free, default=(np.inf, 0))
-        return Regression(cost, [self._bits[other] for other in ranked], self._bits[weakest] if loss < 1 else 0)
+        return ParentScore(cost, [self._bits[other] for other in ranked], self._bits[weakest] if loss < 1 else 0)
 
 
 class LinearChooser(ParentChooser):
@@ -94,7 +94,7 @@ class LinearChooser(ParentChooser):
         # One over the squared partial correlation that pays for an edge: [effect, cause].
         self._worth = problem.knowledge.allowed.T / -np.expm1(-penalties / problem.rows)
 
-    def _regress(self, node: int, parents: int) -> Regression:
+    def _regress(self, node: int, parents: int) -> ParentScore:
         given, worth = members(parents), self._worth[node]
         cross = self._correlation.take(given, axis=0)
         inverse = np.linalg.inv(cross.take(given, axis=1))

@@ -8,13 +8,13 @@ import numpy as np
 from anchored.errors import DiscoveryError, listed
 from anchored.matrices import collinear, raised
 from anchored.noise import Dropout, Moments, MomentTransform
-from anchored.sites import Sites
+from anchored.sites import SiteMoments
 
 _SPARE_ROWS = 2  # Fisher's z needs them when all other columns are conditioned on.
 _MOST_NOISE_SHARE = 0.98
 
 
-def pool(sites: Sites, noise: MomentTransform | None) -> Moments:
+def pool(sites: SiteMoments, noise: MomentTransform | None) -> Moments:
     """The corrected within-site moments of columns with one linear term each.
 
     Their `rows` are the degrees of freedom plus one, as for a single table.
@@ -29,7 +29,7 @@ def pool(sites: Sites, noise: MomentTransform | None) -> Moments:
     return replace(pooled, covariance=repaired(sites, pooled.sampled) - np.diag(pooled.removed_variance))
 
 
-def repaired(sites: Sites, covariance: np.ndarray) -> np.ndarray:
+def repaired(sites: SiteMoments, covariance: np.ndarray) -> np.ndarray:
     """Where cells are missing, the covariance with no direction narrower than pairwise deletion can measure."""
     if not sites.pairwise:
         return covariance
@@ -38,7 +38,7 @@ def repaired(sites: Sites, covariance: np.ndarray) -> np.ndarray:
     return raised(covariance / scale, 1 / np.sqrt(sites.rows.sum())) * scale
 
 
-def with_lost_information(moments: Moments, sites: Sites) -> tuple[Moments, np.ndarray]:
+def with_lost_information(moments: Moments, sites: SiteMoments) -> tuple[Moments, np.ndarray]:
     """The moments with the sampling error that missing cells add, and each pair's weight in a test.
 
     A column that is observed in a share k of the rows is known as well as one with noise of 1 / k - 1 times its
@@ -121,7 +121,7 @@ def _average(sites: list[Moments]) -> Moments:
     )
 
 
-def check_spread(sites: Sites) -> None:
+def check_spread(sites: SiteMoments) -> None:
     """Refuse too few rows, and columns that determine each other."""
     columns, owners = sites.columns, sites.linear.owners
     if (lacking := len(owners) + _SPARE_ROWS - (sites.rows - 1).sum() - 1) > 0:

@@ -68,7 +68,7 @@ class GridPoint(NamedTuple):
     score: float
 
 
-class Estimate(NamedTuple):
+class DagEstimate(NamedTuple):
     dag: np.ndarray  # [cause, effect]
     eta: float
     eta_range: tuple[float, float]  # the values that fit about as well

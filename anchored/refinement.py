@@ -6,14 +6,14 @@ import numpy as np
 
 from anchored.confounders import beside_confounders
 from anchored.matrices import closure
-from anchored.model import Model, regressed
+from anchored.model import LinearModel, regressed
 
 _SCREENED = 300  # absent edges whose score statistic is worked out in full
 _TRIED = 3  # additions that are fitted before giving up
 _GAIN = 0.5  # A smaller one may be no more than a fit's tolerance.
 
 
-def refined(model: Model) -> Model:
+def refined(model: LinearModel) -> LinearModel:
     """Delete edges by Wald test and add them by score test, until neither helps."""
     while True:
         fits = (start.fitted() for start in _neighbours(model))
@@ -23,7 +23,7 @@ def refined(model: Model) -> Model:
         model = better
 
 
-def _neighbours(model: Model) -> Iterator[Model]:
+def _neighbours(model: LinearModel) -> Iterator[LinearModel]:
     weak = _weak_edges(model)
     while weak:
         yield model.with_dag(_toggled(model.dag, *weak))
@@ -39,7 +39,7 @@ def _toggled(dag: np.ndarray, *edges: tuple[int, int]) -> np.ndarray:
     return changed
 
 
-def _weak_edges(model: Model) -> list[tuple[int, int]]:
+def _weak_edges(model: LinearModel) -> list[tuple[int, int]]:
     """The edges that fail their Wald test, weakest first, each tested as if those before it were gone."""
     edges, weights = np.argwhere(model.dag), model.weights[model.dag]
     uncertainty = model.uncertainty[: len(edges), : len(edges)]
@@ -62,7 +62,7 @@ def _weak_edges(model: Model) -> list[tuple[int, int]]:
     return weak
 
 
-def _reversals(model: Model) -> Iterator[Model]:
+def _reversals(model: LinearModel) -> Iterator[LinearModel]:
     """Reversals of the edges beside a hidden confounder, whose directions the order search cannot judge."""
     knowledge = model.problem.knowledge
     for cause, effect in np.argwhere(model.dag & knowledge.allowed.T & beside_confounders(model.problem)):
@@ -72,7 +72,7 @@ def _reversals(model: Model) -> Iterator[Model]:
             yield fit.with_dag(_toggled(dag, *_weak_edges(fit)))  # often the gain is an edge that can now go
 
 
-def _additions(model: Model) -> Iterator[Model]:
+def _additions(model: LinearModel) -> Iterator[LinearModel]:
     knowledge = model.problem.knowledge
     absent = knowledge.allowed & ~model.dag & ~closure(model.dag | knowledge.before).T
     statistics = model.score_tests(absent, _SCREENED)

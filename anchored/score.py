@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from anchored.confounders import without_confounded_edges
-from anchored.model import Model, least_eta, regressed
+from anchored.model import LinearModel, least_eta, regressed
 from anchored.orders import first_order, search_orders
 from anchored.parents import LinearChooser, most_parents
-from anchored.problem import Estimate, GridPoint, Problem, Progress
+from anchored.problem import DagEstimate, GridPoint, Problem, Progress
 from anchored.refinement import refined
 
 _GRID_POINTS = 10
@@ -18,7 +18,7 @@ _HIGHEST_SEARCH = 0.95  # as a share of eta's bound, where the covariance turns 
 _TOO_DENSE = "Some columns have as many parents as the search permits, so edges may be missing. Use fewer columns."
 
 
-def score(problem: Problem, progress: Progress) -> Estimate:
+def score(problem: Problem, progress: Progress) -> DagEstimate:
     """The graph and error variance with the lowest penalised deviance, up to near ties.
 
     Where two paths happen to cancel, a thorough search finds a quite different graph with one edge fewer. So it must
@@ -39,7 +39,7 @@ def score(problem: Problem, progress: Progress) -> Estimate:
         seen.append((errorless, _fit(replace(problem, estimates_eta=False), errorless, 0).score - problem.penalty))
     margin = 2 * float(np.sqrt(best.uncertainty[-1, -1]))
     crowded = most_parents(problem.width) <= best.dag.sum(axis=0).max() < problem.width - 1
-    return Estimate(
+    return DagEstimate(
         dag=best.dag,
         eta=eta,
         eta_range=(best.eta - margin, best.eta + margin),
@@ -49,7 +49,7 @@ def score(problem: Problem, progress: Progress) -> Estimate:
     )
 
 
-def _along_grid(problem: Problem, progress: Progress) -> tuple[list[GridPoint], list[int], Model, np.ndarray]:
+def _along_grid(problem: Problem, progress: Progress) -> tuple[list[GridPoint], list[int], LinearModel, np.ndarray]:
     """One search for each error variance, from the last one's order; the best order and fit; and the DAG at zero."""
     order, grid, candidates = first_order(problem.moments.covariance, problem.knowledge), [], []
     for eta in progress(problem.grid(_GRID_POINTS), "Searching the grid"):
@@ -60,5 +60,5 @@ def _along_grid(problem: Problem, progress: Progress) -> tuple[list[GridPoint], 
     return grid, *candidates[int(np.argmin([point.score for point in grid]))], candidates[0][1].dag
 
 
-def _fit(problem: Problem, dag: np.ndarray, eta: float) -> Model:
+def _fit(problem: Problem, dag: np.ndarray, eta: float) -> LinearModel:
     return regressed(problem, without_confounded_edges(problem.knowledge, dag), eta).fitted()

@@ -15,12 +15,12 @@ from anchored.diagnostics import about_estimate, about_noise, pairs_in
 from anchored.errors import DiscoveryError, listed
 from anchored.knowledge import Knowledge
 from anchored.linear import LinearSearch, Method
-from anchored.misfit import Shape, bends, disagreements, shape_of
+from anchored.misfit import Marginals, bends, disagreements, shape_of
 from anchored.noise import Additive, Moments, MomentTransform
 from anchored.pooling import check_noise, pool, positive_definite, with_lost_information
 from anchored.problem import Problem, Progress
 from anchored.score import score
-from anchored.sites import Sites
+from anchored.sites import SiteMoments
 
 Search: TypeAlias = LinearSearch | AdditiveSearch
 
@@ -34,7 +34,7 @@ _MISSED = 3  # what an edge that a model can't see counts against it, in edges
 class Selection:
     """The searches under each model, of which only those are run that the choice needs."""
 
-    sites: Sites
+    sites: SiteMoments
     knowledge: Knowledge
     model: str
     method: Method
@@ -157,7 +157,7 @@ class Selection:
         return pool(self.sites, self.noise).minus((self.error_variance or 0) * self.measured)
 
     @cached_property
-    def _shape(self) -> Shape:
+    def _shape(self) -> Marginals:
         return shape_of(self.sites)
 
     @cached_property

@@ -23,14 +23,14 @@ _KINDS = ("binary", "ordinal", "continuous", "label")
 _COMMON = 0.8  # A term is used if the sites that send it hold this share of its column's cells.
 
 
-class Term(NamedTuple):
+class TermKey(NamedTuple):
     column: str
     degree: int  # 0 for the value or an indicator, 1 for the normal score, more for a basis function
     level: str | None = None
 
 
 class _Matrix(NamedTuple):
-    terms: list[Term]
+    terms: list[TermKey]
     mean: np.ndarray
     covariance: np.ndarray
 
@@ -46,7 +46,7 @@ class _Site(NamedTuple):
     hermite: dict[str, np.ndarray]
 
 
-class Terms(NamedTuple):
+class AlignedTerms(NamedTuple):
     """Each site's moments of the same terms, which stand in the order of their columns."""
 
     owners: np.ndarray  # the column of each term
@@ -56,7 +56,7 @@ class Terms(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Sites:
+class SiteMoments:
     """All that the coordinator knows. The summaries stand under the words that messages use for their sites."""
 
     summaries: Mapping[str, Mapping[str, Any]]
@@ -103,22 +103,22 @@ class Sites:
         return np.array([max(each, key=_KINDS.index) for each in found])
 
     @cached_property
-    def linear(self) -> Terms:
+    def linear(self) -> AlignedTerms:
         """The values, and the indicators of all levels but one."""
         return self._aligned([site.linear for site in self._sites])
 
     @cached_property
-    def expanded(self) -> Terms:
+    def expanded(self) -> AlignedTerms:
         """The linear terms, the normal scores and the basis functions."""
         return self._aligned([site.expanded for site in self._sites])
 
     @cached_property
-    def scores(self) -> Terms | None:
+    def scores(self) -> AlignedTerms | None:
         """The normal scores alone, if every column has them."""
         matrices = []
         for terms, _, covariance in (site.expanded for site in self._sites):
             places = [at for at, term in enumerate(terms) if term.degree == 1]
-            own = [Term(terms[at].column, 0) for at in places]
+            own = [TermKey(terms[at].column, 0) for at in places]
             matrices.append(_Matrix(own, np.zeros(len(own)), covariance[np.ix_(places, places)]))
         scored = {term.column for matrix in matrices for term in matrix.terms}
         return self._aligned(matrices) if len(scored) == len(self.columns) == len(self.linear.owners) else None
@@ -133,7 +133,7 @@ class Sites:
                 weights[at] += pairs[at, at]
         return sums / np.maximum(weights, 1)
 
-    def pooled(self, terms: Terms) -> np.ndarray:
+    def pooled(self, terms: AlignedTerms) -> np.ndarray:
         """The covariance within the sites."""
         return np.average(terms.covariances, axis=0, weights=self.rows - 1)
 
@@ -145,7 +145,7 @@ class Sites:
     def _places(self) -> dict[str, int]:
         return {str(name): place for place, name in enumerate(self.columns)}
 
-    def _aligned(self, matrices: list[_Matrix]) -> Terms:
+    def _aligned(self, matrices: list[_Matrix]) -> AlignedTerms:
         terms = sorted({term for matrix in matrices for term in matrix.terms}, key=lambda t: (*t[:2], t.level or ""))
         owners, degrees = np.array([(self._places[term.column], term.degree) for term in terms]).T
         index, shape = {term: at for at, term in enumerate(terms)}, (len(matrices), len(terms))
@@ -172,7 +172,7 @@ class Sites:
         shares = (cells * sent / self.rows[:, None])[:, kept]
         covariances = filled_in(covariances[:, kept[:, None], kept], shares, self.rows - 1)
         means = np.where(shares > 0, means[:, kept], counts[kept] / (cells * sent).sum(axis=0)[kept])
-        return Terms(owners[kept], degrees[kept], means, covariances)
+        return AlignedTerms(owners[kept], degrees[kept], means, covariances)
 
     def _block(self, terms: np.ndarray, column: int, degrees: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """A label's rarest level is its reference, and only one of two levels has a normal score."""
@@ -182,7 +182,7 @@ class Sites:
         return terms[1:] if len(levels) == 2 else np.delete(levels, counts[levels].argmin())
 
 
-def sites_of(data: Data, noise: MomentTransform | None) -> Sites:
+def sites_of(data: Data, noise: MomentTransform | None) -> SiteMoments:
     """Summarize whichever sites are still tables."""
     sites: dict[str, Any]
     if isinstance(data, Mapping) and "cross_products" not in data:
@@ -193,7 +193,7 @@ def sites_of(data: Data, noise: MomentTransform | None) -> Sites:
         sites = {"The table": data}
     if not sites:
         raise DiscoveryError("There are no sites. Give a DataFrame, or one DataFrame or summary for each site.")
-    return Sites(
+    return SiteMoments(
         {name: site if isinstance(site, Mapping) else summarize(site, noise, site=name) for name, site in sites.items()}
     )
 
@@ -233,11 +233,11 @@ def _read(summary: Mapping[str, Any], site: str) -> _Site:
     return read
 
 
-def _terms(keys: list[str], levels: list[list[str] | None], counts: list[int]) -> Iterator[Term]:
+def _terms(keys: list[str], levels: list[list[str] | None], counts: list[int]) -> Iterator[TermKey]:
     for key, labels, count in zip(keys, levels, counts, strict=True):
-        linear = [Term(key, 0)] if labels is None else [Term(key, 0, str(label)) for label in labels]
+        linear = [TermKey(key, 0)] if labels is None else [TermKey(key, 0, str(label)) for label in labels]
         yield from linear
-        yield from (Term(key, degree) for degree in range(1, count - len(linear) + 1))
+        yield from (TermKey(key, degree) for degree in range(1, count - len(linear) + 1))
 
 
 def _covariance(part: Mapping[str, Any], terms: int, rows: int) -> np.ndarray:

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from anchored.columns import FEW_VALUES, Column
+from anchored.columns import FEW_VALUES, SiteColumn
 
 
-def without_small_groups(columns: list[Column], smallest: int) -> list[Column]:
+def without_small_groups(columns: list[SiteColumn], smallest: int) -> list[SiteColumn]:
     """The columns, some coarsened or left out, such that no two groups of rows share 1 to `smallest` - 1 rows."""
     columns = [_without_rare_values(column, smallest) for column in columns]
     while columns:
@@ -32,13 +32,13 @@ def without_small_groups(columns: list[Column], smallest: int) -> list[Column]:
     return columns
 
 
-def _is_tabulated(column: Column) -> bool:
+def _is_tabulated(column: SiteColumn) -> bool:
     """Whether the column's terms can single out each of its values."""
     distinct = len(column.tally[0])
     return column.levels is not None or distinct <= 2 or (distinct <= FEW_VALUES and column.most_terms > 1)
 
 
-def _groups(column: Column) -> np.ndarray:
+def _groups(column: SiteColumn) -> np.ndarray:
     """The sets of rows over which the summary holds a sum: (groups, rows)."""
     values, _, counts = column.tally
     if _is_tabulated(column):
@@ -46,7 +46,7 @@ def _groups(column: Column) -> np.ndarray:
     return np.array([column.observed & (column.cells != values[counts.argmax()])])
 
 
-def _coarsened(column: Column) -> list[Column]:
+def _coarsened(column: SiteColumn) -> list[SiteColumn]:
     """The column with its rarest label withheld, or with only its value as a term; nothing if neither is possible."""
     values, _, counts = column.tally
     if not _is_tabulated(column) or len(values) <= 2:
@@ -57,7 +57,7 @@ def _coarsened(column: Column) -> list[Column]:
     return [_withholding(column, {rarest})]
 
 
-def _without_rare_values(column: Column, smallest: int) -> Column:
+def _without_rare_values(column: SiteColumn, smallest: int) -> SiteColumn:
     """Rare labels are withheld. Among a few distinct numbers, a rare one becomes the nearest common one."""
     values, which, counts = column.tally
     rare = counts < smallest
@@ -70,7 +70,7 @@ def _without_rare_values(column: Column, smallest: int) -> Column:
     return replace(column, cells=cells)
 
 
-def _withholding(column: Column, places: set[float]) -> Column:
+def _withholding(column: SiteColumn, places: set[float]) -> SiteColumn:
     levels = column.levels or ()
     kept = [at for at in range(len(levels)) if at not in places]
     recoded = np.full(len(levels) + 1, float(len(kept)))

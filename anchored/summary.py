@@ -9,7 +9,7 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 import pandas as pd
 
-from anchored.columns import MOST_TERMS, Column, read_columns, wild_rows
+from anchored.columns import MOST_TERMS, SiteColumn, read_columns, wild_rows
 from anchored.errors import DiscoveryError, listed
 from anchored.imputation import ROWS_PER_TERM, site_moments, suits_em
 from anchored.noise import Dropout, MomentTransform
@@ -122,7 +122,7 @@ def summarize(
     return summary
 
 
-def _expansion(columns: list[Column], room: int, observed: np.ndarray) -> Expansion | None:
+def _expansion(columns: list[SiteColumn], room: int, observed: np.ndarray) -> Expansion | None:
     """As many terms as the rows can bear, and at least each column's normal score if there is `room` for them."""
     bearable = observed.shape[1] if observed.all() else np.mean(observed @ observed.T) / ROWS_PER_TERM
     lost = np.mean((1 - observed).sum(axis=0) ** 2)  # EM's work on a row grows with the square of its lost terms
@@ -139,7 +139,7 @@ def _expansion(columns: list[Column], room: int, observed: np.ndarray) -> Expans
     return None
 
 
-def _observed(columns: list[Column], site: str) -> list[Column]:
+def _observed(columns: list[SiteColumn], site: str) -> list[SiteColumn]:
     """Without the columns that have hardly a value, which count as absent, and the rows that then have none."""
     fewest = max(min(_FEWEST_TO_RANK, len(columns[0].cells) // 2), FEWEST_ROWS)
     if not (columns := [column for column in columns if column.observed.sum() >= fewest]):
@@ -148,7 +148,7 @@ def _observed(columns: list[Column], site: str) -> list[Column]:
     return [column.rows(used) for column in columns]
 
 
-def _before_dropout(columns: list[Column], keep: np.ndarray, site: str) -> list[Column] | None:
+def _before_dropout(columns: list[SiteColumn], keep: np.ndarray, site: str) -> list[SiteColumn] | None:
     """The columns with their zeros missing, if dropout explains them all and enough cells are left for EM."""
     dropped = [column.levels is None and rate < 1 for column, rate in zip(columns, keep, strict=True)]
     blanked = [

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fedcm_lightning.run.run import Run
-from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import MANIFEST, RESULT, current
+from fedcm_lightning.storage.format import read
 
 
 def load(path: str | Path, allow: Collection[str] = ()) -> Run:
@@ -20,4 +20,4 @@ def load(path: str | Path, allow: Collection[str] = ()) -> Run:
         from fedcm_lightning.deployment.launched import LaunchedRun
 
         return LaunchedRun(folder)
-    return Run(*storage.read(folder, [allow] if isinstance(allow, str) else allow))
+    return Run(*read(folder, [allow] if isinstance(allow, str) else allow))

@@ -28,17 +28,17 @@ from fedcm_lightning.storage.folder import make_folder, remove_empty
 
 PLUGINS = ("hydra/launcher/joblib", "hydra/launcher/submitit_", "hydra/sweeper/optuna")
 
-Task = Callable[[Config], float | None]
+Main = Callable[[Config], float | None]
 
 # Of the running command, or of the running job of a sweep.
 _warned: dict[str, None] = {}
 _new_folders: list[Path] = []
 
 
-def command(config_name: str) -> Callable[[Task], Callable[[], None]]:
+def command(config_name: str) -> Callable[[Main], Callable[[], None]]:
     """Make a function of a plain config into a Hydra application. What it returns goes to the sweeper."""
 
-    def decorate(task: Task) -> Callable[[], None]:
+    def decorate(task: Main) -> Callable[[], None]:
         @wraps(task)
         def guarded(config: DictConfig) -> float | None:
             _warned.clear()

@@ -10,7 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from fedcm_lightning.cli.command import warned
 from fedcm_lightning.config.settings import Config, Settings
 from fedcm_lightning.storage.folder import MANIFEST
-from fedcm_lightning.sweeps.jobs import RECORD, Figure, Job, read_jobs, tracked
+from fedcm_lightning.sweeps.jobs import RECORD, FigureSpec, Job, read_jobs, tracked
 
 SEARCH_HOLDOUT = 0.2  # a search needs a score, so it never goes without held-out rows
 
@@ -25,7 +25,9 @@ def sweep_job(config: Config) -> Iterator[None]:
         config["holdout"] = config["holdout"] or SEARCH_HOLDOUT
     if config["logger"].get("name") == "wandb":
         config["logger"]["group"] = config["logger"].get("group") or _sweep_name(Path(hydra.sweep.dir))
-    job = Job(settings=stated, figure=Figure.of(config.get("figure")), federated=bool(config["federation"]["share"]))
+    job = Job(
+        settings=stated, figure=FigureSpec.of(config.get("figure")), federated=bool(config["federation"]["share"])
+    )
     with tracked(job, folder), ExitStack() as stack:
         if (hardware := config["trainer"]).get("accelerator") == "gpu":
             from fedcm_lightning.sweeps.devices import free_gpu

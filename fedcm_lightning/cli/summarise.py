@@ -8,11 +8,11 @@ from fedcm_lightning.config.settings import Config
 
 @command("summarise")
 def main(config: Config) -> None:
-    from fedcm_lightning.sweeps.summary import Summary
+    from fedcm_lightning.sweeps.summary import SweepSummary
     from fedcm_lightning.tables import write_table
 
     sweep = Path(str(config["sweep"]))
-    summary = Summary.of(sweep, config["metric"])
+    summary = SweepSummary.of(sweep, config["metric"])
     tables = {"table.csv": summary.table(), "jobs.csv": summary.jobs, "bounds.csv": summary.bounds()}
     print(summary.figure.title)
     print(tables["table.csv"].to_string(index=False, na_rep="", float_format="{:.4g}".format))

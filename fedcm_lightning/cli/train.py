@@ -34,10 +34,10 @@ def main(config: Config) -> float | None:
 
 def _train(config: Config) -> float | None:
     with importing():
-        from fedcm_lightning.api import fitting as pipeline
+        from fedcm_lightning.api import fitting
 
     try:
-        prepared = pipeline.prepare(config)
+        prepared = fitting.prepare(config)
     except DataError as error:
         if config["dataset"].get("name") != "csv" or _chose_a_graph():
             raise
@@ -49,7 +49,7 @@ def _train(config: Config) -> float | None:
     folder = config["output_dir"] if in_sweep() else run_folder(config)
     settings = prepared.settings.model_copy(update={"output_dir": folder})
     prepared = replace(prepared, config=prepared.config | {"output_dir": folder}, settings=settings)
-    run, effect, scores = pipeline.train(prepared)
+    run, effect, scores = fitting.train(prepared)
     warn([*run.warnings, *(effect.warnings if effect else ())])
     if effect:
         print(f"\n{effect}")

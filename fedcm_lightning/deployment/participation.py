@@ -31,8 +31,8 @@ from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.run.loggers import open_trackers
 from fedcm_lightning.run.recording import answer, digest, record, report
 from fedcm_lightning.run.run import Run
-from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import MANIFEST
+from fedcm_lightning.storage.format import amend, read, read_agreement
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.design import DESIGN, columns_to_read
 from fedcm_lightning.tables.people import People
@@ -52,7 +52,7 @@ def log_error(error: Exception) -> None:
 
 
 def finished_agreement(kit: Path, task: Task) -> Agreement | None:
-    return storage.read_agreement(folder) if ((folder := kit / RUNS / task.name) / MANIFEST).exists() else None
+    return read_agreement(folder) if ((folder := kit / RUNS / task.name) / MANIFEST).exists() else None
 
 
 class Participation:
@@ -158,7 +158,7 @@ class Participation:
         if self.gate.consents("checks") and any(each.code == "unchecked" for each in notes):  # it may be among those
             notes += diagnose(Batched.of(self.run._trained), self.run._history)
         self.run._notes = list(dict.fromkeys(notes))
-        storage.amend(self.folder, self.run.warnings)
+        amend(self.folder, self.run.warnings)
         query, effect = heard(request.body["launched"]), None
         try:
             if query and not query.population:
@@ -218,7 +218,7 @@ class Participation:
 
     def _reopen(self) -> None:
         """A finished study answers from its run folder."""
-        self.run = Run(*storage.read(self.folder, self.policy.allow))
+        self.run = Run(*read(self.folder, self.policy.allow))
         trained = self.run._trained
         if trained.settings.privacy != self.settings.privacy:
             raise PolicyError("the settings of this study's privacy changed after its first release")

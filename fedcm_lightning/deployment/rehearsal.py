@@ -31,8 +31,8 @@ from fedcm_lightning.errors import DeploymentError, PolicyError
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.planning import checked_graph
 from fedcm_lightning.privacy.encryption import write_key
-from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import OWNER_ONLY, subfolders
+from fedcm_lightning.storage.format import gather
 from fedcm_lightning.study import Study
 from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.training.stages import Stages
@@ -68,7 +68,7 @@ def rehearse(
         ):
             remote = remote_for(settings)(settings, graph, roster, stages.checkpoints)
             run_study(study := agreed_study(remote, graph), remote, stages)
-        trained, notes = storage.gather([kits[site] / RUNS / remote.checkpoint.name for site in tables])
+        trained, notes = gather([kits[site] / RUNS / remote.checkpoint.name for site in tables])
         for site, name in subfolders(list(tables)).items() if settings.output_dir else ():
             (home := Path(str(settings.output_dir)) / "sites" / name).mkdir(OWNER_ONLY, parents=True, exist_ok=True)
             shutil.copy(kits[site] / SENT, home)

@@ -103,7 +103,7 @@ class Remote(Federation):
 
     def stage(self, name: str) -> Stage:
         self._stage = self._party.stage(name)
-        return replace(self._stage, pair=_Rounds(self._stage.pair, self._round))
+        return replace(self._stage, pair=_RemotePair(self._stage.pair, self._round))
 
     def finish(self, stages: Stages, notes: Sequence[Finding]) -> None:
         log.info("The proxies are fitted. Each site now trains its causal model.")
@@ -266,7 +266,7 @@ class Remote(Federation):
         kept.save(self.folder)
 
 
-class _Rounds(Pair):
+class _RemotePair(Pair):
     """The coordinator's copy of a pair, to Lightning. Its round is a request to the sites."""
 
     def __init__(self, pair: Pair, ask: Callable[[int, int | None, Sequence[Optimizer]], tuple[Losses, Any]]) -> None:

@@ -26,7 +26,7 @@ class Probability:
         return self.variables | self.given
 
 
-class Sum:
+class Summation:
     """The sum of `body` over all values of `variables`."""
 
     def __init__(self, variables: frozenset[str], body: Term) -> None:
@@ -39,10 +39,10 @@ class Sum:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sum) and self._key == other._key
+        return isinstance(other, Summation) and self._key == other._key
 
 
-Factor = Probability | Sum
+Factor = Probability | Summation
 
 
 class Term:
@@ -71,7 +71,7 @@ class Term:
             term, remaining = absorbed
         outside = Term(item for item in term.powers.items() if remaining.isdisjoint(item[0].free))
         for bound, body in (term / outside)._independent_parts(remaining):
-            outside *= Term([(Sum(bound, body), 1)])
+            outside *= Term([(Summation(bound, body), 1)])
         return outside
 
     def _absorb(self, variables: frozenset[str]) -> tuple[Term, frozenset[str]] | None:
@@ -81,12 +81,12 @@ class Term:
         powers: list[tuple[Factor, int]] = []
         done: set[str] = set()
         for factor, power in self.powers.items():
-            own = private & (factor.free if isinstance(factor, Sum) else factor.variables)
+            own = private & (factor.free if isinstance(factor, Summation) else factor.variables)
             if power != 1 or not own:
                 powers.append((factor, power))
                 continue
             done |= own
-            if isinstance(factor, Sum):
+            if isinstance(factor, Summation):
                 powers += factor.body.summed(factor.variables | own).powers.items()
             elif factor.variables - own:
                 powers.append((Probability(factor.variables - own, factor.given), 1))
@@ -119,15 +119,15 @@ class _Writer:
 
     def __init__(self, order: Sequence[str]) -> None:
         self._rank = {name: index for index, name in enumerate(order)}
-        self._numbers: dict[Sum, int] = {}
-        self.named: list[Sum] = []
+        self._numbers: dict[Summation, int] = {}
+        self.named: list[Summation] = []
 
     def names(self, variables: Iterable[str], scope: Mapping[str, str]) -> str:
         return ", ".join(scope[name] for name in sorted(variables, key=self._rank.__getitem__))
 
     def term(self, term: Term, scope: Mapping[str, str], nested: bool) -> str:
         above, below = [], []
-        for factor in sorted(term.powers, key=lambda factor: isinstance(factor, Sum)):
+        for factor in sorted(term.powers, key=lambda factor: isinstance(factor, Summation)):
             text = self.factor(factor, scope, nested)
             above += [text] * term.powers[factor]
             below += [text] * -term.powers[factor]

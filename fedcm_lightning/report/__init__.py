@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from lightning.pytorch.loggers import Logger, WandbLogger
 
 from fedcm_lightning.estimands.results import Effect
-from fedcm_lightning.report.fit import Fit
+from fedcm_lightning.report.fit import GoodnessOfFit
 from fedcm_lightning.report.review import Review
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def publish(
     if path is None and not loggers and not site_pages:
         return
     with run._federation(None) as federation:
-        fit, settings = Fit.of(federation), federation.settings
+        fit, settings = GoodnessOfFit.of(federation), federation.settings
     keyed = {f"effect_{index + 1}" if index else "effect": effect for index, effect in enumerate(effects)}
     metrics = fit.metrics()
     for key, effect in keyed.items():

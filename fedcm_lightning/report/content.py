@@ -55,7 +55,7 @@ Block = Table | Picture | Text | Bullets | Equation
 
 
 @dataclass(frozen=True)
-class Section:
+class PageSection:
     """`key` names the section in links and in W&B."""
 
     key: str

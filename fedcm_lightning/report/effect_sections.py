@@ -2,10 +2,10 @@
 
 from fedcm_lightning.errors import some
 from fedcm_lightning.estimands.results import SCALES, Effect, e_value
-from fedcm_lightning.report import review_figures as figures
-from fedcm_lightning.report.content import Block, Bullets, Equation, Picture, Section, Table, Text, number, span
+from fedcm_lightning.report.content import Block, Bullets, Equation, PageSection, Picture, Table, Text, number, span
 from fedcm_lightning.report.forest import Line, forest
 from fedcm_lightning.report.review import Review
+from fedcm_lightning.report.review_figures import BALANCED, plot_balance, plot_overlap, plot_sensitivity, plot_survival
 from fedcm_lightning.report.typesetting import is_formula
 from fedcm_lightning.tables.agreement import Agreement
 
@@ -20,7 +20,7 @@ METHODS = {
 }
 
 
-def effect_sections(agreement: Agreement, review: Review, key: str) -> list[Section]:
+def effect_sections(agreement: Agreement, review: Review, key: str) -> list[PageSection]:
     """`key` is "effect", or that with a number, which the titles then carry too."""
     suffix = key.removeprefix("effect")
     parts = {
@@ -34,7 +34,7 @@ def effect_sections(agreement: Agreement, review: Review, key: str) -> list[Sect
         "assumptions": _assumptions(review),
     }
     return [
-        Section(name + suffix, (name + suffix).replace("_", " ").capitalize(), blocks)
+        PageSection(name + suffix, (name + suffix).replace("_", " ").capitalize(), blocks)
         for name, blocks in parts.items()
         if blocks
     ]
@@ -114,7 +114,7 @@ def _survival(review: Review) -> list[Block]:
         for index, time in enumerate(curves.times)
     ]
     caption += f" {ROUNDED}"
-    return [Picture("adjusted curves", figures.survival(curves, review.arms), caption), Table("risks", header, rows)]
+    return [Picture("adjusted curves", plot_survival(curves, review.arms), caption), Table("risks", header, rows)]
 
 
 def _cohort(review: Review) -> list[Block]:
@@ -138,12 +138,12 @@ def _cohort(review: Review) -> list[Block]:
 def _balance(review: Review) -> list[Block]:
     if review.compared is None or (table := review.compared.balance).empty:
         return []
-    left = table.covariate[table.after.abs() > figures.BALANCED]
+    left = table.covariate[table.after.abs() > BALANCED]
     verdict = (
-        f"After weighting, the arms still differ by more than {figures.BALANCED} standard deviations in {some(left)}. "
+        f"After weighting, the arms still differ by more than {BALANCED} standard deviations in {some(left)}. "
         "For that part of the adjustment, the answer relies on the model of the outcome."
         if len(left)
-        else f"After weighting, no covariate differs between the arms by over {figures.BALANCED} standard deviations."
+        else f"After weighting, no covariate differs between the arms by over {BALANCED} standard deviations."
     )
     caption = (
         f"Rows with {review.arms[1]} less those with {review.arms[0]}. A row is weighted by the inverse of its chance "
@@ -158,7 +158,7 @@ def _balance(review: Review) -> list[Block]:
     ]
     return [
         Text(verdict),
-        Picture("differences", figures.balance(table[table.index.isin(largest)]), caption),
+        Picture("differences", plot_balance(table[table.index.isin(largest)]), caption),
         Table("covariates by arm", ("mean or share", *review.arms, "difference before", "after weighting"), rows),
     ]
 
@@ -173,7 +173,7 @@ def _overlap(review: Review) -> list[Block]:
     caption += f" {ROUNDED}"
     return [
         Text(f"After weighting, the arms are worth {worth}."),
-        Picture("propensity", figures.overlap(compared.overlap.numpy(), review.arms), caption),
+        Picture("propensity", plot_overlap(compared.overlap.numpy(), review.arms), caption),
     ]
 
 
@@ -218,7 +218,7 @@ def _sensitivity(review: Review) -> list[Block]:
             "An omitted confounder in the shaded region could remove the effect (Chernozhukov, Cinelli and others, "
             "2022). The bias is that of the difference between the arms' means."
         )
-        blocks += [Text(str(found)), Picture("omitted confounder", figures.sensitivity(found), caption)]
+        blocks += [Text(str(found)), Picture("omitted confounder", plot_sensitivity(found), caption)]
     return blocks
 
 

@@ -85,7 +85,7 @@ def _histogram(column: ColumnType, values: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class Fit:
+class GoodnessOfFit:
     """By column: each recording site's distance, and the shares of real and of generated rows in each bin."""
 
     agreement: Agreement
@@ -93,7 +93,7 @@ class Fit:
     shares: dict[str, tuple[np.ndarray, np.ndarray]]
 
     @classmethod
-    def of(cls, federation: Federation) -> "Fit":
+    def of(cls, federation: Federation) -> "GoodnessOfFit":
         agreement, distances, shares = federation.agreement, {}, {}
         if not (sites := examined(federation)).sites:
             return cls(agreement, {}, {})

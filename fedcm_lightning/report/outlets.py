@@ -11,13 +11,13 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from lightning.pytorch.loggers import WandbLogger
 from matplotlib.figure import Figure
 
-from fedcm_lightning.report.content import Bullets, Equation, Picture, Section, Table
+from fedcm_lightning.report.content import Bullets, Equation, PageSection, Picture, Table
 from fedcm_lightning.report.typesetting import typeset
 
 MOST_FIGURES = 64
 
 
-def page_writer(overview: Mapping[str, str]) -> Callable[[Sequence[Section], Path], object]:
+def page_writer(overview: Mapping[str, str]) -> Callable[[Sequence[PageSection], Path], object]:
     """Writes sections to a path. A figure that several pages share is drawn once."""
     loader = FileSystemLoader(Path(__file__).parent)
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
@@ -34,7 +34,7 @@ def _data_uri(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode()
 
 
-def send_to_wandb(sections: Sequence[Section], logger: WandbLogger) -> None:
+def send_to_wandb(sections: Sequence[PageSection], logger: WandbLogger) -> None:
     import wandb  # slow to import
 
     media: dict[str, Any] = {}

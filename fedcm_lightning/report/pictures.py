@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from fedcm_lightning.diagnostics.support import spell
 from fedcm_lightning.estimands.questions import encode_setting
 from fedcm_lightning.queries import pictures
-from fedcm_lightning.report.content import Picture, Section
+from fedcm_lightning.report.content import PageSection, Picture
 from fedcm_lightning.report.style import WIDTH, short
 from fedcm_lightning.tables import Discrete
 from fedcm_lightning.tables.pictures import as_array
@@ -22,23 +22,23 @@ LABELS = 0.17  # of the figure's width
 Strip = tuple[str, Sequence[np.ndarray]]
 
 
-def generated_pictures(trained: Trained) -> list[Section]:
+def generated_pictures(trained: Trained) -> list[PageSection]:
     caption = (
         "Pictures from the model, with no intervention and under each. The rows share their random numbers. A kind of "
         "picture becomes more or less common from row to row."
     )
     blocks = [Picture(name, _sheet([*_generated(trained, name)]), caption) for name in trained.images.models]
-    return [Section("pictures", "Generated pictures", blocks)] if blocks else []
+    return [PageSection("pictures", "Generated pictures", blocks)] if blocks else []
 
 
-def real_pictures(site: Trained) -> list[Section]:
+def real_pictures(site: Trained) -> list[PageSection]:
     """Of one site. They are its rows."""
     (label,), blocks = site.sites, []
     for name, real in site.images.real.items():
         if observed := site.agreement.sites[label].observed[name]:
             sheet = _sheet([("real", [*as_array(real[0, :observed].numpy())])])
             blocks.append(Picture(f"{name} at {label}", sheet, f"Real pictures of {label}, as training saw them."))
-    return [Section("real_pictures", "Real pictures", blocks)] if blocks else []
+    return [PageSection("real_pictures", "Real pictures", blocks)] if blocks else []
 
 
 def _generated(trained: Trained, name: str) -> Iterator[Strip]:

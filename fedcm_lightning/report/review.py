@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.diagnostics import balance
-from fedcm_lightning.diagnostics import subgroups as review
+from fedcm_lightning.diagnostics import balance, subgroups
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.estimands import wording
 from fedcm_lightning.estimands.formula import NoFormula
@@ -91,7 +90,7 @@ class Review:
         if isinstance(column := agreement.schema[request.outcome.column], Survival):
             self.curves = _curves(federation, request, column, self.arms if has_arms else ())
         try:
-            if not has_arms or not review.adjusts(target := request.target(agreement.graph), federation.variables):
+            if not has_arms or not subgroups.adjusts(target := request.target(agreement.graph), federation.variables):
                 return
         except NoFormula:
             return
@@ -99,9 +98,9 @@ class Review:
         if (found := effects.adjusted(federation, request)) and found.influence:
             middle, margin = float(found.results[0]), float(found.margin()[0])
             self.difference = Effect("", middle, (middle - margin, middle + margin), True)
-            self.subgroups = review.subgroups(federation, found, found.influence)
+            self.subgroups = subgroups.subgroups(federation, found, found.influence)
             if not self.sensitivity and not request.times:
-                self.sensitivity = review.sensitivity(federation, found, found.influence)
+                self.sensitivity = subgroups.sensitivity(federation, found, found.influence)
 
 
 def _curves(federation: Federation, request: Request, column: Survival, arms: tuple[str, ...]) -> Curves:

@@ -18,7 +18,7 @@ BALANCED = 0.1  # the customary limit of a standardised difference
 APART = 0.085  # of the follow-up: the least distance between two columns of numbers at risk
 
 
-def survival(curves: Curves, arms: Sequence[str]) -> Figure:
+def plot_survival(curves: Curves, arms: Sequence[str]) -> Figure:
     figure, axes = _plot(4.3, below=0.85 + 0.2 * len(curves.at_risk))
     shown = curves.risks if curves.competing else 1 - curves.risks
     for label, colour, each in zip(arms, ARMS, shown, strict=True):
@@ -46,7 +46,7 @@ def survival(curves: Curves, arms: Sequence[str]) -> Figure:
     return figure
 
 
-def balance(table: pd.DataFrame) -> Figure:
+def plot_balance(table: pd.DataFrame) -> Figure:
     """A Love plot."""
     figure, axes = _plot(0.24 * len(table) + 1.0, above=0.35)
     places = np.arange(len(table))
@@ -63,7 +63,7 @@ def balance(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def overlap(counts: np.ndarray, arms: Sequence[str]) -> Figure:
+def plot_overlap(counts: np.ndarray, arms: Sequence[str]) -> Figure:
     """The second arm stands above the axis, and the first hangs below it."""
     figure, axes = _plot(2.7, above=0.35)
     edges = np.linspace(0, 1, counts.shape[1] + 1)
@@ -76,7 +76,7 @@ def overlap(counts: np.ndarray, arms: Sequence[str]) -> Figure:
     return figure
 
 
-def sensitivity(found: Sensitivity) -> Figure:
+def plot_sensitivity(found: Sensitivity) -> Figure:
     """The bias goes with the root of `outcome * treatment / (1 - treatment)`, and equal shares give each curve."""
     figure, axes = _plot(3.2)
     strongest = found.treatment_share or 0.0, found.outcome_share or 0.0

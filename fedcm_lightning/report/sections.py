@@ -12,10 +12,10 @@ from fedcm_lightning.models.structure import conditionals_for
 from fedcm_lightning.models.variables import variables_for
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.report import figures
-from fedcm_lightning.report.content import Block, Picture, Section, Table, Text, number
+from fedcm_lightning.report.content import Block, PageSection, Picture, Table, Text, number
 from fedcm_lightning.report.drawing import draw_graph
 from fedcm_lightning.report.effect_sections import effect_sections
-from fedcm_lightning.report.fit import Fit
+from fedcm_lightning.report.fit import GoodnessOfFit
 from fedcm_lightning.report.review import Review
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.trained import Record
@@ -24,8 +24,12 @@ MOST_PANELS, MOST_NAMES = 16, 12
 
 
 def sections(
-    settings: Settings, history: Sequence[Record], notes: Sequence[Finding], reviews: Mapping[str, Review], fit: Fit
-) -> list[Section]:
+    settings: Settings,
+    history: Sequence[Record],
+    notes: Sequence[Finding],
+    reviews: Mapping[str, Review],
+    fit: GoodnessOfFit,
+) -> list[PageSection]:
     agreement = fit.agreement
     return [
         _warnings(notes, [each.effect for each in reviews.values()]),
@@ -49,23 +53,23 @@ def overview(agreement: Agreement, settings: Settings) -> dict[str, str]:
     }
 
 
-def _warnings(notes: Sequence[Finding], effects: Sequence[Effect]) -> Section:
+def _warnings(notes: Sequence[Finding], effects: Sequence[Effect]) -> PageSection:
     every = released([*notes, *(note for effect in effects for note in effect.warnings)])
     quiet = Text(
         "The checks found nothing. They can't confirm the graph: some of what it assumes leaves no trace in data."
     )
-    return Section("warnings", "Warnings", [Text(str(note), "warning") for note in every] or [quiet])
+    return PageSection("warnings", "Warnings", [Text(str(note), "warning") for note in every] or [quiet])
 
 
-def _graph(agreement: Agreement) -> Section:
+def _graph(agreement: Agreement) -> PageSection:
     graph = agreement.graph
     shared = {node for node in graph.nodes if graph.columns(node)[0] in agreement.shared}
     rows = [(_names(nodes), "shared" if nodes[0] in shared else "local") for nodes in graph.c_components]
     components = Table("c-components", ("c-component", "mechanism"), rows)
-    return Section("graph", "Graph", [draw_graph(agreement.partial, shared), components])
+    return PageSection("graph", "Graph", [draw_graph(agreement.partial, shared), components])
 
 
-def _data(agreement: Agreement) -> Section:
+def _data(agreement: Agreement) -> PageSection:
     columns = [
         (
             name,
@@ -84,10 +88,10 @@ def _data(agreement: Agreement) -> Section:
         Table("columns", ("column", "type", "missing cells", "absent at", "noise variance"), columns),
         Table("sites", ("site", "rows", "missing cells"), sites),
     ]
-    return Section("data", "Data", blocks)
+    return PageSection("data", "Data", blocks)
 
 
-def _traffic(agreement: Agreement, settings: Settings, history: Sequence[Record]) -> Section:
+def _traffic(agreement: Agreement, settings: Settings, history: Sequence[Record]) -> PageSection:
     """All that a site sends, in the order in which it does."""
     summary = "Its row count; for each column, moments and counts of missing cells, zeros and levels"
     rows, spent = [("summary", summary, "once", "")], []
@@ -124,10 +128,10 @@ def _traffic(agreement: Agreement, settings: Settings, history: Sequence[Record]
         Table("messages", ("stage", "what a site sends", "how often", "size, at most"), rows),
         Table("shared proxies", ("proxy of", "given"), proxies) if proxies else Text("No mechanism is shared."),
     ]
-    return Section("traffic", "What left each site", blocks)
+    return PageSection("traffic", "What left each site", blocks)
 
 
-def _distributions(fit: Fit) -> Section:
+def _distributions(fit: GoodnessOfFit) -> PageSection:
     worst = set(sorted(fit.distances, key=fit.mean, reverse=True)[:MOST_PANELS])
     caption = (
         "Shares of real rows (blue) and of generated rows (orange line), over all sites that record the column. "
@@ -147,12 +151,12 @@ def _distributions(fit: Fit) -> Section:
         Table("distances", ("column", "distance", "mean over sites", "largest", "at"), rows),
         Text("Distances include sampling noise, so small sites have large ones. The warnings allow for that."),
     ]
-    return Section("fit", "Real and generated", blocks)
+    return PageSection("fit", "Real and generated", blocks)
 
 
-def _training(history: Sequence[Record]) -> Section:
+def _training(history: Sequence[Record]) -> PageSection:
     caption = "Each stage's loss by round. Losses against critics need not fall."
-    return Section("training", "Training", [Picture("curves", figures.training_curves(history), caption)])
+    return PageSection("training", "Training", [Picture("curves", figures.training_curves(history), caption)])
 
 
 def _names(names: Sequence[str]) -> str:

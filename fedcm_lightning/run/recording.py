@@ -20,8 +20,8 @@ from fedcm_lightning.report import publish
 from fedcm_lightning.run.loggers import open_loggers, upload_model, user_callbacks, wants
 from fedcm_lightning.run.queries import effect_of, tables_of
 from fedcm_lightning.run.run import Run
-from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import MANIFEST, claim, has_checkpoints, subfolders
+from fedcm_lightning.storage.format import write
 from fedcm_lightning.tables import write_table
 from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.trained import Trained
@@ -60,7 +60,7 @@ def record(
         config = config | trained.settings.model_dump(include={"federation", "intervals"})
         run = Run(trained, config, list(dict.fromkeys(notes)))
         if folder:
-            storage.write(trained, config, run.warnings, folder)
+            write(trained, config, run.warnings, folder)
         effect = released() or answer(run, settings)
         for logger in loggers if score and (scores := score(trained, effect)) else ():
             logger.log_metrics(dict(scores), step=len(trained.history))

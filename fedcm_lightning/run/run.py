@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from fedcm_lightning.config.threads import one_thread
-from fedcm_lightning.diagnostics import subgroups as review
+from fedcm_lightning.diagnostics import subgroups
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.estimands import questions
 from fedcm_lightning.estimands.results import Effect, Mediation
@@ -18,8 +18,8 @@ from fedcm_lightning.findings import Finding
 from fedcm_lightning.queries import counterfactuals, effects, individuals, pictures, sampling
 from fedcm_lightning.queries.dispatch import Answering, Sites, warn
 from fedcm_lightning.queries.inquiry import Inquiry
-from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import claim
+from fedcm_lightning.storage.format import write
 
 MOST_CELLS = 10**9
 
@@ -203,7 +203,7 @@ class Run(Answering):
             found = effects.adjusted(federation, request)
             if found is None or found.influence is None:
                 raise QueryError("Modifiers need a doubly robust effect by adjustment. Compare subgroups with given=.")
-            return review.subgroups(federation, found, found.influence)
+            return subgroups.subgroups(federation, found, found.influence)
 
     @one_thread()
     def counterfactual(
@@ -293,4 +293,4 @@ class Run(Answering):
             overwrite: Whether a run that it holds may be replaced.
         """
         with claim(Path(path), overwrite):
-            storage.write(self._trained, self._config, self._notes, Path(path))
+            write(self._trained, self._config, self._notes, Path(path))

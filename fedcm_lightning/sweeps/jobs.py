@@ -15,7 +15,7 @@ from fedcm_lightning.storage.checksums import MANIFEST
 RECORD = "job.json"
 
 
-class Figure(BaseModel, extra="forbid"):
+class FigureSpec(BaseModel, extra="forbid"):
     """The `figure` key of an experiment: the plot that its sweep is run for."""
 
     title: str
@@ -26,7 +26,7 @@ class Figure(BaseModel, extra="forbid"):
     paper: dict[str, float] = {}  # by the axis's value
 
     @classmethod
-    def of(cls, stated: Any) -> "Figure | None":
+    def of(cls, stated: Any) -> "FigureSpec | None":
         try:
             return None if stated is None else cls.model_validate(stated)
         except ValidationError as error:
@@ -36,7 +36,7 @@ class Figure(BaseModel, extra="forbid"):
 
 class Job(BaseModel):
     settings: dict[str, str]  # the overrides, as they were spelt
-    figure: Figure | None = None
+    figure: FigureSpec | None = None
     federated: bool = True
     status: Literal["unfinished", "finished", "failed"] = "unfinished"
     error: str = ""

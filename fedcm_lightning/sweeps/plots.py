@@ -10,14 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedcm_lightning.report.style import BLUE, GREY, INK, WIDTH, short, styled
-from fedcm_lightning.sweeps.summary import REPEATS, Summary
+from fedcm_lightning.sweeps.summary import REPEATS, SweepSummary
 
 MOST_BARS = 8  # in a group; a search's many trials get a scatter plot for each setting instead
 MOST_RANGES = 120
 ACROSS = 3
 
 
-def save_plot(summary: Summary, path: Path) -> None:
+def save_plot(summary: SweepSummary, path: Path) -> None:
     with styled():
         figure, bounds = Figure((0.75 * WIDTH, 3.6), layout="constrained"), summary.bounds()
         axis = summary.figure.axis if summary.figure.axis in summary.settings else None
@@ -37,7 +37,7 @@ def _labels(jobs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
     return pd.Series(spelt, jobs.index).str.replace("federation.share=[]", "no federation", regex=False)
 
 
-def _bars(figure: Figure, summary: Summary, axis: str | None, others: Sequence[str]) -> None:
+def _bars(figure: Figure, summary: SweepSummary, axis: str | None, others: Sequence[str]) -> None:
     """A bar is the mean of the dots on it. Lines across each group mark the paper's figure and the floor."""
     axes, jobs, spec = figure.subplots(), summary.finished, summary.figure
     groups, series = jobs[axis] if axis else pd.Series("", jobs.index), _labels(jobs, others)
@@ -62,7 +62,7 @@ def _marks(axes: Axes, heights: pd.Series, label: str, style: str) -> None:
         axes.hlines(heights.dropna(), places - 0.45, places + 0.45, INK, linestyle=style, label=label, linewidth=1.2)
 
 
-def _scatters(figure: Figure, summary: Summary) -> None:
+def _scatters(figure: Figure, summary: SweepSummary) -> None:
     jobs, down = summary.finished, -(-len(summary.settings) // ACROSS)
     figure.set_figheight(0.4 + 2.4 * down)
     for index, key in enumerate(summary.settings):

@@ -11,7 +11,7 @@ import pandas as pd
 from fedcm_lightning.config.settings import HELD_OUT_LOSS
 from fedcm_lightning.errors import ConfigError, RunFolderError, closest
 from fedcm_lightning.storage.checksums import MANIFEST
-from fedcm_lightning.sweeps.jobs import Figure, Job, read_jobs
+from fedcm_lightning.sweeps.jobs import FigureSpec, Job, read_jobs
 
 REPEATS = ("seed", "dataset.replicate")  # jobs that differ in these alone are averaged
 UNSET = "default"
@@ -23,13 +23,13 @@ _SITE_BOUND = re.compile(r"effect/sites/(.*)/bounds_low")
 
 
 @dataclass(frozen=True)
-class Summary:
+class SweepSummary:
     jobs: pd.DataFrame  # one row each: its folder, status, the settings that vary, its results and its warnings
     settings: list[str]  # those that vary, but for the repeats
-    figure: Figure
+    figure: FigureSpec
 
     @classmethod
-    def of(cls, sweep: Path, metric: str | None = None) -> "Summary":
+    def of(cls, sweep: Path, metric: str | None = None) -> "SweepSummary":
         """The figure is the experiment's own, unless there is none or another `metric` is asked for."""
         jobs = read_jobs(sweep)
         stated = pd.DataFrame([job.settings for job in jobs.values()], index=range(len(jobs))).fillna(UNSET)
@@ -105,7 +105,7 @@ def _results(folder: Path, job: Job) -> dict[str, float | None]:
         return {}
 
 
-def _figure(figures: list[Figure | None], results: pd.DataFrame, metric: str | None) -> Figure:
+def _figure(figures: list[FigureSpec | None], results: pd.DataFrame, metric: str | None) -> FigureSpec:
     own = figures[0]
     if any(each != own for each in figures):
         raise RunFolderError("This folder holds jobs of several experiments. Summarise one sweep at a time.")
@@ -114,4 +114,4 @@ def _figure(figures: list[Figure | None], results: pd.DataFrame, metric: str | N
     metric = metric or next(name for name in (*_HEADLINES, *_FITS, "seconds") if name in results)
     if metric not in results:
         raise ConfigError(f'No job logged the metric "{metric}"{closest(metric, results)}.')
-    return Figure(title=metric, metric=metric, label=metric, axis=own.axis if own else None)
+    return FigureSpec(title=metric, metric=metric, label=metric, axis=own.axis if own else None)

@@ -13,7 +13,7 @@ import pytest
 
 from fedcm_lightning.data.synthetic import LinearSCM, front_door_example
 from fedcm_lightning.graph import ADMG
-from fedcm_lightning.sweeps.summary import Summary
+from fedcm_lightning.sweeps.summary import SweepSummary
 
 ROOT = Path(__file__).parents[2]
 DISCOVER = [
@@ -77,10 +77,10 @@ def test_a_search_in_parallel_jobs_finds_the_setting_that_learns_and_can_be_repe
     search = ["search=optuna", "launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweeper.n_trials=4"]
     command = [ROOT / "train.py", *search, *small, "federation.lr=choice(1e-5,0.04)", "output_dir=sweep"]
     python(*command, cwd=tmp_path)
-    table = Summary.of(tmp_path / "sweep").table()
+    table = SweepSummary.of(tmp_path / "sweep").table()
     assert table["federation.lr"].tolist() == ["0.04", "1e-05"] and table["jobs"].sum() == 4
     assert python(*command, cwd=tmp_path).stdout.count("has finished before") == 4
-    assert Summary.of(tmp_path / "sweep").table().equals(table)
+    assert SweepSummary.of(tmp_path / "sweep").table().equals(table)
 
 
 def test_discover_then_train_on_the_discovered_graph(tmp_path, quick):

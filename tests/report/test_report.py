@@ -18,7 +18,7 @@ from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.graph import ADMG, PartialGraph
 from fedcm_lightning.report import publish
 from fedcm_lightning.report.drawing import draw_graph
-from fedcm_lightning.report.fit import Fit
+from fedcm_lightning.report.fit import GoodnessOfFit
 from fedcm_lightning.run.loggers import open_loggers
 
 DOSE, SITE, LABEL = "$\\dose_$ 量", '=<script>"x",', "<b>$\\a$"
@@ -98,7 +98,7 @@ def test_metrics_are_logged_by_column_and_site(published):
 def test_a_distance_is_that_between_the_table_and_the_samples(run, tables):
     generated = run.sample(20_000, site="south", seed=0)
     gap = abs(tables["south"].Y.mean() - generated.Y.mean())
-    assert Fit.of(Batched.of(run._trained)).distances["Y"]["south"] == pytest.approx(gap, abs=0.03)
+    assert GoodnessOfFit.of(Batched.of(run._trained)).distances["Y"]["south"] == pytest.approx(gap, abs=0.03)
 
 
 def test_wandb_gets_the_same_figures_and_tables_and_no_row(published, tables):
@@ -128,5 +128,5 @@ def test_each_kind_of_edge_is_drawn_and_a_large_graph_becomes_a_matrix():
 
 
 def test_nothing_is_computed_without_a_page_or_a_logger(run, monkeypatch):
-    monkeypatch.setattr(Fit, "of", lambda trained: pytest.fail("the rows were compared"))
+    monkeypatch.setattr(GoodnessOfFit, "of", lambda trained: pytest.fail("the rows were compared"))
     publish(run, [], None)

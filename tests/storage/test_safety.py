@@ -18,7 +18,7 @@ from fedcm_lightning.errors import RunFolderError
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import claim, replacing
-from fedcm_lightning.sweeps.summary import Summary
+from fedcm_lightning.sweeps.summary import SweepSummary
 from fedcm_lightning.training import callbacks
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -231,7 +231,7 @@ def test_a_sweep_keeps_the_warnings_that_its_job_printed(tmp_path, monkeypatch, 
     query = ["query.treatment=Z", "query.outcome=Y", "query.values=[0,50]"]
     command(train, monkeypatch, "-m", *SMALL, *quick, *query, f"output_dir={tmp_path}", f"hydra.sweep.dir={tmp_path}")
     printed = {line.removeprefix("Warning: ") for line in capsys.readouterr().err.splitlines() if "Warning" in line}
-    assert set(Summary.of(tmp_path).warnings()) == printed > set(fedcm.load(tmp_path / "0").warnings)
+    assert set(SweepSummary.of(tmp_path).warnings()) == printed > set(fedcm.load(tmp_path / "0").warnings)
 
 
 def test_help_lists_the_groups_that_the_command_reads(monkeypatch, capsys):

@@ -16,9 +16,9 @@ from fedcm_lightning.config.logs import routed
 from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.data.synthetic import front_door_example
 from fedcm_lightning.sweeps import devices
-from fedcm_lightning.sweeps.jobs import Figure, Job, read_jobs, tracked
+from fedcm_lightning.sweeps.jobs import FigureSpec, Job, read_jobs, tracked
 
-FIGURE = Figure(title="Error", metric="truth/error", label="error", axis="dataset.rows", paper={"50": 0.4})
+FIGURE = FigureSpec(title="Error", metric="truth/error", label="error", axis="dataset.rows", paper={"50": 0.4})
 
 
 def finish(folder, metrics, figure=FIGURE, **settings):
@@ -89,7 +89,7 @@ def test_a_folder_without_jobs_is_explained(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [path.stem for path in (CONF / "experiment").iterdir()])
 def test_each_experiment_composes(name):
     config = compose_config([f"experiment={name}", "dataset.path=somewhere"])
-    assert Settings.of(config).federation.share and Figure.of(config["figure"]).metric.startswith("truth/")
+    assert Settings.of(config).federation.share and FigureSpec.of(config["figure"]).metric.startswith("truth/")
 
 
 def test_each_job_gets_a_gpu_of_its_own_and_the_next_waits(tmp_path, monkeypatch):
