@@ -1,6 +1,7 @@
 """The coordinator reads sums over the sites, and nothing of one site."""
 
 import json
+import logging
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 
+from fedcm_lightning import planning
 from fedcm_lightning.api import fitting as pipeline
 from fedcm_lightning.deployment.messages import DECRYPT, REFUSED, ROUND, Message
 from fedcm_lightning.deployment.policy import Policy
@@ -236,3 +238,17 @@ def test_what_cannot_be_hidden_is_refused(consortium, key, tmp_path_factory):
     sites.set_policy("west", key="came with the kit.key")
     with pytest.raises(ConfigError, match="keep the key outside the kit"):
         Policy.read(sites.folder / "west")
+
+
+def test_of_a_sites_log_the_coordinator_gets_only_what_planning_says(consortium, key, monkeypatch):
+    def noisy(*arguments):
+        logging.getLogger("fedcm_lightning.tables").warning("MARKER")
+        return settle(*arguments)
+
+    settle = planning.settle
+    monkeypatch.setattr(planning, "settle", noisy)
+    sites = consortium(tables((60, 60, 60)), key=key)
+    sites.launch("T -> Y", SECURE, "check_only=true")
+    assert sites.said.count("Shared mechanisms: T, Y.") == 1 and "MARKER" not in str(sites.said)
+    consoles = [line for each in sites.consoles.values() for line in each]
+    assert "MARKER" in consoles and "Shared mechanisms: T, Y." not in consoles
