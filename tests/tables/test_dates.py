@@ -66,6 +66,28 @@ def test_moments(cells):
     assert cleaned(cells).tolist() == MOMENTS.tolist()
 
 
+@pytest.mark.parametrize(
+    "text", ["1. März 2020", "01-Mrz-2020", "1 mrt 2020", "1er mars 2020", "1 de março de 2020", "1 marzo 2020"]
+)
+def test_months_in_other_languages(text):
+    assert cleaned([text])[0] == pd.Timestamp(2020, 3, 1)
+
+
+@pytest.mark.parametrize("day", ["2020-04-01", "01Apr2020"])
+@pytest.mark.parametrize(
+    ("clock", "moment"),
+    [
+        ("24:00", "2020-04-02"),
+        ("12:00 a.m.", "2020-04-01"),
+        ("00:30:05.25+02", "2020-03-31 22:30:05.25"),
+        ("3:04:05,5 PM -0330", "2020-04-01 18:34:05.5"),
+        ("15:04 GMT", "2020-04-01 15:04"),
+    ],
+)
+def test_times_of_day(day, clock, moment):
+    assert cleaned([f"{day} {clock}"])[0] == pd.Timestamp(moment)
+
+
 @pytest.mark.parametrize("spelling", ["%d/%m/%y", "%m/%d/%y", "%d-%b-%y"])
 def test_short_years_are_read_with_a_warning(spelling):
     born = pd.concat([DAYS, pd.Series([pd.Timestamp("1955-03-20")])], ignore_index=True)
@@ -92,6 +114,7 @@ def test_more_durations():
     lengths = LENGTHS.abs()
     assert cleaned(lengths.map(pd.Timedelta.isoformat)).tolist() == lengths.tolist()
     assert days(cleaned(["1h 30m", "2 weeks", "1 day", "1y 6m", "NA"]))[:4].tolist() == [0.0625, 14, 1, 547.875]
+    assert days(cleaned(["P1M", "P1.5D", "1,5 h", "1 year"])).tolist() == [365.25 / 12, 1.5, 0.0625, 365.25]
     assert days(cleaned([time(6), time(18)])).tolist() == [0.25, 0.75]
     assert days(cleaned([2, "12 h"], types={"x": "duration"})).tolist() == [2, 0.5]
     with pytest.warns(FedcmWarning, match="hours and minutes"):
@@ -125,6 +148,10 @@ def test_settings_settle_and_mark_dates():
         (["13/04/2020", "14/04/2020", "04/15/2020"], {}, 'row 2: "04/15/2020" is no date in the order dmy'),
         (["13/04/2020"], {"date_order": "mdy"}, "no date in the order mdy"),
         (["2020-01-01", "9999-12-31"], {}, "row 1.*no date"),
+        (["2020-01-01", "2020-13-01"], {}, "row 1.*no date"),
+        (["2020-01-01", "2020-01-01 13:00 pm"], {}, "row 1.*no date"),
+        (["2020-01-01", "2020-01-01 13:00+99"], {}, "row 1.*no date"),
+        (["1 day", "1-2 days"], {"types": {"x": "duration"}}, "row 1.*no duration"),
         (["2020-01-01", "2020-01-02", "unknown"], {}, 'row 2: "unknown".*dataset.missing'),
         (["2020-01-01", "2020-01-02", 43922], {}, "row 2: 43922 is a number"),
         ([43922], {"types": {"x": "date"}}, "is a number"),
