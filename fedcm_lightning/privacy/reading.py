@@ -20,7 +20,7 @@ from fedcm_lightning.tables.labels import as_level, level_key
 from fedcm_lightning.tables.layout import RawTable
 from fedcm_lightning.tables.numerals import read_numbers
 from fedcm_lightning.tables.summary import ColumnSummary
-from fedcm_lightning.tables.types.survival import Survival
+from fedcm_lightning.tables.types.survival import Survival, censoring
 
 CLIPPED = "clipped"  # in a table's `attrs`: how many cells of each column were
 _NARROWEST = 1e-6  # standard deviation, as a share of the declared range
@@ -59,10 +59,9 @@ def part_types(types: Types) -> Types:
     """Of the columns behind each survival time, such that no row that conforms to them can be refused."""
     parts: dict[str, Any] = {}
     for each in (each.options for each in composites(types).values()):
-        censored = [each["censored"]] if "censored" in each else [0, "censored"]
         parts[str(each["time"])] = {"type": "bounded", "low": 0}
         others = parts.get(str(each["event"]), {}).get("levels", ())  # of another type that reads the same column
-        levels = {level_key(level): as_level(level) for level in (*others, *censored, *each["causes"])}
+        levels = {level_key(level): as_level(level) for level in (*others, *censoring(each), *each["causes"])}
         parts[str(each["event"])] = {"type": "categorical", "levels": [*levels.values()]}
     return {**(types or {}), **parts} if parts else types
 

@@ -17,6 +17,9 @@ from fedcm_lightning.tables.labels import BLANKS, as_level, is_placeholder, leve
 from fedcm_lightning.tables.readers.workbooks import UNCOMPUTED
 from fedcm_lightning.tables.settings import TableSettings, as_list
 
+MEND = "Correct it, or list it in dataset.missing"
+MANY_LABELS = 50
+
 _YAML_BOOLEANS = {True: ("yes", "on"), False: ("no", "off")}
 _FEW = 20  # distinct values
 
@@ -79,10 +82,8 @@ class Cells:
 
     def note(self, rule: str) -> None:
         """State a rule of reading that can change an answer."""
-        public = (
-            f"{self.where}: some cells are read by a rule that can change an answer. The site's console says which."
-        )
-        self.notes.append(Finding("reading", f"{self.where}: {rule}.", [self.name], public=public))
+        public = "some cells are read by a rule that can change an answer. The site's console says which."
+        self.notes.append(Finding("reading", f"{self.where}: {rule}.", [self.name], public=f"{self.where}: {public}"))
         warnings.warn(self.notes[-1], FedcmWarning, stacklevel=2)
 
     def require(self, wrong: np.ndarray, problem: str) -> None:
@@ -121,9 +122,8 @@ class Cells:
         return float(value) if isinstance(value, Decimal) else as_level(value)
 
     def _recode(self) -> None:
-        markers = [*as_list(self.settings.missing), *as_list(entry_for(self.name, self.settings.missing_in))]
         recoding: Mapping[Any, Any] = entry_for(self.name, self.settings.recode) or {}
-        changes = [*((marker, None) for marker in markers), *recoding.items()]
+        changes = [*((marker, None) for marker in self.settings.markers(self.name)), *recoding.items()]
         # YAML reads a bare yes or no as a boolean.
         words = [(word, new) for old, new in changes if isinstance(old, bool) for word in _YAML_BOOLEANS[old]]
         lookup = {self._key(old): None if new is None else as_level(new) for old, new in [*words, *changes]}

@@ -149,7 +149,6 @@ def _gaps(counts: np.ndarray, parts: Parts, alpha: float) -> tuple[np.ndarray, n
     """
     sizes, totals, total = counts.sum(axis=1, keepdims=True), counts.sum(axis=0), max(1.0, counts.sum())
     level, withheld = alpha / counts.shape[1], np.array([[part.withheld] for part in parts.values()])
-
     is_rare = totals / total < RARE
 
     def unlikely(drawn: np.ndarray, hidden: np.ndarray) -> np.ndarray:
@@ -161,8 +160,10 @@ def _gaps(counts: np.ndarray, parts: Parts, alpha: float) -> tuple[np.ndarray, n
 
 
 def _codings(column: "Discrete", parts: Parts, counts: np.ndarray, alpha: float) -> Iterator[str]:
-    numbers = [site for site, part in parts.items() if part.numeric]
-    if column.scores is None and numbers and len(numbers) < len(parts) and _disjoint(counts, parts):
+    numeric = np.array([part.numeric for part in parts.values()])
+    in_common = counts[numeric].any(axis=0) & counts[~numeric].any(axis=0)
+    if column.scores is None and 0 < numeric.sum() < len(parts) and not in_common.any():
+        numbers = [site for site, part in parts.items() if part.numeric]
         yield f"holds numbers at {listing(numbers)} and labels elsewhere. Align them with dataset.per_site and recode."
         return
     levels = np.array(column.levels, dtype=object)
@@ -181,12 +182,6 @@ def _codings(column: "Discrete", parts: Parts, counts: np.ndarray, alpha: float)
         findings.setdefault(finding, []).append(site)
     for finding, sites in findings.items():
         yield f"{finding.replace('{}', listing(sites), 1)}. If the coding differs, use recode in dataset.per_site."
-
-
-def _disjoint(counts: np.ndarray, parts: Parts) -> bool:
-    """Whether the sites that hold numbers share no level with those that hold labels."""
-    numeric = np.array([part.numeric for part in parts.values()])
-    return not (counts[numeric].any(axis=0) & counts[~numeric].any(axis=0)).any()
 
 
 def _reversed(column: "Discrete", sites: list[str], counts: np.ndarray, alpha: float) -> Iterator[str]:
@@ -271,9 +266,8 @@ def _is_rescaled(part: ColumnSummary, usual: ColumnSummary, alpha: float) -> boo
     shift = part.log_mean - usual.log_mean
     stretch = math.log(part.variance / usual.variance) / 2
     # Near zero, populations that differ in their mean or spread also differ by some factor.
-    centred = min(part.mean**2 / part.variance, usual.mean**2 / usual.variance) < 2 and (
-        part.negative or usual.negative
-    )
+    near_zero = min(part.mean**2 / part.variance, usual.mean**2 / usual.variance) < 2
+    centred = near_zero and (part.negative or usual.negative)
     if abs(shift) < math.log(_CENTRED_RATIO if centred else _UNIT_RATIO) or stretch / shift < 1 / 3:
         return False
     error = math.sqrt(max(part.log_variance, usual.log_variance) * (1 / part.nonzero + 1 / usual.nonzero))

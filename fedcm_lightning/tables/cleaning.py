@@ -10,14 +10,15 @@ import pandas as pd
 
 from fedcm_lightning.errors import DataError
 from fedcm_lightning.findings import Finding
-from fedcm_lightning.tables.cells import Cells
-from fedcm_lightning.tables.declared import declared_type, entry_for
+from fedcm_lightning.tables.cells import MANY_LABELS, MEND, Cells
+from fedcm_lightning.tables.columns import span
+from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.tables.histograms import has_few_levels
 from fedcm_lightning.tables.labels import BOOLEANS, as_level, is_placeholder, level_key, listing, name_key
 from fedcm_lightning.tables.layout import RawTable
 from fedcm_lightning.tables.numerals import CURRENCIES, Numerals, read_numbers
 from fedcm_lightning.tables.pictures import clean_pictures
-from fedcm_lightning.tables.settings import TableSettings, as_list
+from fedcm_lightning.tables.settings import TableSettings
 from fedcm_lightning.tables.summary import UNITS, refuse_identifier
 from fedcm_lightning.tables.times import read_times, refuse_dates_among_labels
 from fedcm_lightning.tables.value_labels import labelled, stray_codes
@@ -28,7 +29,6 @@ _LIKE_A_NUMBER = re.compile(r"\W{0,3}\d")
 _PICTURE = re.compile(r".+\.(png|jpe?g)", re.IGNORECASE)
 _IS_PICTURE = "names a picture. Declare the column in dataset.types as image, or as categorical"
 _SIGNS = ("%", "‰", *CURRENCIES, "USD", "EUR", "GBP", "CHF")
-_MANY = 50  # distinct labels
 _MOST_UNITS = 4
 
 
@@ -48,8 +48,8 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
         cells = Cells(name, table.cells[name], table.origin, settings)
         cleaned[name] = pd.Series(np.where(cells.is_present, cells.values, np.array(None))[cells.codes])
     for name in images:
-        markers = [*as_list(settings.missing), *as_list(entry_for(name, settings.missing_in))]
-        cleaned[name] = clean_pictures(table.cells[name], markers, table.folder, f'{table.origin}, column "{name}"')
+        where = f'{table.origin}, column "{name}"'
+        cleaned[name] = clean_pictures(table.cells[name], settings.markers(name), table.folder, where)
     frame = pd.DataFrame({name: cleaned[name] for name in table.cells}, index=pd.RangeIndex(len(table.cells)))
     if notes := [note for column in columns for note in column.notes]:
         frame.attrs[_NOTES] = notes
@@ -171,8 +171,11 @@ class _Column(Cells):
         point, comma, _, limits = self._numerals
         limit = np.where(limits == "", np.nan, point if mark == "." else comma)
         beyond, exact = ~np.isnan(limit), ~np.isnan(numbers)
-        if not beyond.any() or (exact.any() and self._are_levels(numbers, exact)):
+        if not beyond.any():
             return numbers
+        may_be_levels = exact.any() and self.are_few and not self.declared.numeric
+        if may_be_levels and has_few_levels(numbers[exact], self.counts[exact]):
+            return numbers  # beside 0, 1 and 2, ">2" is a level of its own
         below = np.isin(limits, ("<", "<=", "≤")) & (limit > 0) & (not (numbers < 0).any())
         taken = np.where(below, limit / 2, limit)
         for marked, rule in ((below, "half their limit"), (beyond & ~below, "their limit itself")):
@@ -182,10 +185,6 @@ class _Column(Cells):
                     f"{taken[marked][0]:g}. For another value, use dataset.recode"
                 )
         return np.where(beyond, taken, numbers)
-
-    def _are_levels(self, numbers: np.ndarray, exact: np.ndarray) -> bool:
-        """Beside 0, 1 and 2, ">2" is a level of its own."""
-        return self.are_few and not self.declared.numeric and has_few_levels(numbers[exact], self.counts[exact])
 
     def _require_one_unit(self, numbers: np.ndarray) -> None:
         """A sum of money may lack its sign, but 50% beside 0.5 may or may not be the same."""
@@ -201,20 +200,17 @@ class _Column(Cells):
             self.require(counted & (units != units[commonest]), f'has another unit than "{usual}". Convert them to one')
 
     def _numbers(self, numbers: np.ndarray) -> pd.Series:
-        low, high = self.declared.low, self.declared.high
-        mark_missing = "Correct it, or list it in dataset.missing"
-        declared = f"which is impossible for its type in dataset.types. {mark_missing}"
+        low, high = span(self.declared.low, self.declared.high)
+        declared = f"which is impossible for its type in dataset.types. {MEND}"
         self.require(
             self.is_text & np.isnan(numbers),
             "is not a number like the rest of the column. Correct it, give it a value in dataset.recode, or list it "
             f"in dataset.missing; if the column holds categories, set dataset.types={{{self.name}: categorical}}",
         )
         self._require_one_unit(numbers)
-        self.require(np.isinf(numbers), f"is infinite. {mark_missing}")
-        if low is not None:
-            self.expect(numbers < low, f"is below {low:g}, {declared}")
-        if high is not None:
-            self.expect(numbers > high, f"is above {high:g}, {declared}")
+        self.require(np.isinf(numbers), f"is infinite. {MEND}")
+        self.expect(numbers < low, f"is below {low:g}, {declared}")
+        self.expect(numbers > high, f"is above {high:g}, {declared}")
         if self.declared.type == "count":
             self.expect(numbers % 1 > 0, f"is not whole, {declared}")
         if self._is_stated_labels:
@@ -232,13 +228,13 @@ class _Column(Cells):
     def _question_quantities(self) -> None:
         """Many numbers in a few units, such as kg and lb, or in an unknown form would make a category of each."""
         units = self._numerals.units[self._is_numeral]
-        if len(units) > _MANY and self.mostly(self._is_numeral) and 1 < len(set(units)) <= _MOST_UNITS:
+        if len(units) > MANY_LABELS and self.mostly(self._is_numeral) and 1 < len(set(units)) <= _MOST_UNITS:
             raise DataError(
                 f"{self.where} holds numbers in several units, {listing(sorted(set(units)))}. Convert them to one, "
                 f"or set dataset.types={{{self.name}: categorical}}."
             )
         alike = self.is_text & np.array([bool(_LIKE_A_NUMBER.match(str(each))) for each in self.values])
-        if alike.sum() > _MANY and self.mostly(alike):
+        if alike.sum() > MANY_LABELS and self.mostly(alike):
             self.note(
                 f"its {self.is_text.sum():,} values look like numbers but can't all be read as such, so each is a "
                 f"category. Save them as plain numbers, or set dataset.types={{{self.name}: categorical}}"

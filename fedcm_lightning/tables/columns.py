@@ -1,5 +1,6 @@
 """The seam for column types. Each member is one file in `types`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
 Parts = Mapping[str, "ColumnSummary"]  # one column, at each site that has values for it
 
 COLUMN_TYPES: dict[str, type["ColumnType"]] = {}  # by each name that `dataset.types` takes
+
+
+def span(low: float | None, high: float | None) -> tuple[float, float]:
+    """Bounds as numbers: one that is lacking is infinite."""
+    return -math.inf if low is None else low, math.inf if high is None else high
 
 
 @dataclass(frozen=True)

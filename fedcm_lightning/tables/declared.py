@@ -40,7 +40,10 @@ def declared_type(name: str, types: Types) -> Declared:
     options = dict(entry) if isinstance(entry, Mapping) else {"type": entry}
     if isinstance(entry, Sequence) and not isinstance(entry, str):
         options = {"type": "ordinal", "levels": entry}
-    kind = _type_name(options.pop("type", None), where)
+    given = options.pop("type", None)
+    if (kind := str(given).strip().casefold().replace("-", "_")) not in COLUMN_TYPES:
+        advice = f"Use {', '.join(COLUMN_TYPES)}, or the labels in order."
+        raise ConfigError(f'{where}: "{given}" is no type{closest(kind, COLUMN_TYPES)}. {advice}')
     allowed = COLUMN_TYPES[kind].declared_as[kind]
     if unknown := [key for key in options if key not in allowed]:
         raise ConfigError(f"{where}: type {kind} takes no {listing(unknown)}{closest(unknown[0], allowed)}.")
@@ -50,12 +53,3 @@ def declared_type(name: str, types: Types) -> Declared:
 def image_columns(types: Types) -> list[str]:
     """The columns that are declared as images, as `types` spells them."""
     return [name for name in types if declared_type(name, types).image] if isinstance(types, Mapping) else []
-
-
-def _type_name(given: Any, where: str) -> str:
-    kind = str(given).strip().casefold().replace("-", "_")
-    if kind not in (known := COLUMN_TYPES):
-        raise ConfigError(
-            f'{where}: "{given}" is no type{closest(kind, known)}. Use {", ".join(known)}, or the labels in order.'
-        )
-    return kind

@@ -1,7 +1,7 @@
 """The columns that a study reads besides the graph's: people, clusters, weights and the parts of a survival time."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,12 +23,10 @@ def composites(types: Types) -> dict[str, Declared]:
     return {name: each for name, each in declared.items() if each.sources}
 
 
-def plain_types(types: Types) -> dict[str, Any] | None:
-    """`dataset.types` for the columns of the files."""
+def plain_types(types: Any) -> Any:
+    """`dataset.types` for the columns of the files. What is no mapping stays, for the reader to refuse."""
     made = composites(types)
-    if not isinstance(types, dict):
-        return cast(None, types)  # whatever else it is, the reader refuses it
-    return {name: entry for name, entry in types.items() if name not in made}
+    return {name: entry for name, entry in types.items() if name not in made} if made else types
 
 
 def columns_to_read(dataset: Dataset, columns: Sequence[str] | None) -> list[str] | None:

@@ -1,4 +1,7 @@
-"""Durations as people write them: 3 days, 1h 30min, 26:15:00, 2 days 04:00:00 or P1DT6H."""
+"""Durations as people write them: 3 days, 1h 30min, 26:15:00, 2 days 04:00:00 or P1DT6H.
+
+pandas is no help here: it has no months or years, and takes "1-2 days" as -12 days and P1M as a minute.
+"""
 
 import math
 import re
@@ -24,7 +27,6 @@ _SPELT = re.compile(
     r"(?:\+?(?P<hours>\d+):(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-5]\d(?:\.\d+)?))?(?: ?(?P<half>[ap])m)?)?"
 )
 _ISO = re.compile(r"(-?)p((?:[\d.]+[ymwd])*)(?:t((?:[\d.]+[hms])+))?")
-_TWO_PARTS = re.compile(r"-?\d+:\d\d")
 
 
 def duration(text: str) -> float:
@@ -49,8 +51,3 @@ def duration(text: str) -> float:
     clock = (3600 * hours + 60 * int(found["minutes"] or 0) + float(found["seconds"] or 0)) / 86_400
     # Python and pandas write minus six hours as "-1 days +18:00:00".
     return days + clock if not found["minus"] else clock - days if terms else -clock
-
-
-def lacks_seconds(text: str) -> bool:
-    """Whether it is like 12:30, which may be hours and minutes, minutes and seconds, or a ratio."""
-    return bool(_TWO_PARTS.fullmatch(text))

@@ -3,14 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from fedcm_lightning.errors import ConfigError, DataError
+from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.tables.cleaning import clean
 from fedcm_lightning.tables.labels import level_key
 from fedcm_lightning.tables.layout import from_frame, read_table, select
@@ -20,16 +18,12 @@ from fedcm_lightning.tables.settings import TableSettings
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
-def as_frame(
-    table: object, columns: Sequence[str] | None = None, settings: TableSettings | None = None, name: str = "The table"
-) -> pd.DataFrame:
+def as_frame(table: object, columns: Sequence[str] | None = None, name: str = "The table") -> pd.DataFrame:
     """A user's table as pandas, cleaned as a site's is. A DataFrame keeps its index, and is left unchanged.
 
     Args:
         table: A frame of pandas, polars or Arrow, or the path of a file in any format that a site's can have.
-        columns: Those to keep, under these spellings; one that the table lacks is left out. Without them, all are
-            kept, and one that can't be cleaned, such as an identifier, stays as it is.
-        settings: How to read the table, such as the types and the missing codes of the study.
+        columns: Those to keep, under these spellings; one that the table lacks is left out. None keeps all.
         name: What messages call a frame.
 
     >>> as_frame(pd.DataFrame({"Age": ["61", "?"], "id": [7, 8]}, index=["a", "b"]), ["age", "sex"])
@@ -37,23 +31,14 @@ def as_frame(
     a  61.0
     b   NaN
     """
-    settings = settings or TableSettings()
+    settings = TableSettings()
     if isinstance(table, str | os.PathLike):
         raw = read_table(Path(table).expanduser(), settings, columns)
         index = pd.RangeIndex(len(raw.cells))
     else:
         raw = from_frame(table, name)
         index = raw.cells.index
-    raw = select(raw, settings, columns)
-    if columns is not None:
-        return clean(raw, settings).set_axis(index)
-    with suppress(DataError):
-        return clean(raw, settings).set_axis(index)
-    frame = raw.cells.set_axis(index).copy()
-    for column in frame:
-        with suppress(DataError):
-            frame[column] = clean(replace(raw, cells=raw.cells[[column]]), settings)[column].array
-    return frame
+    return clean(select(raw, settings, columns), settings).set_axis(index)
 
 
 def write_table(frame: pd.DataFrame, path: str | Path) -> None:

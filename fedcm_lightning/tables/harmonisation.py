@@ -12,6 +12,7 @@ from fedcm_lightning.tables.labels import listing
 from fedcm_lightning.tables.schema import Schema
 from fedcm_lightning.tables.summary import Remainder, SiteSummary, counted_as_codes, described_parts, pooled_histogram
 from fedcm_lightning.tables.types.discrete import Discrete
+from fedcm_lightning.tables.types.image import Image
 from fedcm_lightning.tables.types.numeric import Numeric
 
 _PER_RARE_VALUE = 3  # people, on average
@@ -41,8 +42,7 @@ def agree(
             )
         column = _column(name, parts, declared)
         agreed.append(column.withholding(parts, rest[name]) if rest and name in rest and rest[name].unnamed else column)
-    schema = Schema(agreed)
-    return Schema({**schema, **{name: each.with_kinds(kinds) for name, each in schema.images.items()}})
+    return Schema(each.with_kinds(kinds) if isinstance(each, Image) else each for each in agreed)
 
 
 def all_parts(summaries: Mapping[str, SiteSummary], name: str, rest: Rest) -> Parts:

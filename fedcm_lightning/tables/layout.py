@@ -42,7 +42,8 @@ def read_table(path: Path, settings: TableSettings, wanted: Sequence[str] | None
     """The table in a file, without what lies above its header and without empty rows."""
     if (suffix := path.suffix.lower()) in (*PARQUET, *ARROW, *STATISTICAL):
         frame, labels = read_statistical(path, settings) if suffix in STATISTICAL else (read_arrow(path), {})
-        numbered = frame.set_axis(frame.index + 1) if _numbered(frame.index) else frame
+        unnamed = isinstance(frame.index, pd.RangeIndex) and frame.index.name is None
+        numbered = frame.set_axis(frame.index + 1) if unnamed else frame
         return replace(from_frame(numbered, path.name), folder=path.parent, labels=labels)
     sheet, widths, separator = None, None, None
     if suffix in WORKBOOKS:
@@ -109,10 +110,6 @@ def select(table: RawTable, settings: TableSettings, wanted: Sequence[str] | Non
     return replace(table, cells=cells.set_axis(list(found), axis="columns"), labels=labels)
 
 
-def _numbered(index: pd.Index) -> bool:
-    return isinstance(index, pd.RangeIndex) and index.name is None
-
-
 def _renamed(name: object, settings: TableSettings) -> str:
     new = entry_for(str(name), settings.rename)
     return tidy(str(name if new is None else new))
@@ -169,8 +166,8 @@ def _split_header(
 
 def _find_header(head: pd.DataFrame, settings: TableSettings, wanted: Sequence[str] | None, origin: str) -> int:
     """The first row with the most wanted names or, failing that, the first that is as wide as the table."""
-    cells = [[str(as_level(cell)) for cell in row] for row in head.to_numpy()]
-    filled = np.array([[bool(cell) for cell in row] for row in cells])
+    cells = np.array([[str(as_level(cell)) for cell in row] for row in head.to_numpy()], dtype=object)
+    filled = cells != ""
     filled = filled[:, filled.any(axis=0)]
     width = filled.sum(axis=1)
     matches = _matches(head, settings, wanted)
@@ -191,15 +188,12 @@ def _without_repeats(body: pd.DataFrame, header: Sequence[str]) -> pd.DataFrame:
     rows = np.arange(len(body))
     for name, (_, cells) in zip(header, body.items(), strict=True):
         values = cells.iloc[rows]
-        rows = rows[values.isin([each for each in values.unique() if _spells(each, name)]).to_numpy()]
+        spellings = [each for each in values.unique() if str(each).strip().casefold() == name.casefold()]
+        rows = rows[values.isin(spellings).to_numpy()]
         if not len(rows):
             return body
     named_by_numbers = all(isinstance(level_key(name), float) for name in header if name)
     return body if named_by_numbers else body.drop(index=body.index[rows])
-
-
-def _spells(cell: object, name: str) -> bool:
-    return str(cell).strip().casefold() == name.casefold()
 
 
 def _require_no_footer(body: pd.DataFrame, origin: str) -> None:

@@ -15,9 +15,8 @@ from fedcm_lightning.tables.types.image import Image
 class Schema(Mapping[str, ColumnType]):
     """Columns by name, in the order of the encoded array."""
 
-    def __init__(self, columns: Iterable[ColumnType] | Mapping[str, ColumnType]) -> None:
-        listed = columns.values() if isinstance(columns, Mapping) else columns
-        self._columns = {column.name: column for column in listed}
+    def __init__(self, columns: Iterable[ColumnType]) -> None:
+        self._columns = {column.name: column for column in columns}
 
     def __getitem__(self, name: str) -> ColumnType:
         return self._columns[name]

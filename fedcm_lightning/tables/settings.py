@@ -6,6 +6,7 @@ from typing import Any
 
 from fedcm_lightning.errors import ConfigError, closest
 from fedcm_lightning.tables.dates import ORDERS
+from fedcm_lightning.tables.declared import entry_for
 from fedcm_lightning.tables.labels import listing, tidy
 
 
@@ -36,6 +37,10 @@ class TableSettings:
     cluster: str | None = None
     person: str | bool | None = None
     lenient: bool = False  # at a real site: a cell that breaks its declared type gets a note, and is no error
+
+    def markers(self, column: str) -> list[Any]:
+        """The user's markers of a missing cell in that column."""
+        return [*as_list(self.missing), *as_list(entry_for(column, self.missing_in))]
 
 
 _STUDY_WIDE = ("name", "path", "site_column", "sites", "types", "exclude", "per_site", "cluster", "person", "lenient")

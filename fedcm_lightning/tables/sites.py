@@ -14,7 +14,7 @@ from fedcm_lightning.tables.folders import site_files
 from fedcm_lightning.tables.labels import BLANKS, as_level, in_order, is_placeholder, level_key, listing, name_key
 from fedcm_lightning.tables.layout import RawTable, from_frame, header_names, read_table, select
 from fedcm_lightning.tables.limits import enforce_sites
-from fedcm_lightning.tables.readers.frames import is_frame
+from fedcm_lightning.tables.readers.frames import as_narwhals
 from fedcm_lightning.tables.settings import TableSettings, as_list, for_sites, validate
 from fedcm_lightning.tables.value_labels import labelled
 
@@ -27,16 +27,12 @@ def read_sites(
     paths = site_files(settings.path)
     wanted = None if columns is None else [*columns, *as_list(settings.site_column)]
     own = dict.fromkeys(paths, settings) if _splits(settings, len(paths)) else for_sites(settings, paths)
-    return clean_sites(
-        {site: read_table(path, own[site], wanted) for site, path in paths.items()}, settings, columns, seed
-    )
+    raw = {site: read_table(path, own[site], wanted) for site, path in paths.items()}
+    return clean_sites(raw, settings, columns, seed)
 
 
 def prepare_sites(
-    tables: Any,
-    settings: TableSettings,
-    columns: Sequence[str] | None = None,
-    seed: int | None = 0,
+    tables: Any, settings: TableSettings, columns: Sequence[str] | None = None, seed: int | None = 0
 ) -> dict[str, pd.DataFrame]:
     """What `read_sites` gives, from DataFrames, which are left unchanged.
 
@@ -46,7 +42,7 @@ def prepare_sites(
     1   NaN
     """
     validate(settings)
-    if is_frame(tables):
+    if isinstance(tables, pd.DataFrame) or as_narwhals(tables) is not None:
         tables = [tables]
     if isinstance(tables, str) or not isinstance(tables, Mapping | Sequence) or not tables:
         raise DataError("Give the sites' tables as a dict of DataFrames by site name, a list of them, or one.")
@@ -167,10 +163,9 @@ def _codes_beside_numbers(
     """Take a file's codes instead of their labels where another site has only numbers."""
     for name in {name for table in raw.values() for name in table.labels}:
         columns = {site: table[name].dropna() for site, table in tables.items() if name in table}
-        if any(cells.dtype.kind in "fb" and len(cells) for cells in columns.values()):
-            for site in (
-                site for site, cells in columns.items() if name in raw[site].labels and cells.dtype == "category"
-            ):
+        has_numbers = any(cells.dtype.kind in "fb" and len(cells) for cells in columns.values())
+        for site, cells in columns.items():
+            if has_numbers and name in raw[site].labels and cells.dtype == "category":
                 codes = replace(raw[site], cells=raw[site].cells[[name]])
                 tables[site][name] = clean(codes, replace(settings[site], value_labels=False))[name]
 

@@ -79,14 +79,13 @@ class SiteSummary:
 
     def to_dict(self) -> dict[str, Any]:
         """The summary as plain containers, for JSON."""
-        columns = {name: asdict(column) for name, column in self.columns.items()}
-        return {"rows": self.rows, "columns": columns, "repeated": self.repeated}
+        return asdict(self)
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "SiteSummary":
         """The inverse of `to_dict`."""
         columns = {name: ColumnSummary(**column) for name, column in saved["columns"].items()}
-        return cls(saved["rows"], columns, saved.get("repeated", 0))
+        return cls(saved["rows"], columns, saved["repeated"])
 
 
 def summarise(table: pd.DataFrame, types: Types = None) -> SiteSummary:
@@ -154,10 +153,9 @@ def _may_be_discrete(values: np.ndarray, declared: Declared) -> bool:
 
 
 def _level_counts(cells: pd.Series, ordered: bool) -> dict[Level, int]:
-    counts: dict[Level, int] = {}
+    counts: Counter[Level] = Counter()
     for value, count in cells.value_counts(sort=False).items():
-        level = as_level(value)
-        counts[level] = counts.get(level, 0) + int(count)
+        counts[as_level(value)] += int(count)
     # Sorting hides the order in which the rows came.
     return counts if ordered else {level: counts[level] for level in in_order(counts)}
 

@@ -5,18 +5,18 @@ import re
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.tables.cells import Cells
+from fedcm_lightning.tables.cells import MANY_LABELS, MEND, Cells
+from fedcm_lightning.tables.columns import span
 from fedcm_lightning.tables.dates import ORDERS, YEARS, Spelt, as_days, latest_year, spell_date, spelt
-from fedcm_lightning.tables.durations import duration, lacks_seconds
+from fedcm_lightning.tables.durations import duration
 from fedcm_lightning.tables.labels import as_level, level_key
 
 DTYPES = {"date": "datetime64[ms]", "duration": "timedelta64[ms]"}
 MILLISECONDS = 86_400_000  # in a day
 
-_MEND = "Correct it, or list it in dataset.missing"
 _SAMPLE = 200  # distinct values that show whether a column is worth reading as times
-_MANY = 50  # distinct labels
 _LIKE_A_DATE = re.compile(r"(.*\D)?(19|20)\d\d(\D.*)?|\d\d?[-/ ][^\W\d]{3}|[^\W\d]{3}[-/ ]\d\d?|\d\d?(/\d\d?){1,2}")
+_LACKS_SECONDS = re.compile(r"-?\d+:\d\d")  # 12:30 may be hours and minutes, minutes and seconds, or a ratio
 _SPREADSHEET_ZEROS = (-25569, -25568, -25567)  # 1899-12-30 to 1900-01-01
 _LONGEST = 100_000  # days
 
@@ -33,22 +33,21 @@ def read_times(cells: Cells) -> pd.Series | None:
         return None
     for each, read in (("date", _dates), ("duration", _durations)):
         if kind in (None, each) and (days := read(cells)) is not None:
-            low, high = cells.declared.low, cells.declared.high
-            outside = (days < (-np.inf if low is None else low)) | (days > (np.inf if high is None else high))
-            cells.expect(outside, f"lies outside its bounds in dataset.types. {_MEND}")
+            low, high = span(cells.declared.low, cells.declared.high)
+            cells.expect((days < low) | (days > high), f"lies outside its bounds in dataset.types. {MEND}")
             return from_days(days[cells.codes], each)
-    cells.require(cells.timed, f"is a date or a time, unlike the rest of the column. {_MEND}")
+    cells.require(cells.timed, f"is a date or a time, unlike the rest of the column. {MEND}")
     return None
 
 
 def refuse_dates_among_labels(cells: Cells) -> None:
     """Undeclared labels that are dates after all would make a category of each day."""
     advice = f"or set dataset.types={{{cells.name}: categorical}}"
-    texts = [each if text else "" for each, text in zip(cells.values, cells.is_text, strict=True)]
+    texts = np.where(cells.is_text, cells.values, "")
     plain = np.array([not each.isdecimal() and _is_plain(spelt(each)) for each in texts])
-    cells.require(plain, f"is a date, unlike the rest of the column. {_MEND}, {advice}")
+    cells.require(plain, f"is a date, unlike the rest of the column. {MEND}, {advice}")
     alike = np.array([bool(_LIKE_A_DATE.fullmatch(each)) for each in texts])
-    if alike.sum() > _MANY and cells.mostly(alike):
+    if alike.sum() > MANY_LABELS and cells.mostly(alike):
         cells.require(alike, f"looks like a date, in a spelling that isn't known. Save it as 2020-04-30, {advice}")
 
 
@@ -69,9 +68,7 @@ def _dates(cells: Cells) -> np.ndarray | None:
     whole = (each for each in _sample(cells) if not isinstance(each, float) or each.is_integer())
     if not declared and not any(spelt(str(as_level(each))) for each in whole):
         return None
-    texts = [
-        str(as_level(each)) if present else "" for each, present in zip(cells.values, cells.is_present, strict=True)
-    ]
+    texts = [str(as_level(each)) for each in np.where(cells.is_present, cells.values, "")]
     dates = [spelt(text) for text in texts]
     open_ = np.array([each is not None and each.order is None for each in dates])
     stated = cells.settings.date_order
@@ -81,14 +78,14 @@ def _dates(cells: Cells) -> np.ndarray | None:
     if not declared and not _are_dates(cells, texts, dates, wrong):
         return None
     if any(isinstance(level_key(each), float) for each in cells.values[wrong][:1]):
-        cells.require(wrong, f"is a number and no date, and programs count days from different starts. {_MEND}")
+        cells.require(wrong, f"is a number and no date, and programs count days from different starts. {MEND}")
     how = f" in the order {order}" if open_.any() else ""
-    cells.require(wrong, f"is no date{how} from {YEARS[0]} to {YEARS[-1]}. {_MEND}")
+    cells.require(wrong, f"is no date{how} from {YEARS[0]} to {YEARS[-1]}. {MEND}")
     _require_one_order(cells, readings, order)
     _require_none_swapped(cells, dates, open_)
     if any(each and each.short_year for each in dates):
-        span = f"{latest_year() - 99} to {latest_year()}"
-        cells.note(f"years of two digits are read as {span}. If some lie outside that, save them with four")
+        years = f"{latest_year() - 99} to {latest_year()}"
+        cells.note(f"years of two digits are read as {years}. If some lie outside that, save them with four")
     if (zeros := np.isin(days, _SPREADSHEET_ZEROS)).any():
         cells.note(
             f'"{cells.values[zeros][0]}" counts as a date. If it means a missing one, list it in dataset.missing'
@@ -137,9 +134,9 @@ def _durations(cells: Cells) -> np.ndarray | None:
     declared = cells.declared.type is not None
     if not declared and all(np.isnan(duration(each)) for each in _sample(cells) if isinstance(each, str)):
         return None
-    texts = [str(each) if present else "" for each, present in zip(cells.values, cells.is_present, strict=True)]
+    texts = [str(each) for each in np.where(cells.is_present, cells.values, "")]
     days = np.array([duration(text) for text in texts])
-    valid, open_ = ~np.isnan(days), np.array([lacks_seconds(text) for text in texts])
+    valid = ~np.isnan(days)
     if declared:  # a plain number counts days
         numbers = np.array([key if isinstance(key := level_key(text), float) else np.nan for text in texts])
         days = np.where(valid, days, numbers)
@@ -148,7 +145,7 @@ def _durations(cells: Cells) -> np.ndarray | None:
         many = not cells.are_few and 10 * (cells.is_present & ~valid).sum() < valid.sum()
         if not (cells.mostly(plain) or many):
             return None
-    cells.require(cells.is_present & ~(np.abs(days) < _LONGEST), f"is no duration, such as 3 days or 1:30:00. {_MEND}")
-    if open_.any():
+    cells.require(cells.is_present & ~(np.abs(days) < _LONGEST), f"is no duration, such as 3 days or 1:30:00. {MEND}")
+    if any(map(_LACKS_SECONDS.fullmatch, texts)):
         cells.note("times like 12:30 are read as hours and minutes. If they are not, save them as in 0:12:30")
     return days

@@ -6,14 +6,14 @@ import pandas as pd
 from fedcm_lightning.tables.declared import declared_type, entry_for
 from fedcm_lightning.tables.labels import level_key, listing
 from fedcm_lightning.tables.readers.statistical import ValueLabels
-from fedcm_lightning.tables.settings import TableSettings, as_list
+from fedcm_lightning.tables.settings import TableSettings
 
 
 def labelled(name: str, cells: pd.Series, labels: ValueLabels | None, settings: TableSettings) -> pd.Series:
     """Labels, if each value has its own and no setting speaks of the codes. A missing marker may be either."""
     if labels is None:
         return cells
-    markers = set(map(level_key, [*as_list(settings.missing), *as_list(entry_for(name, settings.missing_in))]))
+    markers = set(map(level_key, settings.markers(name)))
     dropped = [code for code, label in labels.by_code.items() if {level_key(code), level_key(label)} & markers]
     cells = cells.mask(cells.isin(dropped))
     by_code = {code: label for code, label in labels.by_code.items() if code not in dropped}
@@ -36,9 +36,9 @@ def stray_codes(distinct: np.ndarray, labels: ValueLabels | None) -> str | None:
     others = np.array([each for each in values if each not in labels.by_code])
     apart = [code for code in labels.by_code if code in values and len(others) and code != 0]
     apart = [code for code in apart if not max(others.min() - 1, min(others.min(), 0)) <= code <= others.max() + 1]
+    if not apart:
+        return None
     return (
         f"the codes {listing(apart)}, labelled {listing(labels.by_code[code] for code in apart)}, count as numbers. If "
         "they mean a missing cell, list them in dataset.missing_in"
-        if apart
-        else None
     )

@@ -12,25 +12,8 @@ PARQUET = (".parquet", ".pq")
 ARROW = (".feather", ".arrow")
 
 
-def is_frame(table: object) -> bool:
-    """Whether `to_pandas` takes it."""
-    return isinstance(table, pd.DataFrame) or _wrapped(table) is not None
-
-
-def to_pandas(table: object, origin: str) -> pd.DataFrame:
-    """A frame of pandas, polars, Arrow or any other library that narwhals knows. A lazy one is computed."""
-    if isinstance(table, pd.DataFrame):
-        return table
-    if (frame := _wrapped(table)) is None:
-        raise DataError(f"{origin} is a {type(table).__name__}, not a pandas DataFrame or a polars or Arrow table.")
-    import narwhals
-
-    frame = frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame
-    enforce_size(origin, *frame.shape)
-    return frame.to_pandas()
-
-
-def _wrapped(table: Any) -> Any:
+def as_narwhals(table: Any) -> Any:
+    """A frame of polars, Arrow or any other library that narwhals knows; None if `table` is none."""
     import narwhals
 
     frame = narwhals.from_native(table, pass_through=True)
@@ -38,6 +21,17 @@ def _wrapped(table: Any) -> Any:
         return frame
     is_batch = hasattr(table, "__arrow_c_stream__") and hasattr(getattr(table, "schema", None), "names")
     return narwhals.from_arrow(table, backend="pyarrow") if is_batch else None
+
+
+def to_pandas(table: object, origin: str) -> pd.DataFrame:
+    """A frame of any library. A lazy one is computed."""
+    if isinstance(table, pd.DataFrame):
+        return table
+    if (frame := as_narwhals(table)) is None:
+        raise DataError(f"{origin} is a {type(table).__name__}, not a pandas DataFrame or a polars or Arrow table.")
+    frame = frame.collect() if hasattr(frame, "collect") else frame
+    enforce_size(origin, *frame.shape)
+    return frame.to_pandas()
 
 
 def read_arrow(path: Path) -> pd.DataFrame:

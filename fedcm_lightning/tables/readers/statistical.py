@@ -43,12 +43,8 @@ _TIMES: dict[str, list[tuple[str, Any, Any]]] = {
     "SAS": [
         (r"(time|timeampm|tod|hhmm|mmss|hour|(is|[be])8601t[mz])[\d.]*", _SECOND, None),
         (r"(datetime|dateampm|mdyampm|dtdate|nldatm|(is|[be])8601d[tnz])[\d.]*", _SECOND, _1960),
-        (
-            r"(date|(ddmmyy|mmddyy|yymmdd|mmyy|yymm|yyq)[bcdnps]?|monyy|yymon|(week|word)dat[ex]|nldate)[\d.]*",
-            _DAY,
-            _1960,
-        ),
-        (r"(is|[be])8601da[\d.]*", _DAY, _1960),
+        (r"(date|nldate|monyy|yymon|(week|word)dat[ex]|(is|[be])8601da)[\d.]*", _DAY, _1960),
+        (r"(ddmmyy|mmddyy|yymmdd|mmyy|yymm|yyq)[bcdnps]?[\d.]*", _DAY, _1960),
     ],
 }
 
@@ -74,11 +70,11 @@ def read_statistical(path: Path, settings: TableSettings) -> tuple[pd.DataFrame,
         enforce_size(path.name, about.number_rows or 0, about.number_columns or 0)
         frame, _ = read(path, disable_datetime_conversion=True, **options)
         labels = about.variable_value_labels
-        if program == "SAS" and (catalog := _catalog(path)):
+        catalogs = (path.with_suffix(CATALOG), path.with_name(f"formats{CATALOG}"))  # SAS keeps its labels apart
+        if program == "SAS" and (catalog := next(filter(Path.exists, catalogs), None)):
             formats = pyreadstat.read_sas7bcat(catalog, options.get("encoding"))[1].value_labels
-            named = {
-                name: str(each).upper().rstrip("0123456789.") for name, each in about.original_variable_types.items()
-            }
+            shown = about.original_variable_types
+            named = {name: str(each).upper().rstrip("0123456789.") for name, each in shown.items()}
             labels = {name: formats[each] for name, each in named.items() if each in formats}
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, OSError, ValueError) as error:
         raise DataError(
@@ -91,13 +87,6 @@ def read_statistical(path: Path, settings: TableSettings) -> tuple[pd.DataFrame,
         if about.readstat_variable_types[name] == "float" and frame[name].dtype.kind == "f":
             frame[name] = frame[name].astype(np.float32)
     return frame, {name: _labels(name, each, about) for name, each in labels.items() if name in frame}
-
-
-def _catalog(path: Path) -> Path | None:
-    """SAS keeps labels in a file of their own."""
-    return next(
-        (each for each in (path.with_suffix(CATALOG), path.with_name(f"formats{CATALOG}")) if each.exists()), None
-    )
 
 
 def _numbers(cells: pd.Series, program: str, shown_as: str) -> pd.Series:

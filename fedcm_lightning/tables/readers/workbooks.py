@@ -68,13 +68,11 @@ def read_workbook(path: Path, sheet: int | str | None) -> dict[str, Sheet]:
 
 def _with_merged(book: Any, name: str) -> tuple[Any, list[Range] | None]:
     """calamine's sheet, and its merged ranges if calamine can read them in this format."""
-    import python_calamine
+    from python_calamine import MergedCellsNotSupported
 
-    if not hasattr(python_calamine, "MergedCellsNotSupported"):  # before 0.12, they come unasked
-        return (read := book.get_sheet_by_name(name)), read.merged_cell_ranges
     try:
         return (read := book.get_sheet_by_name(name, load_merged_cells=True)), read.merged_cell_ranges
-    except python_calamine.MergedCellsNotSupported:
+    except MergedCellsNotSupported:
         return book.get_sheet_by_name(name, load_merged_cells=False), None
 
 

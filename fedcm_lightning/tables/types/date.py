@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ import pandas as pd
 
 from fedcm_lightning.errors import ConfigError, DataError, FedcmWarning, QueryError
 from fedcm_lightning.tables.cells import Cells
-from fedcm_lightning.tables.columns import ColumnType, Declared, Parts
+from fedcm_lightning.tables.columns import ColumnType, Declared, Parts, span
 from fedcm_lightning.tables.dates import spell_date
 from fedcm_lightning.tables.labels import listing
 from fedcm_lightning.tables.settings import TableSettings
 from fedcm_lightning.tables.summary import ColumnSummary, summarise_values
-from fedcm_lightning.tables.times import DTYPES, MILLISECONDS, from_days, read_times
+from fedcm_lightning.tables.times import DTYPES, from_days, read_times
 from fedcm_lightning.tables.types.numeric import Numeric
 
 _KINDS = {"M": "date", "m": "duration"}  # by numpy's letter for the type
@@ -44,7 +44,7 @@ class Date(Numeric):
     @classmethod
     def declare(cls, kind: str, options: Mapping[str, Any], where: str) -> Declared:
         low, high = (None if options.get(key) is None else _one(options[key], kind) for key in ("low", "high"))
-        if not (-np.inf if low is None else low) < (np.inf if high is None else high):
+        if not np.less(*span(low, high)):
             ends = "low: 2015-01-01, high: 2025-12-31" if kind == "date" else "low: 0, high: 90"
             raise ConfigError(f"{where}: give {kind}s with low below high, such as {{type: {kind}, {ends}}}.")
         return Declared(kind, None, low, high)
@@ -63,8 +63,7 @@ class Date(Numeric):
         (kind,) = {str(part.type) for part in parts.values()}
         if len({(part.mean, part.variance) for part in parts.values()}) == 1:  # a constant needs a scale too
             parts = {site: replace(part, variance=part.variance or 1.0) for site, part in parts.items()}
-        number = Numeric.agree(name, parts, Declared())
-        inferred: dict[str, Any] = {each.name: getattr(number, each.name) for each in fields(number)}
+        inferred = asdict(Numeric.agree(name, parts, Declared()))
         if kind == "date":  # 1970 is neither the first day nor a special one
             inferred |= {"low": None, "zero_spike": False}
         low = inferred["low"] if declared.low is None else declared.low
@@ -84,11 +83,10 @@ class Date(Numeric):
         return times.dt.round("s") if self.kind == "date" else times
 
     def encode_value(self, value: Any) -> float:
-        number, (low, high) = _one(value, self.kind), self._range
-        if np.isnan(number):
+        if np.isnan(number := _one(value, self.kind)):
             example = '"2020-04-30"' if self.kind == "date" else '"36 hours" or a number of days'
             raise QueryError(f'"{self.name}" takes a {self.kind}, such as {example}, not {listing([value])}.')
-        if not low <= number <= high or (self.integer and not number.is_integer()):
+        if not self._is_possible(number):
             raise QueryError(f'"{self.name}" can\'t be {value}: it is a {self.describe()}.')
         return super().encode_value(number)
 
@@ -109,10 +107,8 @@ def _days(column: pd.Series, kind: str) -> pd.Series:
     if Date.recognise(column) != kind or not isinstance(column.dtype, np.dtype):
         name = str(column.name)
         times = read_times(Cells(name, column, "The table", TableSettings(types={name: kind})))
-    ticks = times.to_numpy().astype(DTYPES[kind])
-    return pd.Series(
-        np.where(np.isnat(ticks), np.nan, ticks.view(np.int64) / MILLISECONDS), column.index, name=column.name
-    )
+    since_zero = times.to_numpy().astype(DTYPES[kind]).view(DTYPES["duration"])
+    return pd.Series(since_zero / np.timedelta64(1, "D"), column.index, name=column.name)
 
 
 def _one(value: Any, kind: str) -> float:

@@ -54,7 +54,32 @@ class Discrete(ColumnType):
 
     @classmethod
     def agree(cls, name: str, parts: Parts, declared: Declared) -> "Discrete":
-        return _discrete(name, parts, declared)
+        seen = in_order(pooled_counts(parts))
+        ordered = [part.levels for part in parts.values() if part.ordered]
+        kind = declared.type or ("binary" if len(seen) == 2 else "ordinal" if ordered else "categorical")
+        if declared.levels:
+            levels, keys = list(declared.levels), set(map(level_key, declared.levels))
+            if unlisted := [level for level in seen if level_key(level) not in keys]:
+                raise DataError(f'Column "{name}" holds {listing(unlisted)}, which dataset.types doesn\'t list for it.')
+        elif ordered:
+            levels = _merged_order(name, ordered, seen)
+        elif kind == "ordinal" and any(isinstance(level_key(level), str) for level in seen):
+            raise DataError(
+                f'The order of "{name}" is unknown. List its labels in order in dataset.types: {listing(seen)}.'
+            )
+        else:
+            levels = [0, 1] if kind == "binary" and seen in ([0], [1]) else seen
+        if kind == "binary" and len(levels) == 1:
+            levels = [str(levels[0]), OTHER]
+        enforce(len(levels), MAX_LEVELS, "levels", f'Column "{name}"', "Group them, or leave the column out.")
+        if kind == "binary" and len(levels) != 2:
+            raise DataError(f'Column "{name}" is declared binary, but its levels are {listing(levels)}. Recode them.')
+        if any(isinstance(level, str) for level in levels):
+            ranks = tuple(map(float, range(len(levels)))) if kind == "ordinal" else None
+            return Discrete(name, kind, tuple(map(str, levels)), ranks)
+        scores = tuple(map(float, levels))
+        booleans = all(isinstance(level, bool) for level in levels)
+        return Discrete(name, kind, tuple(levels if booleans else map(as_level, scores)), scores)
 
     def flags(self, parts: Parts, alpha: float) -> Iterator[str]:
         return level_flags(self, parts, alpha)
@@ -130,7 +155,6 @@ class Discrete(ColumnType):
         return next((index for index, level in fractions if math.isclose(level, key, rel_tol=1e-5)), None)
 
     def describe(self) -> str:
-        """The type in a few words."""
         size = f"{len(self.levels)} levels: " if len(self.levels) > 6 else ""
         return f"{self.kind} ({size}{listing(self.levels, most=6)})"
 
@@ -142,40 +166,6 @@ class Discrete(ColumnType):
     def _unknown(self, value: Any) -> str:
         hint = closest(value, self.levels) if isinstance(value, str) else ""
         return f'"{self.name}" has no level {listing([value])}{hint}. Its levels are {listing(self.levels, most=30)}.'
-
-
-def _discrete(name: str, parts: Parts, declared: Declared) -> Discrete:
-    seen = in_order(pooled_counts(parts))
-    ordered = [part.levels for part in parts.values() if part.ordered]
-    kind = declared.type or ("binary" if len(seen) == 2 else "ordinal" if ordered else "categorical")
-    if declared.levels:
-        levels = _declared_levels(name, declared.levels, seen)
-    elif ordered:
-        levels = _merged_order(name, ordered, seen)
-    elif kind == "ordinal" and any(isinstance(level_key(level), str) for level in seen):
-        raise DataError(
-            f'The order of "{name}" is unknown. List its labels in order in dataset.types: {listing(seen)}.'
-        )
-    else:
-        levels = [0, 1] if kind == "binary" and seen in ([0], [1]) else seen
-    if kind == "binary" and len(levels) == 1:
-        levels = [str(levels[0]), OTHER]
-    enforce(len(levels), MAX_LEVELS, "levels", f'Column "{name}"', "Group them, or leave the column out.")
-    if kind == "binary" and len(levels) != 2:
-        raise DataError(f'Column "{name}" is declared binary, but its levels are {listing(levels)}. Recode them.')
-    if any(isinstance(level, str) for level in levels):
-        ranks = tuple(map(float, range(len(levels)))) if kind == "ordinal" else None
-        return Discrete(name, kind, tuple(map(str, levels)), ranks)
-    scores = tuple(map(float, levels))
-    booleans = all(isinstance(level, bool) for level in levels)
-    return Discrete(name, kind, tuple(levels if booleans else map(as_level, scores)), scores)
-
-
-def _declared_levels(name: str, declared: Sequence[Level], seen: Sequence[Level]) -> list[Level]:
-    keys = set(map(level_key, declared))
-    if unlisted := [level for level in seen if level_key(level) not in keys]:
-        raise DataError(f'Column "{name}" holds {listing(unlisted)}, which dataset.types doesn\'t list for it.')
-    return list(declared)
 
 
 def _merged_order(name: str, orders: Sequence[Sequence[Level]], seen: Sequence[Level]) -> list[Level]:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedcm_lightning.errors import ConfigError, DataError, QueryError
 from fedcm_lightning.tables.checks import number_flags
-from fedcm_lightning.tables.columns import ColumnType, Declared, Parts
+from fedcm_lightning.tables.columns import ColumnType, Declared, Parts, span
 from fedcm_lightning.tables.labels import as_level, level_key, listing
 from fedcm_lightning.tables.quantiles import normal_scores
 from fedcm_lightning.tables.summary import ColumnSummary, summarise_values
@@ -48,7 +48,13 @@ class Numeric(ColumnType):
 
     @classmethod
     def declare(cls, kind: str, options: Mapping[str, Any], where: str) -> Declared:
-        return Declared(kind, None, *_bounds(kind, options, where))
+        low, high = options.get("low", 0 if kind in ("positive", "count") else None), options.get("high")
+        given = [bound for bound in (low, high) if bound is not None]
+        numbers = all(isinstance(bound, int | float) for bound in given)
+        if not numbers or (kind == "bounded" and not given) or (len(given) == 2 and not given[0] < given[1]):
+            example = f"{{type: {kind}, low: 0, high: 100}}"
+            raise ConfigError(f"{where}: give numbers with low below high, such as {example}.")
+        return Declared(kind, None, None if low is None else float(low), None if high is None else float(high))
 
     @classmethod
     def summarise(cls, cells: pd.Series, declared: Declared) -> ColumnSummary:
@@ -92,7 +98,7 @@ class Numeric(ColumnType):
         if self.zero_spike:
             zero = self._standardise(np.zeros(1))
             values[np.abs(encoded - zero) <= 2 * np.abs(np.spacing(zero))] = 0.0
-        values.clip(*self._range, out=values)
+        values.clip(*span(self.low, self.high), out=values)
         if not self.integer:
             return pd.Series(values, name=self.name, copy=False)
         return pd.Series(np.rint(values), name=self.name).astype("Int64" if np.isnan(values).any() else "int64")
@@ -102,8 +108,7 @@ class Numeric(ColumnType):
         number = level_key(value)
         if isinstance(number, str) or not math.isfinite(number):
             raise QueryError(f'"{self.name}" takes a number, not {listing([value])}.')
-        low, high = self._range
-        if not low <= number <= high or (self.integer and not number.is_integer()):
+        if not self._is_possible(number):
             raise QueryError(
                 f'"{self.name}" can\'t be {value}: it is {self.describe()}. If that value is possible, '
                 f"train with dataset.types={{{self.name}: continuous}}."
@@ -111,31 +116,22 @@ class Numeric(ColumnType):
         return float(self._standardise(np.array(number)))
 
     def describe(self) -> str:
-        """The type in a few words."""
+        low, high = span(self.low, self.high)
         traits = {
             "whole numbers": self.integer and self.kind != "count",
-            f"at least {self._range[0]:g}": self.low is not None,
-            f"at most {self._range[1]:g}": self.high is not None,
+            f"at least {low:g}": self.low is not None,
+            f"at most {high:g}": self.high is not None,
             "spike at 0": self.zero_spike,
         }
         shown = ", ".join(trait for trait, holds in traits.items() if holds)
         return f"{self.kind} ({shown})" if shown else self.kind
 
-    @property
-    def _range(self) -> tuple[float, float]:
-        return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
+    def _is_possible(self, number: float) -> bool:
+        low, high = span(self.low, self.high)
+        return low <= number <= high and (number.is_integer() or not self.integer)
 
     def _standardise(self, values: np.ndarray) -> np.ndarray:
         return ((values - self.mean) / self.std).astype(np.float32)
-
-
-def _bounds(kind: str, options: Mapping[str, Any], where: str) -> tuple[float | None, float | None]:
-    low, high = options.get("low", 0 if kind in ("positive", "count") else None), options.get("high")
-    given = [bound for bound in (low, high) if bound is not None]
-    numbers = all(isinstance(bound, int | float) for bound in given)
-    if not numbers or (kind == "bounded" and not given) or (len(given) == 2 and not given[0] < given[1]):
-        raise ConfigError(f"{where}: give numbers with low below high, such as {{type: {kind}, low: 0, high: 100}}.")
-    return None if low is None else float(low), None if high is None else float(high)
 
 
 def _numeric(name: str, parts: Collection[ColumnSummary], declared: Declared) -> ColumnType:

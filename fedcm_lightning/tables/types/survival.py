@@ -191,11 +191,15 @@ class Survival(ColumnType):
         return f"survival (up to {self.edges[-1]:.4g}{causes})"
 
 
+def censoring(options: Mapping[str, Any]) -> list[Any]:
+    """The values of the event that mean none happened."""
+    return [options["censored"]] if "censored" in options else [0, "censored"]
+
+
 def _cause(value: Any, options: Mapping[str, Any]) -> Level | None:
     level = as_level(value)
     level = int(level) if isinstance(level, bool) else level
-    censoring = [options["censored"]] if "censored" in options else [0, "censored"]
-    return None if level_key(level) in map(level_key, censoring) else level
+    return None if level_key(level) in map(level_key, censoring(options)) else level
 
 
 def _edges(parts: Parts, until: float | None) -> tuple[float, ...]:
