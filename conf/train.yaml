@@ -51,8 +51,8 @@ federation:
   proximal: 0.1       # fedprox only: the pull toward the last average
   server_lr: 1.0      # fedopt only: the coordinator's step along the sites' mean change
   server_momentum: 0.5
-  tuning_rounds: 40   # rounds that choose each proxy's flexibility on held-out rows
-  rounds: 40          # rounds that fit the proxies, with their folds and replicas
+  tuning_rounds: 0    # rounds that choose the decay of each proxy's perceptron on held-out rows
+  rounds: null        # that fit the proxies; null is 10 if all start solved, 60 if many cells are drawn, or else 40
   local_steps: 5
   site_fraction: 1.0  # the share of sites that take part in a round
   lr: 0.04

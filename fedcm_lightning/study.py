@@ -20,7 +20,8 @@ from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.estimators.private import answer
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.callback import Aggregation
-from fedcm_lightning.federation.decisions import Agreed, Ended, Pooled, Sorted, Tuned
+from fedcm_lightning.federation.decisions import Agreed, Ended, Grown, Pooled, Sorted, Tuned
+from fedcm_lightning.federation.growth import Growth
 from fedcm_lightning.federation.private_moments import discover_privately
 from fedcm_lightning.federation.sums import Covariances, EncoderGains, HeldOutLosses, KindMoments, TableCounts
 from fedcm_lightning.federation.withheld import summarised
@@ -34,7 +35,7 @@ from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.discovery import discover
 from fedcm_lightning.training.images import in_standard_errors, stage_name
-from fedcm_lightning.training.networks import covariates_apart, tunes
+from fedcm_lightning.training.networks import covariates_apart, growing, tunes
 from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.tuning import choose_strength
 
@@ -72,7 +73,10 @@ class Study:
             self._learn_image(column, stages)
         if self.settings.private and (plan := Plan.of(agreement, self.settings)).tables:
             federation.announce(Pooled(counts=pool(plan, federation.total(TableCounts()))))
-        if covariates_apart(agreement, federation.settings):
+        grown = Grown(fits=[])
+        if growing(agreement, federation.settings):
+            federation.announce(grown := federation.grown(self))
+        if covariates_apart(agreement, federation.settings, grown.fits):
             self._train("covariates", stages)
         if tunes(agreement, federation.settings):
             self._tune(stages)
@@ -90,6 +94,13 @@ class Study:
             self.notes += diagnose(federation, stages.history)
         if self.settings.holdout:
             self.scores |= held_out_loss(federation)
+
+    def grow(self) -> Grown:
+        """Not in the paper: the terms that the shared proxies start from. Under secure aggregation a site does this."""
+        growth = Growth(self.federation.agreement, self.federation.settings)
+        while growth.needed:
+            growth.take(self.federation.total(growth.needed))
+        return growth.grown
 
     def _train(self, name: str, stages: Stages) -> None:
         """Algorithm 1: in each round the sites take local steps, and the shared networks become their aggregate."""

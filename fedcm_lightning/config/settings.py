@@ -20,6 +20,7 @@ from fedcm_lightning.errors import ConfigError, closest
 
 MOST_HELD_OUT = 0.9
 MOST_JOBS_PER_GPU = 24
+ROUNDS = 40
 REPLICAS = 15
 HELD_OUT_LOSS = "holdout/loss"  # the score that `holdout` adds, by its name in the logs
 
@@ -74,11 +75,16 @@ class Federation(Section):
     server_lr: PositiveFloat
     server_momentum: Annotated[float, Field(ge=0, lt=1)]
     tuning_rounds: NonNegativeInt
-    rounds: PositiveInt
+    rounds: PositiveInt | None
     local_steps: PositiveInt
     site_fraction: Annotated[float, Field(gt=0, le=1)]
     lr: PositiveFloat
     batch_size: PositiveInt
+
+    @property
+    def usual_rounds(self) -> int:
+        """For proxies that have all to learn."""
+        return self.rounds or ROUNDS
 
 
 class Model(Section):
@@ -221,7 +227,7 @@ class Graph(Section):
 
 
 class Dataset(Section, extra="allow"):
-    """The other keys are those of `data.TableSettings`, and those of a built-in data set."""
+    """The other keys are those of `tables.TableSettings`, and those of a built-in data set."""
 
     name: str = "csv"
     path: str | None = None

@@ -24,7 +24,7 @@ ROUND = "round"
 FINISH = "finish"
 CONSENT = "consent"
 CLOSE = "close"
-AGREE, DECRYPT = "agree", "decrypt"  # under secure aggregation, of one site
+AGREE, GROW, DECRYPT = "agree", "grow", "decrypt"  # under secure aggregation, of one site
 # ...or one of these.
 BEHIND = "behind"  # the site lacks earlier decisions
 WAITING = "waiting"  # for the site's approval

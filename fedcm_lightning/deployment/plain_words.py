@@ -65,6 +65,8 @@ def _sent(task: Task, settings: Settings, policy: Policy) -> Iterator[str]:
         yield "the covariances of the columns"
     if shared := task.shared if task.graph else settings.federation.share:
         names = shared if isinstance(shared, str) else ", ".join(shared)
+        if not settings.private:
+            yield f"cross-products of the causes, and blurred sums of what is left unexplained, for: {names}"
         yield f"in each round and for each fold, the weights and optimiser moments of the mechanisms of: {names}"
         if settings.federation.tuning_rounds and not settings.private:
             yield "their losses on held-out rows"

@@ -14,7 +14,7 @@ from fedcm_lightning.config.logs import captured
 from fedcm_lightning.config.settings import Config
 from fedcm_lightning.deployment import ledger, memory
 from fedcm_lightning.deployment.launching import launch
-from fedcm_lightning.deployment.messages import AGREE, DECRYPT, ROUND
+from fedcm_lightning.deployment.messages import AGREE, DECRYPT, GROW, ROUND
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.roster import Roster
 from fedcm_lightning.deployment.site import Site
@@ -28,6 +28,7 @@ _MEANINGS = {
     ROUND: "The shared mechanisms' weights, after a round of training.",
     DECRYPT: "A total over all the sites, which one of them decrypts. Here it stands in for them all.",
     AGREE: "The schema, which one of the sites works out from their summaries.",
+    GROW: "The terms to try next, and at last those of the shared mechanisms, which one of the sites chooses.",
 }
 
 

@@ -45,9 +45,7 @@ class _Answered(Batched):
         return joined({each.body["site"]: Message(each.kind, each.body["body"], each.tensors) for each in opened})
 
     def total(self, statistic: Statistic) -> Sums:
-        steps = {each.body["step"]: each.tensors for each in self._opened(statistic, "total")}
-        pools = steps.pop("pool", {})
-        return {name: each + pools.get(name, 0.0) for name, each in steps.popitem()[1].items()}
+        return total_of(self._opened(statistic, "total"))
 
     def tally(self, statistic: Statistic) -> dict[str, Tallied]:
         (opened,) = self._opened(statistic, "tally")
@@ -58,6 +56,12 @@ class _Answered(Batched):
         if (opened := self.groups.get(digest(request))) is None:
             raise _NotAskedError([form, *request])
         return opened
+
+
+def total_of(opened: Sequence[Message]) -> Sums:
+    steps = {each.body["step"]: each.tensors for each in opened}
+    pools = steps.pop("pool", {})
+    return {name: each + pools.get(name, 0.0) for name, each in steps.popitem()[1].items()}
 
 
 def agree(gate: SiteGate, launched: Config | None, groups: Groups, fewest: int) -> dict[str, Any]:

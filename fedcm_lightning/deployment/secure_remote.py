@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from fedcm_lightning.config.settings import Settings
-from fedcm_lightning.deployment.messages import AGREE, DECRYPT, LOSSES, OFFER, Message, commonest
+from fedcm_lightning.deployment.messages import AGREE, DECRYPT, GROW, LOSSES, OFFER, Message, commonest
 from fedcm_lightning.deployment.remote import Remote, T, Updates
 from fedcm_lightning.deployment.roster import Answers
 from fedcm_lightning.deployment.secure_site import ROUND_OPENED
 from fedcm_lightning.errors import ConfigError, DataError, DeploymentError, GraphError, PolicyError, QueryError, some
 from fedcm_lightning.federation.base import Federation
-from fedcm_lightning.federation.decisions import Agreed, Decision
+from fedcm_lightning.federation.decisions import Agreed, Decision, Grown
+from fedcm_lightning.federation.growth import GrowthSums
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.statistic import STATISTICS, BySite, Statistic
 from fedcm_lightning.privacy.encryption import add, layout_of, load_ciphertexts
@@ -62,6 +63,20 @@ class SecureRemote(Remote):
             log.info("%s", text)
         agreement, notes = self._agreed.agreement(), [*map(Finding.from_dict, body["notes"])]
         return agreement, [*notes, *(unheeded_advice(self.settings) if study.graph else ())]
+
+    def grown(self, study: Study) -> Grown:
+        """A site leads the search, on totals that the coordinator carries but can't read. If it drops out, another
+        starts afresh."""
+        sealed: list[str] = []
+        while GROW not in self.checkpoint.releases:
+            known = {"agreed": self._agreed.model_dump(mode="json"), "seal": self._seal}
+            body = self._ask_one(GROW, known | {"sealed": sealed}, {}, self.sites, self.roster.limits.give_up).body
+            if "needed" in body:
+                sealed = self._sealed(GrowthSums.model_validate(body["needed"]), "total")
+            else:
+                self.checkpoint.releases[GROW] = body
+                self._save()
+        return Grown.model_validate(self.checkpoint.releases[GROW])
 
     def announce(self, decision: Decision) -> None:
         """The agreement goes back to the sites as it was sealed."""

@@ -16,9 +16,11 @@ from torch import Tensor
 
 from fedcm_lightning.config.randomness import derive
 from fedcm_lightning.deployment import secure_agreement
-from fedcm_lightning.deployment.messages import AGREE, DECRYPT, LOSSES, ROUND, Message
+from fedcm_lightning.deployment.messages import AGREE, DECRYPT, GROW, LOSSES, ROUND, Message
 from fedcm_lightning.deployment.state import State, write
 from fedcm_lightning.errors import PolicyError
+from fedcm_lightning.federation.decisions import Agreed
+from fedcm_lightning.federation.growth import Growth
 from fedcm_lightning.gate import small_counts
 from fedcm_lightning.gate.statistic import Statistic, Sums
 from fedcm_lightning.privacy.encryption import MOST_TERMS, Key, layout_of
@@ -37,6 +39,7 @@ class SecureAggregation:
     def __init__(self, gate: SiteGate, key: Key, state: State) -> None:
         self.gate, self.key, self.state, self.fewest = gate, key, state, gate.policy.fewest_sites
         self.study, self._last_round = digest(gate.task.model_dump()), ("", "")
+        self._growth: Growth | None = None
         self._retired = state.folder / "retired_keys" / key.fingerprint
 
     @property
@@ -49,6 +52,9 @@ class SecureAggregation:
         first = request.body.get("decisions", {}).get("0")
         if first is not None and self.key.unseal(request.body["seal"]).decode() != digest([self.study, first]):
             raise PolicyError("the study's schema isn't the one that a site worked out")
+        for each in (each for each in request.body.get("decisions", {}).values() if each["type"] == "grown"):
+            if self.key.unseal(str(each["seal"])).decode() != digest([self.study, each["fits"]]):
+                raise PolicyError("the terms of the shared mechanisms aren't those that a site chose")
         if request.kind == ROUND:
             where, start = digest([request.body[key] for key in ("stage", "round")]), _start_of(request)
             if where == self._last_round[0] and start != self._last_round[1]:
@@ -76,7 +82,7 @@ class SecureAggregation:
 
     def term(self, request: Message, statistic: Statistic, sums: Sums) -> Message:
         step = "pool" if request.body.get("cleared") else "terms" if self.gate.pools else "alone"
-        label = self._label(request) | {"step": step, "sealed": statistic.precedes_agreement}
+        label = self._label(request) | {"step": step, "sealed": statistic.sealed}
         return self._encrypted(Message(request.kind, {}, sums), label, {name: each[0] for name, each in sums.items()})
 
     def sealed(self, request: Message, reply: Message, comparable: bool) -> Message:
@@ -112,6 +118,8 @@ class SecureAggregation:
     def open(self, request: Message) -> Message:
         if request.kind == AGREE:
             return self._agree(request)
+        if request.kind == GROW:
+            return self._grow(request)
         return self._pool_labels(request) if "tallies" in request.body else self._decrypt(request)
 
     def _decrypt(self, request: Message) -> Message:
@@ -175,6 +183,21 @@ class SecureAggregation:
         if "agreed" in body:
             body["seal"] = self.key.seal(digest([self.study, body["agreed"]]).encode())
         return Message(AGREE, body)
+
+    def _grow(self, request: Message) -> Message:
+        """One step of the search. It starts again unless it is brought the total that it asked for."""
+        if self.key.unseal(request.body["seal"]).decode() != digest([self.study, request.body["agreed"]]):
+            raise PolicyError("the study's schema isn't the one that a site worked out")
+        opened, growth = [*map(self._unseal, request.body["sealed"])], self._growth
+        wanted = growth and growth.needed and digest([growth.needed.name, growth.needed.model_dump(mode="json")])
+        if growth and {(each.body["study"], each.body["subject"]) for each in opened} == {(self.study, wanted)}:
+            growth.take(secure_agreement.total_of(opened))
+        else:
+            self._growth = growth = Growth(Agreed(**request.body["agreed"]).agreement(), self.gate.settings)
+        if growth.needed:
+            return Message(GROW, {"needed": growth.needed.model_dump(mode="json")})
+        fits = growth.grown.model_dump(mode="json")["fits"]
+        return Message(GROW, {"fits": fits, "seal": self.key.seal(digest([self.study, fits]).encode())})
 
     def _require_enough(self, receipts: Sequence[Receipt]) -> int:
         """The strictest of the sites' policies counts, this one's included."""

@@ -10,7 +10,7 @@ import fedcm_lightning.study  # noqa: F401  With `run` and `report`, it defines 
 from fedcm_lightning.config.settings import Config
 from fedcm_lightning.config.threads import one_thread
 from fedcm_lightning.deployment import ledger
-from fedcm_lightning.deployment.messages import AGREE, DECRYPT, FAILED, REFUSED, WAITING, Message, own_version
+from fedcm_lightning.deployment.messages import AGREE, DECRYPT, FAILED, GROW, REFUSED, WAITING, Message, own_version
 from fedcm_lightning.deployment.participation import Participation, finished_agreement, log_error
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.private import PrivateParticipation
@@ -66,7 +66,7 @@ class Site:
         if not gate.approves(request, asker, partial(finished_agreement, self.kit, task)):
             return Message(WAITING)
         gate.admit(request)
-        if gate.secure and request.kind in (AGREE, DECRYPT):
+        if gate.secure and request.kind in (AGREE, GROW, DECRYPT):
             return gate.secure.open(request)
         self._current = self._current or (PrivateParticipation if gate.noisy else Participation)(gate, self.kit)
         return self._current.reply(request)

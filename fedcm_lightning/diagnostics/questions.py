@@ -63,15 +63,6 @@ def result_warnings(
         and not federation.settings.private
     ):
         notes += _audit(federation, graph, request, measure, found, formula)
-    if found.unscreened:
-        notes.append(
-            Finding(
-                "unscreened",
-                f"Every site has too few rows to send the sums that show whether two covariates act on "
-                f"{some(found.unscreened)} together. If they do, and on the treatment too, the answer may be biased.",
-                found.unscreened,
-            )
-        )
     if measure.is_ratio and isinstance(column, Numeric) and (column.low is None or column.low < 0):
         notes.append(
             Finding(

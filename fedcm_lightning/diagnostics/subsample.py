@@ -37,7 +37,7 @@ class Subsample:
     agreement: Agreement
     sites: tuple[str, ...]
     dcm: DCM
-    proxies: dict[Conditional, Generator]  # of the study's graph, in causal order
+    proxies: dict[Conditional, Generator]  # of the study's graph, in causal order, without the sites' own slopes
     rows: Rows
     seen: Rows
     source: Sites
@@ -61,6 +61,8 @@ class Subsample:
 
         chain = proxy_conditionals(trained.agreement.graph, trained.dcm.variables)
         proxies = {key: main(trained.proxies[key]) for key in chain}
+        for path in (each.network.grown for each in proxies.values() if each.network.grown):
+            path.own.data = path.own * (path.factors == 0).all(-1).unsqueeze(2)  # or sites that differ would seem alike
         rows, seen = first(trained.rows.values), first(trained.seen)
         return cls(trained.agreement, trained.sites, main(trained.dcm), proxies, rows, seen, sites)
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from fedcm_lightning.estimands.estimand import Target
 from fedcm_lightning.estimands.formula import Formula, Step
 from fedcm_lightning.estimators.batches import Block, other_rows, own_rows
-from fedcm_lightning.estimators.interactions import Pairs
 from fedcm_lightning.estimators.interventions import Particles, Shift, Worlds
 from fedcm_lightning.estimators.riesz import COVARIATE, Regression, Residuals, Terms
 from fedcm_lightning.federation.sites import Sites
@@ -27,7 +26,6 @@ class Slopes:
     """Of the sites' totals of some results."""
 
     steps: list[Tensor]  # in each step's coefficients, (sites, intervals, terms, channels * results)
-    stretches: list[Tensor]  # in a stretch of each step's predictions, (sites, intervals, results)
     spreads: list[Tensor]  # by block: each row's own result less the mean, (sites, folds, results, rows)
     corrections: Tensor  # (sites, results): what the correction adds to the totals
 
@@ -35,15 +33,12 @@ class Slopes:
 class Correction:
     """For one target, and one draw of the missing cells."""
 
-    def __init__(self, sites: Sites, target: Target, draw: int | None, pairs: Pairs) -> None:
+    def __init__(self, sites: Sites, target: Target, draw: int | None) -> None:
         self.source, self.target, self.trained = sites, target, (trained := sites.trained)
         variables = trained.dcm.variables
         self.formula = Formula.of(target, variables)
         self.worlds = Worlds(target, self.formula, variables, trained.agreement.rows)
-        self.terms = {
-            step.column: Terms(step, self.formula, target, sites, pairs.get(step.column, ()))
-            for step in self.formula.steps
-        }
+        self.terms = {step.column: Terms(step, self.formula, target, sites) for step in self.formula.steps}
         self.blocks = self.people = [*own_rows(trained, self.worlds.width, True, draw)]
         if target.population is not None:
             self.people = [*other_rows(trained, target.population, self.worlds.width, True)]
@@ -60,7 +55,7 @@ class Correction:
 
     @cached_property
     def cells(self) -> list[Tensor]:
-        """For each step, the people in each arm, subgroup and cell of a pair, `(sites, intervals, cells)`."""
+        """For each step, the people in each arm and subgroup, `(sites, intervals, cells)`."""
         found = []
         for terms, residuals in zip(self.terms.values(), self.residuals, strict=True):
             members = [(terms.members(each), (each.exposure > 0).float()) for each in residuals]
@@ -117,21 +112,19 @@ class Correction:
     ) -> Slopes:
         """`means` are `(sites, worlds, values)`, and their `jacobian` `(sites, results, worlds, values)`."""
         fitted = [each.requires_grad_() for each in self._fitted(regressions, common)]
-        stretches = [each.new_zeros(each.shape[:2], requires_grad=True) for each in fitted]
-        slopes, spreads = [each.new_zeros(*each.shape, jacobian.shape[1]) for each in (*fitted, *stretches)], []
+        slopes, spreads = [each.new_zeros(*each.shape, jacobian.shape[1]) for each in fitted], []
         for block in self.people:
-            centred = self.worlds(block, self._shift(fitted, stretches)) - means[block.sites, None, ..., None].float()
+            centred = self.worlds(block, self._shift(fitted)) - means[block.sites, None, ..., None].float()
             results = torch.einsum("sqwv,sfwvr->sfqr", jacobian[block.sites].float(), centred)
             results = results * self.worlds.mass(block).unsqueeze(2)
             spreads.append(results.detach())
             for index, total in enumerate(results.sum((0, 1, 3))):
-                found = torch.autograd.grad(total, [*fitted, *stretches], retain_graph=True, materialize_grads=True)
+                found = torch.autograd.grad(total, fitted, retain_graph=True, materialize_grads=True)
                 for slope, each in zip(slopes, found, strict=True):
                     slope[..., index] += each
-        slopes, stretched = slopes[: len(fitted)], slopes[len(fitted) :]
         pairs = zip(slopes, fitted, strict=True)
         corrections = torch.stack([(slope * each.detach()[..., None]).sum((1, 2, 3)) for slope, each in pairs]).sum(0)
-        return Slopes([each.flatten(3) for each in slopes], stretched, spreads, corrections)
+        return Slopes([each.flatten(3) for each in slopes], spreads, corrections)
 
     def influences(
         self, regressions: Sequence[Regression], slopes: Slopes, common: Coefficients
@@ -180,14 +173,12 @@ class Correction:
     def _fitted(regressions: Sequence[Regression], common: Coefficients) -> list[Tensor]:
         return [each.coefficients(shared, each.scores) for each, shared in zip(regressions, common, strict=True)]
 
-    def _shift(self, fitted: Sequence[Tensor], stretches: Sequence[Tensor] = ()) -> Shift:
-        by_column, stretch = (dict(zip(self.terms, each, strict=False)) for each in (fitted, stretches))
+    def _shift(self, fitted: Sequence[Tensor]) -> Shift:
+        by_column = dict(zip(self.terms, fitted, strict=True))
 
         def shift(step: Step, particles: Particles, features: Features, predicted: Tensor) -> Tensor:
             terms = self.terms[step.column](particles, features, predicted)
             found = torch.einsum("sjbc,sfbr->sfjcr", by_column[step.column][particles.block.sites].float(), terms)
-            if stretch:
-                found = found + stretch[step.column][particles.block.sites, None, :, None, None].float() * predicted
             return found - found.mean(3, keepdim=True) if features.variables[step.column].levels else found
 
         return shift

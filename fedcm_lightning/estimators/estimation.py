@@ -12,16 +12,12 @@ from fedcm_lightning.errors import SMALLEST_COUNT, QueryError
 from fedcm_lightning.estimands.estimand import Target
 from fedcm_lightning.estimands.formula import Formula
 from fedcm_lightning.estimands.measures import Measure
-from fedcm_lightning.estimators.interactions import Pairs, missed_pairs, screened
-from fedcm_lightning.estimators.remainder import remainder
-from fedcm_lightning.estimators.riesz import step_covariates
 from fedcm_lightning.estimators.statistics import (
     MOST_PROJECTIONS,
     PEOPLE_PER_PROJECTION,
     CorrectedLine,
     CorrectedTotals,
     Influences,
-    Interactions,
     Listed,
     OwnEvidence,
     Projections,
@@ -37,7 +33,6 @@ from fedcm_lightning.models.structure import hidden_columns
 from fedcm_lightning.training.copies import IMPUTATIONS, Copies
 
 FEWEST_SITE_UNITS = 8  # sites, from which those that fix the treatment are taken for clusters
-ROWS_PER_PAIR = 80  # that each site needs, to fit the missed interactions from its own rows alone
 CLEAR = 2.5  # standard errors
 
 
@@ -56,7 +51,6 @@ class Estimate:
     evidence: dict[str, "Estimate"] = field(default_factory=dict)  # from the site's own rows alone
     heterogeneity: tuple[float, float] | None = None  # the first result's spread between sites, and its p-value
     influence: dict[str, Any] | None = None  # the arguments of `Influences`
-    unscreened: tuple[str, ...] = ()  # the columns whose proxies couldn't be tested for missed interactions
 
     def margin(self) -> Tensor:
         """Half the width of each 95% interval."""
@@ -94,10 +88,7 @@ def estimate(federation: Federation, target: Target, measure: Measure, by_site: 
     if share <= 0.5 and copies.folds and agreement.shared.issuperset(step.column for step in formula.steps):
         return _from_elsewhere(_resampled(federation, target, measure, copies, by_site), found, share)
     if by_site and len(federation.sites) > 1:
-        own = {key: (found.influence or {})[key] for key in ("pairs", "pooled")}
-        if min(each.rows for each in agreement.sites.values()) < ROWS_PER_PAIR * sum(map(len, own["pairs"].values())):
-            own = {}
-        return _with_evidence(found, federation.by_site(OwnEvidence(target=target, measure=measure, **own)))
+        return _with_evidence(found, federation.by_site(OwnEvidence(target=target, measure=measure)))
     return replace(found, sites=dict.fromkeys(federation.sites, found) if by_site else {})
 
 
@@ -127,7 +118,6 @@ def corrected(
     federation: Federation, formula: Formula, target: Target, measure: Measure, draw: int | None, by_site: bool
 ) -> Estimate:
     arguments: dict[str, Any] = {"target": target, "draw": draw}
-    arguments["pairs"], unscreened = _missed_interactions(federation, formula, target, draw)
     arguments["pooled"] = [(each > 0).tolist() for each in federation.total(SmallCells(**arguments)).values()]
     regressions = federation.total(Regressions(**arguments))
 
@@ -158,11 +148,7 @@ def corrected(
     )
     if federation.settings.dataset.cluster and len(federation.sites) > 1 and not arguments["by_site"]:
         squares, freedom = _across_sites(federation, arguments, squares, freedom, int(units))
-    bias = sum(
-        remainder(step, federation.variables, slopes[f"{index}/moved"], slopes[f"{index}/fit"]) ** 2
-        for index, step in enumerate(formula.steps)
-    )
-    variances = (squares * units / (units - 1).clamp(min=1) + spread["prior"] + bias) / mass**2
+    variances = (squares * units / (units - 1).clamp(min=1) + spread["prior"]) / mass**2
     corrections = slopes["corrections"] / mass
     found = Estimate(
         measure(means), variances, freedom, measure.means(means), "doubly robust", float(mass), corrections
@@ -172,7 +158,7 @@ def corrected(
         site: replace(each, variances=common + each.variances)
         for site, each in (_lines(lines, found) if lines else {}).items()
     }
-    return replace(found, sites=sites, influence=arguments, unscreened=unscreened)
+    return replace(found, sites=sites, influence=arguments)
 
 
 def _across_sites(
@@ -184,21 +170,6 @@ def _across_sites(
     added = ((sums["sums"].square().sum(-1) - sums["squares"]) / count).clamp(min=0)
     share = added / (squares + added).clamp(min=1e-300)
     return squares + added, 1 / (1 / freedom + share / count)
-
-
-def _missed_interactions(
-    federation: Federation, formula: Formula, target: Target, draw: int | None
-) -> tuple[Pairs, tuple[str, ...]]:
-    """Those that were found, and the columns for which every site withheld its sums."""
-    variables = federation.variables
-    names = {
-        step.column: own
-        for step in formula.steps
-        if (own := screened(variables, step_covariates(step, formula, target, variables)))
-    }
-    sums = federation.total(Interactions(target=target, draw=draw)) if names else {}
-    pairs = {column: found for column, own in names.items() if (found := missed_pairs(own, sums[column]))}
-    return pairs, tuple(column for column in names if not sums[column].any())
 
 
 def _require_rows(told: Tensor) -> None:

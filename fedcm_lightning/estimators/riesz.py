@@ -15,11 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.estimands.estimand import Target, all_met
 from fedcm_lightning.estimands.formula import Formula, Step
 from fedcm_lightning.estimators.batches import Block
-from fedcm_lightning.estimators.interactions import MOST_PAIRS, Pair, are_binary, surface
 from fedcm_lightning.estimators.interventions import Particles, prediction
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.models.hazards import SurvivalVariable
@@ -43,7 +41,7 @@ class Ridge(NamedTuple):
     share: float = 0.0
 
 
-FREE, ARM, SLOPE, COVARIATE, SURFACE = Ridge(1e-4), Ridge(1.0), Ridge(2.0, 0.005), Ridge(10.0, 0.25), Ridge(2.0)
+FREE, ARM, SLOPE, COVARIATE = Ridge(1e-4), Ridge(1.0), Ridge(2.0, 0.005), Ridge(10.0, 0.25)
 
 
 class Residuals(NamedTuple):
@@ -74,16 +72,14 @@ def telling(sites: Sites, name: str) -> Tensor | None:
 class Terms:
     """The regression's terms and weights, for real rows and for particles alike."""
 
-    def __init__(self, step: Step, formula: Formula, target: Target, sites: Sites, pairs: Sequence[Pair]) -> None:
+    def __init__(self, step: Step, formula: Formula, target: Target, sites: Sites) -> None:
         trained = sites.trained
         self.step, self.target, self.variables, self.agreement = step, target, trained.dcm.variables, trained.agreement
         inputs, self.variable = step.conditional.inputs, self.variables[step.column]
         self.arms = [name for name in target.treatments if name in inputs]
         self.subgroup = [each for each in target.given if each.column in inputs and each.column not in self.arms]
         self.mediators = [name for name in inputs if name not in formula.sources and name not in self.arms]
-        self.covariates, self.pairs = step_covariates(step, formula, target, self.variables), pairs
-        if len(pairs) > MOST_PAIRS or not {name for pair in pairs for name in pair} <= {*self.covariates}:
-            raise PolicyError(f'the interactions asked for are not among the covariates of "{step.column}"')
+        self.covariates = step_covariates(step, formula, target, self.variables)
         # A treatment's causes that this step doesn't read are instruments, and weights by them would only add noise.
         treated = (formula.propensities[name] for name in step.sets)
         self.propensities = [each for each in treated if not each.inputs or not {*each.inputs}.isdisjoint(inputs)]
@@ -94,7 +90,7 @@ class Terms:
         self.telling = {name: telling(sites, name) for name in self.covariates}
         self.audits = not trained.copies.folds  # such proxies may have no curves of their own
         self.ridges: list[Ridge] = []
-        self.cells: list[slice] = []  # the terms that say which arm and subgroup, or cell of a pair, a row is in
+        self.cells = slice(0)  # the terms that say which arm and subgroup a row is in
         self._scores: dict[int, list[Tensor]] = {}
 
     @torch.no_grad()
@@ -105,7 +101,10 @@ class Terms:
         arms = reduce(outer, (features.codes[name] for name in self.arms if name not in doses), one)
         cells, slopes = (
             arms,
-            [_summary(self.variable, predicted), *map(particles.wide, self._propensity_scores(particles))],
+            [
+                _summary(self.variable, predicted)[:, :, : None if doses else 0],
+                *map(particles.wide, self._propensity_scores(particles)),
+            ],
         )
         if ranges := [each for each in self.subgroup if not each.reach]:
             inside = all_met(ranges, variables, features.codes).unsqueeze(2)
@@ -121,7 +120,7 @@ class Terms:
             else:
                 slopes.append(features[name][:, :, :MOST_CELLS])
         parts, slope = [(one, FREE), (cells, ARM)], concatenate(slopes)
-        self.cells = [slice(1, 1 + cells.shape[2])]
+        self.cells = slice(1, 1 + cells.shape[2])
         for name in doses:
             dose = features[name][:, :, :1]
             parts += [(outer(cells, _quadratic(dose)), ARM), (outer(dose.clamp(-CLIP, CLIP), slope), SLOPE)]
@@ -137,16 +136,12 @@ class Terms:
             parts.append((outer(arms, covariates) if by_arm and arms.shape[2] == 2 else covariates, COVARIATE))
         if self.audits and (numbers := bent(variables, self.covariates)[:MOST_CELLS]):
             parts.append((cosines(features, numbers, DOSE_TERMS), Ridge(1.0, 1e-4)))
-        for pair in self.pairs:
-            start = sum(each.shape[2] for each, _ in parts)
-            self.cells += [slice(start, start + 4)] * are_binary(variables, pair)
-            parts.append((surface(features, pair), SURFACE))
         self.ridges = [ridge for each, ridge in parts for _ in range(each.shape[2])]
         return concatenate(each for each, _ in parts).expand(*particles.block.weights.shape[:2], -1, particles.size)
 
     def members(self, residuals: Residuals) -> Tensor:
         """Which of the `cells` each row is in, `(sites, folds, cells, rows)`."""
-        return torch.cat([residuals.terms[:, :, each] for each in self.cells], 2)
+        return residuals.terms[:, :, self.cells]
 
     def _covariate(self, particles: Particles, features: Features, name: str) -> Tensor:
         kept = self.telling[name]
@@ -267,7 +262,10 @@ def _has_arms(variable: Variable) -> bool:
 
 
 def _summary(variable: Variable, predicted: Tensor) -> Tensor:
-    """The proxy's own prediction as one term, so that a fit that was shrunk can be stretched again."""
+    """The proxy's own prediction as one term, along which a dose's slope may vary.
+
+    Arms do without it: beside a noisy prediction, its noise would count as a confounder that is measured with error.
+    """
     if isinstance(variable, SurvivalVariable):
         return (predicted.sum((2, 3)).unsqueeze(2) + 0.01).log().clamp(max=1.5) + 1
     if not isinstance(variable, DiscreteVariable):

@@ -13,9 +13,7 @@ from fedcm_lightning.estimands.formula import Formula
 from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimators.batches import other_rows, own_rows
 from fedcm_lightning.estimators.correction import Coefficients, Correction, Slopes
-from fedcm_lightning.estimators.interactions import Pairs, cell_counts, product_sums, screened
 from fedcm_lightning.estimators.interventions import Worlds
-from fedcm_lightning.estimators.remainder import remainder_sums
 from fedcm_lightning.estimators.selection import meeting
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Computed, Statistic, Subject, Sum
@@ -91,34 +89,6 @@ def line(
     return {name: Sum(each.clamp(-1e15, 1e15), people, parts) for name, each in sent.items()}
 
 
-class Interactions(OfTarget):
-    """How each step's residuals go with the products of two covariates."""
-
-    name = "interactions"
-
-    draw: int | None = None
-
-    def __call__(self, sites: Sites) -> Computed:
-        correction, sums = _whole_correction(sites, self.target, self.draw, {}), {}
-        for (column, terms), residuals in zip(correction.terms.items(), correction.residuals, strict=True):
-            if not (names := screened(terms.variables, terms.covariates)):
-                continue
-            parts = [
-                (
-                    product_sums(
-                        block.features, names, terms.variable, each.errors[:, :, 0] * block.weights[:, :, None]
-                    ),
-                    cell_counts(block.features, names, each.exposure[:, :, 0]),
-                )
-                for block, each in zip(correction.blocks, residuals, strict=True)
-            ]
-            found, cells = (correction.by_site(correction.blocks, each) for each in zip(*parts, strict=True))
-            people = sites.people(correction.by_row([each.exposure for each in residuals])).expand(cells.shape[:2])
-            equations = found.flatten(1).count_nonzero(1)[:, None] / len(names)
-            sums[column] = Sum(found, people, sites.people_at_least(cells), equations=equations)
-        return sums
-
-
 def _whole_correction(sites: Sites, *arguments: Any) -> Correction:
     return sites.cached("whole correction", arguments, lambda: Correction(sites, *arguments))
 
@@ -129,10 +99,9 @@ class SmallCells(OfTarget):
     name = "small_cells"
 
     draw: int | None = None
-    pairs: Pairs = Field(default_factory=dict)
 
     def __call__(self, sites: Sites) -> Computed:
-        cells = _whole_correction(sites, self.target, self.draw, self.pairs).cells
+        cells = _whole_correction(sites, self.target, self.draw).cells
         small = (each * (each < sites.gate.smallest_count) for each in cells)
         return {str(index): Sum(each, each) for index, each in enumerate(small)}
 
@@ -154,12 +123,12 @@ class Regressions(SmallCells):
 
     def correction(self, sites: Sites) -> Correction:
         def compute() -> Correction:
-            whole = _whole_correction(sites, self.target, self.draw, self.pairs)
+            whole = _whole_correction(sites, self.target, self.draw)
             return whole.without_small_cells(
                 [*map(torch.tensor, self.pooled)] if self.pooled else [False] * len(whole.terms)
             )
 
-        return sites.cached("correction", (self.target, self.draw, self.pairs, self.pooled), compute)
+        return sites.cached("correction", (self.target, self.draw, self.pooled), compute)
 
     def arms(self, sites: Sites, local: bool = False) -> Tensor:
         """The people in each cell, at its fullest, `(sites, cells)`; or only of the regressions that are `local`."""
@@ -200,8 +169,6 @@ class ResultSlopes(CorrectedTotals):
         ):
             if not each.is_local:
                 sums[f"{index}/slopes"] = Sum(each.reduced(own), people[:, None].expand(cells.shape[:2]), cells)
-            for key, value in zip(("moved", "fit"), remainder_sums(correction, slopes, index), strict=True):
-                sums[f"{index}/{key}"] = Sum(value, people, self.arms(sites))
         return sums | {"corrections": Sum(slopes.corrections, people, self.arms(sites, local=True))}
 
     def slopes(self, sites: Sites) -> Slopes:

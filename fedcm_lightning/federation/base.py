@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fedcm_lightning.config.settings import Settings
-from fedcm_lightning.federation.decisions import Decision
+from fedcm_lightning.federation.decisions import Decision, Grown
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.statistic import BySite, Statistic, Sums, Tallied
 from fedcm_lightning.models.variables import Variables, variables_for
@@ -56,6 +56,10 @@ class Federation(ABC):
     def settled(self, study: Study) -> tuple[Agreement, list[Finding]]:
         """`study.settle()`, wherever the sites' summaries may be read."""
         return study.settle()
+
+    def grown(self, study: Study) -> Grown:
+        """`study.grow()`, wherever its sums may be read."""
+        return study.grow()
 
     def consenting(self, consent: str) -> Federation:
         """The sites of a finished study whose policy admits statistics of this kind."""

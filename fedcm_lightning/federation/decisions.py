@@ -8,6 +8,7 @@ from typing import Any, Literal
 from fedcm_lightning.config.settings import Section
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.training.growth.regression import Fit
 
 
 class Agreed(Section):
@@ -57,4 +58,12 @@ class Tuned(Section):
     strengths: dict[int, list[int]]
 
 
-Decision = Agreed | Pooled | Ended | Sorted | Tuned
+class Grown(Section):
+    """The terms of the shared proxies. Each site grows those of the others."""
+
+    type: Literal["grown"] = "grown"
+    fits: list[Fit]
+    seal: str | None = None  # of the site that chose them. A term of the coordinator's choice could be one person's.
+
+
+Decision = Agreed | Grown | Pooled | Ended | Sorted | Tuned

@@ -15,19 +15,21 @@ from torch.nn.functional import pad
 
 import fedcm_lightning.federation.strategies  # noqa: F401
 from fedcm_lightning.config.settings import Settings
-from fedcm_lightning.errors import ConfigError, DataError
-from fedcm_lightning.federation.decisions import Agreed, Decision, Pooled, Sorted, Tuned
+from fedcm_lightning.errors import ConfigError, DataError, PolicyError
+from fedcm_lightning.federation.decisions import Agreed, Decision, Grown, Pooled, Sorted, Tuned
 from fedcm_lightning.federation.strategy import STRATEGIES, Strategy
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.images.model import TrainedImages
 from fedcm_lightning.models.rows import side_by_side
+from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.design import DESIGN, MARK, PERSON, UNIT
 from fedcm_lightning.tables.discovery import without_dropped_cells
 from fedcm_lightning.tables.own_notes import rare_cells, stray_zeros
 from fedcm_lightning.tables.people import People
 from fedcm_lightning.tables.screening import Wild, without_wild_values
+from fedcm_lightning.training.growth.regression import Regression
 from fedcm_lightning.training.trained import Trained
 
 if TYPE_CHECKING:  # what trains is imported where it is built, so that a finished run answers without Lightning
@@ -63,6 +65,9 @@ class Party:
             self.plan = Plan.of(self.agreement, self.settings) if self.settings.private else None
             self.settings = self.plan.settings if self.plan else self.settings
             self._build(find_device(self.settings.trainer))  # all at once, so that a faulty network is found early
+        elif isinstance(decision, Grown):
+            self._prepare(None)
+            self.proxies.start_from(decision.fits)
         elif isinstance(decision, Tuned):
             self.proxies.keep({index: torch.tensor(each)[:, None] for index, each in decision.strengths.items()})
 
@@ -149,6 +154,12 @@ class Sites(Party):
     def image(self, column: str) -> ImageTraining:
         self._prepare(column)
         return self.images[column]
+
+    def regression(self, conditional: Conditional) -> Regression:
+        self._prepare(None)
+        if conditional not in self.proxies.growing or conditional.column not in self.agreement.shared:
+            raise PolicyError(f'the study grows no shared terms for "{conditional.column}" from those columns')
+        return self.proxies.regression(conditional)
 
     def finish(self, stages: Stages) -> None:
         from fedcm_lightning.training.causal_model import train_causal_models

@@ -21,12 +21,25 @@ from fedcm_lightning.config.randomness import derive
 from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.gate import noise, small_counts
-from fedcm_lightning.gate.statistic import BySite, Described, Entry, Statistic, Sum, Sums, Tallied, Tally
+from fedcm_lightning.gate.statistic import (
+    NOISE,
+    Blurred,
+    BySite,
+    CrossProducts,
+    Described,
+    Entry,
+    Statistic,
+    Sum,
+    Sums,
+    Tallied,
+    Tally,
+)
 from fedcm_lightning.tables.people import People
 
 if TYPE_CHECKING:
     from fedcm_lightning.federation.sites import Sites
 
+MOST_DRAWS = 8  # sites of a simulation that each draw their own blur; more share one draw
 GRID = 0.125  # standard deviations, between the values at which rows may be counted
 
 
@@ -101,6 +114,13 @@ class Gate:
             raise PolicyError(f"differential privacy doesn't cover this request ({statistic.name})")
         with torch.no_grad():
             entries = dict(statistic(sites))
+        if blurred := {name: each for name, each in entries.items() if isinstance(each, Blurred)}:
+            request = hashlib.blake2b(statistic.blur_key().encode()).hexdigest()
+            for name, table in blurred.items():
+                entries[name], entries[name + NOISE] = self._blurred(table, sites, request + name)
+        for name, entry in entries.items():
+            if isinstance(entry, CrossProducts) and statistic.sealed:
+                entries[name] = Sum(entry.value[None], entry.people.sum()[None])
         for name, each in _sums(entries).items():
             if each.rows is not None:
                 entries[name] = replace(each, people=each.people * self.fresh(sites, each.rows))
@@ -108,6 +128,16 @@ class Gate:
             entries |= (noised := _noised(_sums(entries), multiplier))
             statistic.sent(sites, {name: each.value for name, each in noised.items()})
         return entries
+
+    def _blurred(self, entry: Blurred, sites: Sites, request: str) -> tuple[Sum, Sum]:
+        """With its noise, and that noise's variance. The sites of a pool share it out."""
+        share = (self.smallest_count > 1) / (len(sites.agreement.sites) if self.pools else 1)
+        value, variances, names = entry.value.double(), entry.steps.square() * self.smallest_count * share, sites.names
+        total, people = variances.sum(0, keepdim=True), entry.people.sum()[None]
+        for site, variance in zip(names, variances if len(names) <= MOST_DRAWS else total, strict=False):
+            random = np.random.default_rng(derive(self.secret, "blur", site, request))
+            value = value + variance.sqrt() * torch.from_numpy(random.standard_normal(value.shape, np.float32))
+        return Sum(value[None], people), Sum(total, people)
 
     def by_site(self, statistic: Statistic, sites: Sites) -> BySite:
         if self.pools and statistic.leaves_as not in ("line", "description"):

@@ -21,6 +21,8 @@ STATISTICS: dict[str, type["Statistic"]] = {}
 
 Sums = dict[str, Tensor]
 
+NOISE = "/noise"  # after the name of a `Blurred` entry: the variance of its noise
+
 
 @dataclass(frozen=True)
 class Sum:
@@ -54,6 +56,34 @@ class Counts(Sum):
     """
 
 
+@dataclass(frozen=True)
+class Blurred:
+    """A table of sums too large and too interlocked to say which of its cells, or of their differences, are small.
+
+    Each cell gets noise, as if `smallest_count` more people were in it.
+
+    Attributes:
+        value: The sums over all the sites that are held, without a site axis.
+        people: At each site, those whom the whole table rests on.
+        steps: What one of a site's people adds to a cell, roughly. After the site axis it broadcasts to `value`.
+    """
+
+    value: Tensor
+    people: Tensor
+    steps: Tensor
+
+
+@dataclass(frozen=True)
+class CrossProducts:
+    """Of a regression's terms, over all the sites that are held. They hold nothing of the column that is modelled.
+
+    Noise would make them useless, and they have small cells. So they leave only in a statistic that is `sealed`.
+    """
+
+    value: Tensor
+    people: Tensor
+
+
 class Described(NamedTuple):
     """Each site's JSON, from `coarsening` or `anchored`, in which nothing rests on a few people. None is no reply."""
 
@@ -73,7 +103,7 @@ class Tallied(NamedTuple):
     others: int
 
 
-Entry = Sum | Described | Tally
+Entry = Sum | Blurred | CrossProducts | Described | Tally
 Computed = Mapping[str, Entry]
 
 
@@ -94,10 +124,12 @@ class Statistic(BaseModel, extra="forbid"):
     # Under secure aggregation: only the "total" is read; the coordinator may read each site's "line" too; each site's
     # "description" is read by the site that works out the agreement; or that site pools the sites' "labels".
     leaves_as: ClassVar[Literal["total", "line", "description", "labels"]] = "total"
-    precedes_agreement: ClassVar[bool] = False  # then even its total is read by that site alone
+    sealed: ClassVar[bool] = False  # whether even its total is read by that site alone
+    precedes_agreement: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        cls.sealed |= cls.precedes_agreement
         if "name" in vars(cls):
             STATISTICS[cls.name] = cls
 
@@ -108,6 +140,10 @@ class Statistic(BaseModel, extra="forbid"):
     def subject(self) -> Subject:
         """Of each statistic whose `consent` is "answers"."""
         raise NotImplementedError
+
+    def blur_key(self) -> str:
+        """Requests with the same key get the same blur, so that asking again can't average it away."""
+        return self.model_dump_json()
 
     def multiplier(self, sites: "Sites") -> float | None:
         """Under a privacy budget: its noise over its sensitivity, or None if the budget has no share for it."""
@@ -133,3 +169,13 @@ class BySite:
 
     def total(self) -> Sums:
         return {name: each.sum(0) for name, each in self.sums.items()}
+
+
+def under(sums: Mapping[str, Tensor], prefix: object) -> Sums:
+    """The entries whose names start with `prefix` and a slash, without those."""
+    return {name.partition("/")[2]: each for name, each in sums.items() if name.startswith(f"{prefix}/")}
+
+
+def blur_in(sums: Sums, name: str) -> float:
+    """The variance of the noise in the first part of an entry that was `Blurred`. Sums that never left have none."""
+    return float(sums[name + NOISE].flatten()[0]) if name + NOISE in sums else 0.0

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad, softplus
 
 from fedcm_lightning.config.settings import Model
-from fedcm_lightning.models.heads import LOGIT_GAIN, choose, constant
+from fedcm_lightning.models.heads import LOGIT_GAIN, choose, constant, logit_scores
 from fedcm_lightning.models.mechanism import Mechanism
 from fedcm_lightning.models.variables import VARIABLES, Variable
 from fedcm_lightning.tables.types.survival import PLACES, STEPS, Survival
@@ -43,6 +43,20 @@ class Hazards:
     @property
     def outputs(self) -> int:
         return (2 + self.intervals) * (self.causes + 1)
+
+    @property
+    def solved(self) -> int:
+        return self.causes + 1
+
+    def scores(self, params: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
+        """The trends get none, since the intervals' own logits hold the same."""
+        (hazards, censoring), (events, exposure, censorings) = self.log_hazards(params), self.observed(code)
+        chances = torch.cat([censoring.sigmoid()[:, None], hazards[:, 1:].exp()], 1)
+        spared = torch.maximum((exposure - events.sum(1)).clamp(min=0), censorings)
+        expected = chances * torch.cat([spared[:, None], exposure[:, None].expand_as(events)], 1)
+        errors, variances = torch.cat([censorings[:, None], events], 1) - expected, expected * (1 - chances)
+        errors, variances = (torch.cat([each.sum(0), 0 * each[0], each.flatten(0, 1)]) for each in (errors, variances))
+        return logit_scores(errors, variances)
 
     def logits(self, params: Tensor) -> tuple[Tensor, Tensor]:
         """Those of the causes against no event, `(..., intervals, causes, rows)`; and those of censoring."""

@@ -17,6 +17,7 @@ from torch.nn.functional import logsigmoid
 NOISE_WIDTH = 2
 LOGIT_GAIN = 2.0  # logits travel further than standardised means, at the same learning rate
 NARROWEST = 0.03  # of a mixture component, in residual spreads: repeated values can't collapse it
+MOST_SOLVED = 8  # levels without an order. Each takes a search for terms of its own.
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
@@ -42,6 +43,10 @@ def normal_log_density(value: Tensor, mean: Tensor | float, log_sd: Tensor) -> T
     return -0.5 * ((value - mean) * torch.exp(-log_sd)).square() - (log_sd + HALF_LOG_TAU)
 
 
+def logit_scores(errors: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
+    return LOGIT_GAIN * errors, LOGIT_GAIN**2 * variances
+
+
 @dataclass(frozen=True)
 class Categorical:
     """Logits over levels; the code is one-hot. Ordered levels also get a *lead* output that shifts mass along them."""
@@ -60,6 +65,22 @@ class Categorical:
     @property
     def outputs(self) -> int:
         return 1 if self.levels == 2 else self.levels + self.leads
+
+    @property
+    def solved(self) -> int:
+        return self.leads or self.levels * (self.levels <= MOST_SOLVED)
+
+    def scores(self, params: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
+        chances = self.log_probabilities(params).exp()
+        errors, variances = code - chances, chances * (1 - chances)
+        if self.levels == 2:
+            return logit_scores(errors[1:], variances[1:])
+        scores, information = logit_scores(errors, variances * self.levels / (self.levels - 1))  # as in LogitBoost
+        if not self.ordered:
+            return scores, information
+        ranks = torch.linspace(-1.5, 1.5, self.levels)[None]
+        lead = logit_scores(ranks @ errors, ranks.square() @ chances - (ranks @ chances).square())
+        return torch.cat([lead[0], scores]), torch.cat([lead[1], information])
 
     def log_probabilities(self, params: Tensor) -> Tensor:
         logits = LOGIT_GAIN * params
@@ -120,6 +141,20 @@ class Mixture:
     @property
     def outputs(self) -> int:
         return 2 + 3 * self.components + self.spike
+
+    @property
+    def solved(self) -> int:
+        return self.leads
+
+    def scores(self, params: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of the mean are for a variance of one."""
+        off = code[1:] if self.spike else torch.ones_like(code)
+        found = [(off * (code[:1] - params[:1]), off)]
+        if self.spike:
+            chance = self.off_spike(params)
+            found.append(logit_scores(off - chance, chance * (1 - chance)))
+        scores, information = (torch.cat(each) for each in zip(*found, strict=True))
+        return scores, information
 
     def shape(self, params: Tensor) -> Shape:
         """The residual's distribution, in units of the network's scale."""
@@ -185,6 +220,13 @@ class Head(Protocol):
 
     @property
     def outputs(self) -> int: ...
+
+    @property
+    def solved(self) -> int:
+        """The first outputs, for which terms are grown."""
+
+    def scores(self, params: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
+        """For Newton's method: each row's score and information, `(outputs, rows)`, of at least the `solved` ones."""
 
     def log_prob(self, params: Tensor, log_scale: Tensor, code: Tensor) -> Tensor: ...
 

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from fedcm_lightning.models.lookups import Lookups
+from fedcm_lightning.models.terms import TermPath
 
 if TYPE_CHECKING:
     from fedcm_lightning.models.heads import Head
@@ -80,11 +81,14 @@ class Network(nn.Module):
         self.bias: Tensor = zeros(outputs, 1)
         self.log_scale = zeros(1, 1)  # the residual spread of a numeric variable, whatever its inputs
         self.site_term: nn.Parameter | None = None  # a second bias, which is never averaged
+        self.grown: TermPath | None = None
         self.widest = outputs  # of its activations, as far as it knows
         self.terms = 0  # the cosines of each numeric input, which it reads after all the inputs
 
     def forward(self, x: Tensor | Lookups) -> Tensor:
         out = self.looked_up(x) if isinstance(x, Lookups) else self.unbiased(x)
+        if self.grown is not None:
+            out = out + pad(grown := self.grown(x), (0, 0, 0, out.shape[2] - grown.shape[2]))
         return out.float() + (self.bias if self.site_term is None else self.bias + self.site_term)
 
     def add_curves(self, inputs: int, leads: int) -> None:

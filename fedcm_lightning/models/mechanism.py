@@ -21,6 +21,7 @@ class Mechanism(ABC):
     name: ClassVar[str]
     pads: ClassVar[bool] = False  # whether its networks can take zeros after their inputs, to stack with wider ones
     looks_up: ClassVar[bool] = False  # whether they can read `Lookups`
+    grows: ClassVar[bool] = False  # whether they start from terms that were grown and solved
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

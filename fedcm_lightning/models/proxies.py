@@ -136,6 +136,13 @@ class ProxyStack(Pair):
         critic = TableCritic(outputs * cells) if self.signature.cells else Critic(self.width + outputs, hidden)
         self.critic = spread(critic, *self.network.bias.shape[:2])
 
+    @torch.no_grad()
+    def start_at(self, index: int, sites: range, bias: Sequence[float], variance: float) -> None:
+        """Set the bias and the residual spread of one conditional at some sites."""
+        members = slice(index * self.sites + sites.start, index * self.sites + sites.stop)
+        self.network.bias[members] = torch.tensor(bias)[:, None]
+        self.network.log_scale[members] = math.log(variance) / 2
+
     def replicate(self, copies: int) -> None:
         """Repeat the single copy."""
         self.network = spread(self.network, -1, copies)

@@ -109,7 +109,7 @@ class Plan:
 
     @property
     def _steps(self) -> int:
-        return self.asked.federation.rounds * self.asked.federation.local_steps
+        return self.asked.federation.usual_rounds * self.asked.federation.local_steps
 
     @property
     def _drowns_site_terms(self) -> bool:

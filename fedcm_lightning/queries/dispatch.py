@@ -1,8 +1,7 @@
 """The way from a user's question to the sites that answer it, and back with its warnings."""
 
-import logging
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -26,8 +25,6 @@ Sites = str | Sequence[str] | None
 
 class Answering:
     """What all of a run's questions have in common."""
-
-    say: Callable[[str], None] = logging.getLogger("fedcm_lightning").warning  # which sites it is waiting for
 
     def __init__(self, trained: Trained, config: Config, notes: Sequence[Finding]) -> None:
         self._trained, self._config, self._notes = trained, config, list(notes)

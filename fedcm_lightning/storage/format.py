@@ -25,10 +25,11 @@ from fedcm_lightning.images.model import ImageModel, TrainedImages
 from fedcm_lightning.images.wiring import Wiring
 from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.generator import Generator
-from fedcm_lightning.models.layers import one_site
+from fedcm_lightning.models.layers import Network, one_site
 from fedcm_lightning.models.rank_critic import RankCritic
 from fedcm_lightning.models.rows import Rows, side_by_side
 from fedcm_lightning.models.structure import Conditional, input_width
+from fedcm_lightning.models.terms import TermPath, padded_alike
 from fedcm_lightning.models.variables import Variables, variables_for
 from fedcm_lightning.storage import checksums, migrations
 from fedcm_lightning.storage.checksums import PICTURES, ROWS
@@ -167,7 +168,14 @@ def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Tr
             each.critic = RankCritic(input_width(dcm.variables, each.inputs))
             blank = each.critic.state_dict(prefix=f"{path}.critic.")  # a site may lack it
             weights = [blank | site for site in weights]
-    for key, parameter in _modules(dcm, proxies, images.models.values()).named_parameters():
+    modules = _modules(dcm, proxies, images.models.values())
+    for path, network in [(path, each) for path, each in modules.named_modules() if isinstance(each, Network)]:
+        if names := [key for key in weights[0] if key.startswith(f"{path}.grown.")]:
+            for key in names:  # sites that grew their own terms have different numbers of them
+                for site, each in zip(weights, padded_alike([site[key] for site in weights]), strict=True):
+                    site[key] = each
+            network.grown = TermPath(**{key.rpartition(".")[2]: weights[0][key] for key in names})
+    for key, parameter in modules.named_parameters():
         stored = torch.cat([site[key] for site in weights])
         if stored.shape[2:] != parameter.shape[2:]:
             raise ValueError(f"the shape of {key} doesn't match config.yaml and schema.json")

@@ -1,5 +1,6 @@
 """The copy axis: the main model, then one without each fold of the rows, then the bootstrap's replicas."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,8 +29,7 @@ class Copies:
             return cls(folds, stated.bootstrap)
         if any(not graph.c_component(node).isdisjoint(graph.children(node)) for node in graph.nodes):
             return cls(folds, stated.bootstrap)
-        gaps = sum(site.rows - site.observed[name] for site in agreement.sites.values() for name in hidden)
-        return cls(folds, IMPUTATIONS if gaps > MANY_GAPS * agreement.rows else 0)
+        return cls(folds, IMPUTATIONS * has_many_gaps(agreement, hidden))
 
     def __len__(self) -> int:
         return 1 + self.folds + self.replicas
@@ -58,6 +58,11 @@ class Copies:
     def method(self) -> str:
         """Of an answer that the proxies give as they stand."""
         return "bootstrap" if self.replicas else "jackknife" if self.folds else "plug-in"
+
+
+def has_many_gaps(agreement: Agreement, columns: Iterable[str]) -> bool:
+    gaps = sum(site.rows - site.observed[name] for name in columns for site in agreement.sites.values())
+    return gaps > MANY_GAPS * agreement.rows
 
 
 def folds_of(settings: Settings) -> int:

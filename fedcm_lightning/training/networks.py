@@ -1,7 +1,7 @@
 """A study's proxies through tuning and fitting, without any row. A coordinator has these, as each site does."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,15 +16,20 @@ from fedcm_lightning.models.structure import (
     conditionals_for,
     covariate_columns,
     hidden_columns,
+    input_width,
     is_saturated,
 )
+from fedcm_lightning.models.terms import TermPath
 from fedcm_lightning.models.variables import Variables, variables_for
 from fedcm_lightning.tables.agreement import Agreement
-from fedcm_lightning.training.copies import Copies
+from fedcm_lightning.training.copies import Copies, has_many_gaps
+from fedcm_lightning.training.growth.paths import path_of
+from fedcm_lightning.training.growth.regression import MOST_LEVELS, Fit, Regression
 from fedcm_lightning.training.optimizers import proxy_optimizer, proxy_schedule
 from fedcm_lightning.training.stages import Stage
 from fedcm_lightning.training.tuning import PARTS, STRENGTHS, UNTUNED
 
+DRAWING_ROUNDS = 60
 FEWEST_ROUNDS = 10  # of the covariates, which otherwise get a quarter of the others'
 
 
@@ -43,13 +48,42 @@ def tunes(agreement: Agreement, settings: Settings) -> bool:
     return bool(settings.objective.likelihood and settings.federation.tuning_rounds and flexible)
 
 
-def covariates_apart(agreement: Agreement, settings: Settings) -> bool:
+def growing(agreement: Agreement, settings: Settings) -> list[Conditional]:
+    """The conditionals that start from grown terms. Those would flatten out in readings that are noisy."""
+    if settings.private or not settings.objective.likelihood:
+        return []
+    variables = variables_for(agreement, settings)
+    return [
+        each
+        for signature, members in signatures(agreement, variables).items()
+        for each in members
+        if signature.replicated and signature.mechanism.grows and signature.head.solved
+        if not is_saturated(variables, each.inputs) or input_width(variables, each.inputs) > 2 * MOST_LEVELS
+        if agreement.noise.keys().isdisjoint((each.column, *each.inputs))
+    ]
+
+
+def draws_cells(agreement: Agreement, settings: Settings) -> bool:
+    """Whether so many cells are missing or noisy that the proxies have to settle together with their draws."""
+    return bool(agreement.noise) or has_many_gaps(
+        agreement, hidden_columns(agreement, variables_for(agreement, settings))
+    )
+
+
+def covariates_apart(agreement: Agreement, settings: Settings, grown: Collection[Fit]) -> bool:
     """Whether blocks of covariates have a stage of their own. No effect rests on them, unless cells are drawn."""
     variables = variables_for(agreement, settings)
     both = len({each.replicated for each in signatures(agreement, variables)}) == 2
-    return (
-        both and bool(settings.objective.likelihood) and not (settings.private or hidden_columns(agreement, variables))
-    )
+    along = settings.private or hidden_columns(agreement, variables) or starts_solved(agreement, settings, grown)
+    return both and bool(settings.objective.likelihood) and not along
+
+
+def starts_solved(agreement: Agreement, settings: Settings, grown: Collection[Fit]) -> bool:
+    """Whether so little is left to learn that the covariates' few rounds do for all the proxies."""
+    stacks = signatures(agreement, variables_for(agreement, settings)).items()
+    needed = {each for signature, members in stacks if signature.replicated for each in members if each.inputs}
+    solved = bool(needed) and needed <= {each.conditional for each in grown if each.is_whole}
+    return solved and settings.federation.rounds is None and not draws_cells(agreement, settings)
 
 
 def _is_tuned(signature: Signature, conditionals: Sequence[Conditional], variables: Variables) -> bool:
@@ -89,13 +123,19 @@ class ProxyNetworks:
                 if not objective.likelihood:
                     stack.add_critic(objective, settings.critics.hidden)
         self._learned = {stack: _learning(stack) for stack in stacks}
-        self._apart = covariates_apart(agreement, settings)
+        self.growing, self.fits = growing(agreement, settings), dict[Conditional, Fit]()
+        self._apart = covariates_apart(agreement, settings, ())
         self.proxies = self.module(stacks).to(device)
         self.proxies.objective, self.proxies.optimizer = objective, proxy_optimizer(settings.optimizer)
-        federation = settings.federation
-        rounds = {"tuning": federation.tuning_rounds, "proxies": federation.rounds}
-        self._schedules = {name: proxy_schedule(settings, each) for name, each in rounds.items()}
-        self._schedules["covariates"] = self._schedules["proxies"].hurried(max(FEWEST_ROUNDS, federation.rounds // 4))
+        federation, rounds = settings.federation, settings.federation.usual_rounds
+        if federation.rounds is None and not settings.private and draws_cells(agreement, settings):
+            rounds = DRAWING_ROUNDS
+        schedule = proxy_schedule(settings, rounds)
+        self._schedules = {
+            "tuning": proxy_schedule(settings, federation.tuning_rounds),
+            "covariates": schedule.hurried(max(FEWEST_ROUNDS, rounds // 4)),
+            "proxies": schedule,
+        }
 
     def stage(self, name: str) -> Stage:
         """In "tuning", each copy is one strength of decay; "proxies" has `Copies`, and "covariates" one copy."""
@@ -107,6 +147,8 @@ class ProxyNetworks:
                 stack.set_strength(torch.tensor(STRENGTHS, device=self.device)[:, None, None])
             elif name == "proxies" and replicated:
                 stack.replicate(len(self.copies))
+            if replicated and (name == "proxies" or (tuning and stack in self.tuned)):
+                self._give_terms(stack, with_folds=not tuning)
             learns = {
                 "covariates": not replicated,
                 "tuning": stack in self.tuned or bool(self.hidden),  # hidden cells are drawn from every stack
@@ -119,6 +161,40 @@ class ProxyNetworks:
         # The loss is no measure of fit against critics, nor while hidden cells are redrawn, and privacy hides it.
         stops = not (tuning or self.hidden or settings.private) and settings.objective.likelihood
         return Stage(name, self.proxies, shared=shared, stopping=settings.stopping if stops else None, validates=tuning)
+
+    def start_from(self, fits: Sequence[Fit]) -> None:
+        """Unless tuning is to decide, a proxy whose terms leave nothing to learn has its perceptron switched off."""
+        self.fits, agreement, settings = {each.conditional: each for each in fits}, self.agreement, self.settings
+        self._apart = covariates_apart(agreement, settings, fits)
+        if starts_solved(agreement, settings, fits):
+            self._schedules["proxies"] = self._schedules["covariates"]
+        whole = {each.conditional for each in fits if each.is_whole and not settings.federation.tuning_rounds}
+        for stack in self.proxies.stacks:
+            if not whole.isdisjoint(stack.conditionals) and not draws_cells(agreement, settings):
+                strengths = torch.tensor([math.inf if each in whole else UNTUNED for each in stack.conditionals])
+                stack.set_strength(strengths.repeat_interleave(stack.sites).view(-1, 1, 1, 1).to(self.device))
+                stack.network.rest_if_unused()
+                self._learned[stack] = _learning(stack)
+            for index, conditional in enumerate(stack.conditionals):
+                for sites, fit, _ in self._fitted(conditional):
+                    stack.start_at(index, sites, fit.bias, fit.variance)
+
+    def _fitted(self, conditional: Conditional) -> list[tuple[range, Fit, Regression | None]]:
+        """For runs of sites, one after another: their fit, and their rows."""
+        fit = self.fits.get(conditional) or Fit.empty(conditional, self.variables)
+        return [(range(len(self.sites)), fit, None)]
+
+    def _give_terms(self, stack: ProxyStack, with_folds: bool) -> None:
+        if {*stack.conditionals}.isdisjoint(self.growing):
+            return
+        copies = stack.network.bias.shape[1]
+        paths = [
+            path_of(fit, self.variables, len(sites), copies, self.copies.folds * with_folds, rows)
+            for each in stack.conditionals
+            for sites, fit, rows in self._fitted(each)
+        ]
+        stack.network.grown = TermPath.joined(paths, stack.width).to(self.device)
+        self._learned[stack].add("network.grown.moved")
 
     def keep(self, strengths: Mapping[int, Tensor]) -> None:
         """End the tuning of these stacks, by their number, with each conditional's choice, `(conditionals, sites)`."""

@@ -18,18 +18,21 @@ from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import view_members
 from fedcm_lightning.models.proxies import Batch
 from fedcm_lightning.models.rows import Rows, join_sites, side_by_side
-from fedcm_lightning.models.structure import informative, proxy_conditionals
+from fedcm_lightning.models.structure import Conditional, informative, proxy_conditionals
 from fedcm_lightning.tables import Numeric
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.design import MARK, PERSON, UNIT, WEIGHT
 from fedcm_lightning.tables.people import People
 from fedcm_lightning.training.copies import IMPUTATIONS, Copies
+from fedcm_lightning.training.growth.regression import Fit, Regression, Sample
+from fedcm_lightning.training.growth.search import grow_alone
 from fedcm_lightning.training.imputation import Imputation
 from fedcm_lightning.training.loader import Loader
 from fedcm_lightning.training.networks import ProxyNetworks, tunes
 from fedcm_lightning.training.stages import Stage
 from fedcm_lightning.training.tuning import PARTS, STRENGTHS, choose_strength, is_held_out, split_weights
 
+MOST_GROWN_FROM = 2**16  # rows of all sites
 SWEEPS = 5
 HELD_OUT_BATCHES = 32
 FULL_BATCHES = 3  # the sites together take no fewer rows in a step than so many batches hold
@@ -64,6 +67,9 @@ class LocalTraining(ProxyNetworks):
     ) -> None:
         super().__init__(agreement, settings, sites, device)
         self.secret, self.smallest_batch = gate.secret, 2 * gate.smallest_batch(max(self.copies.folds, PARTS))
+        self.fewest = gate.smallest_count
+        self._regressions: dict[Conditional, Regression] = {}
+        self._own: dict[Conditional, list[tuple[range, Fit, Regression | None]]] = {}
         self.size = max(batch_size(agreement, settings), self.smallest_batch)  # a batch has at least half of it
 
     def batch_note(self) -> list[Finding]:
@@ -83,6 +89,40 @@ class LocalTraining(ProxyNetworks):
         chain = proxy_conditionals(self.agreement.graph, self.variables)
         counted = informative(self.seen, chain, self.agreement.incomplete)
         self._counted = {name: each.float() for name, each in counted.items()}
+
+    def regression(self, conditional: Conditional) -> Regression:
+        if conditional not in self._regressions:
+            rows = Regression(
+                conditional, self.variables, self._sample, len(self.sites), self.copies.folds, self.fewest
+            )
+            self._regressions[conditional] = rows
+        return self._regressions[conditional]
+
+    @cached_property
+    def _sample(self) -> Sample:
+        """The same share of each site's rows. They were shuffled, and are left out by the batch."""
+        rows, share = self._on_host, min(1.0, MOST_GROWN_FROM / self.agreement.rows)
+        counts = rows.counts - (rows.counts * (1 - share)).long() // self.smallest_batch * self.smallest_batch
+        site, place = (torch.arange(len(rows)) < counts[:, None]).nonzero().T
+        values = dict(zip(rows.columns, rows.values[site, 0, :, place].T, strict=True))
+        units, persons = self.design[site, 0, place].long(), self.identity[site, 0, place]
+        return Sample(values, rows.weights[site, 0, place], site, units, persons)
+
+    def start_from(self, fits: Sequence[Fit]) -> None:
+        """Each site first grows the terms of what it doesn't share."""
+        unshared = [each for each in self.growing if each.column not in self.agreement.shared]
+        for index in range(len(self.sites) * bool(unshared)):
+            own = self._sample[self._sample.site == index]
+            own = replace(own, site=0 * own.site)
+            rows = {each: Regression(each, self.variables, own, 1, self.copies.folds, 1) for each in unshared}
+            for fit in grow_alone(rows):
+                self._own.setdefault(fit.conditional, []).append((range(index, index + 1), fit, rows[fit.conditional]))
+        super().start_from(fits)
+
+    def _fitted(self, conditional: Conditional) -> list[tuple[range, Fit, Regression | None]]:
+        if conditional in self.fits:
+            return [(range(len(self.sites)), self.fits[conditional], self.regression(conditional))]
+        return self._own.get(conditional) or super()._fitted(conditional)
 
     def people_apart(self, fewest: int) -> list[float]:
         """At the first site, the people in each part of a batch that subtracting two copies' updates would show."""

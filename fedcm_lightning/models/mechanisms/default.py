@@ -20,7 +20,7 @@ FAN_IN = 32
 @dataclass(frozen=True)
 class Default(Mechanism):
     name = "default"
-    pads = looks_up = True
+    pads = looks_up = grows = True
 
     hidden: tuple[int, ...]
     bends: int = 0
@@ -109,6 +109,8 @@ class WideAndDeep(Network):
     def drop_padding(self, inputs: int, curves: int) -> None:
         for weight in (self.linear, self.gated, self.mlp.weights[0]):
             weight.data = weight.data[..., :inputs]
+        if self.grown is not None:
+            self.grown.by_label.data = self.grown.by_label.data[..., :inputs]
         if self.curves is not None and curves:
             self.curves.data = self.curves.data[..., : curves * self.terms]
         else:
