@@ -9,13 +9,12 @@ from torch import Tensor
 
 from fedcm_lightning.diagnostics.subgroups import covariates_of
 from fedcm_lightning.diagnostics.support import FEW_ROWS
-from fedcm_lightning.estimands.estimand import Condition, Outcome, Target, selected
+from fedcm_lightning.estimands.estimand import Condition, Estimand, Outcome, selected
 from fedcm_lightning.estimands.formula import Formula
-from fedcm_lightning.estimands.questions import Request
 from fedcm_lightning.estimators.batches import own_rows
 from fedcm_lightning.estimators.interventions import prediction
 from fedcm_lightning.estimators.selection import arms_of
-from fedcm_lightning.estimators.statistics import OfTarget
+from fedcm_lightning.estimators.statistics import OfEstimand
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Computed, Counts, Statistic, Subject, Sum
@@ -61,16 +60,16 @@ class Cohort(Statistic):
         return Subject(treatments, (self.outcome.column,), selected(self.given, treatments))
 
 
-class Balance(OfTarget):
+class Balance(OfEstimand):
     """The covariates in each arm, as they are and weighted by the inverse of the cross-fitted propensity."""
 
     name = "balance"
 
     def __call__(self, sites: Sites) -> Computed:
-        trained, (treatment,) = sites.trained, self.target.treatments
+        trained, (treatment,) = sites.trained, self.estimand.treatments
         rows, variables = trained.rows, trained.dcm.variables
-        levels = [each[treatment].value for each in self.target.worlds]
-        arms = arms_of(sites, [{treatment: each} for each in levels], self.target.given).double()
+        levels = [each[treatment].value for each in self.estimand.worlds]
+        arms = arms_of(sites, [{treatment: each} for each in levels], self.estimand.given).double()
         inverse, chance = self._propensities(sites, int(levels[0]), int(levels[1]))
         sampled, either = arms * trained.design[:, 1:], arms.sum(1, keepdim=True)
         weights = torch.cat([sampled, sampled * inverse[:, None]], 1)  # (sites, both arms before and after, rows)
@@ -85,7 +84,7 @@ class Balance(OfTarget):
             "overlap": counted((chance * OVERLAP_BINS).long().clamp(max=OVERLAP_BINS - 1)[:, None], OVERLAP_BINS, arms),
             "weights": Sum(torch.stack([weights.sum(-1), weights.square().sum(-1)], -1), *behind),
         }
-        for name in covariates_of(self.target, variables):
+        for name in covariates_of(self.estimand, variables):
             if _by_level(variables, name):
                 sums[f"covariate/{name}"] = counted(rows[name].long(), variables[name].levels, weights)
             else:
@@ -96,15 +95,15 @@ class Balance(OfTarget):
 
     def _propensities(self, sites: Sites, first: int, second: int) -> tuple[Tensor, Tensor]:
         """Each row's stabilised weight, and its chance of the second arm among the two, `(sites, rows)`."""
-        trained, (treatment,) = sites.trained, self.target.treatments
+        trained, (treatment,) = sites.trained, self.estimand.treatments
         variables, shares = trained.dcm.variables, torch.tensor(trained.agreement.shares[treatment])
-        conditional, size = Formula.of(self.target, variables).propensities[treatment], len(trained.rows)
+        conditional, size = Formula.of(self.estimand, variables).propensities[treatment], len(trained.rows)
         found = torch.zeros(len(trained.sites) * size, 2)
         for block in own_rows(trained, 8 * input_width(variables, conditional.inputs) + 64, True):
             generator, code = block.generator(conditional), block.features.codes[treatment]
             chances = prediction(generator.variable, generator.params(block.features))[:, :, 0].clamp(min=1e-6)
             weights = (code * shares[:, None]).sum(2) / (code * chances).sum(2)
-            for levels in ([*map(int, each.values)] for each in self.target.given if each.column == treatment):
+            for levels in ([*map(int, each.values)] for each in self.estimand.given if each.column == treatment):
                 weights = weights * chances[:, :, levels].sum(2) / shares[levels].sum()
             weights = weights.clamp(1e-3, max(3.0, math.sqrt(trained.agreement.rows) / 4))  # as in the answer
             chance = (chances[:, :, second] / (chances[:, :, first] + chances[:, :, second])).expand_as(weights)
@@ -131,9 +130,9 @@ class Compared:
     effective_rows: list[float]  # of each arm after weighting, by Kish's formula
 
 
-def cohort(federation: Federation, request: Request) -> Counted:
-    settings = [request.settings[0], request.settings[-1]]
-    statistic = Cohort(settings=settings, given=request.given, outcome=request.outcome, cause=request.cause)
+def cohort(federation: Federation, estimand: Estimand) -> Counted:
+    settings = [estimand.settings[0], estimand.settings[-1]]
+    statistic = Cohort(settings=settings, given=estimand.given, outcome=estimand.outcome, cause=estimand.cause)
     total, released = federation.total(statistic), federation.by_site(statistic)
     sites = {
         site: {key: released[key][index].round().long().tolist() for key in total}
@@ -142,13 +141,13 @@ def cohort(federation: Federation, request: Request) -> Counted:
     return Counted({key: each.round().long().tolist() for key, each in total.items()}, sites)
 
 
-def compare(federation: Federation, target: Target) -> Compared | None:
+def compare(federation: Federation, estimand: Estimand) -> Compared | None:
     """None if an arm has too few rows at every site. Differences are in units of the unweighted spread."""
-    sums, lines = federation.total(Balance(target=target)), []
+    sums, lines = federation.total(Balance(estimand=estimand)), []
     weights, squares = sums["weights"].unbind(1)
     if not weights.all():
         return None
-    for name in covariates_of(target, federation.variables):
+    for name in covariates_of(estimand, federation.variables):
         found, column = sums[f"covariate/{name}"], federation.agreement.schema[name]
         if isinstance(column, Discrete) and _by_level(federation.variables, name):
             shares = found / found.sum(1, keepdim=True).clamp(min=1e-30)

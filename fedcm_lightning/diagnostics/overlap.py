@@ -16,8 +16,7 @@ from torch.nn.functional import softplus
 
 from fedcm_lightning.diagnostics.support import FEW_ROWS, RowsNear
 from fedcm_lightning.errors import some
-from fedcm_lightning.estimands.estimand import NEAR, Condition, Question
-from fedcm_lightning.estimands.questions import Request
+from fedcm_lightning.estimands.estimand import NEAR, Condition, Estimand
 from fedcm_lightning.estimands.wording import spell, spell_conditions
 from fedcm_lightning.estimators.expectation import relevant_graph
 from fedcm_lightning.estimators.selection import meeting, near, on_grid
@@ -118,26 +117,26 @@ class Overlap(Statistic):
         return design, treated, rows.weights, meeting(rows, variables, self.among), positions
 
 
-def overlap_warnings(federation: Federation, graph: ADMG, request: Request, rows: float) -> list[Finding]:
+def overlap_warnings(federation: Federation, graph: ADMG, estimand: Estimand, rows: float) -> list[Finding]:
     """A warning if, among a sizeable share of the `rows` that meet the condition, hardly any has a compared value."""
-    question, variables, schema = request.question, federation.variables, federation.agreement.schema
-    given = tuple(each for each in request.given if each.column not in request.treatments)
-    among = tuple(each for each in request.given if each.column in request.treatments)
-    covariates, learners = _covariates(graph, question)
+    variables, schema = federation.variables, federation.agreement.schema
+    given = tuple(each for each in estimand.given if each.column not in estimand.treatments)
+    among = tuple(each for each in estimand.given if each.column in estimand.treatments)
+    covariates, learners = _covariates(graph, estimand)
     by_site = not federation.agreement.shared.issuperset(learners)  # then a site can't lean on the others' rows
     if not (covariates or by_site or given):
         return []
-    discrete = all(variables[name].levels for name in question.treatments)
-    within = f" where {spell_conditions(schema, request.given)}" if request.given else ""
+    discrete = all(variables[name].levels for name in estimand.treatments)
+    within = f" where {spell_conditions(schema, estimand.given)}" if estimand.given else ""
     share = min(1.0, min(MOST_ROWS, MOST_CELLS / (1 + len(covariates))) / max(1.0, rows))
     fitted: Overlap | None = None
-    for setting in filter(None, (request.settings[0], request.settings[-1])):
+    for setting in filter(None, (estimand.settings[0], estimand.settings[-1])):
         test = Overlap(covariates=covariates, by_site=by_site, given=given, among=among, setting=setting, share=share)
         moments = federation.total(test)
         if given and not moments["treated"] and federation.total(RowsNear(settings=[setting]))["rows"]:
             return [
                 _warning(
-                    question, [each.column for each in given], f"hardly any row{within} has {spell(schema, setting)}"
+                    estimand, [each.column for each in given], f"hardly any row{within} has {spell(schema, setting)}"
                 )
             ]
         if not len(moments["sums"]) or moments["treated"] < FEW_ROWS:
@@ -158,28 +157,28 @@ def overlap_warnings(federation: Federation, graph: ADMG, request: Request, rows
             )
             widths = {name: _terms(variables[name], torch.zeros(1, 1, 1)).shape[1] for name in covariates}
             gaps = federation.total(test.model_copy(update={"step": "gaps", "cut": cut}))
-            return [_warning(question, _responsible(widths | ({SITE: 1} if by_site else {}), gaps), finding)]
+            return [_warning(estimand, _responsible(widths | ({SITE: 1} if by_site else {}), gaps), finding)]
     return []
 
 
-def _warning(question: Question, covariates: Sequence[str], finding: str) -> Finding:
+def _warning(estimand: Estimand, covariates: Sequence[str], finding: str) -> Finding:
     named = some(covariates).replace(f'"{SITE}"', SITE)
     return Finding(
         "overlap",
-        f"The groups of {some(question.treatments)} don't overlap in {named}: {finding}. For those rows the answer is "
+        f"The groups of {some(estimand.treatments)} don't overlap in {named}: {finding}. For those rows the answer is "
         "the model's extrapolation, which its interval doesn't cover. Keep to rows that could have had "
         "either value, with given=.",
-        [*question.treatments, *covariates],
+        [*estimand.treatments, *covariates],
     )
 
 
-def _covariates(graph: ADMG, question: Question) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _covariates(graph: ADMG, estimand: Estimand) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The columns at whose every value the treatments must occur, and those whose mechanisms need that.
 
     They are what the affected mechanisms read beside the treatment. Its descendants follow it under an intervention
     too, so they count only before a node that is confounded with it: a front door. Instruments don't count.
     """
-    relevant, treated = relevant_graph(graph, question), {graph.node_of(name) for name in question.treatments}
+    relevant, treated = relevant_graph(graph, estimand), {graph.node_of(name) for name in estimand.treatments}
     affected = relevant.descendants(treated.intersection(relevant.nodes)) - treated
     candidates = {*relevant.nodes}.union(*map(graph.c_component, affected))
     nodes: set[str] = set()
@@ -188,7 +187,7 @@ def _covariates(graph: ADMG, question: Question) -> tuple[tuple[str, ...], tuple
         if not treated.isdisjoint(pillow):
             nodes |= pillow - affected if treated.isdisjoint(graph.c_component(node)) else pillow
     columns = component_columns(graph, graph.ordered(nodes))
-    return tuple(name for name in columns if name not in question.treatments), component_columns(graph, affected)
+    return tuple(name for name in columns if name not in estimand.treatments), component_columns(graph, affected)
 
 
 def _subgroup(sites: Sites, given: Sequence[Condition], share: float) -> tuple[Rows, Tensor]:

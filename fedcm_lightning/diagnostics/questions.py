@@ -15,9 +15,9 @@ from fedcm_lightning.diagnostics.support import (
     population_support,
 )
 from fedcm_lightning.errors import some
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula
 from fedcm_lightning.estimands.measures import Measure
-from fedcm_lightning.estimands.questions import Request
 from fedcm_lightning.estimators.estimation import Estimate, copies_of, corrected
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
@@ -32,22 +32,22 @@ FEW_UNITS = 10
 WILD = 8.0  # standard deviations
 
 
-def support_warnings(federation: Federation, graph: ADMG, request: Request) -> list[Finding]:
+def support_warnings(federation: Federation, graph: ADMG, estimand: Estimand) -> list[Finding]:
     """Whether the rows can say anything about what is asked."""
-    settings = [*filter(None, request.settings)]
-    if request.population is None:
-        rows, notes = condition_support(federation, request.given)
+    settings = [*filter(None, estimand.settings)]
+    if estimand.population is None:
+        rows, notes = condition_support(federation, estimand.given)
     else:
-        rows, notes = float(federation.agreement.rows), population_support(federation, request.population)
+        rows, notes = float(federation.agreement.rows), population_support(federation, estimand.population)
     notes += outside_the_data(federation, settings)[:MOST_NAMED] if settings else []
-    return [*notes, *fixed_by_sites(federation, request), *overlap_warnings(federation, graph, request, rows)]
+    return [*notes, *fixed_by_sites(federation, estimand), *overlap_warnings(federation, graph, estimand, rows)]
 
 
 def result_warnings(
-    federation: Federation, graph: ADMG, request: Request, measure: Measure, found: Estimate, formula: Formula | None
+    federation: Federation, graph: ADMG, estimand: Estimand, measure: Measure, found: Estimate, formula: Formula | None
 ) -> list[Finding]:
-    column, notes = federation.agreement.schema[request.outcome.column], []
-    if found.corrections is not None and _is_large(found.corrections, found, request, measure):
+    column, notes = federation.agreement.schema[estimand.outcome.column], []
+    if found.corrections is not None and _is_large(found.corrections, found, estimand, measure):
         notes.append(
             Finding(
                 "large_correction",
@@ -62,7 +62,7 @@ def result_warnings(
         and copies_of(federation).replicas
         and not federation.settings.private
     ):
-        notes += _audit(federation, graph, request, measure, found, formula)
+        notes += _audit(federation, graph, estimand, measure, found, formula)
     if measure.is_ratio and isinstance(column, Numeric) and (column.low is None or column.low < 0):
         notes.append(
             Finding(
@@ -72,7 +72,7 @@ def result_warnings(
                 [column.name],
             )
         )
-    if request.scale == "hazard_ratio" and len(found.results) == 3:
+    if estimand.scale == "hazard_ratio" and len(found.results) == 3:
         early, late = found.results[1:].tolist()
         if early * late < 0 and abs(early - late) > 2.5 * math.sqrt(found.variances[1:].sum()):
             notes.append(
@@ -95,13 +95,13 @@ def result_warnings(
     return notes
 
 
-def bearing_on(agreement: Agreement, request: Request, notes: Iterable[Finding]) -> list[Finding]:
+def bearing_on(agreement: Agreement, estimand: Estimand, notes: Iterable[Finding]) -> list[Finding]:
     """Those of a run's warnings that are about no variable, or about one on which this answer may depend.
 
     Missing cells stand among its assumptions instead. A few stray labels matter only in a column that it names.
     """
     graph = agreement.graph
-    named = (*request.treatments, request.outcome.column, *(each.column for each in request.given))
+    named = (*estimand.treatments, estimand.outcome.column, *(each.column for each in estimand.given))
     nodes = {*graph.nodes} if agreement.partial.undirected_edges else graph.ancestors(map(graph.node_of, named))
     nodes = {other for node in nodes for other in graph.c_component(node)}
     relevant = nodes.union(*map(graph.columns, nodes))
@@ -114,26 +114,26 @@ def bearing_on(agreement: Agreement, request: Request, notes: Iterable[Finding])
     ]
 
 
-def _is_large(gaps: Tensor, found: Estimate, request: Request, measure: Measure) -> bool:
-    worth = request.outcome.worth
+def _is_large(gaps: Tensor, found: Estimate, estimand: Estimand, measure: Measure) -> bool:
+    worth = estimand.outcome.worth
     spread = (
         1.0
         if measure.is_ratio
-        else request.times[0] / 3
+        else estimand.times[0] / 3
         if measure.scale == "rmst"
         else 0.3
-        if request.times
+        if estimand.times
         else measure.unit * ((max(worth) - min(worth)) / 3 if worth else 1)
     )
     return bool(((gaps.abs() > CLEAR * found.variances.sqrt()) & (gaps.abs() > MATERIAL * spread)).any())
 
 
 def _audit(
-    federation: Federation, graph: ADMG, request: Request, measure: Measure, found: Estimate, formula: Formula
+    federation: Federation, graph: ADMG, estimand: Estimand, measure: Measure, found: Estimate, formula: Formula
 ) -> list[Finding]:
     """A run without folds gives the model's own answer. Its residuals can still show that this is biased."""
     read = dict.fromkeys(name for step in formula.steps for name in step.conditional.inputs)
-    if not federation.agreement.noise.keys().isdisjoint((*read, request.outcome.column)) or request.population:
+    if not federation.agreement.noise.keys().isdisjoint((*read, estimand.outcome.column)) or estimand.population:
         return []
     advice = (
         "This run has no folds to correct that, as none of release 0.1.0 has. Train it again with today's defaults."
@@ -150,7 +150,7 @@ def _audit(
                 wild,
             )
         ]
-    other = corrected(federation, formula, request.target(graph), replace(measure, halves=False), None, False)
+    other = corrected(federation, formula, estimand.under(graph), replace(measure, halves=False), None, False)
     gaps = (other.results - found.results[: len(other.results)]).abs()
     if not (gaps > 2 * other.variances.maximum(found.variances[: len(gaps)]).sqrt()).any():
         return []

@@ -10,14 +10,14 @@ from scipy.special import chdtrc
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from fedcm_lightning.estimands.estimand import Condition, Target
+from fedcm_lightning.estimands.estimand import Condition, Estimand
 from fedcm_lightning.estimands.formula import Formula
 from fedcm_lightning.estimands.results import Sensitivity
 from fedcm_lightning.estimands.wording import spell_conditions
 from fedcm_lightning.estimators.estimation import Estimate
 from fedcm_lightning.estimators.riesz import CLIP, MOST_COVARIATES, telling
 from fedcm_lightning.estimators.selection import arms_of, meeting
-from fedcm_lightning.estimators.statistics import Influences, OfTarget, as_tensors, by_unit, jacobian
+from fedcm_lightning.estimators.statistics import Influences, OfEstimand, as_tensors, by_unit, jacobian
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Computed, Sum
@@ -30,21 +30,26 @@ WHOLE = 0.95  # of the rows, that a covariate's groups must hold together
 FEWEST_ROWS = 20  # of a subgroup that is listed
 
 
-def adjusts(target: Target, variables: Variables) -> bool:
+def adjusts(estimand: Estimand, variables: Variables) -> bool:
     """Whether two levels of one treatment are compared, in the sites' own rows, by adjusting for covariates."""
-    (name, *others), formula = target.treatments, Formula.of(target, variables)
-    plain = len(target.worlds) == 2 and not target.consulted and target.population is None and not target.outcomes[1:]
+    (name, *others), formula = estimand.treatments, Formula.of(estimand, variables)
+    plain = (
+        len(estimand.worlds) == 2
+        and not estimand.consulted
+        and estimand.population is None
+        and not estimand.outcomes[1:]
+    )
     return (
         plain
         and not others
         and bool(variables[name].levels)
-        and name not in {*formula.sources} - {c.column for c in target.given}
+        and name not in {*formula.sources} - {c.column for c in estimand.given}
     )
 
 
-def covariates_of(target: Target, variables: Variables) -> list[str]:
-    sources = Formula.of(target, variables).sources
-    return [name for name in sources if name not in target.treatments and variables[name].column.kind != "image"]
+def covariates_of(estimand: Estimand, variables: Variables) -> list[str]:
+    sources = Formula.of(estimand, variables).sources
+    return [name for name in sources if name not in estimand.treatments and variables[name].column.kind != "image"]
 
 
 class Adjustment(Influences):
@@ -54,7 +59,7 @@ class Adjustment(Influences):
 
     def __call__(self, sites: Sites) -> Computed:
         correction, trained = self.correction(sites), sites.trained
-        rows, variables, (treatment,) = trained.rows, trained.dcm.variables, self.target.treatments
+        rows, variables, (treatment,) = trained.rows, trained.dcm.variables, self.estimand.treatments
         steps, by_step = zip(correction.regressions, correction.residuals, as_tensors(self.weights), strict=True), []
         for (regression, residuals, shared), slopes in zip(steps, self.slopes(sites).steps, strict=True):
             channels = regression.scores.shape[3]
@@ -65,12 +70,14 @@ class Adjustment(Influences):
             ]
             errors = regression.squares[:, 0].sum(-1) / regression.mean_weight[:, 0] / max(1, channels - 1)
             by_step.append(torch.stack([correction.by_row(parts).sum((1, 2)), errors], 1))
-        arms = arms_of(sites, [{treatment: each[treatment].value} for each in self.target.worlds], self.target.given)
-        outcome = variables[self.target.outcomes[0].column]
-        worth, values = self.target.outcomes[0].worth, rows[outcome.column.name]
+        arms = arms_of(
+            sites, [{treatment: each[treatment].value} for each in self.estimand.worlds], self.estimand.given
+        )
+        outcome = variables[self.estimand.outcomes[0].column]
+        worth, values = self.estimand.outcomes[0].worth, rows[outcome.column.name]
         y = torch.tensor(worth)[values.long()] if worth else values if outcome.bends else 0 * values
         used = arms.sum(1, keepdim=True)
-        both = torch.cat([_terms(sites, covariates_of(self.target, variables)), arms[:, 1:], y], 1) * used
+        both = torch.cat([_terms(sites, covariates_of(self.estimand, variables)), arms[:, 1:], y], 1) * used
         both = (both - both.sum(-1, keepdim=True) / used.sum(-1, keepdim=True).clamp(min=1)) * used
         # Products over fewer rows than terms would give the rows away, as those with a small arm would its rows.
         return {
@@ -79,13 +86,13 @@ class Adjustment(Influences):
         }
 
 
-class SmallGroups(OfTarget):
+class SmallGroups(OfEstimand):
     """For each covariate, the people in those of its groups that are small at their site."""
 
     name = "small_groups"
 
     def __call__(self, sites: Sites) -> Computed:
-        counts = {name: sites.people(each) for name, each in _members(sites, self.target).items()}
+        counts = {name: sites.people(each) for name, each in _members(sites, self.estimand).items()}
         small = {name: each * (each < sites.gate.smallest_count) for name, each in counts.items()}
         return {name: Sum(each, each) for name, each in small.items()}
 
@@ -126,7 +133,7 @@ class Subgroups(Influences):
             return Sum(torch.stack(by_group, 1), sites.people(rows := counted & (inside > 0)), rows=rows)
 
         found = {"": summed(torch.ones_like(mass))}
-        for name, inside in _members(sites, self.target, everyone=True).items():
+        for name, inside in _members(sites, self.estimand, everyone=True).items():
             people = sites.people(counted * inside)
             joins = (people < sites.gate.smallest_count) & ~torch.tensor(self.in_pools[name])
             largest = one_hot(people.argmax(1), people.shape[1])
@@ -135,11 +142,11 @@ class Subgroups(Influences):
         return found
 
 
-def _members(sites: Sites, target: Target, everyone: bool = False) -> dict[str, Tensor]:
-    """By covariate, one for each row in each group, `(sites, groups, rows)`: of the target's, or of `everyone`."""
+def _members(sites: Sites, estimand: Estimand, everyone: bool = False) -> dict[str, Tensor]:
+    """By covariate, one for each row in each group, `(sites, groups, rows)`: of the estimand's, or of `everyone`."""
     rows, variables, found = sites.trained.rows, sites.trained.dcm.variables, dict[str, list[Tensor]]()
-    for group in groups_of(target, sites.agreement, variables):
-        found.setdefault(group.column, []).append(meeting(rows, variables, [group, *target.given * (not everyone)]))
+    for group in groups_of(estimand, sites.agreement, variables):
+        found.setdefault(group.column, []).append(meeting(rows, variables, [group, *estimand.given * (not everyone)]))
     return {name: torch.cat(each, 1).double() for name, each in found.items()}
 
 
@@ -152,20 +159,20 @@ def _terms(sites: Sites, names: list[str]) -> Tensor:
     return found.double()
 
 
-def _owners(target: Target, variables: Variables) -> list[str]:
-    return [name for name in covariates_of(target, variables) for _ in range(variables[name].width)][:MOST_COVARIATES]
+def _owners(estimand: Estimand, variables: Variables) -> list[str]:
+    return [name for name in covariates_of(estimand, variables) for _ in range(variables[name].width)][:MOST_COVARIATES]
 
 
 def sensitivity(federation: Federation, found: Estimate, arguments: dict[str, Any]) -> Sensitivity | None:
     """The bias is at most the product of the outcome's error, the representer's size and the two shares' roots."""
-    sums, target = federation.total(Adjustment(**arguments)), arguments["target"]
+    sums, estimand = federation.total(Adjustment(**arguments)), arguments["estimand"]
     representer, errors = sums["steps"].T  # a mediator's errors reach the outcome too
     if not (scale := float((errors * representer).sum().sqrt()) / found.mass):
         return None
     effect = abs(float(found.results[0]))
     ratios = [max(0.0, each) / scale for each in (effect, effect - float(found.margin()[0]))]
     robustness, of_interval = ((math.sqrt(each**4 + 4 * each**2) - each**2) / 2 for each in ratios)
-    owners, products = _owners(target, federation.variables), sums["products"]
+    owners, products = _owners(estimand, federation.variables), sums["products"]
     if not owners or not products[-1, -1] or not products[-2, -2]:
         return Sensitivity(robustness, of_interval)
 
@@ -185,10 +192,10 @@ def sensitivity(federation: Federation, found: Estimate, arguments: dict[str, An
     return Sensitivity(robustness, of_interval, name, of_treatment[name], of_outcome[name], biases[name])
 
 
-def groups_of(target: Target, agreement: Agreement, variables: Variables) -> list[Condition]:
+def groups_of(estimand: Estimand, agreement: Agreement, variables: Variables) -> list[Condition]:
     """Each covariate's levels, or its two halves."""
     groups = list[Condition]()
-    for name in covariates_of(target, variables):
+    for name in covariates_of(estimand, variables):
         column = agreement.schema[name]
         if 1 < len(column.levels) <= MOST_GROUPS:
             groups += [Condition(name, (float(each),)) for each in range(len(column.levels))]
@@ -204,11 +211,11 @@ def groups_of(target: Target, agreement: Agreement, variables: Variables) -> lis
 def subgroups(federation: Federation, found: Estimate, arguments: dict[str, Any]) -> pd.DataFrame:
     """The effect in the groups of each covariate, with the p-value of their being equal; the least first."""
     schema = federation.agreement.schema
-    groups = groups_of(arguments["target"], federation.agreement, federation.variables)
+    groups = groups_of(arguments["estimand"], federation.agreement, federation.variables)
     columns = ["covariate", "group", "rows", "estimate", "low", "high", "p_value"]
     if not groups:
         return pd.DataFrame(columns=columns)
-    pools = federation.total(SmallGroups(target=arguments["target"]))
+    pools = federation.total(SmallGroups(estimand=arguments["estimand"]))
     sums = federation.total(
         Subgroups(**arguments, in_pools={name: (each > 0).tolist() for name, each in pools.items()})
     )

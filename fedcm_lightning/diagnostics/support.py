@@ -10,8 +10,7 @@ from scipy.special import bdtr
 from torch import Tensor
 
 from fedcm_lightning.errors import SMALLEST_COUNT, QueryError, some
-from fedcm_lightning.estimands.estimand import NEAR, Condition, Question
-from fedcm_lightning.estimands.questions import Request
+from fedcm_lightning.estimands.estimand import NEAR, Condition, Estimand
 from fedcm_lightning.estimands.wording import spell, spell_conditions
 from fedcm_lightning.estimators.selection import meeting, near, on_grid
 from fedcm_lightning.federation.base import Federation
@@ -116,12 +115,12 @@ def outside_the_data(federation: Federation, interventions: Sequence[Mapping[str
     return notes
 
 
-def check_outcome_range(federation: Federation, question: Question) -> None:
+def check_outcome_range(federation: Federation, estimand: Estimand) -> None:
     """A stated range must hold the observed values, unless noise may have carried them out of it."""
-    if not math.isfinite(question.limits[0]):
+    if not math.isfinite(estimand.limits[0]):
         return
-    name = question.outcome
-    outside = round(float(federation.total(OutsideRange(ranges=[(name, *question.limits)]))["rows"]))
+    name = estimand.outcome.column
+    outside = round(float(federation.total(OutsideRange(ranges=[(name, *estimand.limits)]))["rows"]))
     if outside and name not in federation.agreement.noise:
         raise QueryError(f'About {outside} observed values of "{name}" lie outside outcome_range. Widen it.')
 
@@ -171,10 +170,10 @@ def population_support(federation: Federation, table: Mapping[str, Sequence[floa
     return [note] if outside else []
 
 
-def fixed_by_sites(federation: Federation, request: Request) -> list[Finding]:
+def fixed_by_sites(federation: Federation, estimand: Estimand) -> list[Finding]:
     """Where sites hold a treatment fixed, the answer needs an assumption that it otherwise doesn't."""
     agreement, notes = federation.agreement, []
-    for name in request.treatments:
+    for name in estimand.treatments:
         if name in agreement.site_level:
             notes.append(
                 Finding(

@@ -1,13 +1,15 @@
 """What a question is about, encoded: whom it is for, what is set, and what is measured. It travels to the sites."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from fedcm_lightning.estimands.measures import Scale
 from fedcm_lightning.gate.statistic import Subject
+from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.variables import Codes, Variables
 
 NEAR = 0.25  # standard deviations
@@ -77,54 +79,68 @@ World = dict[str, Assignment]
 
 
 @dataclass(frozen=True)
-class Target:
-    """The mean of each outcome in each world, among the sites' people or a `population` who meet what is `given`."""
+class Estimand:
+    """The mean of the outcome in each world, among the sites' people or a `population` who meet what is `given`."""
 
-    graph: str
     worlds: tuple[World, ...]
-    outcomes: tuple[Outcome, ...]
+    outcome: Outcome
     given: tuple[Condition, ...] = ()
-    mediators: tuple[str, ...] = ()
+    limits: tuple[float, float] = (-math.inf, math.inf)  # of a numeric outcome, for bounds
+    scale: Scale = "difference"
+    times: tuple[float, ...] = ()
+    cause: int | None = None
     population: dict[str, list[float]] | None = None
+    instrument: str | None = None
+    mediators: tuple[str, ...] = ()
+    uptake: Outcome | None = None  # where the worlds set an instrument: the treatment, as a second outcome
+    graph: str = ""  # under which it is estimated
+
+    def under(self, graph: ADMG) -> "Estimand":
+        return replace(self, graph=graph.to_text())
 
     @property
     def treatments(self) -> tuple[str, ...]:
         return tuple(self.worlds[0])
 
     @property
-    def subject(self) -> Subject:
-        rules = (each.when for world in self.worlds for each in world.values() if each.when)
-        selections = (*selected(self.given, self.treatments), *rules)
-        return Subject(
-            self.treatments, tuple(each.column for each in self.outcomes), selections, self.population is not None
-        )
+    def outcomes(self) -> tuple[Outcome, ...]:
+        return (self.outcome, self.uptake) if self.uptake else (self.outcome,)
+
+    @property
+    def settings(self) -> tuple[dict[str, float], ...]:
+        """Without the treatments that follow a rule."""
+        return tuple({name: each.value for name, each in world.items() if not each.when} for world in self.worlds)
+
+    @property
+    def points(self) -> dict[str, float]:
+        """The conditions that name one value of something other than a treatment."""
+        others = (each for each in self.given if each.column not in self.treatments)
+        return {each.column: each.point for each in others if each.point is not None}
 
     @property
     def consulted(self) -> tuple[str, ...]:
         """The columns that the rules read."""
         return tuple({each.column: 0 for world in self.worlds for rule in world.values() for each in rule.when})
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether `settings` and `points` say it all."""
+        more = self.consulted or self.instrument or self.mediators or self.uptake or self.scale == "hazard_ratio"
+        return len(self.points) == len(self.given) and self.population is None and not more
 
-@dataclass(frozen=True)
-class Question:
-    """All in encoded values. A discrete outcome is worth `worth[level]`; a numeric one is kept within `limits`."""
-
-    treatments: tuple[str, ...]
-    outcome: str
-    given: Mapping[str, float] = field(default_factory=dict)
-    worth: tuple[float, ...] = ()
-    limits: tuple[float, float] = (-math.inf, math.inf)
-
-
-@dataclass(frozen=True)
-class Asked:
-    """A `question` with the `settings` of its treatments."""
-
-    question: Question
-    settings: tuple[dict[str, float], ...]
+    @property
+    def is_risk(self) -> bool:
+        return self.scale != "rmst" if self.times else {*self.outcome.worth} == {0, 1}
 
     @property
     def span(self) -> float:
         """The widest that an encoded effect can be."""
-        worth, (low, high) = self.question.worth, self.question.limits
+        worth, (low, high) = self.outcome.worth, self.limits
         return max(worth) - min(worth) if worth else high - low
+
+    @property
+    def subject(self) -> Subject:
+        rules = (each.when for world in self.worlds for each in world.values() if each.when)
+        selections = (*selected(self.given, self.treatments), *rules)
+        outcomes = tuple(each.column for each in self.outcomes)
+        return Subject(self.treatments, outcomes, selections, self.population is not None)

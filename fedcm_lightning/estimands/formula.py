@@ -1,4 +1,4 @@
-"""The g-formula of a target: which columns the rows supply, and which the proxies do once the treatments are set.
+"""The g-formula of an estimand: which columns the rows supply, and which the proxies do once the treatments are set.
 
 It holds wherever no treatment has a child in its own c-component (Tian and Pearl, 2002; "primal fixability" in
 Bhattacharya, Nabi and Shpitser, 2022). That covers adjustment, the front door and treatment over time. The proxies of a
@@ -9,14 +9,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from fedcm_lightning.errors import QueryError, some
-from fedcm_lightning.estimands.estimand import Target
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.structure import Conditional, proxy_conditionals
 from fedcm_lightning.models.variables import Variables
 
 
 class NoFormula(QueryError):
-    """The target has no formula of this kind. The message is the reason."""
+    """The estimand has no formula of this kind. The message is the reason."""
 
 
 @dataclass(frozen=True)
@@ -39,31 +39,31 @@ class Formula:
     propensities: dict[str, Conditional]  # of each treatment
 
     @classmethod
-    def of(cls, target: Target, variables: Variables) -> "Formula":
-        graph, treatments = ADMG.parse(target.graph), target.treatments
+    def of(cls, estimand: Estimand, variables: Variables) -> "Formula":
+        graph, treatments = ADMG.parse(estimand.graph), estimand.treatments
         chain = {each.column: each for each in proxy_conditionals(graph, variables)}
-        outcomes = [each.column for each in target.outcomes]
-        last = max(graph.nodes.index(graph.node_of(name)) for name in (*outcomes, *target.consulted))
+        outcomes = [each.column for each in estimand.outcomes]
+        last = max(graph.nodes.index(graph.node_of(name)) for name in (*outcomes, *estimand.consulted))
         prefix = graph.subgraph(graph.nodes[: last + 1])
         districts = {name: _district(graph, prefix, name) for name in treatments}
-        mediating = _mediating(prefix, target) if target.mediators else frozenset()
+        mediating = _mediating(prefix, estimand) if estimand.mediators else frozenset()
         moved: dict[str, Step] = {}
         for name in prefix.all_columns:
             each, node = chain[name], graph.node_of(name)
             sets = tuple(other for other in treatments if other in each.inputs and node not in districts[other])
-            unknown = target.population is not None and name not in target.population
+            unknown = estimand.population is not None and name not in estimand.population
             if sets or unknown or name in outcomes or any(other in moved for other in each.inputs if other not in sets):
                 moved[name] = Step(each, sets, node in mediating)
-        needed = {*outcomes, *target.consulted}
+        needed = {*outcomes, *estimand.consulted}
         for step in reversed(moved.values()):
             if step.column in needed:
                 needed |= {*step.conditional.inputs} - {*step.sets}
         steps = tuple(step for step in moved.values() if step.column in needed)
-        sources = {*(needed - moved.keys()), *(each.column for each in target.given)}
+        sources = {*(needed - moved.keys()), *(each.column for each in estimand.given)}
         formula = cls(
             steps, tuple(name for name in chain if name in sources), {name: chain[name] for name in treatments}
         )
-        _require_supplied(graph, formula, moved.keys(), target)
+        _require_supplied(graph, formula, moved.keys(), estimand)
         return formula
 
 
@@ -78,10 +78,10 @@ def _district(graph: ADMG, prefix: ADMG, treatment: str) -> frozenset[str]:
     return district
 
 
-def _mediating(graph: ADMG, target: Target) -> frozenset[str]:
+def _mediating(graph: ADMG, estimand: Estimand) -> frozenset[str]:
     """The nodes that pass on the treatment's effect through the mediators (Shpitser, 2013)."""
-    (treatment,), outcome = map(graph.node_of, target.treatments), graph.node_of(target.outcomes[0].column)
-    via = {graph.node_of(name) for name in target.mediators}
+    (treatment,), outcome = map(graph.node_of, estimand.treatments), graph.node_of(estimand.outcomes[0].column)
+    via = {graph.node_of(name) for name in estimand.mediators}
     through = graph.ancestors(via) - {treatment}
     around = graph.ancestors([outcome], within=frozenset(graph.nodes) - via - {treatment})
     children = frozenset(graph.children(treatment))
@@ -96,22 +96,24 @@ def _mediating(graph: ADMG, target: Target) -> frozenset[str]:
     return frozenset().union(*map(graph.c_component, children & through))
 
 
-def _require_supplied(graph: ADMG, formula: Formula, moved: Collection[str], target: Target) -> None:
-    treated = {graph.node_of(name) for name in target.treatments}
+def _require_supplied(graph: ADMG, formula: Formula, moved: Collection[str], estimand: Estimand) -> None:
+    treated = {graph.node_of(name) for name in estimand.treatments}
     affected = graph.descendants(child for node in treated for child in graph.children(node))
-    if target.population is not None:
+    if estimand.population is not None:
         lacking = [
             name
             for name in (*formula.sources, *(each.column for each in formula.steps))
-            if name not in target.population
+            if name not in estimand.population
         ]
         if lacking := [name for name in lacking if graph.node_of(name) not in affected | treated]:
             raise QueryError(f"The table has no column {some(lacking)}, on which the answer depends.")
-    if late := [each.column for each in target.given if each.column in moved or graph.node_of(each.column) in affected]:
+    if late := [
+        each.column for each in estimand.given if each.column in moved or graph.node_of(each.column) in affected
+    ]:
         raise NoFormula(f"the condition is on {some(late)}, which the treatment may change")
     known = {*formula.sources}
     for step in formula.steps:
-        read = {each.column for world in target.worlds for name in step.sets for each in world[name].when}
+        read = {each.column for world in estimand.worlds for name in step.sets for each in world[name].when}
         if early := sorted(read - known):
             raise NoFormula(f"a rule reads {some(early)}, which isn't known before the treatment acts")
         known.add(step.column)

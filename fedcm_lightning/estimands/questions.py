@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
@@ -10,9 +10,9 @@ import pandas as pd
 
 from fedcm_lightning.config.settings import Query
 from fedcm_lightning.errors import SMALLEST_COUNT, DataError, QueryError, closest, some
-from fedcm_lightning.estimands.estimand import NEAR, Assignment, Condition, Outcome, Question, Target, World
+from fedcm_lightning.estimands.estimand import NEAR, Assignment, Condition, Estimand, Outcome
 from fedcm_lightning.estimands.measures import Scale
-from fedcm_lightning.graph import ADMG, identify
+from fedcm_lightning.graph import identify
 from fedcm_lightning.tables import ColumnType, Discrete, Numeric, Schema
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.files import as_frame
@@ -23,54 +23,6 @@ CURVE_POINTS = 11
 MOST_ROWS = 10**6  # of a table in a question
 
 Setting = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Request:
-    """A whole question, encoded."""
-
-    worlds: tuple[World, ...]
-    outcome: Outcome
-    given: tuple[Condition, ...] = ()
-    limits: tuple[float, float] = (-math.inf, math.inf)  # of a numeric outcome, for bounds
-    scale: Scale = "difference"
-    times: tuple[float, ...] = ()
-    cause: int | None = None
-    population: dict[str, list[float]] | None = None
-    instrument: str | None = None
-    mediators: tuple[str, ...] = ()
-
-    @property
-    def treatments(self) -> tuple[str, ...]:
-        return tuple(self.worlds[0])
-
-    @property
-    def settings(self) -> tuple[dict[str, float], ...]:
-        """Without the treatments that follow a rule."""
-        return tuple({name: each.value for name, each in world.items() if not each.when} for world in self.worlds)
-
-    @property
-    def question(self) -> Question:
-        """With the conditions that name one value of something other than a treatment."""
-        points = {each.column: each.point for each in self.given if each.column not in self.treatments}
-        given = {name: value for name, value in points.items() if value is not None}
-        return Question(self.treatments, self.outcome.column, given, self.outcome.worth, self.limits)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether `question` and `settings` say it all."""
-        whole = len(self.question.given) == len(self.given) and not any(
-            each.when for w in self.worlds for each in w.values()
-        )
-        return (
-            whole
-            and self.population is None
-            and not (self.instrument or self.mediators)
-            and self.scale != "hazard_ratio"
-        )
-
-    def target(self, graph: ADMG) -> Target:
-        return Target(graph.to_text(), self.worlds, (self.outcome,), self.given, self.mediators, self.population)
 
 
 def column_of(agreement: Agreement, name: str) -> ColumnType:
@@ -210,27 +162,33 @@ def read_rows(agreement: Agreement, table: Any, what: str) -> tuple[pd.DataFrame
         enforce(len(frame), MOST_ROWS, "rows", what, "Ask about them in parts.")
         if frame.empty:
             raise QueryError(f"{what} has no rows, or none of the columns {some(names)}.")
-        columns = {agreement.schema[str(name)]: cells for name, cells in frame.items()}
-        # Where the study's rows had labels too rare to name, any unknown label may be one of those.
-        return frame, {
-            each.name: each.encode(each.admitted(cells) if getattr(each, "coarse", False) else cells)
-            for each, cells in columns.items()
-        }
+        return frame, {str(name): _encoded(agreement, str(name), cells) for name, cells in frame.items()}
     except DataError as error:
         raise QueryError(str(error)) from error
 
 
-def covariates_in(agreement: Agreement, encoded: Mapping[str, np.ndarray], request: Request) -> dict[str, np.ndarray]:
+def _encoded(agreement: Agreement, name: str, cells: pd.Series) -> np.ndarray:
+    """Where the study's rows had labels too rare to name, any unknown label may be one of those.
+
+    If the model has no level for them, they count as the commonest.
+    """
+    if not getattr(column := agreement.schema[name], "coarse", False):
+        return column.encode(cells)
+    found = column.encode(column.admitted(cells))
+    return np.where(np.isnan(found) & cells.notna(), np.argmax(agreement.shares[name]), found).astype(found.dtype)
+
+
+def covariates_in(agreement: Agreement, encoded: Mapping[str, np.ndarray], estimand: Estimand) -> dict[str, np.ndarray]:
     """The columns that the treatments don't change, and that bear on the outcome or the condition."""
     graph = agreement.graph
-    treated = [graph.node_of(name) for name in request.treatments]
-    named = [request.outcome.column, *request.treatments, *(each.column for each in request.given)]
+    treated = [graph.node_of(name) for name in estimand.treatments]
+    named = [estimand.outcome.column, *estimand.treatments, *(each.column for each in estimand.given)]
     kept = graph.ancestors(map(graph.node_of, named)) - graph.descendants(treated) - {graph.node_of(named[0])}
-    kept |= {graph.node_of(each.column) for each in request.given}
+    kept |= {graph.node_of(each.column) for each in estimand.given}
     return {name: values for name, values in encoded.items() if graph.node_of(name) in kept}
 
 
-def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Request:
+def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Estimand:
     """`settings` stand in the place of the query's treatments and values."""
     column = column_of(agreement, str(query.outcome))
     if column.kind == "image":
@@ -241,30 +199,30 @@ def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Requ
         raise QueryError(f"scale must be one of {', '.join(get_args(Scale))}, not {query.scale!r}.")
     worlds = tuple({name: _assignment(agreement, name, value) for name, value in each.items()} for each in settings)
     scale: Scale = query.scale or "difference"
-    request = Request(worlds, Outcome(column.name), conditions(agreement, query.given), scale=scale)
-    request = _timed(request, column, query) if isinstance(column, Survival) else _untimed(request, column, query)
+    estimand = Estimand(worlds, Outcome(column.name), conditions(agreement, query.given), scale=scale)
+    estimand = _timed(estimand, column, query) if isinstance(column, Survival) else _untimed(estimand, column, query)
     if query.via is not None:
-        request = replace(request, mediators=treatment_names(agreement, query.via))
+        estimand = replace(estimand, mediators=treatment_names(agreement, query.via))
     if query.instrument is not None:
-        request = replace(request, instrument=column_of(agreement, query.instrument).name)
+        estimand = replace(estimand, instrument=column_of(agreement, query.instrument).name)
     if query.population is not None:
-        encoded = covariates_in(agreement, read_rows(agreement, query.population, "The population")[1], request)
+        encoded = covariates_in(agreement, read_rows(agreement, query.population, "The population")[1], estimand)
         if gaps := [name for name, values in encoded.items() if np.isnan(values).any()]:
             raise QueryError(f"The population has missing cells in {some(gaps)}. Fill them, or drop those rows.")
         if not encoded:
             raise QueryError("The population has no column on which the answer depends.")
-        request = replace(request, population={name: values.tolist() for name, values in encoded.items()})
-    others = [each.column for each in request.given if each.column not in request.treatments]
-    identify(agreement.graph, request.treatments, column.name, others)  # refuses a malformed question
-    return request
+        estimand = replace(estimand, population={name: values.tolist() for name, values in encoded.items()})
+    others = [each.column for each in estimand.given if each.column not in estimand.treatments]
+    identify(agreement.graph, estimand.treatments, column.name, others)  # refuses a malformed question
+    return estimand
 
 
-def _untimed(request: Request, column: ColumnType, query: Query) -> Request:
+def _untimed(estimand: Estimand, column: ColumnType, query: Query) -> Estimand:
     if (
         query.at is not None
         or query.times is not None
         or query.cause is not None
-        or request.scale in ("rmst", "hazard_ratio")
+        or estimand.scale in ("rmst", "hazard_ratio")
     ):
         raise QueryError(
             f'at=, times=, cause=, "rmst" and "hazard_ratio" are for a time to an event, and "{column.name}" is '
@@ -272,25 +230,25 @@ def _untimed(request: Request, column: ColumnType, query: Query) -> Request:
         )
     if isinstance(column, Discrete):
         _require_told(column)
-        request = replace(request, outcome=Outcome(column.name, worth(column, query.level)))
-        _require_told(column, request.outcome.worth)
+        estimand = replace(estimand, outcome=Outcome(column.name, worth(column, query.level)))
+        _require_told(column, estimand.outcome.worth)
     elif query.level is not None:
         raise QueryError(f'level= picks a level of a categorical outcome, and "{column.name}" is {column.describe()}.')
     elif isinstance(column, Numeric):
-        request = replace(request, limits=_limits(column, query.outcome_range))
-    if request.scale == "odds_ratio" and {*request.outcome.worth} != {0, 1}:
+        estimand = replace(estimand, limits=_limits(column, query.outcome_range))
+    if estimand.scale == "odds_ratio" and {*estimand.outcome.worth} != {0, 1}:
         raise QueryError(f'An odds ratio needs an event, and "{column.name}" is {column.describe()}. Name a level=.')
-    return request
+    return estimand
 
 
-def _timed(request: Request, column: Survival, query: Query) -> Request:
+def _timed(estimand: Estimand, column: Survival, query: Query) -> Estimand:
     end = column.edges[-1]
     if query.level is not None or query.outcome_range is not None:
         raise QueryError(
             f'"{column.name}" is a time to an event, which takes at= and cause=, not level= or outcome_range=.'
         )
     stated = query.at if query.times is None else query.times
-    if stated is None and request.scale != "hazard_ratio":
+    if stated is None and estimand.scale != "hazard_ratio":
         raise QueryError(
             f'"{column.name}" is a time to an event. Say by when, with at= up to {end:.4g}, or ask for '
             'scale="hazard_ratio".'
@@ -308,7 +266,7 @@ def _timed(request: Request, column: Survival, query: Query) -> Request:
     cause = None if query.cause is None else column.cause_number(query.cause)
     if cause in column.rare:
         raise QueryError(f'Fewer people than the smallest count have that cause of "{column.name}". {SMALLEST_COUNT}')
-    return replace(request, times=times, cause=cause)
+    return replace(estimand, times=times, cause=cause)
 
 
 def _require_told(column: Discrete, worth: Sequence[float] = ()) -> None:

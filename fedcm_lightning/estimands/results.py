@@ -99,7 +99,7 @@ class Effect:
     heterogeneity_p: float | None = None
     assumptions: tuple[str, ...] = ()
     parts: dict[str, "Effect"] = field(default_factory=dict)
-    _request: Any = field(default=None, repr=False, compare=False)  # for the report, which asks further
+    _estimand: Any = field(default=None, repr=False, compare=False)  # for the report, which asks further
     _answered_by: Any = field(default=None, repr=False, compare=False)  # the agreement, and the sites
 
     def to_dict(self) -> dict[str, Any]:

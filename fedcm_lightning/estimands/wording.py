@@ -3,8 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from fedcm_lightning.estimands.estimand import Condition, World
-from fedcm_lightning.estimands.questions import Request
+from fedcm_lightning.estimands.estimand import Condition, Estimand, World
 from fedcm_lightning.tables import Schema
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.types.survival import Survival
@@ -39,40 +38,40 @@ def spell_world(schema: Schema, world: World) -> str:
     )
 
 
-def measured(schema: Schema, request: Request) -> str:
-    name, worth = request.outcome.column, request.outcome.worth
+def measured(schema: Schema, estimand: Estimand) -> str:
+    name, worth = estimand.outcome.column, estimand.outcome.worth
     if isinstance(column := schema[name], Survival):
-        event = name if request.cause is None else f"{name} from cause {column.causes[request.cause]}"
+        event = name if estimand.cause is None else f"{name} from cause {column.causes[estimand.cause]}"
         forms = {"rmst": "the mean time without {} up to {:g}", "hazard_ratio": "the hazard of {} up to {:g}"}
-        return forms.get(request.scale, "the risk of {} by {:g}").format(event, request.times[0])
+        return forms.get(estimand.scale, "the risk of {} by {:g}").format(event, estimand.times[0])
     return f"P({spell(schema, {name: worth.index(1)})})" if sorted(worth)[-2:] == [0, 1] and sum(worth) == 1 else name
 
 
-def describe(schema: Schema, request: Request, kind: str = "Effect") -> str:
-    before, after = (spell_world(schema, each) for each in (request.worlds[0], request.worlds[-1]))
-    clauses = [f"{kind} on {measured(schema, request)} of {after} against {before}"]
-    clauses += [f"given {spell_conditions(schema, request.given)}"] if request.given else []
-    clauses += [f"among those whom {request.instrument} moves"] if request.instrument else []
-    return ", ".join(clauses + ["in the stated population"] * (request.population is not None))
+def describe(schema: Schema, estimand: Estimand, kind: str = "Effect") -> str:
+    before, after = (spell_world(schema, each) for each in (estimand.worlds[0], estimand.worlds[-1]))
+    clauses = [f"{kind} on {measured(schema, estimand)} of {after} against {before}"]
+    clauses += [f"given {spell_conditions(schema, estimand.given)}"] if estimand.given else []
+    clauses += [f"among those whom {estimand.instrument} moves"] if estimand.instrument else []
+    return ", ".join(clauses + ["in the stated population"] * (estimand.population is not None))
 
 
-def reading(schema: Schema, request: Request, means: Sequence[float]) -> str:
-    what = measured(schema, request).replace("the hazard of", "the risk of")
-    what = f"The mean of {what}" if what == request.outcome.column else what[0].upper() + what[1:]
-    before, after = (spell_world(schema, each) for each in (request.worlds[0], request.worlds[-1]))
+def reading(schema: Schema, estimand: Estimand, means: Sequence[float]) -> str:
+    what = measured(schema, estimand).replace("the hazard of", "the risk of")
+    what = f"The mean of {what}" if what == estimand.outcome.column else what[0].upper() + what[1:]
+    before, after = (spell_world(schema, each) for each in (estimand.worlds[0], estimand.worlds[-1]))
     return f"{what} is {means[1]:.4g} with {after}, and {means[0]:.4g} with {before}."
 
 
-def assumptions(agreement: Agreement, request: Request, site_effects: bool) -> tuple[str, ...]:
+def assumptions(agreement: Agreement, estimand: Estimand, site_effects: bool) -> tuple[str, ...]:
     stated = {
         "The graph is right: it shows every common cause of its variables, measured or not.": True,
-        "Everyone whom the answer is for could have had either value of the treatment.": not request.instrument,
+        "Everyone whom the answer is for could have had either value of the treatment.": not estimand.instrument,
         "One row's treatment doesn't affect another row's outcome.": True,
         "Being at a site causes nothing.": not site_effects and len(agreement.sites) > 1,
         "Whether a cell is missing depends only on what its row does show.": agreement.incomplete,
-        "Censoring and late entry depend only on the outcome's causes in the graph and on the site.": request.times,
-        "The other population differs in its covariates alone.": request.population is not None,
-        "The instrument moves nobody's treatment the opposite way.": request.instrument,
-        "The mediator's noise under one treatment is independent of the outcome's under the other.": request.mediators,
+        "Censoring and late entry depend only on the outcome's causes in the graph and on the site.": estimand.times,
+        "The other population differs in its covariates alone.": estimand.population is not None,
+        "The instrument moves nobody's treatment the opposite way.": estimand.instrument,
+        "The mediator's noise under one treatment is independent of the outcome's under the other.": estimand.mediators,
     }
     return tuple(text for text, holds in stated.items() if holds)

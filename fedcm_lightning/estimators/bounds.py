@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedcm_lightning.config.randomness import seeded
-from fedcm_lightning.estimands.estimand import Asked
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimators.expectation import Expectation, distinct_rows, expect, relevant_graph, upstream_columns
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM, Component
@@ -48,9 +48,9 @@ class Ends(NamedTuple):
 class Search(Pair):
     """Copies with a `sign` of 1 lower the effect, and those with -1 raise it."""
 
-    def __init__(self, graph: ADMG, free: DCM, fixed: Sequence[Component], asked: Asked, sign: Tensor) -> None:
+    def __init__(self, graph: ADMG, free: DCM, fixed: Sequence[Component], estimand: Estimand, sign: Tensor) -> None:
         super().__init__()
-        self.free, self.graph, self.asked, self.sign = DCMPair(free), graph, asked, sign
+        self.free, self.graph, self.estimand, self.sign = DCMPair(free), graph, estimand, sign
         self.whole = DCM([*free.components, *fixed], graph.all_columns)
         self._plan: Expectation | None = None
 
@@ -61,9 +61,9 @@ class Search(Pair):
 
     def losses(self, batch: DCMBatch) -> Losses:
         assert batch.own is not None
-        self._plan = self._plan or Expectation(self.graph, self.whole, self.asked.question, batch.own, PARTICLES)
-        (before, after), _ = self._plan(self.whole, batch.own, self.asked.settings)
-        pulled = self.pull * self.sign * (after - before) / self.asked.span
+        self._plan = self._plan or Expectation(self.graph, self.whole, self.estimand, batch.own, PARTICLES)
+        (before, after), _ = self._plan(self.whole, batch.own, self.estimand.settings)
+        pulled = self.pull * self.sign * (after - before) / self.estimand.span
         return {"generator": self.free.losses(batch)["generator"] + pulled}
 
     @torch.no_grad()
@@ -90,12 +90,12 @@ class Search(Pair):
 class Bounding:
     """The search for both ends of one effect. The components that bear on it are free, and the others stay fixed."""
 
-    def __init__(self, trained: Trained, graph: ADMG, dcm: DCM, asked: Asked) -> None:
-        self.trained, self.graph, self.asked, self.variables = trained, graph, asked, dcm.variables
-        upstream = upstream_columns(graph, self.variables, asked.question)
-        self.relevant = {*relevant_graph(graph, asked.question).all_columns} - {*asked.question.treatments, *upstream}
+    def __init__(self, trained: Trained, graph: ADMG, dcm: DCM, estimand: Estimand) -> None:
+        self.trained, self.graph, self.estimand, self.variables = trained, graph, estimand, dcm.variables
+        upstream = upstream_columns(graph, self.variables, estimand)
+        self.relevant = {*relevant_graph(graph, estimand).all_columns} - {*estimand.treatments, *upstream}
         self.fixed = [map_members(each).requires_grad_(False) for each in dcm.components if not self._is_free(each)]
-        self.start = distinct_rows(trained.rows, upstream, asked.question.given)
+        self.start = distinct_rows(trained.rows, upstream, estimand.points)
         training = CausalModelTraining(
             trained.agreement, graph, self.variables, trained.proxies, trained.rows, trained.settings
         )
@@ -107,10 +107,10 @@ class Bounding:
         sign = torch.tensor([1.0, -1.0]).repeat_interleave(STARTS)
         with seeded(self.trained.settings.seed, "bounds"):
             free = spread(join_members([self._untrained() for _ in sign], axis=1), len(self.trained.sites), -1)
-            search = Search(self.graph, free, [main_copy(each) for each in self.fixed], self.asked, sign)
+            search = Search(self.graph, free, [main_copy(each) for each in self.fixed], self.estimand, sign)
             search.run(self.start.main(), [each.main() for each in self.targets], self.batch_size, from_scratch=True)
             (found, _), distances = self._effects(search, self.trained.rows.main()), self._distances(free)
-            merit = (sign * found / self.asked.span + distances).unflatten(1, (2, STARTS))
+            merit = (sign * found / self.estimand.span + distances).unflatten(1, (2, STARTS))
             best = merit.argmin(-1) + torch.tensor([0, STARTS])  # (sites, 2)
             (low, masses), (high, _) = (self._replicas(pick_copies(free, end), sign[end]) for end in best.T)
         effects = torch.stack([low, high])
@@ -128,20 +128,20 @@ class Bounding:
         return DCM(free, ())
 
     def _effects(self, search: Search, rows: Rows) -> tuple[Tensor, Tensor]:
-        (before, after), masses = expect(self.graph, search.whole, self.asked.question, rows, self.asked.settings)
+        (before, after), masses = expect(self.graph, search.whole, self.estimand, rows)
         return after - before, masses
 
     def _distances(self, free: DCM) -> Tensor:
         distances = []
-        for component, target in zip(free.components, self.targets, strict=True):
+        for component, estimand in zip(free.components, self.targets, strict=True):
             chain = [main_copy(each) for each in proxy_chain(self.graph, component, self.trained.proxies)]
-            distances.append(distance_to_proxies(component, chain, target.main()))
+            distances.append(distance_to_proxies(component, chain, estimand.main()))
         return torch.stack(distances).sum(0)
 
     def _replicas(self, end: DCM, sign: Tensor) -> tuple[Tensor, Tensor]:
         """How an end moves when it is refitted to each bootstrap replica of the proxies."""
         replicas = self.trained.rows.weights.shape[1]
-        search = Search(self.graph, spread(end, -1, replicas), self.fixed, self.asked, sign[:, None])
+        search = Search(self.graph, spread(end, -1, replicas), self.fixed, self.estimand, sign[:, None])
         if replicas > 1:
             search.run(self.start, self.targets, self.batch_size // 2 + 1, from_scratch=False)
         return self._effects(search, self.trained.rows)

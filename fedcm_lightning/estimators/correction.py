@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fedcm_lightning.estimands.estimand import Target
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula, Step
 from fedcm_lightning.estimators.batches import Block, other_rows, own_rows
 from fedcm_lightning.estimators.interventions import Particles, Shift, Worlds
@@ -31,17 +31,17 @@ class Slopes:
 
 
 class Correction:
-    """For one target, and one draw of the missing cells."""
+    """For one estimand, and one draw of the missing cells."""
 
-    def __init__(self, sites: Sites, target: Target, draw: int | None) -> None:
-        self.source, self.target, self.trained = sites, target, (trained := sites.trained)
+    def __init__(self, sites: Sites, estimand: Estimand, draw: int | None) -> None:
+        self.source, self.estimand, self.trained = sites, estimand, (trained := sites.trained)
         variables = trained.dcm.variables
-        self.formula = Formula.of(target, variables)
-        self.worlds = Worlds(target, self.formula, variables, trained.agreement.rows)
-        self.terms = {step.column: Terms(step, self.formula, target, sites) for step in self.formula.steps}
+        self.formula = Formula.of(estimand, variables)
+        self.worlds = Worlds(estimand, self.formula, variables, trained.agreement.rows)
+        self.terms = {step.column: Terms(step, self.formula, estimand, sites) for step in self.formula.steps}
         self.blocks = self.people = [*own_rows(trained, self.worlds.width, True, draw)]
-        if target.population is not None:
-            self.people = [*other_rows(trained, target.population, self.worlds.width, True)]
+        if estimand.population is not None:
+            self.people = [*other_rows(trained, estimand.population, self.worlds.width, True)]
         seen = replace(trained.rows, values=trained.seen)
         chain = proxy_conditionals(trained.agreement.graph, variables)
         counted = {name: each[:, 0] for name, each in informative(seen, chain, trained.agreement.incomplete).items()}
@@ -132,7 +132,7 @@ class Correction:
         """Each row's influence on the totals, `(sites, results, rows)`; the variance that the proxies expect of their
         sum; and what the rows leave undetermined. Both are `(sites, results)`."""
         results = slopes.corrections.shape[1]
-        parts = [*slopes.spreads] if self.target.population is None else [torch.zeros(())] * len(self.blocks)
+        parts = [*slopes.spreads] if self.estimand.population is None else [torch.zeros(())] * len(self.blocks)
         expected, prior = torch.zeros(2, len(self.trained.sites), results, dtype=torch.float64)
         for regression, residuals, slope, shared in zip(regressions, self.residuals, slopes.steps, common, strict=True):
             coefficients = regression.coefficients(shared, slope).unflatten(3, (-1, results))

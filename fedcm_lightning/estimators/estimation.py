@@ -9,7 +9,7 @@ from scipy.special import chdtrc, stdtrit
 from torch import Tensor
 
 from fedcm_lightning.errors import SMALLEST_COUNT, QueryError
-from fedcm_lightning.estimands.estimand import Target
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula
 from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimators.statistics import (
@@ -70,25 +70,25 @@ def corrects(federation: Federation, formula: Formula) -> bool:
     return copies_of(federation).folds > 0
 
 
-def estimate(federation: Federation, target: Target, measure: Measure, by_site: bool = False) -> Estimate:
+def estimate(federation: Federation, estimand: Estimand, measure: Measure, by_site: bool = False) -> Estimate:
     """Doubly robust, unless the run has no folds, its readings are noisy, or most of its rows are elsewhere.
 
     A private run has no copies to tell the error of its proxies, so it is corrected by however few rows are at hand.
     """
     agreement, copies = federation.agreement, copies_of(federation)
-    formula = Formula.of(target, federation.variables)
+    formula = Formula.of(estimand, federation.variables)
     read = {name for step in formula.steps for name in (step.column, *step.conditional.inputs)}
     if not corrects(federation, formula) or not read.isdisjoint(agreement.noise):
-        return _resampled(federation, target, measure, copies, by_site)
+        return _resampled(federation, estimand, measure, copies, by_site)
     share = sum(agreement.sites[site].rows for site in federation.sites) / agreement.rows
     hidden = read.intersection(hidden_columns(agreement, federation.variables))
     draws = range(min(IMPUTATIONS, copies.replicas)) if hidden and copies.replicas else [None]
-    each = [corrected(federation, formula, target, measure, draw, by_site) for draw in draws]
+    each = [corrected(federation, formula, estimand, measure, draw, by_site) for draw in draws]
     found = _combined(each) if each[1:] else each[0]
     if share <= 0.5 and copies.folds and agreement.shared.issuperset(step.column for step in formula.steps):
-        return _from_elsewhere(_resampled(federation, target, measure, copies, by_site), found, share)
+        return _from_elsewhere(_resampled(federation, estimand, measure, copies, by_site), found, share)
     if by_site and len(federation.sites) > 1:
-        return _with_evidence(found, federation.by_site(OwnEvidence(target=target, measure=measure)))
+        return _with_evidence(found, federation.by_site(OwnEvidence(estimand=estimand, measure=measure)))
     return replace(found, sites=dict.fromkeys(federation.sites, found) if by_site else {})
 
 
@@ -102,8 +102,8 @@ def _lines(released: BySite, whole: Estimate) -> dict[str, Estimate]:
     }
 
 
-def _resampled(federation: Federation, target: Target, measure: Measure, copies: Copies, by_site: bool) -> Estimate:
-    sums = federation.total(Resampled(target=target))
+def _resampled(federation: Federation, estimand: Estimand, measure: Measure, copies: Copies, by_site: bool) -> Estimate:
+    sums = federation.total(Resampled(estimand=estimand))
     _require_rows(sums["mass"][0])
     means = sums["totals"] / sums["mass"].clamp(min=1e-30)[:, None, None]
     results = measure(means)
@@ -111,13 +111,13 @@ def _resampled(federation: Federation, target: Target, measure: Measure, copies:
     found = Estimate(results[0], copies.error(results.T).square(), freedom, measure.means(means[0]), copies.method)
     if not by_site:
         return found
-    return replace(found, sites=_lines(federation.by_site(ResampledLine(target=target, measure=measure)), found))
+    return replace(found, sites=_lines(federation.by_site(ResampledLine(estimand=estimand, measure=measure)), found))
 
 
 def corrected(
-    federation: Federation, formula: Formula, target: Target, measure: Measure, draw: int | None, by_site: bool
+    federation: Federation, formula: Formula, estimand: Estimand, measure: Measure, draw: int | None, by_site: bool
 ) -> Estimate:
-    arguments: dict[str, Any] = {"target": target, "draw": draw}
+    arguments: dict[str, Any] = {"estimand": estimand, "draw": draw}
     arguments["pooled"] = [(each > 0).tolist() for each in federation.total(SmallCells(**arguments)).values()]
     regressions = federation.total(Regressions(**arguments))
 
@@ -137,7 +137,7 @@ def corrected(
     arguments |= {"measure": measure, "means": means.tolist()}
     slopes = federation.total(ResultSlopes(**arguments))
     lines = federation.by_site(CorrectedLine(**arguments)) if by_site and len(federation.sites) > 1 else None
-    fixed = not federation.agreement.site_level.isdisjoint(target.treatments)
+    fixed = not federation.agreement.site_level.isdisjoint(estimand.treatments)
     arguments |= {"weights": solved(slopes, "slopes"), "by_site": fixed and len(federation.sites) >= FEWEST_SITE_UNITS}
     spread = federation.total(Influences(**arguments))
     squares, units = spread["squares"], spread["units"]

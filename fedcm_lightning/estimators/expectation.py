@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fedcm_lightning.config.randomness import seeded
-from fedcm_lightning.estimands.estimand import Question
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM, Classes
 from fedcm_lightning.models.hazards import SurvivalVariable, incidence
@@ -27,29 +27,29 @@ PARTICLES = 8192
 CHUNK = 4096
 
 
-def upstream_columns(graph: ADMG, variables: Variables, question: Question) -> tuple[str, ...]:
+def upstream_columns(graph: ADMG, variables: Variables, estimand: Estimand) -> tuple[str, ...]:
     """The covariates that the site's own rows can stand in for (FeDCM, section 5.1, approach 2).
 
     They are untouched by the treatment, share no latent with the rest, and don't follow a continuous condition, which
     no row meets exactly.
     """
-    continuous = [name for name in question.given if not variables[name].levels]
-    relevant = relevant_graph(graph, question)
-    sources = map(graph.node_of, (*question.treatments, question.outcome, *continuous))
+    continuous = [name for name in estimand.points if not variables[name].levels]
+    relevant = relevant_graph(graph, estimand)
+    sources = map(graph.node_of, (*estimand.treatments, estimand.outcome.column, *continuous))
     touched = relevant.descendants(node for node in sources if node in relevant.nodes)
     while (wider := relevant.descendants(node for each in touched for node in relevant.c_component(each))) != touched:
         touched = wider
-    return tuple(name for name in _needed(graph, question) if graph.node_of(name) not in touched)
+    return tuple(name for name in _needed(graph, estimand) if graph.node_of(name) not in touched)
 
 
-def relevant_graph(graph: ADMG, question: Question) -> ADMG:
+def relevant_graph(graph: ADMG, estimand: Estimand) -> ADMG:
     """The ancestors of the outcome and the condition, once the treatments are set."""
-    cut = graph.without_incoming([graph.node_of(name) for name in question.treatments])
-    return cut.subgraph(cut.ancestors([graph.node_of(name) for name in (question.outcome, *question.given)]))
+    cut = graph.without_incoming([graph.node_of(name) for name in estimand.treatments])
+    return cut.subgraph(cut.ancestors([graph.node_of(name) for name in (estimand.outcome.column, *estimand.points)]))
 
 
-def _needed(graph: ADMG, question: Question) -> list[str]:
-    relevant = {*relevant_graph(graph, question).all_columns} - {*question.treatments}
+def _needed(graph: ADMG, estimand: Estimand) -> list[str]:
+    relevant = {*relevant_graph(graph, estimand).all_columns} - {*estimand.treatments}
     return [name for name in graph.all_columns if name in relevant]
 
 
@@ -73,15 +73,13 @@ def distinct_rows(rows: Rows, columns: Sequence[str], given: Mapping[str, float]
 
 
 @torch.no_grad()
-def expect(
-    graph: ADMG, dcm: DCM, question: Question, rows: Rows, settings: Sequence[Mapping[str, float]]
-) -> tuple[Tensor, Tensor]:
+def expect(graph: ADMG, dcm: DCM, estimand: Estimand, rows: Rows) -> tuple[Tensor, Tensor]:
     """The expectation, `(settings, sites, copies)`, and the probability of the condition, `(sites, copies)`."""
-    columns, answers = upstream_columns(graph, dcm.variables, question), []
+    columns, answers = upstream_columns(graph, dcm.variables, estimand), []
     for site in range(len(rows.counts)):
-        own, start = one_site(dcm, site), distinct_rows(rows.site(site), columns, question.given)
+        own, start = one_site(dcm, site), distinct_rows(rows.site(site), columns, estimand.points)
         with seeded(0, "expectation"):
-            answers.append(Expectation(graph, own, question, start, PARTICLES)(own, start, settings))
+            answers.append(Expectation(graph, own, estimand, start, PARTICLES)(own, start, estimand.settings))
     means, masses = zip(*answers, strict=True)
     return torch.cat(means, 1), torch.cat(masses, 1).mean(0)
 
@@ -89,10 +87,10 @@ def expect(
 class Expectation:
     """A plan for one question. `start` holds the upstream covariates, with weights that sum to their probability."""
 
-    def __init__(self, graph: ADMG, dcm: DCM, question: Question, start: Rows, particles: int) -> None:
-        self.question, self.variables = question, dcm.variables
-        self.columns = [name for name in _needed(graph, question) if name not in start.columns]
-        self.closed_form = self.columns[-1] == question.outcome
+    def __init__(self, graph: ADMG, dcm: DCM, estimand: Estimand, start: Rows, particles: int) -> None:
+        self.estimand, self.variables = estimand, dcm.variables
+        self.columns = [name for name in _needed(graph, estimand) if name not in start.columns]
+        self.closed_form = self.columns[-1] == estimand.outcome.column
         self.split: set[str | int] = set()
         self.fan, sampled = 1, 0
         for step, levels in self._random_steps(dcm):
@@ -111,7 +109,7 @@ class Expectation:
             component, generator = dcm.owner(name)
             yield from ((latent, component.classes) for latent in generator.scope if latent not in latents)
             latents.update(generator.scope)
-            if name not in self.question.given and not (self.closed_form and name == self.question.outcome):
+            if name not in self.estimand.points and not (self.closed_form and name == self.estimand.outcome.column):
                 yield name, generator.variable.levels
 
     def __call__(self, dcm: DCM, start: Rows, settings: Sequence[Mapping[str, float]]) -> tuple[Tensor, Tensor]:
@@ -132,7 +130,7 @@ class Expectation:
     def _forward(
         self, dcm: DCM, start: Rows, do: Mapping[str, float], rows: Tensor, noise: Iterator[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        question, variables = self.question, self.variables
+        estimand, variables = self.estimand, self.variables
         codes = {name: variables[name].code(start[name][..., rows]) for name in start.columns}
         codes |= {name: variables[name].code(torch.full((1, 1, 1), value)) for name, value in do.items()}
         particles = _Particles(variables, codes, start.weights[..., rows] / self.repeats)
@@ -147,18 +145,18 @@ class Expectation:
                 particles.classes[latent] = levels
             params = generator.params(inputs, component.joint_class(generator.scope, particles.classes))
             variable, log_scale = generator.variable, generator.log_scale
-            if name in question.given:
-                particles.codes[name] = variable.code(torch.full((1, 1, 1), question.given[name]))
+            if name in estimand.points:
+                particles.codes[name] = variable.code(torch.full((1, 1, 1), estimand.points[name]))
                 particles.weights = (
                     particles.weights * variable.head.log_prob(params, log_scale, particles.codes[name]).exp()
                 )
-            elif name == question.outcome and self.closed_form:
+            elif name == estimand.outcome.column and self.closed_form:
                 if isinstance(variable, DiscreteVariable):
                     return self._worth(variable.head.log_probabilities(params).exp()), particles.weights
                 if isinstance(variable, SurvivalVariable):  # its last worth is that of no event
                     chances = incidence(variable.head.log_hazards(params)[0][..., 1:, :].exp()).flatten(2, 3)
                     return self._worth(torch.cat([chances, 1 - chances.sum(2, keepdim=True)], 2)), particles.weights
-                return variable.mean(params).clamp(*question.limits), particles.weights
+                return variable.mean(params).clamp(*estimand.limits), particles.weights
             elif isinstance(variable, DiscreteVariable):
                 levels = particles.branch(
                     variable.head.log_probabilities(params), None if name in self.split else next(noise)
@@ -166,13 +164,13 @@ class Expectation:
                 particles.codes[name] = variable.code(levels)
             else:
                 particles.codes[name] = variable.head.draw(params, log_scale, next(noise)[:, : len(particles)])
-        code = particles.codes[question.outcome]
-        if question.worth:
+        code = particles.codes[estimand.outcome.column]
+        if estimand.outcome.worth:
             return self._worth(code), particles.weights
-        return variables[question.outcome].value(code).clamp(*question.limits), particles.weights
+        return variables[estimand.outcome.column].value(code).clamp(*estimand.limits), particles.weights
 
     def _worth(self, probabilities: Tensor) -> Tensor:
-        return (probabilities * constant(self.question.worth, probabilities.device)).sum(-2)
+        return (probabilities * constant(self.estimand.outcome.worth, probabilities.device)).sum(-2)
 
 
 class _Particles:

@@ -2,9 +2,8 @@
 
 import torch
 
-from fedcm_lightning.estimands.estimand import Condition
+from fedcm_lightning.estimands.estimand import Condition, Estimand
 from fedcm_lightning.estimands.measures import Measure, Timeline
-from fedcm_lightning.estimands.questions import Request
 from fedcm_lightning.estimators.selection import meeting, near, on_grid
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
@@ -48,13 +47,13 @@ class FollowUp(Statistic):
         return Subject(tuple(name for each in self.settings for name in each), (self.column,), (self.given,))
 
 
-def measure_of(federation: Federation, request: Request) -> Measure:
-    column = federation.agreement.schema[request.outcome.column]
+def measure_of(federation: Federation, estimand: Estimand) -> Measure:
+    column = federation.agreement.schema[estimand.outcome.column]
     if isinstance(column, Numeric):
-        return Measure(request.scale, unit=column.std, zero=column.mean)
+        return Measure(estimand.scale, unit=column.std, zero=column.mean)
     if not isinstance(column, Survival):
-        return Measure(request.scale)
-    seen = _follow_up(federation, request)
+        return Measure(estimand.scale)
+    seen = _follow_up(federation, estimand)
     timing = ((seen["passed"] + 1) / (seen["events"] + 2)).clamp(0.05, 0.995)
     _, before, after = seen["at_risk"][:, 0].tolist()
     timeline = Timeline(
@@ -63,17 +62,17 @@ def measure_of(federation: Federation, request: Request) -> Measure:
         tuple(seen["exposure"].tolist()),
         (after + 1) / (before + after + 2),
         len(column.causes),
-        request.cause,
+        estimand.cause,
     )
-    return Measure(request.scale, timeline=timeline, times=request.times, halves=request.scale == "hazard_ratio")
+    return Measure(estimand.scale, timeline=timeline, times=estimand.times, halves=estimand.scale == "hazard_ratio")
 
 
-def at_risk(federation: Federation, request: Request) -> torch.Tensor:
+def at_risk(federation: Federation, estimand: Estimand) -> torch.Tensor:
     """The rows under observation in each interval: all that meet the condition, then those of each arm."""
-    return _follow_up(federation, request)["at_risk"].round().long()
+    return _follow_up(federation, estimand)["at_risk"].round().long()
 
 
-def _follow_up(federation: Federation, request: Request) -> Sums:
-    given = tuple(each for each in request.given if each.column not in request.treatments)
-    settings = [request.settings[0], request.settings[-1]]
-    return federation.total(FollowUp(column=request.outcome.column, settings=settings, given=given))
+def _follow_up(federation: Federation, estimand: Estimand) -> Sums:
+    given = tuple(each for each in estimand.given if each.column not in estimand.treatments)
+    settings = [estimand.settings[0], estimand.settings[-1]]
+    return federation.total(FollowUp(column=estimand.outcome.column, settings=settings, given=given))

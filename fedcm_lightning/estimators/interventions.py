@@ -11,7 +11,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from fedcm_lightning.estimands.estimand import Assignment, Target, World, all_met
+from fedcm_lightning.estimands.estimand import Assignment, Estimand, World, all_met
 from fedcm_lightning.estimands.formula import Formula, Step
 from fedcm_lightning.estimators.batches import Block
 from fedcm_lightning.models.hazards import SurvivalVariable, incidence
@@ -69,10 +69,10 @@ class Particles(dict[str, Tensor]):
 
 
 class Worlds:
-    def __init__(self, target: Target, formula: Formula, variables: Variables, rows: int) -> None:
+    def __init__(self, estimand: Estimand, formula: Formula, variables: Variables, rows: int) -> None:
         """`rows` are those of the whole study."""
-        self.target, self.formula, self.variables = target, formula, variables
-        read = {name for step in formula.steps for name in step.conditional.inputs} | {*target.consulted}
+        self.estimand, self.formula, self.variables = estimand, formula, variables
+        read = {name for step in formula.steps for name in step.conditional.inputs} | {*estimand.consulted}
         self.drawn = [step.column for step in formula.steps if step.column in read]
         self.split, fan = set[str](), 1
         for name in self.drawn:
@@ -85,19 +85,19 @@ class Worlds:
             input_width(variables, step.conditional.inputs) * 8 + 4 * variables[step.column].head.outputs + 64
             for step in formula.steps
         )
-        self.width = self.repeats * fan * sum(widths) * len(target.worlds)  # a row's numbers, for sizing blocks
+        self.width = self.repeats * fan * sum(widths) * len(estimand.worlds)  # a row's numbers, for sizing blocks
 
     def __call__(self, block: Block, shift: Shift | None = None) -> Tensor:
         """`(sites, copies, worlds, values, rows)`."""
-        return torch.stack([self._world(block, world, shift) for world in self.target.worlds], 2)
+        return torch.stack([self._world(block, world, shift) for world in self.estimand.worlds], 2)
 
     def mass(self, block: Block) -> Tensor:
         """The weight of each row that the answer is for."""
-        return block.weights * all_met(self.target.given, self.variables, block.features.codes)
+        return block.weights * all_met(self.estimand.given, self.variables, block.features.codes)
 
     def _world(self, block: Block, world: World, shift: Shift | None) -> Tensor:
         variables, particles, dimensions = self.variables, Particles(block, self.repeats), count()
-        for each in (each for each in self.target.given if each.reach and each.point is not None):
+        for each in (each for each in self.estimand.given if each.reach and each.point is not None):
             particles[each.column] = variables[each.column].code(torch.full((1, 1, 1), each.values[0]))
         assigned: dict[tuple[str, bool], Tensor] = {}
         values: dict[str, Tensor] = {}
@@ -113,7 +113,7 @@ class Worlds:
             params = generator.params(features)
             plain = prediction(variable := generator.variable, params)
             predicted = plain if shift is None else plain + shift(step, particles, features, plain)
-            for outcome in (each for each in self.target.outcomes if each.column == step.column):
+            for outcome in (each for each in self.estimand.outcomes if each.column == step.column):
                 values[step.column] = particles.by_row(_worth(variable, predicted, outcome.worth))
             if step.column in self.split:
                 particles[step.column] = variable.code(particles.split(predicted[:, :, 0]))
@@ -126,7 +126,7 @@ class Worlds:
                 else:
                     code = code + (predicted - plain)[:, :, 0] * (torch.arange(code.shape[2]) == 0)[:, None]
                 particles[step.column] = code
-        return torch.cat([values[each.column] for each in self.target.outcomes], 2)
+        return torch.cat([values[each.column] for each in self.estimand.outcomes], 2)
 
     def _assign(self, assignment: Assignment, particles: Particles, mediating: bool) -> Tensor:
         if not assignment.when:

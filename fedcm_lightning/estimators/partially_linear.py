@@ -2,28 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy.special import stdtrit
 
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Computed, Statistic, Subject, Sum, Sums
 from fedcm_lightning.tables import Schema
 
 MOST_KNOTS, ROWS_PER_KNOT = 12, 15
 FEWEST_FREEDOM = 5
-
-
-@dataclass(frozen=True)
-class Contrast:
-    """All encoded. A discrete outcome is worth `worth[level]`."""
-
-    before: dict[str, float]
-    after: dict[str, float]
-    outcome: str
-    worth: tuple[float, ...]
 
 
 class PartialMoments(Statistic):
@@ -35,7 +25,7 @@ class PartialMoments(Statistic):
 
     name, consent = "partial_moments", "answers"
 
-    contrast: Contrast
+    estimand: Estimand
     covariates: list[tuple[str, ...]]
     noisy: list[str]
     curved: bool  # whether numbers act through curves
@@ -51,18 +41,20 @@ class PartialMoments(Statistic):
             products, freedom, groups = (torch.tensor(np.array(each)) for each in zip(*parts, strict=True))
             behind = sites.people_at_least(freedom), sites.people_at_least(groups)
             sums |= {f"{index}/products": Sum(products, *behind), f"{index}/freedom": Sum(freedom, *behind)}
-        worths = [self._outcome(each[np.isfinite(each)]) for each in (table[self.contrast.outcome] for table in tables)]
+        worths = [
+            self._outcome(each[np.isfinite(each)]) for each in (table[self.estimand.outcome.column] for table in tables)
+        ]
         totals = torch.tensor([[each.sum(), len(each)] for each in worths])
         return sums | {"outcome": Sum(totals, sites.people_at_least(torch.tensor([*map(_resting_on, worths)])))}
 
     def subject(self) -> Subject:
-        return Subject((*self.contrast.before, *self.contrast.after), (self.contrast.outcome,))
+        return Subject((*self.estimand.settings[0], *self.estimand.settings[1]), (self.estimand.outcome.column,))
 
     def effect(
         self, sums: Sums, schema: Schema, given: tuple[str, ...], noise: Mapping[str, float]
     ) -> tuple[float, float] | None:
         """The effect and its 95% margin given each column's `noise`, all encoded. None if the rows can't tell."""
-        index, settings = self.covariates.index(given), (self.contrast.before, self.contrast.after)
+        index, settings = self.covariates.index(given), (self.estimand.settings[0], self.estimand.settings[1])
         products, rows = sums[f"{index}/products"].numpy(), float(sums[f"{index}/freedom"])
         terms = {name: self._terms(schema, name, np.array([each[name] for each in settings])) for name in settings[0]}
         terms |= {name: np.zeros((2, 1)) for name in given if name in self.noisy}
@@ -84,20 +76,22 @@ class PartialMoments(Statistic):
         self, schema: Schema, table: Mapping[str, np.ndarray], given: tuple[str, ...]
     ) -> tuple[np.ndarray, float, list[int]]:
         """The cross-products, their degrees of freedom, and the rows in each group that they set apart."""
-        contrast = self.contrast
-        used = np.isfinite([table[name] for name in (*contrast.before, contrast.outcome, *given)]).all(axis=0)
+        estimand = self.estimand
+        used = np.isfinite([table[name] for name in (*estimand.settings[0], estimand.outcome.column, *given)]).all(
+            axis=0
+        )
         arms = [
-            [table[name] == each[name] for each in (contrast.before, contrast.after)]
-            for name in contrast.before
+            [table[name] == each[name] for each in (estimand.settings[0], estimand.settings[1])]
+            for name in estimand.settings[0]
             if schema[name].levels
         ]
         for first, second in arms:
             used &= first | second
         kept = np.column_stack(
             [
-                *(self._terms(schema, name, table[name][used]) for name in contrast.before),
+                *(self._terms(schema, name, table[name][used]) for name in estimand.settings[0]),
                 *(table[name][used] for name in given if name in self.noisy),
-                self._outcome(table[contrast.outcome][used]),
+                self._outcome(table[estimand.outcome.column][used]),
             ]
         )
         if not used.any():
@@ -110,12 +104,12 @@ class PartialMoments(Statistic):
         return left.T @ left, float(freedom), [_resting_on(kept[:, -1]), *groups]
 
     def _outcome(self, values: np.ndarray) -> np.ndarray:
-        return np.array(self.contrast.worth)[values.astype(int)] if self.contrast.worth else values
+        return np.array(self.estimand.outcome.worth)[values.astype(int)] if self.estimand.outcome.worth else values
 
     def _terms(self, schema: Schema, name: str, values: np.ndarray) -> np.ndarray:
         """Of a treatment, alike at all sites. Waves, unlike a spline's pieces, rest on every row."""
         if schema[name].levels:
-            return (values == self.contrast.after[name])[:, None].astype(float)
+            return (values == self.estimand.settings[1][name])[:, None].astype(float)
         waves = [wave(each * values) for each in (1, 2) for wave in (np.sin, np.cos)]
         return np.column_stack([values, *(waves if self.curved and name not in self.noisy else [])])
 

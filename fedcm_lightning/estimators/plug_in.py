@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fedcm_lightning.errors import QueryError
-from fedcm_lightning.estimands.estimand import Asked
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.measures import Measure
-from fedcm_lightning.estimands.questions import Request
 from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.estimators.estimation import Estimate, copies_of
 from fedcm_lightning.estimators.plug_in_statistic import PlugIn
@@ -21,11 +20,11 @@ from fedcm_lightning.training.copies import Copies
 POOR_FIT = 0.15  # the paper's limit on the total variation distance at a bound
 
 
-def estimate(federation: Federation, graph: ADMG, request: Request, measure: Measure, by_site: bool) -> Estimate:
+def estimate(federation: Federation, graph: ADMG, estimand: Estimand, measure: Measure, by_site: bool) -> Estimate:
     copies, found = copies_of(federation), []
     for time in measure.times or (0.0,):
-        asked = _asked(request, replace(measure, times=(time,)))
-        found.append(_by_site(federation, PlugIn(graph=graph.to_text(), asked=asked), by_site))
+        valued = _valued(estimand, graph, replace(measure, times=(time,)))
+        found.append(_by_site(federation, PlugIn(estimand=valued), by_site))
     plain = replace(measure, timeline=None, scale="difference" if measure.scale == "rmst" else measure.scale)
 
     def of(values: Tensor) -> Estimate:
@@ -41,17 +40,17 @@ def estimate(federation: Federation, graph: ADMG, request: Request, measure: Mea
 
 
 def bounds(
-    federation: Federation, graph: ADMG, request: Request, measure: Measure, verdict: Identification, query: str
+    federation: Federation, graph: ADMG, estimand: Estimand, measure: Measure, verdict: Identification, query: str
 ) -> Effect:
-    asked, copies = _asked(request, measure), copies_of(federation)
+    valued, copies = _valued(estimand, graph, measure), copies_of(federation)
     if measure.is_ratio:
         raise QueryError(f"{verdict} Its difference can be bounded, but not its ratio. Leave scale out.")
-    if not math.isfinite(asked.span):
+    if not math.isfinite(valued.span):
         raise QueryError(
-            f'{verdict} It can be bounded, but "{asked.question.outcome}" is continuous, so state the lowest and the '
+            f'{verdict} It can be bounded, but "{estimand.outcome.column}" is continuous, so state the lowest and the '
             "highest value that it could take: outcome_range=[low,high]."
         )
-    found = _by_site(federation, PlugIn(graph=graph.to_text(), asked=asked, bounds=True), True)
+    found = _by_site(federation, PlugIn(estimand=valued, bounds=True), True)
     each = {site: _bounded(query, ends * measure.unit, distances, copies) for site, (ends, distances) in found.items()}
     overall, sites = each.pop(None), {str(site): effect for site, effect in each.items()}
     poor = [
@@ -66,14 +65,15 @@ def bounds(
     return replace(overall, sites=sites, warnings=(note,) if poor else ())
 
 
-def _asked(request: Request, measure: Measure) -> Asked:
+def _valued(estimand: Estimand, graph: ADMG, measure: Measure) -> Estimand:
     """A survival time is worth what its interval and cause add to the measure, and last what no event does."""
-    question = request.question
     if measure.timeline:
         causes = len(measure.timeline.edges) - 1, measure.timeline.causes
         outcomes = torch.eye(math.prod(causes) + 1, dtype=torch.float64)[:, :-1]
-        question = replace(question, worth=tuple(measure.means(outcomes)[:, 0].tolist()))
-    return Asked(question, request.settings)
+        estimand = replace(
+            estimand, outcome=replace(estimand.outcome, worth=tuple(measure.means(outcomes)[:, 0].tolist()))
+        )
+    return estimand.under(graph)
 
 
 def _by_site(federation: Federation, statistic: PlugIn, lines: bool) -> dict[str | None, tuple[Tensor, Tensor]]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedcm_lightning.estimands.estimand import NEAR, Asked, Condition
+from fedcm_lightning.estimands.estimand import NEAR, Condition, Estimand
 from fedcm_lightning.estimators.expectation import expect
 from fedcm_lightning.estimators.selection import near
 from fedcm_lightning.federation.sites import Sites
@@ -18,30 +18,29 @@ class PlugIn(Statistic):
 
     name, consent, leaves_as = "plug_in", "answers", "line"
 
-    graph: str
-    asked: Asked
+    estimand: Estimand
     bounds: bool = False
 
     def __call__(self, sites: Sites) -> Computed:
         trained, found = sites.trained, sites.cached("plug in", self, lambda: self._sums(sites))
-        people = sites.people(near(trained.rows, trained.dcm.variables, self.asked.question.given)[:, 0])
+        people = sites.people(near(trained.rows, trained.dcm.variables, self.estimand.points)[:, 0])
         return {name: Sum(each, people) for name, each in found.items()}
 
     def subject(self) -> Subject:
-        question = self.asked.question
-        given = tuple(Condition(name, (value,), reach=NEAR) for name, value in question.given.items())
-        return Subject(question.treatments, (question.outcome,), (given,))
+        estimand = self.estimand
+        given = tuple(Condition(name, (value,), reach=NEAR) for name, value in estimand.points.items())
+        return Subject(estimand.treatments, (estimand.outcome.column,), (given,))
 
     def _sums(self, sites: Sites) -> dict[str, Tensor]:
-        trained, graph, question = sites.trained, ADMG.parse(self.graph), self.asked.question
+        trained, graph, estimand = sites.trained, ADMG.parse(self.estimand.graph), self.estimand
         dcm, found = _model(trained, graph), {"distances": torch.zeros(len(sites.names), 2)}
         if self.bounds:
             from fedcm_lightning.estimators.bounds import Bounding  # it trains, and so imports Lightning
 
-            values, masses, distances = Bounding(trained, graph, dcm, self.asked).ends()
+            values, masses, distances = Bounding(trained, graph, dcm, self.estimand).ends()
             found["distances"] = distances.T
         else:
-            values, masses = expect(graph, dcm, question, trained.rows, self.asked.settings)
+            values, masses = expect(graph, dcm, estimand, trained.rows)
         weights = masses * trained.design[:, 1].sum(-1, keepdim=True)
         return found | {"totals": values.transpose(0, 1) * weights[:, None], "weights": weights}
 

@@ -12,10 +12,9 @@ import torch
 
 from fedcm_lightning.config.settings import Privacy, Query
 from fedcm_lightning.estimands import wording
-from fedcm_lightning.estimands.estimand import Outcome, Target
+from fedcm_lightning.estimands.estimand import Estimand, Outcome
 from fedcm_lightning.estimands.measures import Measure, Timeline
 from fedcm_lightning.estimands.private import request_of
-from fedcm_lightning.estimands.questions import Request
 from fedcm_lightning.estimands.results import Effect, e_value
 from fedcm_lightning.estimators.private_scores import Scores, scores_at, standard
 from fedcm_lightning.estimators.statistics import jacobian
@@ -41,10 +40,10 @@ class ScoreLengths(Statistic):
     name, consent = "score_lengths", "answers"
     parts: ClassVar[tuple[str, ...]] = ("lengths",)
 
-    target: Target
+    estimand: Estimand
 
     def __call__(self, sites: Sites) -> Computed:
-        scores = [scores_at(sites, site, self.target) for site in sites.names]
+        scores = [scores_at(sites, site, self.estimand) for site in sites.names]
         exact, everyone = [*map(self.exact, scores)], torch.ones(len(scores))
         people = torch.stack([((each.mass > 0) | each.values.any(1)).sum() for each in scores])
         sums = {name: torch.stack([each[name] for each in exact]) for name in self.parts}
@@ -52,7 +51,7 @@ class ScoreLengths(Statistic):
         return found | {"sites": Sum(everyone, everyone, bound=0.0)}
 
     def subject(self) -> Subject:
-        return self.target.subject
+        return self.estimand.subject
 
     def multiplier(self, sites: Sites) -> float | None:
         share = ANSWER_SHARE * sum(SHARES[name] for name in self.parts)
@@ -83,22 +82,22 @@ class ScoreSums(ScoreLengths):
 def answer(federation: Federation, query: Query) -> Effect:
     """From the sites of `federation`, once their proxies are fitted."""
     agreement, privacy = federation.agreement, federation.settings.privacy
-    request = request_of(agreement, query)
-    target, measure = _target(agreement, request)
-    described = wording.describe(agreement.schema, request)
-    empty = Effect(described, None, None, True, scale=request.scale)
+    estimand = request_of(agreement, query)
+    scored, measure = _scored(agreement, estimand)
+    described = wording.describe(agreement.schema, estimand)
+    empty = Effect(described, None, None, True, scale=estimand.scale)
     drowned = Finding(
         "drowned", "The privacy noise drowns the answer. It needs more rows, a wider condition or a larger epsilon."
     )
-    if (clip := _clip(federation.total(ScoreLengths(target=target)), privacy, target, agreement)) is None:
+    if (clip := _clip(federation.total(ScoreLengths(estimand=scored)), privacy, scored, agreement)) is None:
         return replace(empty, warnings=(drowned,))
-    sums = federation.total(ScoreSums(target=target, clip=clip))
+    sums = federation.total(ScoreSums(estimand=scored, clip=clip))
     noise = {name: _noise(privacy, name) * math.sqrt(sums["sites"]) for name in SHARES}
     rare = float(sums["counts"][1] * (sums["counts"][1] > 2 * noise["counts"]))
     if (rows := float(sums["counts"][0]) + rare) < 2 * CLEAR * noise["counts"]:
         return replace(empty, warnings=(drowned,))
 
-    mean, (centre, unit) = sums["totals"] / rows, standard(target, agreement)
+    mean, (centre, unit) = sums["totals"] / rows, standard(scored, agreement)
     spreads, axes = torch.linalg.eigh((sums["squares"] + sums["squares"].T) / 2 - rows * mean.outer(mean))
     sampling = axes * (spreads.clamp(min=0) + noise["squares"] / 2) @ axes.T  # itself noisy, so taken a little larger
     privacy_noise = noise["totals"] ** 2 * torch.eye(2) + noise["counts"] ** 2 * mean.outer(mean)
@@ -110,10 +109,10 @@ def answer(federation: Federation, query: Query) -> Effect:
     if not math.isfinite(value := float(measure(means))):
         return replace(
             empty,
-            warnings=(Finding("drowned", f"The noisy means, {before:.4g} and {after:.4g}, have no {request.scale}."),),
+            warnings=(Finding("drowned", f"The noisy means, {before:.4g} and {after:.4g}, have no {estimand.scale}."),),
         )
 
-    risk = request.scale != "rmst" if request.times else {*request.outcome.worth} == {0, 1}
+    risk = estimand.is_risk
     limit, margin = 1.0 if risk and not measure.is_ratio else math.inf, 1.96 * math.sqrt(sum(variances))
     low, middle, high = (measure.reported(min(limit, max(-limit, value + side * margin))) for side in (-1, 0, 1))
     before, after = (min(1.0, max(0.0, each)) if risk else each for each in (before, after))
@@ -122,18 +121,18 @@ def answer(federation: Federation, query: Query) -> Effect:
         estimate=middle,
         interval=(low, high) if rare < MOST_WITHOUT_OVERLAP * rows else None,
         means=(before, after),
-        reading=wording.reading(agreement.schema, request, (before, after)),
+        reading=wording.reading(agreement.schema, estimand, (before, after)),
         method="doubly robust",
         e_value=e_value(after / before) if risk and min(before, after) > 0 else None,
-        identification=f'The effect is identifiable, by adjusting for the causes of "{request.treatments[0]}".',
-        assumptions=wording.assumptions(agreement, request, federation.settings.federation.site_effects == "auto"),
+        identification=f'The effect is identifiable, by adjusting for the causes of "{estimand.treatments[0]}".',
+        assumptions=wording.assumptions(agreement, estimand, federation.settings.federation.site_effects == "auto"),
         warnings=(
             Finding(
                 "budget",
                 f"This answer is within the privacy budget. It rests on about {rows:,.0f} rows that have all its "
                 f"columns, and the privacy noise is {variances[1] / sum(variances):.0%} of its variance.",
             ),
-            *_doubts(agreement, request, rare / rows if rare > CLEAR * noise["counts"] else 0.0),
+            *_doubts(agreement, estimand, rare / rows if rare > CLEAR * noise["counts"] else 0.0),
         ),
     )
 
@@ -142,22 +141,22 @@ def _noise(privacy: Privacy, part: str) -> float:
     return multiplier(privacy, ANSWER_SHARE) / math.sqrt(SHARES[part])
 
 
-def _target(agreement: Agreement, request: Request) -> tuple[Target, Measure]:
+def _scored(agreement: Agreement, estimand: Estimand) -> tuple[Estimand, Measure]:
     """A survival time is worth its share of the risk or of the lost time. Events are spread evenly in an interval."""
-    target, column = request.target(agreement.graph), agreement.schema[request.outcome.column]
+    estimand, column = estimand.under(agreement.graph), agreement.schema[estimand.outcome.column]
     if isinstance(column, Numeric):
-        return target, Measure(request.scale, unit=column.std, zero=column.mean)
+        return estimand, Measure(estimand.scale, unit=column.std, zero=column.mean)
     if not isinstance(column, Survival):
-        return target, Measure(request.scale)
-    intervals, (time,) = len(column.edges) - 1, request.times
-    timeline = Timeline(column.edges, (0.5,) * intervals, (), 0.5, len(column.causes), request.cause)
+        return estimand, Measure(estimand.scale)
+    intervals, (time,) = len(column.edges) - 1, estimand.times
+    timeline = Timeline(column.edges, (0.5,) * intervals, (), 0.5, len(column.causes), estimand.cause)
     own = timeline.incidence(torch.eye(intervals * timeline.causes).double())[0]
-    worth = own @ (timeline.by(time, area=True) / time if request.scale == "rmst" else timeline.by(time))
-    measure = Measure(unit=-time, zero=time) if request.scale == "rmst" else Measure(request.scale)
-    return replace(target, outcomes=(Outcome(column.name, tuple(worth.tolist())),)), measure
+    worth = own @ (timeline.by(time, area=True) / time if estimand.scale == "rmst" else timeline.by(time))
+    measure = Measure(unit=-time, zero=time) if estimand.scale == "rmst" else Measure(estimand.scale)
+    return replace(estimand, outcome=Outcome(column.name, tuple(worth.tolist()))), measure
 
 
-def _clip(sums: Sums, privacy: Privacy, target: Target, agreement: Agreement) -> float | None:
+def _clip(sums: Sums, privacy: Privacy, estimand: Estimand, agreement: Agreement) -> float | None:
     """Beyond all the lengths that stand out from the noise, and beyond that of an event, however rare it is."""
     sites = float(sums["sites"])
     counts = sums["lengths"] * (sums["lengths"] > CLEAR * _noise(privacy, "lengths") * math.sqrt(sites))
@@ -165,25 +164,25 @@ def _clip(sums: Sums, privacy: Privacy, target: Target, agreement: Agreement) ->
         return None
     typical = math.sqrt(counts @ EDGES.square() / math.sqrt(2) / counts.sum())
     affordable = NOISE_TO_ERROR * math.sqrt(counts.sum() / sites) / _noise(privacy, "totals")
-    (treatment,) = target.treatments
-    rarer = min(agreement.shares[treatment][int(each[treatment].value)] for each in target.worlds)
-    event = 2 / rarer if target.outcomes[0].worth else 0.0
+    (treatment,) = estimand.treatments
+    rarer = min(agreement.shares[treatment][int(each[treatment].value)] for each in estimand.worlds)
+    event = 2 / rarer if estimand.outcomes[0].worth else 0.0
     return max(float(EDGES[counts > 0].max()), typical * max(4.0, affordable), event)
 
 
-def _doubts(agreement: Agreement, request: Request, rare: float) -> Iterator[Finding]:
+def _doubts(agreement: Agreement, estimand: Estimand, rare: float) -> Iterator[Finding]:
     if rare:
         yield (
             Finding(
                 "overlap",
                 f'Poor overlap: about {rare:.0%} of the rows have a chance under {RARELY:g} of one value of "'
-                f"{request.treatments[0]}\". For them the answer is the model's extrapolation, which no interval "
+                f"{estimand.treatments[0]}\". For them the answer is the model's extrapolation, which no interval "
                 "covers.",
-                request.treatments,
+                estimand.treatments,
             )
         )
-    column = agreement.schema[request.outcome.column]
-    if isinstance(column, Survival) and not any(math.isclose(request.times[0], each) for each in column.edges):
+    column = agreement.schema[estimand.outcome.column]
+    if isinstance(column, Survival) and not any(math.isclose(estimand.times[0], each) for each in column.edges):
         yield (
             Finding(
                 "coarse_times",

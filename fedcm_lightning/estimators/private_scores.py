@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from fedcm_lightning.estimands.estimand import Target, all_met
+from fedcm_lightning.estimands.estimand import Estimand, all_met
 from fedcm_lightning.estimands.formula import Formula
 from fedcm_lightning.estimators.batches import CELLS, Block
 from fedcm_lightning.estimators.interventions import Worlds, prediction
@@ -35,16 +35,16 @@ class Scores(NamedTuple):
     chance: Tensor  # the lesser of its chances of the two treatments
 
 
-def standard(target: Target, agreement: Agreement) -> tuple[float, float]:
+def standard(estimand: Estimand, agreement: Agreement) -> tuple[float, float]:
     """The centre and the unit of the outcome's scores. A number is standardised already."""
-    (outcome,) = target.outcomes
+    (outcome,) = estimand.outcomes
     if (shares := agreement.shares.get(outcome.column)) is None:
         return 0.0, 1.0
     return float(np.dot(shares, outcome.worth)), float(np.ptp(outcome.worth)) or 1.0
 
 
 @torch.no_grad()
-def scores_at(sites: Sites, site: str, target: Target) -> Scores:
+def scores_at(sites: Sites, site: str, estimand: Estimand) -> Scores:
     """A survival outcome's `worth` is that of each cause in each interval."""
     agreement, variables, index = sites.agreement, sites.proxies.variables, sites.names.index(site)
     shared = {
@@ -52,7 +52,7 @@ def scores_at(sites: Sites, site: str, target: Target) -> Scores:
         for stack in sites.proxies.proxies.shared_stacks
         for conditional, generator in stack.generators().items()
     }
-    worlds = Worlds(target, Formula.of(target, variables), variables, agreement.rows)
+    worlds = Worlds(estimand, Formula.of(estimand, variables), variables, agreement.rows)
     encoded = torch.from_numpy(agreement.schema.encode(sites.tables[site]))
     parts = [
         _scores(_Rows(variables, shared, dict(zip(agreement.schema, rows.T, strict=True))), worlds, agreement)
@@ -82,15 +82,17 @@ class _Rows(Block):
 
 
 def _scores(rows: _Rows, worlds: Worlds, agreement: Agreement) -> Scores:
-    target, formula, variables, codes = worlds.target, worlds.formula, rows.variables, rows.features.codes
-    (treatment,), (outcome,) = target.treatments, target.outcomes
+    estimand, formula, variables, codes = worlds.estimand, worlds.formula, rows.variables, rows.features.codes
+    (treatment,), (outcome,) = estimand.treatments, estimand.outcomes
     read = (*formula.sources, *formula.propensities[treatment].inputs, treatment, outcome.column)
     complete = torch.stack([rows.known[name] for name in read]).all(0)
-    arms, propensity = [int(each[treatment].value) for each in target.worlds], formula.propensities[treatment]
+    arms, propensity = [int(each[treatment].value) for each in estimand.worlds], formula.propensities[treatment]
     chances = prediction(variables[treatment], rows.generator(propensity).params(rows.features))[0, 0, 0]
     mass = complete * worlds.mass(rows)[0, 0]
-    weight = complete * all_met([each for each in target.given if each.column != treatment], variables, codes).flatten()
-    for each in (each for each in target.given if each.column == treatment):
+    weight = (
+        complete * all_met([each for each in estimand.given if each.column != treatment], variables, codes).flatten()
+    )
+    for each in (each for each in estimand.given if each.column == treatment):
         weight = weight * chances[[*map(int, each.values)]].sum(0)
 
     predicted, worth = worlds(rows)[0, 0], torch.tensor(outcome.worth)
@@ -100,7 +102,7 @@ def _scores(rows: _Rows, worlds: Worlds, agreement: Agreement) -> Scores:
     else:
         modelled, seen = predicted[:, 0], rows.values[outcome.column][0, 0]
         errors = (worth[seen.long()] if outcome.worth else seen) - modelled
-    centre, unit = standard(target, agreement)
+    centre, unit = standard(estimand, agreement)
     weight = weight * codes[treatment][0, 0, arms] / chances[arms].clamp(min=LEAST_CHANCE)
     values = (mass * (modelled - centre) + weight * errors) / unit
     return Scores(values.T, mass, chances[arms].amin(0).expand_as(mass))

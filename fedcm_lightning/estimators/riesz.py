@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from fedcm_lightning.estimands.estimand import Target, all_met
+from fedcm_lightning.estimands.estimand import Estimand, all_met
 from fedcm_lightning.estimands.formula import Formula, Step
 from fedcm_lightning.estimators.batches import Block
 from fedcm_lightning.estimators.interventions import Particles, prediction
@@ -54,10 +54,10 @@ class Residuals(NamedTuple):
     variances: Tensor  # of the errors, by the proxy
 
 
-def step_covariates(step: Step, formula: Formula, target: Target, variables: Variables) -> list[str]:
+def step_covariates(step: Step, formula: Formula, estimand: Estimand, variables: Variables) -> list[str]:
     """Those that its correction reads. A survival time has none: an interval's few events would show in such sums."""
     inputs = () if isinstance(variables[step.column], SurvivalVariable) else step.conditional.inputs
-    return [name for name in inputs if name in formula.sources and name not in target.treatments]
+    return [name for name in inputs if name in formula.sources and name not in estimand.treatments]
 
 
 def telling(sites: Sites, name: str) -> Tensor | None:
@@ -72,20 +72,25 @@ def telling(sites: Sites, name: str) -> Tensor | None:
 class Terms:
     """The regression's terms and weights, for real rows and for particles alike."""
 
-    def __init__(self, step: Step, formula: Formula, target: Target, sites: Sites) -> None:
+    def __init__(self, step: Step, formula: Formula, estimand: Estimand, sites: Sites) -> None:
         trained = sites.trained
-        self.step, self.target, self.variables, self.agreement = step, target, trained.dcm.variables, trained.agreement
+        self.step, self.estimand, self.variables, self.agreement = (
+            step,
+            estimand,
+            trained.dcm.variables,
+            trained.agreement,
+        )
         inputs, self.variable = step.conditional.inputs, self.variables[step.column]
-        self.arms = [name for name in target.treatments if name in inputs]
-        self.subgroup = [each for each in target.given if each.column in inputs and each.column not in self.arms]
+        self.arms = [name for name in estimand.treatments if name in inputs]
+        self.subgroup = [each for each in estimand.given if each.column in inputs and each.column not in self.arms]
         self.mediators = [name for name in inputs if name not in formula.sources and name not in self.arms]
-        self.covariates = step_covariates(step, formula, target, self.variables)
+        self.covariates = step_covariates(step, formula, estimand, self.variables)
         # A treatment's causes that this step doesn't read are instruments, and weights by them would only add noise.
         treated = (formula.propensities[name] for name in step.sets)
         self.propensities = [each for each in treated if not each.inputs or not {*each.inputs}.isdisjoint(inputs)]
-        followed = {*target.treatments, *(each.column for each in formula.steps)}
+        followed = {*estimand.treatments, *(each.column for each in formula.steps)}
         self.scored = [each for each in self.propensities if each.inputs and followed.isdisjoint(each.inputs)]
-        if target.population is not None:
+        if estimand.population is not None:
             self.scored = []
         self.telling = {name: telling(sites, name) for name in self.covariates}
         self.audits = not trained.copies.folds  # such proxies may have no curves of their own
@@ -132,7 +137,7 @@ class Terms:
             covariates = concatenate(self._covariate(particles, features, name) for name in self.covariates)[
                 :, :, :MOST_COVARIATES
             ].clamp(-CLIP, CLIP)
-            by_arm = self.target.population is not None or not self.agreement.site_level.isdisjoint(self.arms)
+            by_arm = self.estimand.population is not None or not self.agreement.site_level.isdisjoint(self.arms)
             parts.append((outer(arms, covariates) if by_arm and arms.shape[2] == 2 else covariates, COVARIATE))
         if self.audits and (numbers := bent(variables, self.covariates)[:MOST_CELLS]):
             parts.append((cosines(features, numbers, DOSE_TERMS), Ridge(1.0, 1e-4)))
@@ -180,7 +185,7 @@ class Terms:
             chances = prediction(generator.variable, generator.params(block.features))[:, :, 0]
             shares = constant(tuple(self.agreement.shares[each.column]), code.device)
             weights = weights * (code * shares).sum(2) / (code * chances).sum(2).clamp(min=1e-6)
-            for levels in ([*map(int, c.values)] for c in self.target.given if c.column == each.column):
+            for levels in ([*map(int, c.values)] for c in self.estimand.given if c.column == each.column):
                 weights = weights * chances[:, :, levels].sum(2) / shares[levels].sum()
         return weights.clamp(1e-3, max(3.0, math.sqrt(self.agreement.rows) / 4))
 

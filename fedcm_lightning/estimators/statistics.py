@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedcm_lightning.estimands.estimand import Target
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula
 from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimators.batches import other_rows, own_rows
@@ -23,35 +23,35 @@ MOST_PROJECTIONS, PEOPLE_PER_PROJECTION = 256, 3
 Listed = list[list[list[list[float]]] | None]  # `Coefficients`, as they travel
 
 
-class OfTarget(Statistic):
+class OfEstimand(Statistic):
     consent = "answers"
 
-    target: Target
+    estimand: Estimand
 
     def subject(self) -> Subject:
-        return self.target.subject
+        return self.estimand.subject
 
     def people(self, sites: Sites) -> Tensor:
         """Those whom the answer is for. An answer for another population rests on all."""
         trained = sites.trained
-        if self.target.population is not None:
+        if self.estimand.population is not None:
             return sites.people()
-        return sites.people(meeting(trained.rows, trained.dcm.variables, self.target.given)[:, 0])
+        return sites.people(meeting(trained.rows, trained.dcm.variables, self.estimand.given)[:, 0])
 
 
-class Resampled(OfTarget):
+class Resampled(OfEstimand):
     """The proxies' own totals, for each copy."""
 
     name = "resampled"
 
     def __call__(self, sites: Sites) -> Computed:
-        totals, mass = sites.cached("resampled", self.target, lambda: self._sums(sites))
+        totals, mass = sites.cached("resampled", self.estimand, lambda: self._sums(sites))
         return {"totals": Sum(totals, people := self.people(sites)), "mass": Sum(mass, people)}
 
     def _sums(self, sites: Sites) -> list[Tensor]:
-        trained, table = sites.trained, self.target.population
+        trained, table = sites.trained, self.estimand.population
         variables = trained.dcm.variables
-        worlds = Worlds(self.target, Formula.of(self.target, variables), variables, trained.agreement.rows)
+        worlds = Worlds(self.estimand, Formula.of(self.estimand, variables), variables, trained.agreement.rows)
         sums: list[Tensor] = []
         for block in (
             other_rows(trained, table, worlds.width, False) if table else own_rows(trained, worlds.width, False)
@@ -93,7 +93,7 @@ def _whole_correction(sites: Sites, *arguments: Any) -> Correction:
     return sites.cached("whole correction", arguments, lambda: Correction(sites, *arguments))
 
 
-class SmallCells(OfTarget):
+class SmallCells(OfEstimand):
     """For each step of the correction, the people in the cells that are small at their site."""
 
     name = "small_cells"
@@ -101,7 +101,7 @@ class SmallCells(OfTarget):
     draw: int | None = None
 
     def __call__(self, sites: Sites) -> Computed:
-        cells = _whole_correction(sites, self.target, self.draw).cells
+        cells = _whole_correction(sites, self.estimand, self.draw).cells
         small = (each * (each < sites.gate.smallest_count) for each in cells)
         return {str(index): Sum(each, each) for index, each in enumerate(small)}
 
@@ -123,12 +123,12 @@ class Regressions(SmallCells):
 
     def correction(self, sites: Sites) -> Correction:
         def compute() -> Correction:
-            whole = _whole_correction(sites, self.target, self.draw)
+            whole = _whole_correction(sites, self.estimand, self.draw)
             return whole.without_small_cells(
                 [*map(torch.tensor, self.pooled)] if self.pooled else [False] * len(whole.terms)
             )
 
-        return sites.cached("correction", (self.target, self.draw, self.pooled), compute)
+        return sites.cached("correction", (self.estimand, self.draw, self.pooled), compute)
 
     def arms(self, sites: Sites, local: bool = False) -> Tensor:
         """The people in each cell, at its fullest, `(sites, cells)`; or only of the regressions that are `local`."""

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 
 from fedcm_lightning.errors import FedcmError
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.measures import Measure
-from fedcm_lightning.estimands.questions import Request
 from fedcm_lightning.estimands.results import Effect, Range
 from fedcm_lightning.estimators.follow_up import measure_of
-from fedcm_lightning.estimators.partially_linear import Contrast, PartialMoments
+from fedcm_lightning.estimators.partially_linear import PartialMoments
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG, PartialGraph
@@ -47,22 +47,21 @@ def uncovered(federation: Federation) -> list[Finding]:
     return [note] if federation.agreement.discovery else []
 
 
-def covering(federation: Federation, request: Request, effect: Effect) -> Effect:
+def covering(federation: Federation, estimand: Estimand, effect: Effect) -> Effect:
     """The trained graph's `effect` with the doubt of a discovered graph. That of a stated graph is left as it is."""
-    if (discovery := federation.agreement.discovery) is None or request.worlds[0] == request.worlds[-1]:
+    if (discovery := federation.agreement.discovery) is None or estimand.worlds[0] == estimand.worlds[-1]:
         return effect
-    ruled = any(each.when for world in request.worlds for each in world.values())
-    if ruled or request.times or request.instrument or request.mediators or federation.settings.private:
+    ruled = any(each.when for world in estimand.worlds for each in world.values())
+    if ruled or estimand.times or estimand.instrument or estimand.mediators or federation.settings.private:
         return _widened(effect, lambda ends: ends, uncovered(federation))
-    contrast = Contrast(request.settings[0], request.settings[1], request.outcome.column, request.outcome.worth)
-    answers, notes = _answers(federation, discovery, request, contrast, effect)
+    answers, notes = _answers(federation, discovery, estimand, effect)
     own = effect.interval or effect.bounds or (effect.estimate or 0.0, effect.estimate or 0.0)
     covers = ", and the interval covers both" if effect.interval else ""
     doubts = [
         Finding(
             "rival_graph",
             f"The discovered graph is in doubt: under one that fits about as well the effect is {each.estimate:.3g}"
-            f"{covers}. {_turns_on(federation, each.way, contrast)}",
+            f"{covers}. {_turns_on(federation, each.way, estimand)}",
         )
         for each in _decisive(answers, own)
     ]
@@ -74,7 +73,7 @@ def covering(federation: Federation, request: Request, effect: Effect) -> Effect
     low, high = min((own[0], *(each.low for each in answers))), max((own[1], *(each.high for each in answers)))
 
     def widen(ends: Range) -> Range:
-        if request.scale == "difference":
+        if estimand.scale == "difference":
             return ends[0] + low - own[0], ends[1] + high - own[1]
         return min(ends[0], low), max(ends[1], high)
 
@@ -82,16 +81,16 @@ def covering(federation: Federation, request: Request, effect: Effect) -> Effect
 
 
 def _answers(
-    federation: Federation, discovery: Discovery, request: Request, contrast: Contrast, effect: Effect
+    federation: Federation, discovery: Discovery, estimand: Estimand, effect: Effect
 ) -> tuple[list[_Answer], list[Finding]]:
     """The answers that the trained graph's own doesn't stand for, and a warning if some graph gives none."""
-    schema, measure = federation.agreement.schema, measure_of(federation, request)
-    own, notes = list(_ways(schema, discovery.own, contrast)), []
+    schema, measure = federation.agreement.schema, measure_of(federation, estimand)
+    own, notes = list(_ways(schema, discovery.own, estimand)), []
     trained = [(way.adjustment, _encoded(schema, federation.agreement.noise)) for way in own if way.adjustment.has_path]
     ways = list(own)
     for rival in discovery.rivals:
         try:
-            ways += _ways(schema, rival, contrast)
+            ways += _ways(schema, rival, estimand)
         except FedcmError:
             notes = [
                 Finding(
@@ -100,7 +99,7 @@ def _answers(
                 )
             ]
     regressions = PartialMoments(
-        contrast=contrast,
+        estimand=replace(estimand, population=None),
         covariates=sorted({way.adjustment.covariates for way in ways}),
         noisy=sorted({name for way in ways for name in way.noise}),
         curved=discovery.model != "linear",
@@ -109,7 +108,7 @@ def _answers(
     fits = [regressions.effect(sums, schema, way.adjustment.covariates, way.noise) for way in ways]
     # A regression says how far a rival moves the answer. Through noise it is itself the more exact answer.
     shift, alike = 0.0, len(own) == len(trained) == 1 and own[0].adjustment.valid
-    if alike and effect.means and fits[0] and (request.given or request.population or not own[0].noise):
+    if alike and effect.means and fits[0] and (estimand.given or estimand.population or not own[0].noise):
         shift = (effect.means[1] - effect.means[0]) / measure.unit - fits[0][0]
     total, rows = sums["outcome"].tolist()
     middle = sum(effect.means) / 2 if effect.means else total / max(rows, 1) * measure.unit + measure.zero
@@ -136,7 +135,7 @@ def _answers(
             Finding(
                 "rival_uncovered",
                 "Under a graph that fits about as well, no regression gives this effect, so the interval doesn't cover "
-                f"it. {_turns_on(federation, unknown[0], contrast)}",
+                f"it. {_turns_on(federation, unknown[0], estimand)}",
             )
         )
     return answers, notes
@@ -152,8 +151,10 @@ def _on_scale(measure: Measure, middle: float, difference: float) -> float:
     return measure.reported(float(replace(measure, unit=1.0, zero=0.0)(means[:, None])))
 
 
-def _ways(schema: Schema, rival: Rival, contrast: Contrast) -> Iterator[_Way]:
-    for adjustment, graph in adjustments(PartialGraph.parse(rival.graph), [*contrast.before], contrast.outcome):
+def _ways(schema: Schema, rival: Rival, estimand: Estimand) -> Iterator[_Way]:
+    for adjustment, graph in adjustments(
+        PartialGraph.parse(rival.graph), [*estimand.settings[0]], estimand.outcome.column
+    ):
         yield _Way(adjustment, graph, _encoded(schema, rival.noise))
 
 
@@ -171,12 +172,12 @@ def _decisive(answers: list[_Answer], own: Range) -> list[_Answer]:
     return [max(side, key=lambda each: abs(each.estimate - middle)) for side in (below, above) if side]
 
 
-def _turns_on(federation: Federation, way: _Way, contrast: Contrast) -> str:
-    agreement, treatments = federation.agreement, [*contrast.before]
-    edges = deciding_edges(agreement.partial, way.graph, treatments, contrast.outcome)
+def _turns_on(federation: Federation, way: _Way, estimand: Estimand) -> str:
+    agreement, treatments = federation.agreement, [*estimand.settings[0]]
+    edges = deciding_edges(agreement.partial, way.graph, treatments, estimand.outcome.column)
     if not edges and way.adjustment.has_path:
         return "It turns on the noise in the readings. If you know its variance, state anchored.error_variance."
-    edges = edges or [(treatments[0], contrast.outcome)]
+    edges = edges or [(treatments[0], estimand.outcome.column)]
     hidden = {*way.graph.bidirected_edges} - {*agreement.partial.known.bidirected_edges}
     named = ", ".join(f"{a} {'<->' if {(a, b), (b, a)} & hidden else '-'} {b}" for a, b in edges[:MOST_NAMED])
     return (

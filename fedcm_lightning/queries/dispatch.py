@@ -54,7 +54,7 @@ class Answering:
 
     def _ask(
         self, site: Sites, treatment: Any, outcome: str, values: Any, settings: Any = None, **options: Any
-    ) -> questions.Request:
+    ) -> questions.Estimand:
         if stray := options.keys() - Query.model_fields.keys():
             raise QueryError(f"No question takes {some(stray)}{closest(min(stray), Query.model_fields)}.")
         options["given"] = self._as_kinds(site, options.get("given"))
@@ -70,28 +70,30 @@ class Answering:
         if not (doses := default if values is None else list(values) if isinstance(values, Iterable) else []):
             raise QueryError(f"values must list at least one value of {some(names)}.")
         settings = [questions.contrast(self._agreement.schema, names, [dose, dose])[0] for dose in doses]
-        request = self._ask(site, treatment, outcome, None, settings, **options)
-        with self._federation(Inquiry.of(request)) as federation:
-            table, notes = effects.curve(self._among(federation, site), request)
+        estimand = self._ask(site, treatment, outcome, None, settings, **options)
+        with self._federation(Inquiry.of(estimand)) as federation:
+            table, notes = effects.curve(self._among(federation, site), estimand)
             warn(
-                [*self._left_out(federation, site), *pictures.question_warnings(federation, request.question), *notes],
+                [*self._left_out(federation, site), *pictures.question_warnings(federation, estimand), *notes],
                 5,
             )
         if "times" in options:
-            table.insert(0, "time", list(request.times) * len(doses))
+            table.insert(0, "time", list(estimand.times) * len(doses))
         table.insert(0, "value", pd.Series([dose for dose in doses for _ in range(len(table) // len(doses))]))
         return table
 
-    def _with_warnings(self, federation: Federation, site: Sites, request: questions.Request, effect: Effect) -> Effect:
+    def _with_warnings(
+        self, federation: Federation, site: Sites, estimand: questions.Estimand, effect: Effect
+    ) -> Effect:
         notes = [
             *self._left_out(federation, site),
-            *pictures.question_warnings(federation, request.question),
+            *pictures.question_warnings(federation, estimand),
             *effect.warnings,
         ]
         warn(notes, 5)
-        notes += doubts.bearing_on(self._agreement, request, self._notes)
+        notes += doubts.bearing_on(self._agreement, estimand, self._notes)
         answered_by = self._agreement, self._among(federation, site).sites
-        return replace(effect, warnings=tuple(notes), _request=request, _answered_by=answered_by)
+        return replace(effect, warnings=tuple(notes), _estimand=estimand, _answered_by=answered_by)
 
     def _left_out(self, federation: Federation, site: Sites) -> list[Finding]:
         note = Finding(

@@ -12,9 +12,9 @@ from fedcm_lightning.diagnostics.questions import result_warnings, support_warni
 from fedcm_lightning.diagnostics.support import check_outcome_range, condition_support
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.estimands import wording
+from fedcm_lightning.estimands.estimand import Condition, Estimand
 from fedcm_lightning.estimands.formula import Formula, NoFormula
 from fedcm_lightning.estimands.measures import Measure
-from fedcm_lightning.estimands.questions import Request
 from fedcm_lightning.estimands.results import Effect, Mediation, e_value
 from fedcm_lightning.estimators import plug_in
 from fedcm_lightning.estimators.estimation import Estimate, copies_of, corrects, estimate
@@ -28,34 +28,34 @@ from fedcm_lightning.queries import alternative_graphs, instruments
 MOST_ORIENTATIONS = 16
 
 
-def effect(federation: Federation, request: Request) -> Effect:
-    return alternative_graphs.covering(federation, request, _in_all_orientations(federation, request))
+def effect(federation: Federation, estimand: Estimand) -> Effect:
+    return alternative_graphs.covering(federation, estimand, _in_all_orientations(federation, estimand))
 
 
-def _in_all_orientations(federation: Federation, request: Request) -> Effect:
-    orientations = _orientations(federation, request)
+def _in_all_orientations(federation: Federation, estimand: Estimand) -> Effect:
+    orientations = _orientations(federation, estimand)
     if len(orientations) == 1:
-        return _under(federation, federation.agreement.graph, request)
+        return _under(federation, federation.agreement.graph, estimand)
     each = {
-        ", ".join(f"{a} -> {b}" for a, b in way.edges): _under(federation, way.graph, request) for way in orientations
+        ", ".join(f"{a} -> {b}" for a, b in way.edges): _under(federation, way.graph, estimand) for way in orientations
     }
     ways = list(each.values())
     notes = (
-        Finding("undirected", f"The answer depends on {undecided(federation, request)}"),
+        Finding("undirected", f"The answer depends on {undecided(federation, estimand)}"),
         *(note for way in ways for note in way.warnings),
     )
     sites = {site: _envelope([way.sites[site] for way in ways]) for site in ways[0].sites}
     return replace(_envelope(ways), sites=sites, orientations=each, warnings=tuple(dict.fromkeys(notes)))
 
 
-def for_sites(federation: Federation, request: Request, chosen: Federation) -> Effect:
+def for_sites(federation: Federation, estimand: Estimand, chosen: Federation) -> Effect:
     """One site's answer borrows from all sites' rows. Several sites answer together from their own."""
     if len(chosen.sites) == 1 < len(federation.sites) and copies_of(federation).folds:
-        (site,), whole = chosen.sites, effect(federation, request)
+        (site,), whole = chosen.sites, effect(federation, estimand)
         own = whole.sites.get(site)
         if whole.method == "doubly robust" and own and own.estimate is not None and own.means:
-            notes = condition_support(chosen, request.given)[1]
-            reading = wording.reading(federation.agreement.schema, request, own.means)
+            notes = condition_support(chosen, estimand.given)[1]
+            reading = wording.reading(federation.agreement.schema, estimand, own.means)
             evidence = {name: each for name, each in whole.evidence.items() if name == site}
             kept = {name: getattr(whole, name) for name in ("identification", "assumptions")}
             return replace(
@@ -66,232 +66,231 @@ def for_sites(federation: Federation, request: Request, chosen: Federation) -> E
                 warnings=tuple(dict.fromkeys([*notes, *whole.warnings])),
                 **kept,
             )
-    return effect(chosen, request)
+    return effect(chosen, estimand)
 
 
-def mediation(federation: Federation, request: Request) -> Mediation:
-    graph, (treatment, *others) = settled_graph(federation, request, "mediation"), request.treatments
-    before, after = (each[treatment] for each in request.worlds)
-    if others or before.when or after.when or request.instrument or request.scale == "hazard_ratio":
+def mediation(federation: Federation, estimand: Estimand) -> Mediation:
+    graph, (treatment, *others) = settled_graph(federation, estimand, "mediation"), estimand.treatments
+    before, after = (each[treatment] for each in estimand.worlds)
+    if others or before.when or after.when or estimand.instrument or estimand.scale == "hazard_ratio":
         raise QueryError("A mediation takes two values of one treatment, and no rule, instrument or hazard ratio.")
-    ends = [graph.node_of(name) for name in (treatment, request.outcome.column)]
+    ends = [graph.node_of(name) for name in (treatment, estimand.outcome.column)]
     between = graph.descendants(ends[:1]) & graph.ancestors(ends[1:]) - {*ends}
-    if astray := [name for name in request.mediators if graph.node_of(name) not in between]:
+    if astray := [name for name in estimand.mediators if graph.node_of(name) not in between]:
         raise QueryError(
-            f'{some(astray)} lies on no path from "{treatment}" to "{request.outcome.column}", so it is no mediator.'
+            f'{some(astray)} lies on no path from "{treatment}" to "{estimand.outcome.column}", so it is no mediator.'
         )
     crossed = {treatment: replace(after, for_mediators=before.value)}
-    request = replace(request, worlds=(request.worlds[0], crossed, request.worlds[1]))
-    measure = replace(measure_of(federation, request), pairs=((0, 1), (1, 2), (0, 2)))
-    found, measure, notes = _estimated(federation, graph, request, measure)
-    via = ", ".join(request.mediators)
+    estimand = replace(estimand, worlds=(estimand.worlds[0], crossed, estimand.worlds[1]))
+    measure = replace(measure_of(federation, estimand), pairs=((0, 1), (1, 2), (0, 2)))
+    found, measure, notes = _estimated(federation, graph, estimand, measure)
+    via = ", ".join(estimand.mediators)
     kinds = (f"Direct effect, not through {via},", f"Indirect effect, through {via},", "Total effect")
     formula = "The natural effects are identifiable, by the g-formula with the mediators under the other treatment."
-    parts = (_effect(federation, request, measure, found, index, kind) for index, kind in enumerate(kinds))
+    parts = (_effect(federation, estimand, measure, found, index, kind) for index, kind in enumerate(kinds))
     parts = (replace(each, identification=formula, warnings=tuple(notes)) for each in parts)
-    return Mediation(*(alternative_graphs.covering(federation, request, each) for each in parts))
+    return Mediation(*(alternative_graphs.covering(federation, estimand, each) for each in parts))
 
 
-def curve(federation: Federation, request: Request, supported: bool = False) -> tuple[pd.DataFrame, list[Finding]]:
+def curve(federation: Federation, estimand: Estimand, supported: bool = False) -> tuple[pd.DataFrame, list[Finding]]:
     """The outcome's mean with its interval for each setting, and within that for each time; and warnings.
 
-    A request that is known to be `supported` by the rows isn't checked for that again.
+    An estimand that is known to be `supported` by the rows isn't checked for that again.
     """
-    graph, question = settled_graph(federation, request, "curve"), request.question
-    if not (verdict := identify(graph, question.treatments, question.outcome, question.given)).identifiable:
+    graph = settled_graph(federation, estimand, "curve")
+    if not (verdict := identify(graph, estimand.treatments, estimand.outcome.column, estimand.points)).identifiable:
         raise QueryError(f"{verdict} There is no curve to draw; effect() bounds the contrast of two values.")
-    measure = replace(measure_of(federation, request), pairs=())
-    found, _, notes = _estimated(federation, graph, request, measure, False, supported)
+    measure = replace(measure_of(federation, estimand), pairs=())
+    found, _, notes = _estimated(federation, graph, estimand, measure, False, supported)
     means, margin, notes = found.results, found.margin(), [*alternative_graphs.uncovered(federation), *notes]
     low, high = means - margin, means + margin
-    if _is_risk(request):
+    if estimand.is_risk:
         means = means.clamp(0, 1)
-        if request.times[1:]:  # a correction may leave a small dip
-            order = torch.tensor(request.times).argsort()
-            means = means.view(len(request.worlds), -1)[:, order].cummax(1).values[:, order.argsort()].flatten()
+        if estimand.times[1:]:  # a correction may leave a small dip
+            order = torch.tensor(estimand.times).argsort()
+            means = means.view(len(estimand.worlds), -1)[:, order].cummax(1).values[:, order.argsort()].flatten()
         # On the scale of the arcsine a risk's error is nearly constant, and its interval stays within 0 and 1.
         angle, reach = means.sqrt().asin(), margin / (2 * (means * (1 - means)).sqrt()).clamp(min=margin.sqrt() + 1e-12)
         low, high = ((angle + side * reach).clamp(0, math.pi / 2).sin().square() for side in (-1, 1))
     return pd.DataFrame({"estimate": means.numpy(), "low": low.numpy(), "high": high.numpy()}), notes
 
 
-def adjusted(federation: Federation, request: Request) -> Estimate | None:
+def adjusted(federation: Federation, estimand: Estimand) -> Estimate | None:
     """The estimate, if it is a doubly robust one by adjustment, which a review can look into."""
-    if request.instrument or len(_orientations(federation, request)) > 1 or not copies_of(federation).folds:
+    if estimand.instrument or len(_orientations(federation, estimand)) > 1 or not copies_of(federation).folds:
         return None
     try:
-        if not subgroups.adjusts(target := request.target(federation.agreement.graph), federation.variables):
+        if not subgroups.adjusts(estimand := estimand.under(federation.agreement.graph), federation.variables):
             return None
     except NoFormula:
         return None
-    found = estimate(federation, target, measure_of(federation, request))
+    found = estimate(federation, estimand, measure_of(federation, estimand))
     return found if found.influence else None
 
 
-def undecided(federation: Federation, request: Request) -> str:
-    edges = federation.agreement.partial.edges_that_matter(request.treatments, _read(request))
+def undecided(federation: Federation, estimand: Estimand) -> str:
+    edges = federation.agreement.partial.edges_that_matter(estimand.treatments, _read(estimand))
     listed = ", ".join(f"{a} -- {b}" for a, b in edges)
     return f"the direction of {listed}, which the data can't tell. Settle it in the graph, or with anchored.required."
 
 
-def settled_graph(federation: Federation, request: Request, what: str) -> ADMG:
-    if len(_orientations(federation, request)) > 1:
-        raise QueryError(f"The {what} depends on {undecided(federation, request)}")
+def settled_graph(federation: Federation, estimand: Estimand, what: str) -> ADMG:
+    if len(_orientations(federation, estimand)) > 1:
+        raise QueryError(f"The {what} depends on {undecided(federation, estimand)}")
     return federation.agreement.graph
 
 
-def _read(request: Request) -> list[str]:
-    return [request.outcome.column, *(each.column for each in request.given if each.column not in request.treatments)]
+def _read(estimand: Estimand) -> list[str]:
+    return [
+        estimand.outcome.column,
+        *(each.column for each in estimand.given if each.column not in estimand.treatments),
+    ]
 
 
-def _orientations(federation: Federation, request: Request) -> Sequence[Orientation]:
-    return federation.agreement.partial.orientations_for(request.treatments, _read(request), MOST_ORIENTATIONS)
+def _orientations(federation: Federation, estimand: Estimand) -> Sequence[Orientation]:
+    return federation.agreement.partial.orientations_for(estimand.treatments, _read(estimand), MOST_ORIENTATIONS)
 
 
-def _under(federation: Federation, graph: ADMG, request: Request) -> Effect:
+def _under(federation: Federation, graph: ADMG, estimand: Estimand) -> Effect:
     """The effect if the graph is `graph`."""
-    query, measure = wording.describe(federation.agreement.schema, request), measure_of(federation, request)
-    verdict = identify(graph, request.treatments, request.outcome.column, _read(request)[1:])
-    if request.instrument:
-        answer = instruments.effect(federation, graph, request, measure, query)
-    elif reason := _why_zero(graph, request):
+    query, measure = wording.describe(federation.agreement.schema, estimand), measure_of(federation, estimand)
+    verdict = identify(graph, estimand.treatments, estimand.outcome.column, _read(estimand)[1:])
+    if estimand.instrument:
+        answer = instruments.effect(federation, graph, estimand, measure, query)
+    elif reason := _why_zero(graph, estimand):
         nothing = measure.reported(0.0)
         answer = Effect(
-            query, nothing, (nothing, nothing) if len(copies_of(federation)) > 1 else None, True, scale=request.scale
+            query, nothing, (nothing, nothing) if len(copies_of(federation)) > 1 else None, True, scale=estimand.scale
         )
-        notes = condition_support(federation, request.given)[1]
+        notes = condition_support(federation, estimand.given)[1]
         explanation = f"{reason}, so the effect is exactly zero."
         answer = replace(
             answer, sites=dict.fromkeys(federation.sites, answer), identification=explanation, warnings=tuple(notes)
         )
     elif not verdict.identifiable:
-        if not request.is_plain:
+        if not estimand.is_plain:
             raise QueryError(
                 f"{verdict} It can be bounded for all rows or for single values of given=, but not as asked."
             )
-        notes = support_warnings(federation, graph, request)
-        check_outcome_range(federation, request.question)
-        answer = plug_in.bounds(federation, graph, request, measure, verdict, query)
+        notes = support_warnings(federation, graph, estimand)
+        check_outcome_range(federation, estimand)
+        answer = plug_in.bounds(federation, graph, estimand, measure, verdict, query)
         answer = replace(answer, identification=str(verdict), warnings=(*notes, *answer.warnings))
     else:
-        found, measure, notes = _estimated(federation, graph, request, measure)
+        found, measure, notes = _estimated(federation, graph, estimand, measure)
         answer = replace(
-            _effect(federation, request, measure, found), identification=str(verdict), warnings=tuple(notes)
+            _effect(federation, estimand, measure, found), identification=str(verdict), warnings=tuple(notes)
         )
         if (
             found.influence
-            and not request.times
+            and not estimand.times
             and not measure.is_ratio
-            and subgroups.adjusts(request.target(graph), federation.variables)
+            and subgroups.adjusts(estimand.under(graph), federation.variables)
         ):
             answer = replace(answer, sensitivity=subgroups.sensitivity(federation, found, found.influence))
     empty = Effect(query, None, None, verdict.identifiable)
     sites = {site: answer.sites.get(site, empty) for site in federation.sites} if answer.sites else {}
-    assumed = wording.assumptions(federation.agreement, request, federation.settings.federation.site_effects == "auto")
+    assumed = wording.assumptions(federation.agreement, estimand, federation.settings.federation.site_effects == "auto")
     return replace(
-        answer, sites=sites, warnings=tuple(dict.fromkeys(answer.warnings)), assumptions=assumed, _request=request
+        answer, sites=sites, warnings=tuple(dict.fromkeys(answer.warnings)), assumptions=assumed, _estimand=estimand
     )
 
 
 def _estimated(
     federation: Federation,
     graph: ADMG,
-    request: Request,
+    estimand: Estimand,
     measure: Measure,
     by_site: bool = True,
     supported: bool = False,
 ) -> tuple[Estimate, Measure, list[Finding]]:
     """By the g-formula where it reaches, and otherwise by the causal model. The measure is the one that fits."""
     try:
-        formula: Formula | None = Formula.of(request.target(graph), federation.variables)
+        formula: Formula | None = Formula.of(estimand.under(graph), federation.variables)
     except NoFormula as reason:
-        if not request.is_plain:
+        if not estimand.is_plain:
             raise QueryError(f"The graph doesn't identify this by any formula that is implemented: {reason}.") from None
         formula = None
-    notes = [] if supported else support_warnings(federation, graph, request)
+    notes = [] if supported else support_warnings(federation, graph, estimand)
     robust = formula and corrects(federation, formula) and not federation.agreement.noise
-    if formula and (robust or request.times or not request.is_plain):
-        found = estimate(federation, request.target(graph), measure, by_site)
-        return found, measure, notes + result_warnings(federation, graph, request, measure, found, formula)
-    found = plug_in.estimate(federation, graph, request, measure, by_site)
-    if request.times:
+    if formula and (robust or estimand.times or not estimand.is_plain):
+        found = estimate(federation, estimand.under(graph), measure, by_site)
+        return found, measure, notes + result_warnings(federation, graph, estimand, measure, found, formula)
+    found = plug_in.estimate(federation, graph, estimand, measure, by_site)
+    if estimand.times:
         notes.append(
             Finding(
                 "censored_by_model",
                 "No g-formula reaches this risk, so it comes from the causal model, whose hidden confounders may also "
                 "act on censoring. Where many are censored before that time, it may be off by more than its interval "
                 "allows.",
-                [request.outcome.column],
+                [estimand.outcome.column],
             )
         )
-    notes += result_warnings(federation, graph, request, measure, found, formula)
+    notes += result_warnings(federation, graph, estimand, measure, found, formula)
     return found, replace(measure, timeline=None), notes
 
 
 def _effect(
-    federation: Federation, request: Request, measure: Measure, found: Estimate, index: int = 0, kind: str = "Effect"
+    federation: Federation, estimand: Estimand, measure: Measure, found: Estimate, index: int = 0, kind: str = "Effect"
 ) -> Effect:
     """Result `index` of the estimate, for all sites and for each."""
     schema = federation.agreement.schema
-    query = wording.describe(schema, request, kind)
+    query = wording.describe(schema, estimand, kind)
 
     def one(each: Estimate, own: bool = False) -> Effect:
         value, margin = float(each.results[index]), float(each.margin()[index])
         if not math.isfinite(value):
-            return Effect(query, None, None, True, scale=request.scale)
-        limit = 1.0 if _is_risk(request) and not measure.is_ratio else math.inf
+            return Effect(query, None, None, True, scale=estimand.scale)
+        limit = 1.0 if estimand.is_risk and not measure.is_ratio else math.inf
         low, middle, high = (
             measure.reported(min(limit, max(-limit, value + side * margin if side else value))) for side in (-1, 0, 1)
         )
         means = each.means[[*measure.pairs[index]], 0]
-        before, after = (means.clamp(0, 1) if _is_risk(request) else means).tolist()
+        before, after = (means.clamp(0, 1) if estimand.is_risk else means).tolist()
         interval = (low, high) if math.isfinite(margin) else None
         return Effect(
             query,
             middle,
             interval,
             True,
-            scale=request.scale,
+            scale=estimand.scale,
             means=None if own else (before, after),
             method=each.method,
         )
 
     overall = one(found)
-    if measure.is_ratio and request.scale != "hazard_ratio" and not (found.means > 0).all():
+    if measure.is_ratio and estimand.scale != "hazard_ratio" and not (found.means > 0).all():
         means = " and ".join(f"{each:.4g}" for each in found.means[:, 0])
         raise QueryError(f"A ratio needs means above zero, and these are {means}. Ask for the difference.")
     if overall.estimate is None or overall.means is None:
         raise QueryError(f"{query} has no finite value under the model: the question lies too far outside the data.")
     before, after = overall.means
     spread, chance = found.heterogeneity if found.heterogeneity and not index else (None, None)
-    risks = (_is_risk(request) or request.scale == "hazard_ratio") and min(before, after) > 0
+    risks = (estimand.is_risk or estimand.scale == "hazard_ratio") and min(before, after) > 0
     return replace(
         overall,
         sites={site: one(each) for site, each in found.sites.items()},
         evidence={site: one(each, own=True) for site, each in found.evidence.items()},
-        reading=wording.reading(schema, request, overall.means)
-        if measure.pairs[index] == (0, len(request.worlds) - 1)
+        reading=wording.reading(schema, estimand, overall.means)
+        if measure.pairs[index] == (0, len(estimand.worlds) - 1)
         else "",
         e_value=e_value(after / before) if risks else None,
         heterogeneity=spread,
         heterogeneity_p=chance,
         assumptions=wording.assumptions(
-            federation.agreement, request, federation.settings.federation.site_effects == "auto"
+            federation.agreement, estimand, federation.settings.federation.site_effects == "auto"
         ),
     )
 
 
-def _is_risk(request: Request) -> bool:
-    return request.scale != "rmst" if request.times else {*request.outcome.worth} == {0, 1}
-
-
-def _why_zero(graph: ADMG, request: Request) -> str | None:
-    question, (before, after) = request.question, request.worlds
+def _why_zero(graph: ADMG, estimand: Estimand) -> str | None:
+    before, after = estimand.worlds
     if before == after:
         return "The two settings are the same"
-    read = replace(question, given=dict.fromkeys(_read(request)[1:], 0.0))
-    if {*question.treatments}.isdisjoint(relevant_graph(graph, read).all_columns):
-        return f"No path in the graph leads from {', '.join(question.treatments)} to {question.outcome}"
+    read = replace(estimand, given=tuple(Condition(name, (0.0,)) for name in _read(estimand)[1:]))
+    if {*estimand.treatments}.isdisjoint(relevant_graph(graph, read).all_columns):
+        return f"No path in the graph leads from {', '.join(estimand.treatments)} to {estimand.outcome.column}"
     return None
 
 

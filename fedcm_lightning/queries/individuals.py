@@ -8,13 +8,14 @@ import torch
 
 from fedcm_lightning.diagnostics.support import population_support
 from fedcm_lightning.errors import QueryError
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula, NoFormula
-from fedcm_lightning.estimands.questions import Request, covariates_in
+from fedcm_lightning.estimands.questions import covariates_in
 from fedcm_lightning.estimators.batches import other_rows
 from fedcm_lightning.estimators.estimation import copies_of, estimate
 from fedcm_lightning.estimators.follow_up import measure_of
 from fedcm_lightning.estimators.interventions import Worlds
-from fedcm_lightning.estimators.statistics import OfTarget
+from fedcm_lightning.estimators.statistics import OfEstimand
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
@@ -28,14 +29,14 @@ MOST_SITES = 12
 MOST_MODIFIERS = 4  # that a row's interval allows for, where the model has shrunk them away
 
 
-class RowMeans(OfTarget):
-    """Each copy's means for each row of the target's population, times the site's size. It reads none of its rows."""
+class RowMeans(OfEstimand):
+    """Each copy's means for each row of the estimand's population, times the site's size. It reads none of its rows."""
 
     name = "row_means"
 
     def __call__(self, sites: Sites) -> Computed:
-        trained, table, variables = sites.trained, self.target.population or {}, sites.trained.dcm.variables
-        worlds = Worlds(self.target, Formula.of(self.target, variables), variables, ROWS_AT_ONCE // 4)
+        trained, table, variables = sites.trained, self.estimand.population or {}, sites.trained.dcm.variables
+        worlds = Worlds(self.estimand, Formula.of(self.estimand, variables), variables, ROWS_AT_ONCE // 4)
         totals, sizes = torch.zeros(0), trained.rows.counts.double()
         for block in other_rows(trained, table, worlds.width, False, shared_out=False):
             means = worlds(block).double()
@@ -55,16 +56,16 @@ def largest_sites(federation: Federation) -> Federation:
 
 
 def individual_effects(
-    federation: Federation, request: Request, encoded: dict[str, np.ndarray]
+    federation: Federation, estimand: Estimand, encoded: dict[str, np.ndarray]
 ) -> tuple[pd.DataFrame, list[Finding]]:
     """The mean of the main copy and the folds, moved by the correction of the average effect."""
-    graph, variables = settled_graph(federation, request, "effect"), federation.variables
-    measure, copies = replace(measure_of(federation, request), halves=False), copies_of(federation)
-    size, columns = len(next(iter(encoded.values()))), covariates_in(federation.agreement, encoded, request)
-    columns = columns or {request.treatments[0]: np.zeros(size, np.float32)}
+    graph, variables = settled_graph(federation, estimand, "effect"), federation.variables
+    measure, copies = replace(measure_of(federation, estimand), halves=False), copies_of(federation)
+    size, columns = len(next(iter(encoded.values()))), covariates_in(federation.agreement, encoded, estimand)
+    columns = columns or {estimand.treatments[0]: np.zeros(size, np.float32)}
     try:
-        formula = Formula.of(replace(request.target(graph), population={name: [] for name in columns}), variables)
-        average = estimate(federation, request.target(graph), measure)
+        formula = Formula.of(replace(estimand.under(graph), population={name: [] for name in columns}), variables)
+        average = estimate(federation, estimand.under(graph), measure)
     except NoFormula as reason:
         raise QueryError(f"The graph doesn't identify individual effects by the g-formula: {reason}.") from None
     complete = ~np.isnan([columns[name] for name in formula.sources] or np.zeros((1, size))).any(0)
@@ -74,7 +75,7 @@ def individual_effects(
     results, asked = [], largest_sites(federation)
     for start in range(0, int(complete.sum()), ROWS_AT_ONCE):
         part = {name: each[start : start + ROWS_AT_ONCE].tolist() for name, each in used.items()}
-        sums = asked.total(RowMeans(target=replace(request.target(graph), population=part)))
+        sums = asked.total(RowMeans(estimand=replace(estimand.under(graph), population=part)))
         results.append(measure((sums["totals"] / sums["rows"]).permute(3, 0, 1, 2))[..., 0])
     found = torch.cat(results)
     centre = found[:, : 1 + copies.folds].mean(1) + (0 if average.corrections is None else average.corrections[0])

@@ -7,10 +7,9 @@ import numpy as np
 
 from fedcm_lightning.diagnostics.questions import support_warnings
 from fedcm_lightning.errors import QueryError
-from fedcm_lightning.estimands.estimand import Assignment, Outcome
+from fedcm_lightning.estimands.estimand import Assignment, Estimand, Outcome
 from fedcm_lightning.estimands.formula import NoFormula
 from fedcm_lightning.estimands.measures import Measure
-from fedcm_lightning.estimands.questions import Request
 from fedcm_lightning.estimands.results import Effect, Range
 from fedcm_lightning.estimators.estimation import estimate
 from fedcm_lightning.federation.base import Federation
@@ -22,9 +21,9 @@ WEAK = 10.0  # the first stage's F (Staiger and Stock, 1997)
 REACH = 0.75  # standard deviations, on either side of a numeric instrument's mean
 
 
-def effect(federation: Federation, graph: ADMG, request: Request, measure: Measure, query: str) -> Effect:
-    (treatment, *others), instrument, outcome = request.treatments, str(request.instrument), request.outcome.column
-    before, after = (each[treatment] for each in request.worlds)
+def effect(federation: Federation, graph: ADMG, estimand: Estimand, measure: Measure, query: str) -> Effect:
+    (treatment, *others), instrument, outcome = estimand.treatments, str(estimand.instrument), estimand.outcome.column
+    before, after = (each[treatment] for each in estimand.worlds)
     if others or before.when or after.when or before == after or measure.is_ratio:
         raise QueryError("An instrument gives a difference between two values of one treatment.")
     _require_instrument(graph, instrument, treatment, outcome)
@@ -34,13 +33,13 @@ def effect(federation: Federation, graph: ADMG, request: Request, measure: Measu
     worth = (column.scores or (0.0, 1.0)) if isinstance(column, Discrete) else ()
     step = worth[int(after.value)] - worth[int(before.value)] if worth else after.value - before.value
     offer = replace(
-        request,
+        estimand,
         worlds=tuple({instrument: Assignment(each)} for each in _two_values(federation, instrument)),
         instrument=None,
     )
-    target = replace(offer.target(graph), outcomes=(request.outcome, Outcome(treatment, worth)))
+    both = replace(offer.under(graph), uptake=Outcome(treatment, worth))
     try:
-        found = estimate(federation, target, replace(measure, per_dose=1 / step))
+        found = estimate(federation, both, replace(measure, per_dose=1 / step))
     except NoFormula as reason:
         raise QueryError(f'"{instrument}" is no instrument in the graph: {reason}.') from None
     (reduced, first, _), (of_reduced, of_first, of_sum) = found.results.tolist(), found.variances.tolist()
@@ -67,7 +66,7 @@ def effect(federation: Federation, graph: ADMG, request: Request, measure: Measu
         True,
         identification=formula,
         warnings=tuple(notes),
-        scale=request.scale,
+        scale=estimand.scale,
         method=found.method,
     )
 

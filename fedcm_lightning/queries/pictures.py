@@ -11,7 +11,7 @@ import torch
 
 from fedcm_lightning.config.randomness import derive, seeded
 from fedcm_lightning.errors import DataError, QueryError, some
-from fedcm_lightning.estimands.estimand import Question
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimators.expectation import relevant_graph
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
@@ -85,7 +85,7 @@ def _generate(site: Trained, model: ImageModel, values: np.ndarray) -> list[np.n
     return arrays
 
 
-def question_warnings(federation: Federation, question: Question) -> list[Finding]:
+def question_warnings(federation: Federation, question: Estimand) -> list[Finding]:
     """Where a kind may be too coarse for the question."""
     agreement, graph, notes = federation.agreement, federation.agreement.graph, []
     relevant = relevant_graph(graph, question).all_columns

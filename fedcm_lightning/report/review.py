@@ -11,8 +11,8 @@ import pandas as pd
 from fedcm_lightning.diagnostics import balance, subgroups
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.estimands import wording
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import NoFormula
-from fedcm_lightning.estimands.questions import Request
 from fedcm_lightning.estimands.results import Effect, Sensitivity
 from fedcm_lightning.estimators import follow_up
 from fedcm_lightning.federation.base import Federation
@@ -62,57 +62,57 @@ class Review:
         if agreement is not run._agreement and agreement.to_dict() != run._agreement.to_dict():
             return replace(found, gap="This effect is from another run, so the page has no tables about its rows.")
         try:
-            with run._federation(Inquiry.of(effect._request)) as federation:
+            with run._federation(Inquiry.of(effect._estimand)) as federation:
                 if absent := [site for site in sites if site not in federation.sites]:
                     raise QueryError(f"The site {some(absent)} answered the question, but doesn't answer now.")
-                found._ask(federation.among(sites), effect._request)
+                found._ask(federation.among(sites), effect._estimand)
         except QueryError as error:
             found.gap = f"Some tables about this effect are missing. {error}"
         return found
 
-    def _ask(self, federation: Federation, request: Request) -> None:
-        agreement, request = federation.agreement, replace(request, mediators=())
-        ends = request.worlds[0], request.worlds[-1]
+    def _ask(self, federation: Federation, estimand: Estimand) -> None:
+        agreement, estimand = federation.agreement, replace(estimand, mediators=())
+        ends = estimand.worlds[0], estimand.worlds[-1]
         self.arms = tuple(wording.spell_world(agreement.schema, each) for each in ends)
         self.within_sites = (
             federation.settings.federation.site_effects == "auto"
             and len(agreement.sites) > 1
-            and agreement.site_level.isdisjoint(request.treatments)
+            and agreement.site_level.isdisjoint(estimand.treatments)
         )
         fixed = not any(each.when for world in ends for each in world.values())
-        has_arms = fixed and ends[0] != ends[1] and all(agreement.schema[name].levels for name in request.treatments)
+        has_arms = fixed and ends[0] != ends[1] and all(agreement.schema[name].levels for name in estimand.treatments)
         if has_arms:
-            self.cohort = balance.cohort(federation, request)
-        if self.effect.estimate is None or not self.effect.means or request.instrument:
+            self.cohort = balance.cohort(federation, estimand)
+        if self.effect.estimate is None or not self.effect.means or estimand.instrument:
             return
-        request = request if request.scale == "rmst" else replace(request, scale="difference")
-        self.measured = wording.measured(agreement.schema, request)
-        if isinstance(column := agreement.schema[request.outcome.column], Survival):
-            self.curves = _curves(federation, request, column, self.arms if has_arms else ())
+        estimand = estimand if estimand.scale == "rmst" else replace(estimand, scale="difference")
+        self.measured = wording.measured(agreement.schema, estimand)
+        if isinstance(column := agreement.schema[estimand.outcome.column], Survival):
+            self.curves = _curves(federation, estimand, column, self.arms if has_arms else ())
         try:
-            if not has_arms or not subgroups.adjusts(target := request.target(agreement.graph), federation.variables):
+            if not has_arms or not subgroups.adjusts(estimand := estimand.under(agreement.graph), federation.variables):
                 return
         except NoFormula:
             return
-        self.compared = balance.compare(federation, target)
-        if (found := effects.adjusted(federation, request)) and found.influence:
+        self.compared = balance.compare(federation, estimand)
+        if (found := effects.adjusted(federation, estimand)) and found.influence:
             middle, margin = float(found.results[0]), float(found.margin()[0])
             self.difference = Effect("", middle, (middle - margin, middle + margin), True)
             self.subgroups = subgroups.subgroups(federation, found, found.influence)
-            if not self.sensitivity and not request.times:
+            if not self.sensitivity and not estimand.times:
                 self.sensitivity = subgroups.sensitivity(federation, found, found.influence)
 
 
-def _curves(federation: Federation, request: Request, column: Survival, arms: tuple[str, ...]) -> Curves:
-    table, _ = effects.curve(federation, replace(request, scale="difference", times=column.edges[1:]), supported=True)
-    risks = table[["estimate", "low", "high"]].to_numpy().reshape(len(request.worlds), -1, 3)
-    everyone, *by_arm = follow_up.at_risk(federation, request).tolist()
+def _curves(federation: Federation, estimand: Estimand, column: Survival, arms: tuple[str, ...]) -> Curves:
+    table, _ = effects.curve(federation, replace(estimand, scale="difference", times=column.edges[1:]), supported=True)
+    risks = table[["estimate", "low", "high"]].to_numpy().reshape(len(estimand.worlds), -1, 3)
+    everyone, *by_arm = follow_up.at_risk(federation, estimand).tolist()
     return Curves(
         column.edges,
         np.pad(risks[[0, -1]], ((0, 0), (1, 0), (0, 0))),
         dict(zip(arms, by_arm, strict=True)) if arms else {"all rows": everyone},
-        column.name if request.cause is None else f"{column.name} from cause {column.causes[request.cause]}",
-        request.cause is not None and len(column.causes) > 1,
+        column.name if estimand.cause is None else f"{column.name} from cause {column.causes[estimand.cause]}",
+        estimand.cause is not None and len(column.causes) > 1,
         column.time,
-        request.times[0],
+        estimand.times[0],
     )
