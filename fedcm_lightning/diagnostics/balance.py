@@ -98,7 +98,7 @@ class Balance(OfEstimand):
         trained, (treatment,) = sites.trained, self.estimand.treatments
         variables, shares = trained.dcm.variables, torch.tensor(trained.agreement.shares[treatment])
         conditional, size = Formula.of(self.estimand, variables).propensities[treatment], len(trained.rows)
-        found = torch.zeros(len(trained.sites) * size, 2)
+        found = torch.zeros(len(trained.sites), size, 2)
         for block in own_rows(trained, 8 * input_width(variables, conditional.inputs) + 64, True):
             generator, code = block.generator(conditional), block.features.codes[treatment]
             chances = prediction(generator.variable, generator.params(block.features))[:, :, 0].clamp(min=1e-6)
@@ -107,9 +107,8 @@ class Balance(OfEstimand):
                 weights = weights * chances[:, :, levels].sum(2) / shares[levels].sum()
             weights = weights.clamp(1e-3, max(3.0, math.sqrt(trained.agreement.rows) / 4))  # as in the answer
             chance = (chances[:, :, second] / (chances[:, :, first] + chances[:, :, second])).expand_as(weights)
-            places, present = block.sites[:, None, None] * size + block.positions, block.weights > 0
-            found[places[present]] = torch.stack([weights, chance], -1)[present]
-        weights, chance = found.double().view(-1, size, 2).unbind(-1)
+            block.place(torch.stack([weights, chance], -1), found)
+        weights, chance = found.double().unbind(-1)
         return weights, chance
 
 

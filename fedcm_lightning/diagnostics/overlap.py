@@ -1,124 +1,127 @@
 """Whether rows of every kind have the treatments that an effect compares.
 
-A cross-fitted propensity score ranks the rows, and then plain counts decide: a score that is wrong or overfitted can
-miss a gap, but it can't invent one. The sites pool only sums, of the regression's gradient and of the counts.
+The proxies' cross-fitted propensity ranks the rows, and then plain counts decide: a score that is wrong or overfitted
+can miss a gap, but it can't invent one.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Literal
+from collections.abc import Sequence
 
-import numpy as np
-import scipy  # it loads the optimisers when they are first used
 import torch
 from scipy.special import gammaincinv
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from fedcm_lightning.diagnostics.support import FEW_ROWS, RowsNear
 from fedcm_lightning.errors import some
 from fedcm_lightning.estimands.estimand import NEAR, Condition, Estimand
 from fedcm_lightning.estimands.wording import spell, spell_conditions
+from fedcm_lightning.estimators.batches import Block, own_rows
 from fedcm_lightning.estimators.expectation import relevant_graph
 from fedcm_lightning.estimators.selection import meeting, near, on_grid
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
-from fedcm_lightning.gate.statistic import Computed, Counts, Statistic, Subject, Sum, Sums
+from fedcm_lightning.gate.statistic import Computed, Counts, Statistic, Subject, Sum
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.basis import curves, terms
-from fedcm_lightning.models.rows import Rows, take, tally
-from fedcm_lightning.models.structure import component_columns
-from fedcm_lightning.models.variables import Variable
+from fedcm_lightning.models.rows import tally
+from fedcm_lightning.models.structure import component_columns, input_width, proxy_conditionals
+from fedcm_lightning.models.variables import Features, LazyCodes, Variable
 
-MOST_ROWS, MOST_CELLS, FEWEST_ROWS = 2**14, 2**19, 16
-MOST_LEVELS, MOST_TERMS = 64, 48
-FOLDS, STEPS, RIDGE = 3, 20, 1.0
+MOST_LEVELS = 64
 CUTS = torch.linspace(-16, 8, 241)  # of the score, a log-odds
+DOSES = torch.linspace(-2, 2, 5).tolist()  # standard deviations: the values that a number's setting is set against
 # A share q of the rows is bare if the treatment is at most SLOPE * q times as common there as overall. A dose varies
 # smoothly, so a model bridges a gap in it more safely than one between levels.
 LEVEL_SLOPE, DOSE_SLOPE, MOST_RATIO = 0.4, 0.1, 0.15
-SITE = "the site"
+APART = 0.3  # standard deviations of a covariate's term. Bare rows that differ by less in all of them differ by site.
 
 
 class Overlap(Statistic):
-    """The sums of one step of the test, over the rows that meet the condition. Each step adds to the arguments."""
+    """Among the rows that meet the condition: how many lie below each score, and how many of those have the setting.
+
+    With a `cut`, instead how the rows below it differ from those that have the setting.
+    """
 
     name, consent = "overlap", "answers"
 
+    graph: str
     covariates: tuple[str, ...]
-    by_site: bool  # whether the site is one more covariate
     given: tuple[Condition, ...]
     among: tuple[Condition, ...]  # on the treatment itself: the rows that need others like them
     setting: dict[str, float]
-    share: float  # of the rows that are read
-    centres: list[float] | None = None  # of each term
-    scales: list[float] | None = None
-    slopes: list[list[float]] | None = None  # for each fold: an intercept, then one for each term
-    step: Literal["moments", "gradient", "bins", "gaps"] = "moments"
-    cut: int = 0  # the last bin of the bare rows
+    cut: int | None = None
 
     def __call__(self, sites: Sites) -> Computed:
-        arguments = repr([self.covariates, self.by_site, self.given, self.among, self.setting, self.share])
-        design, treated, weights, wanted, positions = sites.cached("overlap", arguments, lambda: self._rows(sites))
-        held_out = torch.arange(design.shape[-1]) % FOLDS == torch.arange(FOLDS)[:, None]
-
-        def in_place(marked: Tensor) -> Tensor:
-            found = marked.new_zeros(*marked.shape[:2], len(sites.trained.rows))
-            return found.scatter_(2, positions[:, None].expand_as(marked), marked)
-
-        people, sides = (sites.people(in_place(each)) for each in (weights, torch.cat([treated, weights - treated], 1)))
-        if self.step == "moments":
-            arms = torch.cat([treated, weights - treated], 1)
-            sums = {"rows": weights.sum((1, 2)), "squares": design.square().sum(-1), "sums": design.sum(-1)}
-            # Two folds' sums differ by the rows of both.
-            folds = sites.people(in_place((arms.unsqueeze(2) * held_out).flatten(1, 2))).unflatten(1, (2, 1, FOLDS))
-            arms = (arms.unsqueeze(2) * ~held_out).flatten(1, 2)
-            behind = sites.people(in_place(arms)), folds.expand(-1, -1, FOLDS, -1).flatten(1, 2)
-            return {
-                **{name: Sum(each, people[:, 0]) for name, each in sums.items()},
-                **{"arms": Sum(arms.sum(-1), *behind), "arm_sums": Sum(arms @ design.mT, *behind)},
-                "people": Sum(people[:, 0], people[:, 0]),
-                "treated": Counts(treated.sum((1, 2)), sides[:, 0]),
-            }
-        centred = (design - torch.tensor(self.centres)[:, None]) / torch.tensor(self.scales)[:, None]
-        x = torch.cat([weights, centred], 1)
-        scores = torch.tensor(self.slopes) @ x
-        if self.step == "gradient":
-            own = weights * ~held_out
-            loss = (own * (softplus(scores) - treated * scores)).double().sum((1, 2))
-            found = {"loss": loss, "gradient": (own * (scores.sigmoid() - treated)) @ x.mT}
-            return {name: Sum(each, people[:, 0]) for name, each in found.items()}
-        bins = torch.bucketize((scores * held_out).sum(1, keepdim=True), CUTS)
-        if self.step == "bins":
+        rows, variables, setting = sites.trained.rows, sites.trained.dcm.variables, on_grid(sites, self.setting)
+        present = meeting(rows, variables, self.given)
+        treated, wanted = (
+            near(rows, variables, setting, 2 * NEAR) * present,
+            meeting(rows, variables, self.among) * present,
+        )
+        scores = sites.cached(
+            "propensity", (self.graph, self.covariates, setting), lambda: self._scores(sites, setting)
+        )
+        bins = torch.bucketize(scores, CUTS)
+        if self.cut is not None:
+            groups = torch.cat([wanted * (bins <= self.cut), treated], 1)
+            design = torch.cat([present[:, :0], *(_terms(variables[name], rows[name]) for name in self.covariates)], 1)
+            design = design * sites.telling(design, present)
+            found = {"rows": groups.sum(-1), "sums": groups @ design.mT, "squares": groups @ design.square().mT}
+            return {name: Sum(each, sites.people(groups)) for name, each in found.items()}
+        persons, below = sites.trained.identity[:, :1], dict[str, Sum]()
+        for name, each in (("rows", wanted), ("treated", treated)):
             # A person counts from the lowest bin that holds one of their rows.
-            persons, below = take(sites.trained.identity, positions)[:, :1], {}
-            for name, each in (("rows", wanted), ("treated", treated)):
-                lowest = bins.new_full((len(bins), 1, int(persons.max()) + 1), len(CUTS) + 1)
-                lowest.scatter_reduce_(2, persons, bins.where(each > 0, len(CUTS) + 1), "amin")
-                heads = tally(lowest, torch.ones(lowest.shape), len(CUTS) + 2)[:, 0, :-1]
-                below[name] = Counts(tally(bins, each, len(CUTS) + 1)[:, 0].cumsum(-1), heads.cumsum(-1))
-            return below
-        groups = torch.cat([wanted * (bins <= self.cut), treated], 1)
-        found = {"rows": groups.sum(-1), "sums": groups @ centred.mT}
-        return {name: Sum(each, sites.people(in_place(groups))) for name, each in found.items()}
+            lowest = bins.new_full((len(bins), 1, int(persons.max()) + 1), len(CUTS) + 1)
+            lowest.scatter_reduce_(2, persons, bins.where(each > 0, len(CUTS) + 1), "amin")
+            heads = tally(lowest, torch.ones(lowest.shape), len(CUTS) + 2)[:, 0, :-1]
+            below[name] = Counts(tally(bins, each, len(CUTS) + 1)[:, 0].cumsum(-1), heads.cumsum(-1))
+        people = sites.people(present[:, 0])
+        return below | {"size": Sum(torch.stack([present.sum((1, 2)), people], 1), people)}
 
     def subject(self) -> Subject:
         return Subject(tuple(self.setting), (), (self.given, (*self.given, *self.among)))
 
-    def _rows(self, sites: Sites) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        variables = sites.trained.dcm.variables
-        rows, positions = _subgroup(sites, self.given, self.share)
-        treated = near(rows, variables, on_grid(sites, self.setting), 2 * NEAR)
-        blocks = [_terms(variables[name], rows[name]) for name in self.covariates]
-        if self.by_site:
-            blocks.append(((treated.sum(-1) + 0.5) / (rows.weights.sum(-1) + 1)).logit()[..., None].expand_as(treated))
-        design = torch.cat([rows.weights[:, :0], *blocks], 1) * rows.weights
-        design = design * sites.telling(design, rows.weights, take(sites.trained.identity, positions))
-        return design, treated, rows.weights, meeting(rows, variables, self.among), positions
+    def _scores(self, sites: Sites, setting: dict[str, float]) -> Tensor:
+        """The log-odds of the setting against each treatment's other values, `(sites, 1, rows)`.
+
+        Covariates that follow a treatment tell of it too. Its causes that are no covariates are held at one value.
+        """
+        trained, variables = sites.trained, sites.trained.dcm.variables
+        chain = [
+            each
+            for each in proxy_conditionals(ADMG.parse(self.graph), variables)
+            if each.column in (*setting, *self.covariates)
+        ]
+        chain = [each for each in chain if not setting.keys().isdisjoint((each.column, *each.inputs))]
+
+        def likelihood(block: Block, values: dict[str, float]) -> Tensor:
+            cells = {
+                name: each if name in self.covariates else torch.full_like(each, values.get(name, 0))
+                for name, each in block.values.items()
+            }
+            features = Features(variables, LazyCodes(variables, cells))
+            return sum(
+                (block.generator(each).log_prob(features, features.codes[each.column])[:, :, 0] for each in chain),
+                0 * block.weights,
+            )
+
+        found = torch.zeros(len(trained.sites), len(trained.rows))
+        for block in own_rows(trained, 8 * sum(input_width(variables, each.inputs) + 8 for each in chain), True):
+            own, score = likelihood(block, setting), 0 * block.weights
+            for name, value in setting.items():
+                levels = variables[name].levels
+                others = [each for each in (range(0, levels, 1 + levels // 16) if levels else DOSES) if each != value]
+                score = (
+                    score
+                    + own
+                    - torch.stack([likelihood(block, setting | {name: each}) for each in others]).logsumexp(0)
+                )
+            block.place(score, found)
+        return found[:, None]
 
 
-def overlap_warnings(federation: Federation, graph: ADMG, estimand: Estimand, rows: float) -> list[Finding]:
-    """A warning if, among a sizeable share of the `rows` that meet the condition, hardly any has a compared value."""
+def overlap_warnings(federation: Federation, graph: ADMG, estimand: Estimand) -> list[Finding]:
+    """A warning if, among a sizeable share of the rows that meet the condition, hardly any has a compared value."""
     variables, schema = federation.variables, federation.agreement.schema
     given = tuple(each for each in estimand.given if each.column not in estimand.treatments)
     among = tuple(each for each in estimand.given if each.column in estimand.treatments)
@@ -128,41 +131,28 @@ def overlap_warnings(federation: Federation, graph: ADMG, estimand: Estimand, ro
         return []
     discrete = all(variables[name].levels for name in estimand.treatments)
     within = f" where {spell_conditions(schema, estimand.given)}" if estimand.given else ""
-    share = min(1.0, min(MOST_ROWS, MOST_CELLS / (1 + len(covariates))) / max(1.0, rows))
-    fitted: Overlap | None = None
     for setting in filter(None, (estimand.settings[0], estimand.settings[-1])):
-        test = Overlap(covariates=covariates, by_site=by_site, given=given, among=among, setting=setting, share=share)
-        moments = federation.total(test)
-        if given and not moments["treated"] and federation.total(RowsNear(settings=[setting]))["rows"]:
-            return [
-                _warning(
-                    estimand, [each.column for each in given], f"hardly any row{within} has {spell(schema, setting)}"
-                )
-            ]
-        if not len(moments["sums"]) or moments["treated"] < FEW_ROWS:
+        test = Overlap(graph=graph.to_text(), covariates=covariates, given=given, among=among, setting=setting)
+        bins = federation.total(test)
+        if given and not bins["treated"][-1] and federation.total(RowsNear(settings=[setting]))["rows"]:
+            finding = f"hardly any row{within} has {spell(schema, setting)}"
+            return [_warning(estimand, [each.column for each in given], finding)]
+        visits = max(1.0, float(bins["size"][0] / bins["size"][1].clamp(min=1)))
+        cut = _last_bare(bins["rows"] / visits, bins["treated"] / visits, discrete)
+        if bins["treated"][-1] < FEW_ROWS or cut is None:
             continue
-        if (
-            fitted and fitted.setting != setting and not by_site and [variables[name].levels for name in setting] == [2]
-        ):  # the other arm's, negated
-            test = fitted.model_copy(update={"setting": setting, "slopes": (-np.array(fitted.slopes)).tolist()})
-        else:
-            test = fitted = _with_propensity(federation, test, moments)
-        bins = federation.total(test.model_copy(update={"step": "bins"}))
-        visits = float(moments["rows"] / moments["people"].clamp(min=1))
-        if (cut := _last_bare(bins["rows"] / visits, bins["treated"] / visits, discrete)) is not None:
-            count, size = round(float(bins["treated"][cut])), round(float(bins["rows"][cut]))
-            finding = (
-                f"among {size / bins['rows'][-1]:.0%} of the rows{within}, about {count:,} of {size:,} have "
-                f"{'' if discrete else 'about '}{spell(schema, setting)}"
-            )
-            widths = {name: _terms(variables[name], torch.zeros(1, 1, 1)).shape[1] for name in covariates}
-            gaps = federation.total(test.model_copy(update={"step": "gaps", "cut": cut}))
-            return [_warning(estimand, _responsible(widths | ({SITE: 1} if by_site else {}), gaps), finding)]
+        count, size = round(float(bins["treated"][cut])), round(float(bins["rows"][cut]))
+        finding = (
+            f"among {size / bins['rows'][-1]:.0%} of the rows{within}, about {count:,} of {size:,} have "
+            f"{'' if discrete else 'about '}{spell(schema, setting)}"
+        )
+        if (apart := _responsible(federation, test.model_copy(update={"cut": cut}))) or by_site:
+            return [_warning(estimand, apart, finding)]
     return []
 
 
 def _warning(estimand: Estimand, covariates: Sequence[str], finding: str) -> Finding:
-    named = some(covariates).replace(f'"{SITE}"', SITE)
+    named = some(covariates) if covariates else "the site"
     return Finding(
         "overlap",
         f"The groups of {some(estimand.treatments)} don't overlap in {named}: {finding}. For those rows the answer is "
@@ -190,42 +180,8 @@ def _covariates(graph: ADMG, estimand: Estimand) -> tuple[tuple[str, ...], tuple
     return tuple(name for name in columns if name not in estimand.treatments), component_columns(graph, affected)
 
 
-def _subgroup(sites: Sites, given: Sequence[Condition], share: float) -> tuple[Rows, Tensor]:
-    """The rows that meet the condition, and their positions. Past a `share` they are left out, many at a time."""
-    rows, fewest = sites.trained.rows, sites.gate.smallest_batch(FOLDS)
-    matches = meeting(rows, sites.trained.dcm.variables, given)
-    counts = matches.sum((1, 2)).long()
-    wanted = (share * counts).ceil().long().clamp(max=max(FEWEST_ROWS, 4 * MOST_ROWS // len(sites.agreement.sites)))
-    counts = counts - (counts - wanted).clamp(min=0) // fewest * fewest
-    positions = matches[:, 0].argsort(descending=True, stable=True)[:, : max(1, int(counts.max()))]
-    weights = (torch.arange(positions.shape[1]) < counts[:, None, None]).float()
-    return Rows(rows.columns, take(rows.values, positions), weights, counts), positions
-
-
 def _terms(variable: Variable, values: Tensor) -> Tensor:
     return torch.cat([terms(variable, values, MOST_LEVELS), *curves([variable], [values], most=5)], 1)
-
-
-def _with_propensity(federation: Federation, test: Overlap, moments: Sums) -> Overlap:
-    """For each fold, a ridge logistic regression on the other folds' most telling terms."""
-    rows = float(moments["rows"].clamp(min=1))
-    centres = moments["sums"] / rows
-    scales = (moments["squares"] / rows - centres.square()).clamp(min=0.01).sqrt()
-    treated, others = (moments["arm_sums"] / moments["arms"].clamp(min=1)[:, None] / scales).chunk(2)
-    telling = (treated - others).abs().argsort(descending=True).argsort() < MOST_TERMS
-    free = np.hstack([np.ones((FOLDS, 1)), telling.numpy()])
-    test = test.model_copy(update={"centres": centres.tolist(), "scales": scales.tolist(), "step": "gradient"})
-
-    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        slopes = flat.reshape(free.shape)
-        sums = federation.total(test.model_copy(update={"slopes": slopes.tolist()}))
-        gradient = (sums["gradient"].numpy() + RIDGE * slopes) * free
-        return (float(sums["loss"]) + RIDGE * (flat @ flat) / 2) / rows, gradient.ravel() / rows
-
-    found = scipy.optimize.minimize(
-        loss, np.zeros(free.size), jac=True, method="L-BFGS-B", options={"maxfun": STEPS, "gtol": 1e-3}
-    )
-    return test.model_copy(update={"slopes": found.x.reshape(free.shape).tolist()})
 
 
 def _last_bare(rows: Tensor, hits: Tensor, discrete: bool) -> int | None:
@@ -237,12 +193,14 @@ def _last_bare(rows: Tensor, hits: Tensor, discrete: bool) -> int | None:
     return int(sure.max()) if len(sure) else None
 
 
-def _responsible(widths: Mapping[str, int], groups: Sums) -> list[str]:
-    """The covariates in which the bare rows differ most from the treated ones."""
-    bare, treated = groups["sums"] / groups["rows"].clamp(min=1)[:, None]
-    widest = {
-        name: float(each.max())
-        for name, each in zip(widths, (bare - treated).abs().split([*widths.values()]), strict=True)
-    }
-    ranked = sorted(widest, key=widest.__getitem__, reverse=True)
-    return [name for name in ranked[:3] if widest[name] >= widest[ranked[0]] / 2]
+def _responsible(federation: Federation, test: Overlap) -> list[str]:
+    """The covariates in which the bare rows differ most from the treated ones, beyond chance."""
+    groups = federation.total(test)
+    rows = groups["rows"].clamp(min=1)[:, None]
+    (bare, treated), squares = groups["sums"] / rows, groups["squares"] / rows
+    spread = (squares.mean(0) - ((bare + treated) / 2).square()).clamp(min=0.01).sqrt()
+    widths = [_terms(federation.variables[name], torch.zeros(1, 1, 1)).shape[1] for name in test.covariates]
+    gaps = ((bare - treated).abs() / spread).split(widths)
+    widest = {name: float(each.max()) for name, each in zip(test.covariates, gaps, strict=True)}
+    least = max([APART, 3 * float((1 / rows).sum().sqrt().clamp(max=0.3)), *(each / 2 for each in widest.values())])
+    return [name for name in sorted(widest, key=widest.__getitem__, reverse=True)[:3] if widest[name] >= least]

@@ -16,9 +16,10 @@ from fedcm_lightning.diagnostics.support import (
 )
 from fedcm_lightning.errors import some
 from fedcm_lightning.estimands.estimand import Estimand
-from fedcm_lightning.estimands.formula import Formula
+from fedcm_lightning.estimands.formula import Formula, NoFormula
 from fedcm_lightning.estimands.measures import Measure
-from fedcm_lightning.estimators.estimation import Estimate, copies_of, corrected
+from fedcm_lightning.estimators.doubly_robust import corrected
+from fedcm_lightning.estimators.estimate import Estimate, copies_of
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG
@@ -36,16 +37,14 @@ def support_warnings(federation: Federation, graph: ADMG, estimand: Estimand) ->
     """Whether the rows can say anything about what is asked."""
     settings = [*filter(None, estimand.settings)]
     if estimand.population is None:
-        rows, notes = condition_support(federation, estimand.given)
+        notes = condition_support(federation, estimand.given)
     else:
-        rows, notes = float(federation.agreement.rows), population_support(federation, estimand.population)
+        notes = population_support(federation, estimand.population)
     notes += outside_the_data(federation, settings)[:MOST_NAMED] if settings else []
-    return [*notes, *fixed_by_sites(federation, estimand), *overlap_warnings(federation, graph, estimand, rows)]
+    return [*notes, *fixed_by_sites(federation, estimand), *overlap_warnings(federation, graph, estimand)]
 
 
-def result_warnings(
-    federation: Federation, graph: ADMG, estimand: Estimand, measure: Measure, found: Estimate, formula: Formula | None
-) -> list[Finding]:
+def result_warnings(federation: Federation, estimand: Estimand, measure: Measure, found: Estimate) -> list[Finding]:
     column, notes = federation.agreement.schema[estimand.outcome.column], []
     if found.corrections is not None and _is_large(found.corrections, found, estimand, measure):
         notes.append(
@@ -56,13 +55,8 @@ def result_warnings(
                 "come from the model as it stands, and are off by about as much. More federation.rounds may help.",
             )
         )
-    elif (
-        formula
-        and not copies_of(federation).folds
-        and copies_of(federation).replicas
-        and not federation.settings.private
-    ):
-        notes += _audit(federation, graph, estimand, measure, found, formula)
+    elif not copies_of(federation).folds and copies_of(federation).replicas and not federation.settings.private:
+        notes += _audit(federation, estimand, measure, found)
     if measure.is_ratio and isinstance(column, Numeric) and (column.low is None or column.low < 0):
         notes.append(
             Finding(
@@ -128,10 +122,12 @@ def _is_large(gaps: Tensor, found: Estimate, estimand: Estimand, measure: Measur
     return bool(((gaps.abs() > CLEAR * found.variances.sqrt()) & (gaps.abs() > MATERIAL * spread)).any())
 
 
-def _audit(
-    federation: Federation, graph: ADMG, estimand: Estimand, measure: Measure, found: Estimate, formula: Formula
-) -> list[Finding]:
+def _audit(federation: Federation, estimand: Estimand, measure: Measure, found: Estimate) -> list[Finding]:
     """A run without folds gives the model's own answer. Its residuals can still show that this is biased."""
+    try:
+        formula = Formula.of(estimand, federation.variables)
+    except NoFormula:
+        return []
     read = dict.fromkeys(name for step in formula.steps for name in step.conditional.inputs)
     if not federation.agreement.noise.keys().isdisjoint((*read, estimand.outcome.column)) or estimand.population:
         return []
@@ -150,7 +146,7 @@ def _audit(
                 wild,
             )
         ]
-    other = corrected(federation, formula, estimand.under(graph), replace(measure, halves=False), None, False)
+    other = corrected(federation, estimand, replace(measure, halves=False), None, False)
     gaps = (other.results - found.results[: len(other.results)]).abs()
     if not (gaps > 2 * other.variances.maximum(found.variances[: len(gaps)]).sqrt()).any():
         return []

@@ -14,7 +14,7 @@ from fedcm_lightning.estimands.estimand import Condition, Estimand
 from fedcm_lightning.estimands.formula import Formula
 from fedcm_lightning.estimands.results import Sensitivity
 from fedcm_lightning.estimands.wording import spell_conditions
-from fedcm_lightning.estimators.estimation import Estimate
+from fedcm_lightning.estimators.estimate import Estimate
 from fedcm_lightning.estimators.riesz import CLIP, MOST_COVARIATES, telling
 from fedcm_lightning.estimators.selection import arms_of, meeting
 from fedcm_lightning.estimators.statistics import Influences, OfEstimand, as_tensors, by_unit, jacobian

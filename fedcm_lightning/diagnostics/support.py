@@ -125,10 +125,10 @@ def check_outcome_range(federation: Federation, estimand: Estimand) -> None:
         raise QueryError(f'About {outside} observed values of "{name}" lie outside outcome_range. Widen it.')
 
 
-def condition_support(federation: Federation, given: Sequence[Condition]) -> tuple[float, list[Finding]]:
-    """The rows that meet the condition, and warnings. A condition that no row meets is an error."""
+def condition_support(federation: Federation, given: Sequence[Condition]) -> list[Finding]:
+    """A condition that no row meets is an error."""
     if not given:
-        return float(sum(federation.agreement.sites[site].rows for site in federation.sites)), []
+        return []
     statistic, condition = RowsMeeting(given=tuple(given)), spell_conditions(federation.agreement.schema, given)
     if not (rows := float(federation.total(statistic)["rows"])):
         raise QueryError(
@@ -142,7 +142,7 @@ def condition_support(federation: Federation, given: Sequence[Condition]) -> tup
     if rows < FEW_ROWS:
         text = f"Only {rows:.0f} rows meet the condition {condition}: the answer is mostly extrapolation."
         notes.append(Finding("few_rows", text))
-    return rows, notes
+    return notes
 
 
 def population_support(federation: Federation, table: Mapping[str, Sequence[float]]) -> list[Finding]:

@@ -6,13 +6,15 @@ treatment's c-component read its natural value, and all others the value that it
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.structure import Conditional, proxy_conditionals
 from fedcm_lightning.models.variables import Variables
+from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.training.copies import has_many_gaps
 
 
 class NoFormula(QueryError):
@@ -37,6 +39,30 @@ class Formula:
     steps: tuple[Step, ...]
     sources: tuple[str, ...]  # the columns that the rows supply
     propensities: dict[str, Conditional]  # of each treatment
+    through: tuple[Step, ...] = ()  # where it is `reduced` to one step: those that make that step's prediction
+
+    @property
+    def read(self) -> frozenset[str]:
+        return frozenset(name for step in self.steps for name in (step.column, *step.conditional.inputs))
+
+    def reduced(self, estimand: Estimand, agreement: Agreement) -> "Formula":
+        """A total effect by adjustment is one regression on the treatments and the sources.
+
+        The mediators' proxies then only help to predict, and needn't be right. They are needed where they may say who
+        is lost to follow-up, or whose outcome is missing.
+        """
+        last, before = self.steps[-1], {each.column for each in self.steps[:-1]}
+        confounders = {name for each in self.propensities.values() for name in each.inputs}
+        natural = any({*estimand.treatments} & {*each.conditional.inputs} - {*each.sets} for each in self.steps)
+        treated = {name for each in self.steps for name in each.sets}
+        whole = estimand.population is None and not (estimand.mediators or estimand.consulted or estimand.uptake)
+        lost = estimand.times or has_many_gaps(agreement, [last.column])
+        if not (before and treated and whole) or lost or natural or not confounders.isdisjoint({*before, last.column}):
+            return self
+        sets = tuple(name for name in estimand.treatments if name in treated)
+        read = {name for each in self.steps for name in each.conditional.inputs} - {*sets}
+        step = Step(Conditional(last.column, (*sets, *(name for name in self.sources if name in read))), sets, False)
+        return replace(self, steps=(step,), through=self.steps)
 
     @classmethod
     def of(cls, estimand: Estimand, variables: Variables) -> "Formula":

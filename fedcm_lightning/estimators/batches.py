@@ -47,6 +47,11 @@ class Block:
         """This block's part of a `(sites, rows)` tensor."""
         return take(by_row[self.sites], self.positions.flatten(1)).view_as(self.positions)
 
+    def place(self, values: Tensor, by_row: Tensor) -> None:
+        """The reverse of `pick`: write this block's `values` into a `(sites, rows, ...)` tensor."""
+        present = self.weights > 0
+        by_row[self.sites[:, None, None].expand_as(present)[present], self.positions[present]] = values[present]
+
     @property
     def numbers(self) -> Tensor:
         """A number for each row that no other row of the study has, wherever the site runs."""

@@ -36,7 +36,7 @@ class Correction:
     def __init__(self, sites: Sites, estimand: Estimand, draw: int | None) -> None:
         self.source, self.estimand, self.trained = sites, estimand, (trained := sites.trained)
         variables = trained.dcm.variables
-        self.formula = Formula.of(estimand, variables)
+        self.formula = Formula.of(estimand, variables).reduced(estimand, trained.agreement)
         self.worlds = Worlds(estimand, self.formula, variables, trained.agreement.rows)
         self.terms = {step.column: Terms(step, self.formula, estimand, sites) for step in self.formula.steps}
         self.blocks = self.people = [*own_rows(trained, self.worlds.width, True, draw)]
@@ -46,7 +46,8 @@ class Correction:
         chain = proxy_conditionals(trained.agreement.graph, variables)
         counted = {name: each[:, 0] for name, each in informative(seen, chain, trained.agreement.incomplete).items()}
         self.residuals = [
-            [each.residuals(block, counted.get(name)) for block in self.blocks] for name, each in self.terms.items()
+            [each.residuals(block, counted.get(name), self.worlds) for block in self.blocks]
+            for name, each in self.terms.items()
         ]
 
     @cached_property

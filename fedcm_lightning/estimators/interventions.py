@@ -72,8 +72,9 @@ class Worlds:
     def __init__(self, estimand: Estimand, formula: Formula, variables: Variables, rows: int) -> None:
         """`rows` are those of the whole study."""
         self.estimand, self.formula, self.variables = estimand, formula, variables
-        read = {name for step in formula.steps for name in step.conditional.inputs} | {*estimand.consulted}
-        self.drawn = [step.column for step in formula.steps if step.column in read]
+        self.steps = formula.through or formula.steps
+        read = {name for step in self.steps for name in step.conditional.inputs} | {*estimand.consulted}
+        self.drawn = [step.column for step in self.steps if step.column in read]
         self.split, fan = set[str](), 1
         for name in self.drawn:
             if 0 < fan * variables[name].levels <= WIDEST_SPLIT:
@@ -83,7 +84,7 @@ class Worlds:
         self.repeats = 1 if len(self.split) == len(self.drawn) else max(2, draws // fan)
         widths = (
             input_width(variables, step.conditional.inputs) * 8 + 4 * variables[step.column].head.outputs + 64
-            for step in formula.steps
+            for step in self.steps
         )
         self.width = self.repeats * fan * sum(widths) * len(estimand.worlds)  # a row's numbers, for sizing blocks
 
@@ -91,18 +92,37 @@ class Worlds:
         """`(sites, copies, worlds, values, rows)`."""
         return torch.stack([self._world(block, world, shift) for world in self.estimand.worlds], 2)
 
+    def as_treated(self, block: Block) -> Tensor:
+        """Of a reduced formula: its `prediction` for each row under the treatments that the row had."""
+        return self._forward(block, Particles(block, self.repeats), {}, None)[self.steps[-1].column]
+
     def mass(self, block: Block) -> Tensor:
         """The weight of each row that the answer is for."""
         return block.weights * all_met(self.estimand.given, self.variables, block.features.codes)
 
     def _world(self, block: Block, world: World, shift: Shift | None) -> Tensor:
-        variables, particles, dimensions = self.variables, Particles(block, self.repeats), count()
+        variables, particles = self.variables, Particles(block, self.repeats)
         for each in (each for each in self.estimand.given if each.reach and each.point is not None):
             particles[each.column] = variables[each.column].code(torch.full((1, 1, 1), each.values[0]))
+        if not self.formula.through:
+            values = self._forward(block, particles, world, shift)
+            return torch.cat([values[each.column] for each in self.estimand.outcomes], 2)
+        (step,), rows, given = self.formula.steps, Particles(block), dict(particles)
+        predicted = self._forward(block, particles, world, None)[step.column]
+        rows |= given | {name: variables[name].code(self._assign(world[name], rows, False)) for name in step.sets}
+        features = Features(variables, {name: rows.wide(rows[name]) for name in step.conditional.inputs})
+        predicted = predicted if shift is None else predicted + shift(step, rows, features, predicted)
+        return _worth(variables[step.column], predicted, self.estimand.outcome.worth)
+
+    def _forward(self, block: Block, particles: Particles, world: World, shift: Shift | None) -> dict[str, Tensor]:
+        """Each outcome's worth by row, or in a reduced formula its prediction."""
+        variables, dimensions = self.variables, count()
         assigned: dict[tuple[str, bool], Tensor] = {}
         values: dict[str, Tensor] = {}
-        for step in self.formula.steps:
-            sides = {name: (name, step.mediates and world[name].for_mediators is not None) for name in step.sets}
+        for step in self.steps:
+            sides = {
+                name: (name, step.mediates and world[name].for_mediators is not None) for name in step.sets if world
+            }
             for name, side in (each for each in sides.items() if each[1] not in assigned):
                 assigned[side] = variables[name].code(self._assign(world[name], particles, side[1]))
             inputs = {
@@ -114,7 +134,11 @@ class Worlds:
             plain = prediction(variable := generator.variable, params)
             predicted = plain if shift is None else plain + shift(step, particles, features, plain)
             for outcome in (each for each in self.estimand.outcomes if each.column == step.column):
-                values[step.column] = particles.by_row(_worth(variable, predicted, outcome.worth))
+                values[step.column] = (
+                    particles.by_row(predicted[:, :, 0]).unsqueeze(2)
+                    if self.formula.through
+                    else particles.by_row(_worth(variable, predicted, outcome.worth))
+                )
             if step.column in self.split:
                 particles[step.column] = variable.code(particles.split(predicted[:, :, 0]))
             elif step.column in self.drawn:
@@ -126,7 +150,7 @@ class Worlds:
                 else:
                     code = code + (predicted - plain)[:, :, 0] * (torch.arange(code.shape[2]) == 0)[:, None]
                 particles[step.column] = code
-        return torch.cat([values[each.column] for each in self.estimand.outcomes], 2)
+        return values
 
     def _assign(self, assignment: Assignment, particles: Particles, mediating: bool) -> Tensor:
         if not assignment.when:

@@ -1,4 +1,4 @@
-"""Answers that rest on the causal model alone: bounds, and effects that the g-formula doesn't reach."""
+"""Answers that rest on the model alone: on its proxies, or where no g-formula reaches, on the DCM; and bounds."""
 
 import math
 from dataclasses import replace
@@ -10,8 +10,12 @@ from fedcm_lightning.errors import QueryError
 from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimands.results import Effect
-from fedcm_lightning.estimators.estimation import Estimate, copies_of
+from fedcm_lightning.estimators.estimate import Estimate, copies_of, lines_of, require_rows
 from fedcm_lightning.estimators.plug_in_statistic import PlugIn
+from fedcm_lightning.estimators.statistics import (
+    Resampled,
+    ResampledLine,
+)
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG, Identification
@@ -20,10 +24,10 @@ from fedcm_lightning.training.copies import Copies
 POOR_FIT = 0.15  # the paper's limit on the total variation distance at a bound
 
 
-def estimate(federation: Federation, graph: ADMG, estimand: Estimand, measure: Measure, by_site: bool) -> Estimate:
+def of_causal_model(federation: Federation, estimand: Estimand, measure: Measure, by_site: bool) -> Estimate:
     copies, found = copies_of(federation), []
     for time in measure.times or (0.0,):
-        valued = _valued(estimand, graph, replace(measure, times=(time,)))
+        valued = _valued(estimand, replace(measure, times=(time,)))
         found.append(_by_site(federation, PlugIn(estimand=valued), by_site))
     plain = replace(measure, timeline=None, scale="difference" if measure.scale == "rmst" else measure.scale)
 
@@ -42,7 +46,7 @@ def estimate(federation: Federation, graph: ADMG, estimand: Estimand, measure: M
 def bounds(
     federation: Federation, graph: ADMG, estimand: Estimand, measure: Measure, verdict: Identification, query: str
 ) -> Effect:
-    valued, copies = _valued(estimand, graph, measure), copies_of(federation)
+    valued, copies = _valued(estimand.under(graph), measure), copies_of(federation)
     if measure.is_ratio:
         raise QueryError(f"{verdict} Its difference can be bounded, but not its ratio. Leave scale out.")
     if not math.isfinite(valued.span):
@@ -65,7 +69,7 @@ def bounds(
     return replace(overall, sites=sites, warnings=(note,) if poor else ())
 
 
-def _valued(estimand: Estimand, graph: ADMG, measure: Measure) -> Estimand:
+def _valued(estimand: Estimand, measure: Measure) -> Estimand:
     """A survival time is worth what its interval and cause add to the measure, and last what no event does."""
     if measure.timeline:
         causes = len(measure.timeline.edges) - 1, measure.timeline.causes
@@ -73,7 +77,7 @@ def _valued(estimand: Estimand, graph: ADMG, measure: Measure) -> Estimand:
         estimand = replace(
             estimand, outcome=replace(estimand.outcome, worth=tuple(measure.means(outcomes)[:, 0].tolist()))
         )
-    return estimand.under(graph)
+    return estimand
 
 
 def _by_site(federation: Federation, statistic: PlugIn, lines: bool) -> dict[str | None, tuple[Tensor, Tensor]]:
@@ -96,3 +100,16 @@ def _bounded(query: str, ends: Tensor, distances: Tensor, copies: Copies) -> Eff
     interval = (low - copies.quantile * below, high + copies.quantile * above) if len(copies) > 1 else None
     fit = float(distances[0]), float(distances[1])
     return Effect(query, None, interval, False, (low - below, high + above), fit, method=copies.method)
+
+
+def of_proxies(federation: Federation, estimand: Estimand, measure: Measure, by_site: bool) -> Estimate:
+    """The g-formula over the proxies as they stand."""
+    sums, copies = federation.total(Resampled(estimand=estimand)), copies_of(federation)
+    require_rows(sums["mass"][0])
+    means = sums["totals"] / sums["mass"].clamp(min=1e-30)[:, None, None]
+    results = measure(means)
+    freedom = torch.full_like(results[0], (copies.replicas or copies.folds) - 1)
+    found = Estimate(results[0], copies.error(results.T).square(), freedom, measure.means(means[0]), copies.method)
+    if not by_site:
+        return found
+    return replace(found, sites=lines_of(federation.by_site(ResampledLine(estimand=estimand, measure=measure)), found))

@@ -18,7 +18,7 @@ from torch.nn.functional import logsigmoid, pad
 from fedcm_lightning.estimands.estimand import Estimand, all_met
 from fedcm_lightning.estimands.formula import Formula, Step
 from fedcm_lightning.estimators.batches import Block
-from fedcm_lightning.estimators.interventions import Particles, prediction
+from fedcm_lightning.estimators.interventions import Particles, Worlds, prediction
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.models.hazards import SurvivalVariable
 from fedcm_lightning.models.heads import constant
@@ -152,14 +152,11 @@ class Terms:
         kept = self.telling[name]
         return features[name] if kept is None else features[name] * kept[particles.block.sites, None]
 
-    def residuals(self, block: Block, counted: Tensor | None) -> Residuals:
-        generator, variable, code = (
-            block.generator(self.step.conditional),
-            self.variable,
-            block.features.codes[self.step.column],
-        )
+    def residuals(self, block: Block, counted: Tensor | None, worlds: Worlds) -> Residuals:
+        variable, code, through = self.variable, block.features.codes[self.step.column], worlds.formula.through
+        generator = block.generator((through[-1] if through else self.step).conditional)
         params = generator.params(block.features)
-        predicted = prediction(variable, params)
+        predicted = worlds.as_treated(block) if through else prediction(variable, params)
         present = (block.weights > 0) & (True if counted is None else block.pick(counted))
         exposure, weights = present.unsqueeze(2).float(), (block.weights * self.balancing(block)).unsqueeze(2)
         variances = predicted * (1 - predicted)

@@ -16,7 +16,7 @@ from torch import Tensor
 from fedcm_lightning.config.randomness import seeded
 from fedcm_lightning.diagnostics.support import outside_the_data
 from fedcm_lightning.errors import QueryError, some
-from fedcm_lightning.estimators.estimation import copies_of
+from fedcm_lightning.estimators.estimate import copies_of
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding

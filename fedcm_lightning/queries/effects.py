@@ -13,13 +13,14 @@ from fedcm_lightning.diagnostics.support import check_outcome_range, condition_s
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.estimands import wording
 from fedcm_lightning.estimands.estimand import Condition, Estimand
-from fedcm_lightning.estimands.formula import Formula, NoFormula
+from fedcm_lightning.estimands.formula import NoFormula
 from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimands.results import Effect, Mediation, e_value
 from fedcm_lightning.estimators import plug_in
-from fedcm_lightning.estimators.estimation import Estimate, copies_of, corrects, estimate
+from fedcm_lightning.estimators.estimate import Estimate, copies_of
 from fedcm_lightning.estimators.expectation import relevant_graph
 from fedcm_lightning.estimators.follow_up import measure_of
+from fedcm_lightning.estimators.table import CAUSAL_MODEL, estimate, estimator_for
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG, Orientation, identify
@@ -54,7 +55,7 @@ def for_sites(federation: Federation, estimand: Estimand, chosen: Federation) ->
         (site,), whole = chosen.sites, effect(federation, estimand)
         own = whole.sites.get(site)
         if whole.method == "doubly robust" and own and own.estimate is not None and own.means:
-            notes = condition_support(chosen, estimand.given)[1]
+            notes = condition_support(chosen, estimand.given)
             reading = wording.reading(federation.agreement.schema, estimand, own.means)
             evidence = {name: each for name, each in whole.evidence.items() if name == site}
             kept = {name: getattr(whole, name) for name in ("identification", "assumptions")}
@@ -83,7 +84,7 @@ def mediation(federation: Federation, estimand: Estimand) -> Mediation:
     crossed = {treatment: replace(after, for_mediators=before.value)}
     estimand = replace(estimand, worlds=(estimand.worlds[0], crossed, estimand.worlds[1]))
     measure = replace(measure_of(federation, estimand), pairs=((0, 1), (1, 2), (0, 2)))
-    found, measure, notes = _estimated(federation, graph, estimand, measure)
+    found, notes = _estimated(federation, graph, estimand, measure)
     via = ", ".join(estimand.mediators)
     kinds = (f"Direct effect, not through {via},", f"Indirect effect, through {via},", "Total effect")
     formula = "The natural effects are identifiable, by the g-formula with the mediators under the other treatment."
@@ -101,7 +102,7 @@ def curve(federation: Federation, estimand: Estimand, supported: bool = False) -
     if not (verdict := identify(graph, estimand.treatments, estimand.outcome.column, estimand.points)).identifiable:
         raise QueryError(f"{verdict} There is no curve to draw; effect() bounds the contrast of two values.")
     measure = replace(measure_of(federation, estimand), pairs=())
-    found, _, notes = _estimated(federation, graph, estimand, measure, False, supported)
+    found, notes = _estimated(federation, graph, estimand, measure, False, supported)
     means, margin, notes = found.results, found.margin(), [*alternative_graphs.uncovered(federation), *notes]
     low, high = means - margin, means + margin
     if estimand.is_risk:
@@ -162,7 +163,7 @@ def _under(federation: Federation, graph: ADMG, estimand: Estimand) -> Effect:
         answer = Effect(
             query, nothing, (nothing, nothing) if len(copies_of(federation)) > 1 else None, True, scale=estimand.scale
         )
-        notes = condition_support(federation, estimand.given)[1]
+        notes = condition_support(federation, estimand.given)
         explanation = f"{reason}, so the effect is exactly zero."
         answer = replace(
             answer, sites=dict.fromkeys(federation.sites, answer), identification=explanation, warnings=tuple(notes)
@@ -177,7 +178,7 @@ def _under(federation: Federation, graph: ADMG, estimand: Estimand) -> Effect:
         answer = plug_in.bounds(federation, graph, estimand, measure, verdict, query)
         answer = replace(answer, identification=str(verdict), warnings=(*notes, *answer.warnings))
     else:
-        found, measure, notes = _estimated(federation, graph, estimand, measure)
+        found, notes = _estimated(federation, graph, estimand, measure)
         answer = replace(
             _effect(federation, estimand, measure, found), identification=str(verdict), warnings=tuple(notes)
         )
@@ -203,21 +204,11 @@ def _estimated(
     measure: Measure,
     by_site: bool = True,
     supported: bool = False,
-) -> tuple[Estimate, Measure, list[Finding]]:
-    """By the g-formula where it reaches, and otherwise by the causal model. The measure is the one that fits."""
-    try:
-        formula: Formula | None = Formula.of(estimand.under(graph), federation.variables)
-    except NoFormula as reason:
-        if not estimand.is_plain:
-            raise QueryError(f"The graph doesn't identify this by any formula that is implemented: {reason}.") from None
-        formula = None
+) -> tuple[Estimate, list[Finding]]:
+    estimator = estimator_for(federation, estimand := estimand.under(graph))
     notes = [] if supported else support_warnings(federation, graph, estimand)
-    robust = formula and corrects(federation, formula) and not federation.agreement.noise
-    if formula and (robust or estimand.times or not estimand.is_plain):
-        found = estimate(federation, estimand.under(graph), measure, by_site)
-        return found, measure, notes + result_warnings(federation, graph, estimand, measure, found, formula)
-    found = plug_in.estimate(federation, graph, estimand, measure, by_site)
-    if estimand.times:
+    found = estimator.estimate(federation, estimand, measure, by_site)
+    if estimand.times and estimator is CAUSAL_MODEL:
         notes.append(
             Finding(
                 "censored_by_model",
@@ -227,8 +218,7 @@ def _estimated(
                 [estimand.outcome.column],
             )
         )
-    notes += result_warnings(federation, graph, estimand, measure, found, formula)
-    return found, replace(measure, timeline=None), notes
+    return found, notes + result_warnings(federation, estimand, measure, found)
 
 
 def _effect(

@@ -12,10 +12,11 @@ from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula, NoFormula
 from fedcm_lightning.estimands.questions import covariates_in
 from fedcm_lightning.estimators.batches import other_rows
-from fedcm_lightning.estimators.estimation import copies_of, estimate
+from fedcm_lightning.estimators.estimate import copies_of
 from fedcm_lightning.estimators.follow_up import measure_of
 from fedcm_lightning.estimators.interventions import Worlds
 from fedcm_lightning.estimators.statistics import OfEstimand
+from fedcm_lightning.estimators.table import estimate
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding

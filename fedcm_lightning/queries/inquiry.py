@@ -10,7 +10,7 @@ from fedcm_lightning.tables import Schema
 
 @dataclass(frozen=True)
 class Inquiry:
-    """An `estimand`, or the counterfactuals under `do`. The asker brings so many `rows`, and sends them to the sites."""
+    """An `estimand`, or the counterfactuals under `do`, for so many `rows` of the asker's that go to the sites."""
 
     estimand: Estimand | None = None
     do: dict[str, float] = field(default_factory=dict)

@@ -8,10 +8,10 @@ import numpy as np
 from fedcm_lightning.diagnostics.questions import support_warnings
 from fedcm_lightning.errors import QueryError
 from fedcm_lightning.estimands.estimand import Assignment, Estimand, Outcome
-from fedcm_lightning.estimands.formula import NoFormula
+from fedcm_lightning.estimands.formula import Formula, NoFormula
 from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimands.results import Effect, Range
-from fedcm_lightning.estimators.estimation import estimate
+from fedcm_lightning.estimators.table import estimate
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG
@@ -39,9 +39,10 @@ def effect(federation: Federation, graph: ADMG, estimand: Estimand, measure: Mea
     )
     both = replace(offer.under(graph), uptake=Outcome(treatment, worth))
     try:
-        found = estimate(federation, both, replace(measure, per_dose=1 / step))
+        Formula.of(both, federation.variables)
     except NoFormula as reason:
         raise QueryError(f'"{instrument}" is no instrument in the graph: {reason}.') from None
+    found = estimate(federation, both, replace(measure, per_dose=1 / step))
     (reduced, first, _), (of_reduced, of_first, of_sum) = found.results.tolist(), found.variances.tolist()
     covariance = (of_sum - of_reduced - measure.unit**2 * of_first) / (2 * measure.unit)
     quantile = float(found.margin()[0]) / math.sqrt(of_reduced or 1)
