@@ -44,7 +44,7 @@ def held_out_loss(federation: Federation) -> dict[str, float]:
 
 def _encode(agreement: Agreement, table: pd.DataFrame) -> torch.Tensor:
     """`(1, 1, columns, rows)`. A level that no training row has counts as a missing cell."""
-    return torch.from_numpy(agreement.schema.encode(agreement.schema.admitted(table))).T[None, None]
+    return torch.from_numpy(agreement.schema.encode(table.assign(**agreement.schema.admitted(table)))).T[None, None]
 
 
 def _log_likelihood(agreement: Agreement, dcm: DCM, values: torch.Tensor) -> float:

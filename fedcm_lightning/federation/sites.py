@@ -252,15 +252,14 @@ class Sites(Party):
 
     def _admit_labels(self) -> None:
         """A label that too few people have goes no further than this."""
-        schema, notes = self.agreement.schema, dict[str, list[Finding]]()
+        schema, notes = self.agreement.schema, {name: list[Finding]() for name in self.agreement.schema}
         for site, table in self.tables.items():
-            self.tables[site] = admitted = schema.admitted(table)
-            for name in (each for each in schema if each in table and getattr(schema[each], "coarse", False)):
-                changed = table[name].notna() & (admitted[name].astype(object) != table[name].astype(object))
-                notes.setdefault(name, []).extend(
-                    [rare_cells(site, table[name][changed], schema[name])] if changed.any() else []
-                )
-            complete = [name for name in schema if name in table and name not in self.agreement.incomplete]
-            for name in (each for each in complete if not self.plan and admitted[each].isna().any()):
+            self.tables[site] = table.assign(**(admitted := schema.admitted(table)))
+            for name in (each for each in admitted if getattr(schema[each], "coarse", False)):
+                cells = table[name]
+                if len(changed := cells[cells.notna() & (admitted[name].astype(object) != cells.astype(object))]):
+                    notes[name].append(rare_cells(site, changed, schema[name]))
+            gaps = {*table.columns[self.tables[site].isna().any()]} - self.agreement.incomplete
+            for name in (each for each in schema if each in gaps and not self.plan):
                 raise DataError(f'"{name}" no longer fits the agreed schema. Declare its type, and launch a new study.')
         self.notes += [note for each in notes.values() if len(each) <= MOST_NOTED for note in each]

@@ -51,8 +51,7 @@ class Labels(Statistic):
 def _tally(column: Column) -> dict[Level, int]:
     if column.labels is None:
         return {QUANTITY: column.people.count} if len(column.cells) else {}
-    tally = column.tally()
-    return dict(zip(tally.levels, tally.people.tolist(), strict=True))
+    return dict(zip(column.tally.levels, column.tally.people.tolist(), strict=True))
 
 
 class OfColumns(Statistic):

@@ -1,7 +1,7 @@
 """The cells that the sites' summaries withhold, as sums over the sites, and the columns that those sums describe."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -67,9 +67,11 @@ class Withheld(OfColumns):
         column = columns_at(sites, site).get(name) or Column(pd.Series([], dtype=float), nobody, declared)
         summary, withheld = self.coarse(sites, site).get(name, (column.exact, np.zeros(0, bool)))
         gaps = column.gaps if summary.gaps_rounded else nobody
-        labels = column.labels if column.labels is not None and name not in self.quantities else column.cells[:0]
-        labels = labels[withheld[labels.index]]
-        levels = _level_counts(self.named[name], labels, column.people[labels.index.to_numpy()], gaps)
+        codes, labels, theirs = np.zeros(0, int), list[Level](), nobody
+        if column.labels is not None and name not in self.quantities and withheld.any():
+            own = withheld[rows := column.labels.index.to_numpy()]
+            codes, labels, theirs = column.tally.codes[own], column.tally.levels, column.people[rows[own]]
+        levels = _level_counts(self.named[name], codes, labels, theirs, gaps)
         if declared.type == "survival":
             return {"levels": levels} | _times(column, summary)
         numbers = column.numbers
@@ -84,17 +86,18 @@ class Withheld(OfColumns):
         cells = table[name] if name in table else pd.Series([], dtype=float)
         present, people = cells.notna().to_numpy(), People.one_each(len(cells))
         if not declared.numeric:
-            return {"levels": _level_counts(self.named[name], cells[present], people[present], people[~present])}
+            codes, labels = cells[present].factorize()
+            return {"levels": _level_counts(self.named[name], codes, labels, people[present], people[~present])}
         gaps = int((~present).sum()) + table.attrs.get(CLIPPED, {}).get(name, 0)
         values = cells[present].to_numpy(np.float64).clip(declared.low, declared.high)
         return {"moments": (_moments(values, declared, gaps), np.array(len(cells)))}
 
 
-def _level_counts(named: Sequence[Level], labels: pd.Series, people: People, gaps: People) -> Sized:
-    column, (codes, values) = Discrete("", "categorical", tuple(named), None), pd.factorize(labels)
-    places = np.array([len(named) if (at := column.index(each)) is None else at for each in values], int)[codes]
+def _level_counts(named: Sequence[Level], codes: np.ndarray, labels: Iterable, people: People, gaps: People) -> Sized:
+    column = Discrete("", "categorical", tuple(named), None)
+    places = np.array([len(named) if (at := column.index(each)) is None else at for each in labels], int)[codes]
     sizes = np.bincount(places, minlength=len(named) + 1)
-    return np.r_[sizes, len(gaps.numbers)], np.r_[people.in_groups(places, len(sizes)), gaps.count]
+    return np.append(sizes, len(gaps.numbers)), np.append(people.in_groups(places, len(sizes)), gaps.count)
 
 
 def _moments(values: np.ndarray, declared: Declared, gaps: int) -> np.ndarray:
@@ -210,7 +213,7 @@ def _remainder(
 ) -> Remainder:
     """The moments only set the column's scale, so a variance that is lost in the noise is put at the noise's level."""
     behind = [each for each in parts if each.withheld] or parts
-    form: dict = vars(outline(behind[0])) | {"numeric": all(each.numeric for each in behind), "ordered": False}
+    form: dict = outline(behind[0]) | {"numeric": all(each.numeric for each in behind), "ordered": False}
     counts = np.rint(sums["levels"][: len(named)]).clip(min=0).astype(int)
     flags, (cells, _, first, second) = dict(zip(_FLAGS, sums["flags"].tolist(), strict=True)), sums["moments"][:4]
     fields: dict = {

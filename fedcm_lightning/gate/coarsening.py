@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fedcm_lightning.tables.columns import COLUMN_TYPES, Declared
-from fedcm_lightning.tables.labels import Level, as_level, in_order
+from fedcm_lightning.tables.labels import Level, as_level, factorized, in_order
 from fedcm_lightning.tables.people import People
 from fedcm_lightning.tables.quantiles import grouped
-from fedcm_lightning.tables.summary import ColumnSummary, summarise_cells, summarise_values
+from fedcm_lightning.tables.summary import ColumnSummary, summarise_cells, summarise_numbers
 from fedcm_lightning.tables.types.date import Date, days
 
 
@@ -20,9 +20,10 @@ class Column:
     """The cells of one column that hold a value, at one site. `labels` is None unless they may be levels."""
 
     def __init__(self, cells: pd.Series, people: People, declared: Declared) -> None:
-        present = cells.notna().to_numpy()
+        present = pd.notna(cells.array)
         self.rows, self.gaps = len(cells), people[~present]
-        self.cells, self.people, self.declared = cells[present].reset_index(drop=True), people[present], declared
+        self.cells = (cells if present.all() else cells[present]).reset_index(drop=True)
+        self.people, self.declared = people[present], declared
         self.exact = summarise_cells(self.cells, declared)
         kind = COLUMN_TYPES.get(self.exact.type or "")
         self.labels = kind.labels(self.cells) if kind else self.cells if self.exact.levels else None
@@ -34,9 +35,10 @@ class Column:
         cells = days(self.cells) if self.exact.type in Date.declared_as else self.cells
         return np.asarray(cells, dtype=np.float64)
 
+    @cached_property
     def tally(self) -> "Tallies":
         assert self.labels is not None
-        codes, values = pd.factorize(self.labels)
+        codes, values = factorized(self.labels)
         people = self.people[self.labels.index.to_numpy()].in_groups(codes, len(values))
         return Tallies([*map(as_level, values)], people, np.bincount(codes, minlength=len(values)), codes)
 
@@ -61,25 +63,22 @@ def coarsened(column: Column, is_quantity: bool, named: Collection[Level]) -> tu
     elif (numbers := column.numbers) is not None:
         fields, withheld = _quantity(numbers, people, column.gaps.are_few)
     if not people.are_enough:
-        withheld[:] = True
+        fields, withheld[:] = _order(column, named), True
     elif exact.type:
         fields |= COLUMN_TYPES[exact.type].groups(column.cells, people)
-    summary = (
-        replace(outline(exact), **fields) if people.are_enough else replace(outline(exact), **_order(column, named))
-    )
     # Training has to know that there are gaps, and not how few.
     gaps = people.at_least(len(column.gaps.numbers)) if column.gaps.are_few else len(column.gaps.numbers)
     observed = max(column.rows - gaps, min(column.rows - 1, people.fewest) if gaps else 0, 1)
     hidden = observed if withheld.all() else min(observed - 1, people.at_least(int(withheld.sum())))
-    summary = replace(summary, observed=observed, withheld=hidden, gaps_rounded=column.gaps.are_few)
-    counts = [min(column.rows, each) for each in summary.counts]
-    return replace(summary, counts=counts, zeros=min(summary.zeros, observed)), withheld
+    fields |= {"observed": observed, "withheld": hidden, "zeros": min(fields.get("zeros", 0), observed)}
+    fields["counts"] = [min(column.rows, each) for each in fields.get("counts", ())]
+    return ColumnSummary(**outline(exact) | fields, gaps_rounded=column.gaps.are_few), withheld
 
 
-def outline(exact: ColumnSummary) -> ColumnSummary:
-    """What says how a column was saved, and nothing of what it holds."""
+def outline(exact: ColumnSummary) -> dict:
+    """The fields that say how a column was saved, and nothing of what it holds."""
     kept = ("observed", "numeric", "categorical", "ordered", "colour", "side", "type")
-    return ColumnSummary(**{name: getattr(exact, name) for name in kept})
+    return {name: getattr(exact, name) for name in kept}
 
 
 def _levels(column: Column, named: Collection[Level]) -> tuple[dict, np.ndarray]:
@@ -88,13 +87,13 @@ def _levels(column: Column, named: Collection[Level]) -> tuple[dict, np.ndarray]
     Rounding still narrows it down, so the few cells whose labels the study may not know count as the commonest.
     """
     assert column.labels is not None
-    people, tally = column.people, column.tally()
+    people, tally, rows = column.people, column.tally, column.tally.rows.copy()
     is_common = tally.people >= people.fewest
     rounds = not is_common.all() or column.gaps.are_few or column.exact.type
     unnamed = (~is_common & np.array([each not in named for each in tally.levels], bool))[tally.codes]
     if people[column.labels.index.to_numpy()[unnamed]].are_few:
-        tally.rows[tally.people.argmax()] += unnamed.sum()
-    rows = people.rounded(tally.rows) if rounds else tally.rows
+        rows[tally.people.argmax()] += unnamed.sum()
+    rows = people.rounded(rows) if rounds else rows
     counts = dict.fromkeys(_order(column, named).get("levels", ()), 0)
     for level, count in zip(np.array(tally.levels, object)[is_common], rows[is_common].tolist(), strict=True):
         counts[level] = counts.get(level, 0) + count
@@ -125,7 +124,7 @@ def _quantity(values: np.ndarray, people: People, few_gaps: bool) -> tuple[dict,
                 shape = {"means": means, "sizes": sizes if exact else people.rounded(np.array(sizes, int)).tolist()}
                 moments = _moments(own, people.fewest, theirs)
                 moments |= _blurred(moments["mean"], moments["variance"]) if len(kept) < len(values) else {}
-                return moments | shape, ~np.isin(np.arange(len(values)), kept)
+                return moments | shape, np.bincount(kept, minlength=len(values)) == 0
         kept = kept[~small]
     return {}, np.ones(len(values), bool)
 
@@ -140,7 +139,7 @@ def _blurred(mean: float, variance: float) -> dict:
 
 def _moments(values: np.ndarray, fewest: int, people: People | None = None) -> dict:
     """Without `people`, the values stand for counts that have passed already."""
-    found = summarise_values(pd.Series(values), Declared("continuous"))
+    found = summarise_numbers(values)
     shape = {} if people else dict(zip(("means", "sizes"), grouped(values, People.one_each(len(values))), strict=False))
     kept = ("mean", "variance", "whole", "negative", "above_one", "zeros", "log_mean", "log_variance")
     beside_zero = found.beside_zero and min(len(values), max(found.beside_zero, fewest))

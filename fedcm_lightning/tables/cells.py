@@ -13,7 +13,16 @@ import pandas as pd
 from fedcm_lightning.errors import DataError, FedcmWarning
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.tables.declared import declared_type, entry_for
-from fedcm_lightning.tables.labels import BLANKS, as_level, is_placeholder, level_key, listing, name_key, tidy
+from fedcm_lightning.tables.labels import (
+    BLANKS,
+    as_level,
+    factorized,
+    is_placeholder,
+    level_key,
+    listing,
+    name_key,
+    tidy,
+)
 from fedcm_lightning.tables.readers.workbooks import UNCOMPUTED
 from fedcm_lightning.tables.settings import TableSettings, as_list
 
@@ -37,7 +46,7 @@ class Cells:
         self.declared = declared_type(name, settings.types)
         self.categories = cells.dtype if isinstance(cells.dtype, pd.CategoricalDtype) else None
         try:
-            codes, values = (cells.cat.codes.to_numpy(), cells.cat.categories) if self.categories else cells.factorize()
+            codes, values = (cells.cat.codes.to_numpy(), cells.cat.categories) if self.categories else factorized(cells)
         except (TypeError, NotImplementedError) as error:
             raise DataError(
                 f"{self.where} holds lists or arrays. Give each value a column of its own, or if they are pictures, "

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 Level = bool | int | float | str
 
@@ -67,6 +68,11 @@ def as_level(value: Any) -> Level:
         number = float(value)
         return int(number) if number.is_integer() and abs(number) < EXACT_INTEGERS else number
     return tidy(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
+
+
+def factorized(cells: pd.Series) -> tuple[np.ndarray, np.ndarray | pd.Index]:
+    """As `pd.factorize`, which takes longer to wrap a small site's distinct numbers than to find them."""
+    return pd.factorize(cells.to_numpy() if cells.dtype == float else cells)
 
 
 def level_key(value: Any) -> float | str:

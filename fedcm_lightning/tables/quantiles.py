@@ -26,22 +26,23 @@ def grouped(values: np.ndarray, people: People) -> tuple[list[float], list[int],
         return [], [], apart
     values, people = values[order], people[order]
     distinct, counts = np.unique(values, return_counts=True)
-    ends, cuts = np.r_[0, counts.cumsum()], [0]
+    ends, cuts = np.append(0, counts.cumsum()), [0]
 
     def is_group(first: int, last: int) -> bool:
         return ends[last] - ends[first] >= SMALLEST_GROUP and people[ends[first] : ends[last]].are_enough
 
     heaps = np.flatnonzero(counts >= max(SMALLEST_GROUP, people.fewest, len(values) / 33))
-    for cut in np.unique(np.r_[np.searchsorted(ends, BOUNDARIES * len(values)), heaps, heaps + 1]):
+    for cut in sorted({*ends.searchsorted(BOUNDARIES * len(values)), *heaps, *heaps + 1}):
         if is_group(cuts[-1], cut) and is_group(cut, len(distinct)):
             cuts.append(cut)
     means = []
     for first, last in pairwise([*cuts, len(distinct)]):
-        run, commonest = slice(ends[first], ends[last]), distinct[first + counts[first:last].argmax()]
-        others = values[run] != commonest
-        is_heap = people[run][~others].count >= max(2, people.fewest) and not people[run][others].are_enough
-        apart[order[run]] = others & is_heap
-        means.append(float(commonest if is_heap else values[run].mean()))
+        run, commonest = slice(ends[first], ends[last]), first + counts[first:last].argmax()
+        means.append(float(values[run].sum() / (run.stop - run.start)))
+        if people[ends[commonest] : ends[commonest + 1]].count >= max(2, people.fewest):
+            others = values[run] != distinct[commonest]
+            if not people[run][others].are_enough:
+                apart[order[run]], means[-1] = others, float(distinct[commonest])
     return means, np.diff(ends[[*cuts, len(distinct)]]).tolist(), apart
 
 

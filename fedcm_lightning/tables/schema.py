@@ -42,10 +42,10 @@ class Schema(Mapping[str, ColumnType]):
                 encoded[:, position] = column.encode(table[name])
         return encoded
 
-    def admitted(self, table: pd.DataFrame) -> pd.DataFrame:
-        """`table` without the labels that too few people have. An image's cells are no labels until it is sorted."""
-        names = [name for name in self if name in table and name not in self.images]
-        return table.assign(**{name: self[name].admitted(table[name]) for name in names})
+    def admitted(self, table: pd.DataFrame) -> dict[str, pd.Series]:
+        """The columns with labels that too few people have, without those. An image's cells are no labels yet."""
+        own = {name: table[name] for name, column in self.items() if name in table and not isinstance(column, Image)}
+        return {name: kept for name, cells in own.items() if (kept := self[name].admitted(cells)) is not cells}
 
     def decode(self, encoded: np.ndarray) -> pd.DataFrame:
         """A (rows, columns) array in the user's own labels and units."""

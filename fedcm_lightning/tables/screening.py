@@ -28,8 +28,8 @@ def without_wild_values(table: pd.DataFrame, types: Types) -> tuple[pd.DataFrame
     for name, cells in table.items():
         if cells.dtype.kind not in "iuf" or declared_type(str(name), types).type:
             continue
-        values = cells.dropna().to_numpy(np.float64)
-        if np.isfinite(values).all() and len(wild := wild_values(values)):
+        values = cells.to_numpy(np.float64, na_value=np.nan)
+        if not np.isinf(values).any() and len(wild := wild_values(values[~np.isnan(values)])):
             rows = cells.isin(wild)
             blanked[str(name)] = cells.mask(rows)
             found[str(name)] = Wild(int(rows.sum()), [each for each in wild.tolist() if _is_code(each)])
@@ -48,7 +48,7 @@ def wild_values(values: np.ndarray) -> np.ndarray:
         if not above and not below:
             break
         kept = kept[below : len(kept) - above]
-    return np.setdiff1d(values, kept)
+    return np.setdiff1d(values, kept) if len(kept) < len(values) else kept[:0]
 
 
 def _is_code(value: float) -> bool:
@@ -81,17 +81,17 @@ def _beyond_a_gap(ascending: np.ndarray) -> int:
 
 def repeated_rows(table: pd.DataFrame) -> int:
     """The rows that repeat another although their values are too varied to do so by chance; zero if they are few."""
-    codes = pd.DataFrame({name: pd.factorize(cells)[0] for name, cells in table.items()})
-    distinct = codes[~(again := codes.duplicated())]
-    if not again.any() or len(distinct) < FEWEST_VALUES:
+    again = table.duplicated().to_numpy()
+    if again.sum() < (fewest := max(3, FEWEST_REPEATS * len(table))) or (distinct := (~again).sum()) < FEWEST_VALUES:
         return 0
 
-    def others_alike(name: str) -> pd.Series:
+    def others_alike(cells: pd.Series) -> np.ndarray:
         """For a value that one row has, Good and Turing's estimate: days that tie elsewhere may tie here too."""
-        counts = distinct[name].value_counts()
+        codes = cells.factorize()[0] + 1
+        counts = np.bincount(codes[~again], minlength=codes.max() + 1)
         lone = max(1e-3, 2 * (counts == 2).sum() / max(1, (counts == 1).sum()))
-        return codes.loc[again, name].map((counts - 1).where(counts > 1, min(1.0, lone)))
+        return np.where(counts > 1, counts - 1, min(1.0, lone))[codes[again]]
 
-    chance = len(distinct) * np.prod([others_alike(name) / len(distinct) for name in codes], axis=0)
+    chance = distinct * np.prod([others_alike(cells) / distinct for _, cells in table.items()], axis=0)
     repeats = int((chance < 0.005).sum())
-    return repeats if repeats >= max(3, FEWEST_REPEATS * len(table)) else 0
+    return repeats if repeats >= fewest else 0

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from fedcm_lightning.errors import DataError
 from fedcm_lightning.tables.columns import COLUMN_TYPES, Declared, Parts
 from fedcm_lightning.tables.declared import Types, declared_type
 from fedcm_lightning.tables.histograms import are_codes, has_few_levels, may_be_codes
-from fedcm_lightning.tables.labels import EXACT_INTEGERS, Level, as_level, in_order, level_key
+from fedcm_lightning.tables.labels import EXACT_INTEGERS, Level, as_level, factorized, in_order, level_key
 from fedcm_lightning.tables.limits import MAX_LEVELS
 
 UNITS = "units"  # in a cleaned table's `attrs`, by column
@@ -79,7 +79,7 @@ class SiteSummary:
 
     def to_dict(self) -> dict[str, Any]:
         """The summary as plain containers, for JSON."""
-        return asdict(self)
+        return vars(self) | {"columns": {name: {**vars(each)} for name, each in self.columns.items()}}
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "SiteSummary":
@@ -131,11 +131,11 @@ def summarise_values(cells: pd.Series, declared: Declared) -> ColumnSummary:
     """Of labels or numbers. Which of the two they are may show only when the sites' summaries meet."""
     categorical = isinstance(cells.dtype, pd.CategoricalDtype) and not declared.numeric
     ordered = categorical and bool(cells.cat.ordered)
-    values = pd.Series(np.asarray(cells)).infer_objects()
+    values = cells if cells.dtype == float else pd.Series(np.asarray(cells)).infer_objects()
     numeric = pd.api.types.is_numeric_dtype(values)
     if declared.numeric and not numeric:
         raise DataError(f'Column "{cells.name}" is declared {declared.type} in dataset.types, but it holds text.')
-    summary = _moments(values.to_numpy(np.float64), cells.name) if numeric else ColumnSummary(len(values))
+    summary = summarise_numbers(values.to_numpy(np.float64), cells.name) if numeric else ColumnSummary(len(values))
     if declared.discrete or categorical or not numeric:
         if declared.levels is None:
             refuse_identifier(values, f'Column "{cells.name}"')
@@ -154,13 +154,14 @@ def _may_be_discrete(values: np.ndarray, declared: Declared) -> bool:
 
 def _level_counts(cells: pd.Series, ordered: bool) -> dict[Level, int]:
     counts: Counter[Level] = Counter()
-    for value, count in cells.value_counts(sort=False).items():
+    codes, values = (cells.cat.codes, cells.cat.categories) if ordered else factorized(cells)
+    for value, count in zip(values, np.bincount(codes, minlength=len(values)), strict=True):
         counts[as_level(value)] += int(count)
     # Sorting hides the order in which the rows came.
     return counts if ordered else {level: counts[level] for level in in_order(counts)}
 
 
-def _moments(values: np.ndarray, name: object) -> ColumnSummary:
+def summarise_numbers(values: np.ndarray, name: object = None) -> ColumnSummary:
     with np.errstate(over="ignore", invalid="ignore"):
         mean, variance = float(values.mean()), float(values.var())
     if not np.isfinite(variance):

@@ -14,7 +14,7 @@ import pandas as pd
 from fedcm_lightning.errors import ConfigError, DataError, QueryError, closest
 from fedcm_lightning.tables.checks import level_flags
 from fedcm_lightning.tables.columns import ColumnType, Declared, Parts
-from fedcm_lightning.tables.labels import OTHER, Level, as_level, in_order, level_key, listing
+from fedcm_lightning.tables.labels import OTHER, Level, as_level, factorized, in_order, level_key, listing
 from fedcm_lightning.tables.limits import MAX_LEVELS, enforce
 from fedcm_lightning.tables.summary import ColumnSummary, Remainder, pooled_counts, summarise_values
 
@@ -96,11 +96,13 @@ class Discrete(ColumnType):
         return self.coarse and not self._merges and not self._has_neighbours
 
     def admitted(self, series: pd.Series) -> pd.Series:
-        hidden = [value for value in series.dropna().unique() if self.index(value) in (None, *self.rare)]
-        if not hidden:
+        codes, values = factorized(series)
+        if not (hidden := [at for at, value in enumerate(values) if self.index(value) in (None, *self.rare)]):
             return series
-        cells = series.astype(object)
-        return cells.mask(series.isin(hidden), cells.map({value: self._stand_in(value) for value in hidden}))
+        cells = series.to_numpy(object, copy=True)
+        for at in hidden:
+            cells[codes == at] = self._stand_in(values[at])
+        return pd.Series(cells, series.index, object, series.name)
 
     @property
     def _merges(self) -> bool:
@@ -120,7 +122,7 @@ class Discrete(ColumnType):
 
     def encode(self, series: pd.Series) -> np.ndarray:
         """Level indices as float32, NaN where a cell is missing."""
-        codes, values = pd.factorize(series)
+        codes, values = factorized(series)
         indices = [self.index(value) for value in values]
         if None in indices:
             unknown = self._unknown(values[indices.index(None)])
