@@ -114,16 +114,15 @@ class Component(nn.Module):
         return marginalise([*priors, *factors], self.classes)
 
 
-def ancestral(components: Sequence[Component], order: Sequence[str], fixed: Codes, rows: int) -> Features:
-    """Sample the columns of `order` that are not `fixed`, each after its parents (FeDCM, definition 3.6)."""
+def ancestral(components: Sequence[Component], order: Sequence[str], features: Features, rows: int) -> Features:
+    """Sample the columns of `order` that `features` lacks, each after its parents (FeDCM, definition 3.6)."""
     owners = {each.column: (component, each) for component in components for each in component.generators}
     device = next(components[0].parameters()).device
-    features = Features(components[0].variables, dict(fixed))
     uniform = {latent: torch.rand(rows, device=device) for component in components for latent in component.latents}
     classes: Classes = {}
     for name in order:
         noise = torch.rand(NOISE_WIDTH, rows, device=device)  # drawn even if unused: interventions share their noise
-        if name not in fixed:
+        if name not in features.codes:
             component, generator = owners[name]
             for latent in set(generator.scope) - classes.keys():
                 classes[latent] = component.draw_class(latent, features, uniform[latent])
@@ -167,4 +166,4 @@ class DCM(nn.Module):
         return next((pair, each) for pair in self.components for each in pair.generators if each.column == name)
 
     def sample(self, fixed: Codes, rows: int) -> Features:
-        return ancestral(self.components, self.order, fixed, rows)
+        return ancestral(self.components, self.order, Features(self.variables, dict(fixed)), rows)

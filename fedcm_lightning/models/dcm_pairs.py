@@ -80,10 +80,11 @@ def component_losses(pairs: Sequence[ComponentPair], targets: Sequence[Rows], ob
             continue
         each = pair.component
         real = Features(each.variables, target.codes(each.variables))
+        real.outputs[each.generators[0]] = each.generators[0].by_class(real)  # it reads parents, which samples keep
         if objective.likelihood:
             parts.append({"generator": -objective.likelihood * (target.shares * each.log_prob(real)).sum(-1)})
         if pair.critic is not None:
-            fake = ancestral([each], each.columns, {name: real.codes[name] for name in each.parents}, len(target))
+            fake = ancestral([each], each.columns, real.only(each.parents), len(target))
             batch = pair.critic_batch(real, fake, target)
             alike[len(target), batch.real.shape[2] // SIMILAR_WIDTHS].append(batch)
     return add_losses([*parts, *(adversarial_loss(each, objective.interventional) for each in alike.values())])
@@ -122,6 +123,6 @@ class DCMPair(JudgedPair):
             parts.append(self.exact_adversarial_loss(batch.own, weight))
         elif self.critic is not None and batch.own is not None:
             real = Features(self.dcm.variables, batch.own.codes(self.dcm.variables))
-            fake = self.dcm.sample({name: real.codes[name] for name in self.given}, len(batch.own))
+            fake = ancestral(self.dcm.components, self.dcm.order, real.only(self.given), len(batch.own))
             parts.append(adversarial_loss([self.critic_batch(real, fake, batch.own)], weight))
         return add_losses(parts)

@@ -53,6 +53,8 @@ class Generator(nn.Module):
 
     def by_class(self, features: Features) -> Tensor:
         """The head's parameters for each joint class, `(sites, copies, classes, outputs, rows)`."""
+        if self in features.outputs:
+            return features.outputs[self]
         parts = input_parts(features, self.inputs)
         if self.network.terms:
             key = tuple(bent(features.variables, self.inputs)), self.network.terms

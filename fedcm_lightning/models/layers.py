@@ -1,9 +1,10 @@
 """Networks whose weights have the member axes `(sites, copies)`, and the operations on those axes."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -124,10 +125,23 @@ class Network(nn.Module):
         """Forget the weights of the zeros that follow the first `inputs` and `curves`."""
 
 
+def _twin(item: Any, twins: dict[int, Any]) -> Any:
+    """As `deepcopy` with the memo `twins`, which spends most of its time on each module's empty tables of hooks."""
+    if isinstance(item, nn.Module) and id(item) not in twins:
+        twins[id(item)] = twin = object.__new__(type(item))
+        vars(twin).update(_twin(vars(item), twins))
+    elif type(item) in (dict, OrderedDict, set) and not item:
+        return item.copy()
+    elif type(item) is dict:
+        return {key: _twin(each, twins) for key, each in item.items()}
+    elif type(item) is list:
+        return [_twin(each, twins) for each in item]
+    return deepcopy(item, twins)
+
+
 def view_members(module: M, view: Callable[[Tensor], Tensor]) -> M:
     """A twin of `module` whose parameters are `view` of its own. Slices go on following the original."""
-    twins = {id(p): nn.Parameter(view(p.detach()), p.requires_grad) for p in module.parameters()}
-    return deepcopy(module, memo=twins)
+    return _twin(module, {id(p): nn.Parameter(view(p.detach()), p.requires_grad) for p in module.parameters()})
 
 
 def map_members(module: M, change: Callable[[Tensor], Tensor] = lambda p: p) -> M:
@@ -143,7 +157,7 @@ def spread(module: M, sites: int, copies: int) -> M:
 def join_members(modules: Sequence[M], axis: int) -> M:
     """Modules of one shape, side by side along the site axis (0) or the copy axis (1)."""
     columns = zip(*(module.parameters() for module in modules), strict=True)
-    return deepcopy(modules[0], memo={id(each[0]): nn.Parameter(torch.cat(each, axis).detach()) for each in columns})
+    return _twin(modules[0], {id(each[0]): nn.Parameter(torch.cat(each, axis).detach()) for each in columns})
 
 
 def pick_copies(module: M, copy: Tensor) -> M:
@@ -178,10 +192,10 @@ def per_member(tensor: Tensor) -> Tensor:
 def concatenate(tensors: Iterable[Tensor]) -> Tensor:
     """Join along the width axis, broadcasting the others."""
     parts = list(tensors)
-    *members, rows = np.broadcast_shapes(
-        *((*part.shape[:2], part.shape[-1]) for part in parts)
-    )  # torch's imports sympy
-    return torch.cat([part.expand(*members, -1, rows) for part in parts], -2)
+    if len(shapes := {(*part.shape[:2], part.shape[-1]) for part in parts}) > 1:
+        *members, rows = np.broadcast_shapes(*shapes)  # torch's imports sympy
+        parts = [part.expand(*members, -1, rows) for part in parts]
+    return torch.cat(parts, -2)
 
 
 def outer(first: Tensor, second: Tensor) -> Tensor:

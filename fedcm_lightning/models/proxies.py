@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -117,7 +118,7 @@ class ProxyStack(Pair):
         self.network.ignore_padding(self.roles.sum(-1).unsqueeze(2))
 
     def _describe_inputs(self, conditional: Conditional) -> tuple[Tensor, Tensor]:
-        roles, variances = torch.zeros(self.width, len(Role)), torch.ones(self.width)
+        roles, variances = np.zeros((self.width, len(Role)), np.float32), np.ones(self.width, np.float32)
         start = 0
         for variable in (self.variables[name] for name in conditional.inputs):
             dense, end = start + variable.dense_width, start + variable.width
@@ -128,7 +129,7 @@ class ProxyStack(Pair):
         if cells := joint_cells(self.variables, conditional.inputs):
             roles[start : start + cells, Role.CELL] = 1
             variances[start : start + cells] = 1 / cells
-        return roles, variances
+        return torch.from_numpy(roles), torch.from_numpy(variances)
 
     def add_critic(self, objective: Objective, hidden: Sequence[int]) -> None:
         self.objective = objective

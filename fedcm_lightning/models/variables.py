@@ -47,7 +47,7 @@ class Variable(Constant, ABC):
     def of(cls, column: Any, mechanism: Mechanism, shares: Sequence[float], settings: Model) -> "Variable":
         """`shares` are those of its levels, if it has any."""
 
-    @property
+    @cached_property
     def levels(self) -> int:
         """Zero unless it is discrete."""
         return len(self.column.levels)
@@ -132,7 +132,7 @@ class DiscreteVariable(Variable):
     def dense_width(self) -> int:
         return int(self.scores is not None)
 
-    @property
+    @cached_property
     def width(self) -> int:
         return 1 if self.levels == 2 else self.dense_width + self.levels
 
@@ -186,7 +186,7 @@ class NumericVariable(Variable):
     def head(self) -> Mixture:
         return cast(Mixture, self.mechanism.head(Mixture(self.components, self.column.zero_spike)))
 
-    @property
+    @cached_property
     def width(self) -> int:
         return self.head.width + bool(self.column.knots)
 
@@ -302,10 +302,18 @@ class Features(dict[str, Tensor]):
         super().__init__()
         self.variables, self.codes = variables, codes
         self.cosines: dict[tuple, Tensor] = {}  # the last that were made: a treatment and its outcome read the same
+        self.outputs: dict[object, Tensor] = {}  # by generator, where a caller has them ready
 
     def __missing__(self, name: str) -> Tensor:
         self[name] = self.variables[name].features(self.codes[name])
         return self[name]
+
+    def only(self, names: Collection[str]) -> "Features":
+        """Those of some columns, for a sample to go on from. Any `outputs` must rest on these alone."""
+        part = Features(self.variables, {name: self.codes[name] for name in names})
+        part.update({name: self[name] for name in names})
+        part.outputs = self.outputs
+        return part
 
 
 def variables_for(agreement: Agreement, settings: Settings) -> Variables:

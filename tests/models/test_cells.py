@@ -8,7 +8,7 @@ from fedcm_lightning.models.critic import TableCritic
 from fedcm_lightning.models.dcm import Component, ancestral
 from fedcm_lightning.models.mechanisms.default import Default
 from fedcm_lightning.models.rows import Rows, tally
-from fedcm_lightning.models.variables import DiscreteVariable
+from fedcm_lightning.models.variables import DiscreteVariable, Features
 from fedcm_lightning.tables import Discrete
 
 LEVELS = {"P": 3, "A": 2, "B": 4}
@@ -26,7 +26,7 @@ def test_the_cells_probabilities_are_the_frequencies_of_samples():
         for parameter in component.parameters():
             parameter += 0.3 * torch.randn_like(parameter)
         parent = VARIABLES["P"].code((torch.arange(draws) % 3).float()[None, None])
-        codes = ancestral([component], component.columns, {"P": parent}, draws).codes
+        codes = ancestral([component], component.columns, Features(component.variables, {"P": parent}), draws).codes
     values = torch.stack([VARIABLES[name].value(code) for name, code in codes.items()], 2)
     cells = Cells(component.generators, ["P"], VARIABLES)
     counted = cells.counted(Rows(tuple(codes), values, torch.ones(1, 1, draws), torch.tensor([draws])))

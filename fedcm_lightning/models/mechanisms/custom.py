@@ -64,7 +64,7 @@ class Stacked(Network):
         )
         self.fixed = nn.ParameterList(each.detach().float()[None, None] for each in fixed.values())
         self.types = [each.dtype for each in fixed.values()]
-        self.module = [module]  # in a list, so that its own weights are none of ours
+        self.module = (module,)  # in a tuple, so that its own weights are none of ours
 
     def unbiased(self, x: Tensor) -> Tensor:
         (module,), members = self.module, np.broadcast_shapes(self.bias.shape[:2], x.shape[:2])
