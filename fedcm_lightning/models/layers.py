@@ -163,7 +163,7 @@ def join_members(modules: Sequence[M], axis: int) -> M:
 def pick_copies(module: M, copy: Tensor) -> M:
     """A copy that holds, for each entry of the site axis, its own `copy` alone."""
     everyone = torch.arange(len(copy), device=copy.device)
-    return map_members(module, lambda p: p[everyone, copy].unsqueeze(1))
+    return map_members(module, lambda p: p if p.shape[1] == 1 else p[everyone, copy].unsqueeze(1))
 
 
 def set_main_copy(module: M, main: M) -> None:
