@@ -51,7 +51,7 @@ federation:
   proximal: 0.1       # fedprox only: the pull toward the last average
   server_lr: 1.0      # fedopt only: the coordinator's step along the sites' mean change
   server_momentum: 0.5
-  tuning_rounds: 0    # rounds that choose the decay of each proxy's perceptron on held-out rows
+  tuning_rounds: null # that choose each network's decay on held-out rows; null is 0, or 40 for your own or for val_loss
   rounds: null        # that fit the proxies; null is 10 if all start solved, 60 if many cells are drawn, or else 40
   local_steps: 5
   site_fraction: 1.0  # the share of sites that take part in a round

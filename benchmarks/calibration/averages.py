@@ -61,7 +61,7 @@ def wiggly(random: Random, rows: int = 4000) -> Study:
 
 
 def wiggly_and_small(random: Random) -> Study:
-    """Too few rows for a perceptron to learn the interaction."""
+    """So few rows that only a part of the interaction can be learned."""
     return wiggly(random, 800)
 
 

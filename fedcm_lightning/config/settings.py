@@ -286,6 +286,17 @@ class Settings(Inputs):
     logger: Config
     callbacks: dict[str, Config | None] | None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _tunes_where_needed(cls, stated: Any) -> Any:
+        """Unless it is stated: for a user's own networks, which grow no terms, and for a callback that waits for it."""
+        if (federation := stated.get("federation") or {}).get("tuning_rounds", 0) is not None:
+            return stated
+        callbacks = [each for each in (stated.get("callbacks") or {}).values() if isinstance(each, dict)]
+        watched = any(str(each.get("monitor")).startswith(("val_loss", "tuning/")) for each in callbacks)
+        needed = watched or (stated.get("model") or {}).get("networks")
+        return stated | {"federation": federation | {"tuning_rounds": ROUNDS if needed else 0}}
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if not isinstance(self.holdout, int | float) or not 0 <= self.holdout <= MOST_HELD_OUT:

@@ -124,7 +124,8 @@ def _warning(federation: Federation, nodes: Sequence[str], sites: Sequence[str])
     joined = graph.ordered(frozenset().union(*map(graph.c_component, nodes)))
     return Finding(
         "mechanism_differs",
-        f"The shared mechanism of {some(nodes)} isn't the same at every site: {where}. Sharing it blends the sites. "
+        f"The shared mechanism of {some(nodes)} isn't the same at every site: {where}. Sharing it blends the sites, "
+        "apart from their levels and the slopes that clearly differ, and that can bias an answer. "
         f"Take {some(joined)} out of federation.share, or check that the sites record it alike.",
         joined,
         sites,

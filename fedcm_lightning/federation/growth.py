@@ -23,7 +23,7 @@ class GrowthSums(Statistic):
 
     def blur_key(self) -> str:
         """Without the coefficients, whose last digits depend on the order in which the sites were added."""
-        return self.model_dump_json(exclude={"requests": {"__all__": {"fit"}}})
+        return self.model_dump_json(exclude={"requests": {"__all__": {"fit", "before"}}})
 
 
 class Growth:

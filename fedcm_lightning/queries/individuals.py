@@ -59,7 +59,10 @@ def largest_sites(federation: Federation) -> Federation:
 def individual_effects(
     federation: Federation, estimand: Estimand, encoded: dict[str, np.ndarray]
 ) -> tuple[pd.DataFrame, list[Finding]]:
-    """The mean of the main copy and the folds, moved by the correction of the average effect."""
+    """The mean of the main copy and the folds, moved by the correction of the average effect.
+
+    Each fold chose its own terms, so their spread holds the doubt about the terms as well as about their coefficients.
+    """
     graph, variables = settled_graph(federation, estimand, "effect"), federation.variables
     measure, copies = replace(measure_of(federation, estimand), halves=False), copies_of(federation)
     size, columns = len(next(iter(encoded.values()))), covariates_in(federation.agreement, encoded, estimand)
@@ -84,7 +87,7 @@ def individual_effects(
         variables[name].features(variables[name].code(torch.from_numpy(used[name]))) for name in formula.sources
     ]
     distance = torch.cat(features).square().mean(0) * min(len(features), MOST_MODIFIERS) if features else 0.0
-    margin = 2 * (copies.error(found).square() + average.variances[0] * (1 + distance)).sqrt()
+    margin = ((copies.quantile * copies.error(found)).square() + average.margin()[0].square() * (1 + distance)).sqrt()
     table = np.full((size, 3), np.nan)
     table[complete] = torch.stack([centre, centre - margin, centre + margin], 1).numpy()
     notes = population_support(federation, {name: used[name].tolist() for name in formula.sources})

@@ -4,6 +4,7 @@ import json
 import logging
 import threading
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -199,6 +200,25 @@ def test_a_round_that_a_site_misses_gives_the_plain_average_of_the_others(consor
     torch.testing.assert_close(secure, weights(sites.run("south"), "south"), atol=1e-4, rtol=0)
 
 
+def test_the_coordinator_neither_reads_the_sums_of_growth_nor_chooses_its_terms(consortium, key):
+    sites = consortium(tables((60, 80, 100)), key=key)
+    transcript = sites.record()
+    sites.launch("W -> Y\nT -> Y", *SHORT)
+    pairs = transcript["north"]
+    opened = [reply for (before, _), (_, reply) in pairwise(pairs) if before.kind == "growth"]
+    assert opened and all(each.kind == DECRYPT and "sealed" in each.body and not each.tensors for each in opened)
+
+    def narrowing(request):
+        message = Message.from_bytes(request)
+        for each in (each for each in message.body.get("decisions", {}).values() if each["type"] == "grown"):
+            each["fits"][0]["terms"][-1] = [["W", 0, "above", 2.5]]
+        return sites.call("south", message.to_bytes())
+
+    sites.transports["south"] = narrowing
+    with pytest.raises(PolicyError, match="aren't those that a site chose"):
+        sites.launch("W -> Y\nT -> Y", *SHORT, folder="narrowed")
+
+
 def test_a_discovered_graph_and_a_warning_about_one_site(consortium, key):
     a, b, rest = np.random.default_rng(0).normal(size=(3, 900))
     table = pd.DataFrame({"a": a, "b": b, "c": a + b + rest})
@@ -210,7 +230,7 @@ def test_a_discovered_graph_and_a_warning_about_one_site(consortium, key):
     assert any('times as large at "west"' in each for each in sites.warnings)
     sites.set_policy("west", key=key, checks=False)
     sites.launch("a -> c", *SHORT, folder="units")
-    assert not any("west" in each for each in sites.warnings)
+    assert [each.code for each in sites.warnings if "west" in each] == ["unchecked"]  # which says nothing of its rows
     assert any('amiss in "a"' in each for each in sites.warnings)
     assert any("Warning" in each and '"west"' in each for each in sites.consoles["north"])
 

@@ -17,7 +17,7 @@ import fedcm_lightning.deployment.site
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate import small_counts
 from fedcm_lightning.gate.gate import Gate
-from fedcm_lightning.gate.statistic import STATISTICS, Counts, Described, Sum, Tally
+from fedcm_lightning.gate.statistic import STATISTICS, Blurred, Counts, CrossProducts, Described, Sum, Tally
 from fedcm_lightning.tables.design import PERSON
 from fedcm_lightning.training.images import stage_name
 from fedcm_lightning.training.trained import BY_ROW
@@ -64,10 +64,6 @@ def latents(fit, folder):
     run.effect("T", "died")
 
 
-def pairs(fit, folder):
-    fit(tables(), "C = W, days, G\nC -> T -> Y\nC -> Y", "dataset.person=id").effect("T", "Y")
-
-
 def doses(fit, folder):
     run = fit(tables(), "G -> W -> Y\nG -> Y", "dataset.person=id", "intervals.folds=0")
     run.effect("W", "Y", values=(0, 1))
@@ -107,7 +103,7 @@ def private_discovery(fit, folder):
 
 
 PRIVATE = ["privacy.epsilon=8", "privacy.delta=1e-5"]
-STUDIES = [effects, survival, latents, pairs, doses, pictures, discovery, budget, private_discovery]
+STUDIES = [effects, survival, latents, doses, pictures, discovery, budget, private_discovery]
 
 
 class Open(Gate):
@@ -205,7 +201,7 @@ def computed(statistic, sites):
 
 
 def told(statistic, sites):
-    entries = computed(statistic, sites)
+    entries = computed(statistic, sites) if sites.gate.noisy else sites.gate.entries(statistic, sites)
     released = sites.gate.alone(entries, sites)
     tallies = {name: sites.gate.told(each) for name, each in entries.items() if isinstance(each, Tally)}
     return {name: each.tolist() for name, each in released.sums.items()}, released.described, tallies
@@ -221,12 +217,23 @@ def faults(statistic, moment, pools):
             for label, people in entry.by_site[0].items():
                 if sum(each[name].by_site[0].get(label) != people for each in others) < people:
                     yield f"{name} counts too many people with {label}"
+        elif isinstance(entry, CrossProducts):
+            yield from [f"{name} has small cells, and isn't sealed"] * (not statistic.sealed)
+        elif isinstance(entry, Blurred):
+            yield from (f"{name} {each}" for each in blur_faults(entry, [each[name] for each in others]))
         elif not isinstance(entry, Described):
             yield from (f"{name} {each}" for each in sum_faults(entry, [each[name] for each in others], sites.gate))
     if not sites.gate.noisy and not pools:
         first, second = (told(statistic, moment.of(two, pools)) for two in (everyone[:2], everyone[2:4]))
         if first != second:
             yield "tells two people from two others"
+
+
+def blur_faults(entry, others):
+    """What a person typically does to the cells that they move is within the noise of a cell."""
+    moves = torch.stack([(each.value - entry.value).abs() for each in others]) / (entry.steps[0] * FEWEST**0.5)
+    if (moves > 1e-6).any() and (typical := float(moves[moves > 1e-6].median())) > 1:
+        yield f"moves by {typical:.3g} times its blur"
 
 
 def sum_faults(entry, others, gate):

@@ -1,11 +1,12 @@
-"""Ordinary data on which a model without site terms, curves, screening or a correction is confidently wrong."""
+"""Ordinary data on which a model without site terms, grown terms or a correction is confidently wrong."""
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
 
-from benchmarks.calibration import averages
+import fedcm_lightning as fedcm
+from benchmarks.calibration import averages, structure
 from benchmarks.calibration.study import Study, asking, dealt
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -26,6 +27,10 @@ def answer(study, *overrides):
         (averages.lost_together, 0.12),
         (averages.dropout, 0.12),
         (averages.survey, 0.5),
+        (structure.syndrome, 0.18),
+        (structure.weighing_by_ward, 0.22),
+        (structure.many_doctors, 0.18),
+        (structure.joint_hazard, 0.1),
     ],
 )
 def test_the_answer_is_within_three_standard_errors_of_the_truth(kind, widest):
@@ -46,6 +51,37 @@ def test_a_site_that_prescribes_more_gives_least_squares_with_a_term_for_each_si
     effect, _ = answer(study)
     assert abs(effect.estimate - slopes[0]) < error and np.ptp(effect.interval) < 1.3 * 3.92 * error
     assert answer(study, "federation.site_effects=none")[0].estimate > slopes[0] + 5 * error
+
+
+def test_slopes_that_differ_by_site_are_allowed_for_and_told():
+    effect, truth = answer(structure.local_weighing(np.random.default_rng(1)))
+    assert abs(effect.estimate - truth) < 0.75 * np.ptp(effect.interval) < 0.17
+    assert {each.code for each in effect.warnings} == {"mechanism_differs"}
+
+
+def test_a_trial_gets_its_difference_of_risks_whatever_its_mediator_does():
+    study = structure.threshold_of_a_mediator(np.random.default_rng(1))
+    arms = pd.concat(study.sites.values()).groupby("t").y
+    effect, error = answer(study)[0], np.sqrt((arms.var() / arms.size()).sum())
+    assert effect.estimate == pytest.approx(arms.mean().diff().iloc[1], abs=0.15 * error)
+    assert np.ptp(effect.interval) == pytest.approx(3.92 * error, rel=0.05)
+
+
+def test_a_noisy_column_that_the_answer_doesnt_read_leaves_it_doubly_robust(quick):
+    study = averages.linear(random := np.random.default_rng(1))
+    sites = {name: rows.assign(lab=rows.y + random.normal(size=len(rows))) for name, rows in study.sites.items()}
+    run = fedcm.fit(sites, f"{study.graph}\ny -> lab", overrides=[*quick, "dataset.noise_variance={lab:0.5}"])
+    assert [run.effect("t", each).method for each in ("y", "lab")] == ["doubly robust", "bootstrap"]
+
+
+def test_the_intervals_of_rows_hold_the_effect_of_a_responding_subgroup():
+    random = np.random.default_rng(1)
+    x = random.normal(size=(3000, 8))
+    gains, t = 2.0 * ((x[:, 1] > 0.6) & (x[:, 4] < 0.3)), random.binomial(1, expit(x[:, 0]))
+    study = averages.back_door(x, t, x[:, 0] + gains * t + random.normal(size=3000), 0)
+    rows = study.fit(0).individual_effects("t", "y", pd.DataFrame(x).add_prefix("x"))
+    covered = (rows.low <= gains) & (gains <= rows.high)
+    assert covered.mean() > 0.9 and covered[gains > 0].mean() > 0.8 and (rows.low[gains > 0] > 0).mean() > 0.8
 
 
 def test_one_wild_age_is_named_and_leaves_the_answer_alone():

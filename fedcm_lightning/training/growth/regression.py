@@ -171,6 +171,7 @@ class Residuals:
             (each[regression.rows.site].T * basis).sum(0) for each, basis in zip(self.effects, self.bases, strict=True)
         ]
         params = bias + pad(self.common + torch.stack(own), (0, 0, 0, len(bias) - len(own)))
+        self.params = params
         scores, information = regression.head.scores(params, regression.code)
         self.scores, self.information = scores * regression.rows.weights, information * regression.rows.weights
 

@@ -16,7 +16,7 @@ from fedcm_lightning.training.growth.proposals import Gains
 from fedcm_lightning.training.growth.random_effects import SITE, varying_effects
 from fedcm_lightning.training.growth.regression import MOST_LEVELS, Fit, Regression
 from fedcm_lightning.training.growth.selection import Equations, Step, reweighed, unblurred
-from fedcm_lightning.training.growth.sums import Survey, Trial
+from fedcm_lightning.training.growth.sums import FRACTIONS, LineSearch, Survey, Trial
 
 PASSES = 8
 MOST_KNOTTED, MOST_PARENTS, MOST_NEIGHBOURS, MOST_SLOPES, MOST_SMOOTHS = 40, 96, 320, 8, 16
@@ -25,10 +25,11 @@ MOST_KNOTTED, MOST_PARENTS, MOST_NEIGHBOURS, MOST_SLOPES, MOST_SMOOTHS = 40, 96,
 COST, COST_PER_FACTOR, BORROWED = 3.0, 3.5, 2.0
 SETTLED = 8.0  # what a pass has to gain beyond its costs
 SHIFTS = (0.045, 0.12)  # of a knot, in standard deviations, in turn
+BOLD = 1.0  # logits: a step that moves a coefficient further is checked
 FIRST_PRECISION = 30.0
 LIGHTNESS = 3.0  # of the shrinkage of a number's random effects: cross-fitting forgives noise, and not bias
 
-Requests = list[Survey | Trial]
+Requests = list[Survey | Trial | LineSearch]
 Smooth = tuple[Term, tuple[str, ...]]  # a parent times a curve in one column, or a surface in two
 
 
@@ -48,6 +49,9 @@ def grow(searches: Sequence["Search"]) -> Generator[Requests, list[Sums], list[F
                 active, (yield [Trial(fit=each.fit, terms=each.terms) for each in active]), strict=True
             ):
                 each.solve(sums)
+        if bold := [each for each in active if each.is_bold]:
+            for each, sums in zip(bold, (yield [each.line_search() for each in bold]), strict=True):
+                each.shorten(FRACTIONS[int(sums["losses"].nan_to_num(np.inf).argmin())])
         if last:
             break
     return [each.finished() for each in searches]
@@ -56,7 +60,7 @@ def grow(searches: Sequence["Search"]) -> Generator[Requests, list[Sums], list[F
 def grow_alone(rows: Mapping[Conditional, Regression]) -> list[Fit]:
     """At one site, from exact sums that never leave it."""
 
-    def totals(request: Survey | Trial) -> Sums:
+    def totals(request: Survey | Trial | LineSearch) -> Sums:
         entries = request(rows[request.fit.conditional])
         return {
             name: (each.value[0] if isinstance(each, Sum) else each.value).double() for name, each in entries.items()
@@ -174,7 +178,33 @@ class Search:
         found = {"terms": [terms[at] for at in kept], "coefficients": [coefficients[:, kept].tolist()]}
         self.fit = self.fit.model_copy(update=found | {"variance": self.dispersions[0]})
         self.is_settled = bool(self.passes) and max(each.gain for each in self.steps) < SETTLED and not self.is_moving
+        logits = np.abs(coefficients - before)[isinstance(self.head, Mixture) :] * LOGIT_GAIN
+        self.is_bold, self.before, self.fraction = bool((logits > BOLD).any()), before, 1.0
         self.passes += 1
+
+    def line_search(self) -> LineSearch:
+        before = {"terms": self.terms, "coefficients": [self.before.tolist()]}
+        return LineSearch(before=self.fit.model_copy(update=before), fit=self.fit)
+
+    def shorten(self, fraction: float) -> None:
+        """Take only so much of the last step. Where events are rare, Newton's method overshoots."""
+        self.fraction, self.is_settled = fraction, self.is_settled and fraction == 1
+        if fraction < 1:
+            found = self._shortened(np.array([each.coefficients for each in self.steps]))
+            kept = [
+                at
+                for at, each in enumerate(self.terms)
+                if found[:, at].any() and self.dense.get(each, ()) not in self.idle
+            ]
+            self.chosen += [
+                self.terms[at] for at in kept if at >= len(self.dense) and self.terms[at] not in self.chosen
+            ]
+            self.fit = self.fit.model_copy(
+                update={"terms": [self.terms[at] for at in kept], "coefficients": [found[:, kept].tolist()]}
+            )
+
+    def _shortened(self, coefficients: np.ndarray) -> np.ndarray:
+        return self.before + self.fraction * (coefficients - self.before)
 
     def _step(self, output: int, sums: Sums, before: np.ndarray, groups: np.ndarray) -> Step:
         """For one output. The coefficients, their priors and a number's residual variance are solved in turn."""
@@ -185,9 +215,7 @@ class Search:
         )
         gram, (support, sizes), spread = np.zeros((len(before),) * 2), sums["sizes"].numpy(), sums["spread"].numpy()
         gram[np.triu_indices(len(gram))] = sums["gram"].numpy()
-        # Newton overshoots where events far outnumber those expected.
-        damping = 1e-5 * sizes + 1e-6 + (0 if is_number else (spread / 2 - sizes).clip(min=0))
-        gram += np.triu(gram, 1).T + np.diag(damping)
+        gram += np.triu(gram, 1).T + np.diag(1e-5 * sizes + 1e-6)
         by_fold = sums["scores"].numpy()
         by_fold = unblurred(by_fold, gram * dispersion, len(by_fold) * blur_in(sums, "scores"))
         # Clusters and uneven spreads make a score vary more than the model says, but so does what is yet to be found.
@@ -198,6 +226,7 @@ class Search:
             [BORROWED if each in borrowed else COST + COST_PER_FACTOR * len(each) for each in self.terms[dense:]]
         )
         priced = np.where(support[dense:] < 1, np.inf, costs * doubt[dense:])
+        scales[(support[:dense] < 1) & (np.array([*map(len, self.dense)]) > 1)] = 1e12
         precisions = np.array([self.precisions[output].get(each, FIRST_PRECISION) for each in self.dense])
         for _ in range(3):
             priors = np.r_[np.where(groups, precisions * scales, VAGUE), np.ones(len(costs))]
@@ -214,7 +243,7 @@ class Search:
     def finished(self) -> Fit:
         """With each fold's own choice of terms. The errors are rough, so as to tell no count."""
         coefficients = np.array([[each.coefficients, *each.without_each_fold()] for each in self.steps]).swapaxes(0, 1)
-        sizes = np.array([each.sizes for each in self.steps])
+        coefficients, sizes = self._shortened(coefficients), np.array([each.sizes for each in self.steps])
         errors = (
             2 ** np.log2(np.array([each.sizes**2 + each.equations.precisions for each in self.steps]) ** -0.5).round()
         )

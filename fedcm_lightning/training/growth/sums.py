@@ -14,6 +14,8 @@ from fedcm_lightning.training.growth import candidates, shapes
 from fedcm_lightning.training.growth.random_effects import SITE, evidence
 from fedcm_lightning.training.growth.regression import MOST_LEVELS, Fit, Regression, Residuals, Terms
 
+FRACTIONS = (1.0, 0.7, 0.5, 0.35, 0.25, 0.12, 0.06, 0.02)
+
 Entries = dict[str, Sum | Blurred | CrossProducts]
 
 
@@ -82,3 +84,15 @@ class Trial(BaseModel, extra="forbid"):
             found[f"{output}/scores"] = Blurred(scores, people, step / math.sqrt(regression.folds))
             found[f"{output}/spread"] = Blurred(spread[0], people, step.square())
         return found
+
+
+class LineSearch(BaseModel, extra="forbid"):
+    """The loss at some `FRACTIONS` of the way from one fit to the next."""
+
+    before: Fit
+    fit: Fit
+
+    def __call__(self, regression: Regression) -> Entries:
+        start, end = (Residuals(regression, each).params for each in (self.before, self.fit))
+        losses = [regression.head.loss(start.lerp(end, each), torch.zeros(1, 1), regression.code) for each in FRACTIONS]
+        return {"losses": Sum(regression.by_site(torch.stack(losses) * regression.rows.weights), regression.people)}
