@@ -69,8 +69,8 @@ def transcripts(tables: list[pd.DataFrame]) -> np.ndarray:
         update = rounds.train(number, None, start)
         sent += [each.transpose(0, 1).clone() for name, each in update.items() if name.endswith("exp_avg")]
     rounds.end(ROUNDS, None, start)
-    target = request_of(agreement, prepared.settings.query).target(agreement.graph)
-    for statistic in (ScoreLengths(target=target), ScoreSums(target=target, clip=4)):
+    target = request_of(agreement, prepared.settings.query).under(agreement.graph)
+    for statistic in (ScoreLengths(estimand=target), ScoreSums(estimand=target, clip=4)):
         sent += release(statistic, sites).sums.values()
     return torch.cat([each.reshape(len(tables), -1).double() for each in sent], 1).numpy()
 

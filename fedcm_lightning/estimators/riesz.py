@@ -93,6 +93,8 @@ class Terms:
         if estimand.population is not None:
             self.scored = []
         self.telling = {name: telling(sites, name) for name in self.covariates}
+        proxy = trained.proxies[(formula.through or [step])[-1].conditional]
+        self.is_grown = bool(formula.through) or proxy.network.grown is not None
         self.audits = not trained.copies.folds  # such proxies may have no curves of their own
         self.ridges: list[Ridge] = []
         self.cells = slice(0)  # the terms that say which arm and subgroup a row is in
@@ -107,7 +109,7 @@ class Terms:
         cells, slopes = (
             arms,
             [
-                _summary(self.variable, predicted)[:, :, : None if doses else 0],
+                _summary(self.variable, predicted)[:, :, : None if doses or not self.is_grown else 0],
                 *map(particles.wide, self._propensity_scores(particles)),
             ],
         )
@@ -264,9 +266,10 @@ def _has_arms(variable: Variable) -> bool:
 
 
 def _summary(variable: Variable, predicted: Tensor) -> Tensor:
-    """The proxy's own prediction as one term, along which a dose's slope may vary.
+    """The proxy's own prediction as one term: a fit that was shrunk is stretched again, and a dose's slope may vary.
 
-    Arms do without it: beside a noisy prediction, its noise would count as a confounder that is measured with error.
+    Arms do without it where the proxy was grown. Its error is then noise rather than shrinkage, and would count as a
+    confounder that is measured with error.
     """
     if isinstance(variable, SurvivalVariable):
         return (predicted.sum((2, 3)).unsqueeze(2) + 0.01).log().clamp(max=1.5) + 1

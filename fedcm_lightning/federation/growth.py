@@ -22,8 +22,10 @@ class GrowthSums(Statistic):
         return {f"{index}/{name}": entry for index, each in enumerate(found) for name, entry in each.items()}
 
     def blur_key(self) -> str:
-        """Without the coefficients, whose last digits depend on the order in which the sites were added."""
-        return self.model_dump_json(exclude={"requests": {"__all__": {"fit", "before"}}})
+        """The terms, whatever their columns are called. The coefficients' last digits depend on the order of sums."""
+        terms = (term for each in self.requests for key in ("parents", "terms") for term in getattr(each, key, ()))
+        numbers: dict[str, int] = {}
+        return repr([[(numbers.setdefault(each.column, len(numbers)), *each[1:]) for each in term] for term in terms])
 
 
 class Growth:

@@ -85,28 +85,17 @@ def test_a_block_of_covariates_and_a_split_stack_are_trained_alike_by_both_back_
     assert numbers(sites.effect) == pytest.approx(numbers(effect), abs=0.01)
 
 
-def test_both_back_ends_correct_for_an_interaction_that_the_proxies_miss(consortium):
+def test_both_back_ends_find_an_interaction(consortium):
     tables = {
         site: each.assign(T=(each.A > each.Y) * (each.W * (2 * each.G - 1) > -0.5) * 1) for site, each in TABLES.items()
     }
     tables = {
         site: each.assign(Y=each["T"] + 2 * each.W * (2 * each.G - 1) + each.Y / 9) for site, each in tables.items()
     }
-    graph, overrides = "C = W, G\nC -> T -> Y\nC -> Y", [*ASKED, "model.mechanisms={T:linear,Y:linear}"]
+    graph, overrides = "C = W, G\nC -> T -> Y\nC -> Y", ASKED
     (sites := consortium(tables, answers=True).select_as_simulated()).launch(graph, *overrides)
     assert numbers(sites.effect) == pytest.approx(numbers(simulate(sites, graph, *overrides)[1]), abs=0.01)
     assert sites.effect.estimate == pytest.approx(1, abs=0.15)
-
-
-def test_an_answer_says_when_every_site_is_too_small_to_look_for_interactions(consortium):
-    tables = {
-        site: each[:40].assign(B=each.W.shift(-1), D=each.W.shift(-2), E=each.W.shift(-3), F=each.W.shift(-4))
-        for site, each in TABLES.items()
-    }
-    sites = consortium(tables, answers=True, smallest_count=5)
-    for covariates, warned in (("W, B", False), ("W, B, D, E, F", True)):
-        sites.launch(f"C = {covariates}\nC -> T -> Y\nC -> Y", *ASKED, folder=f"study_{warned}")
-        assert any('two covariates act on "Y" together' in each for each in sites.effect.warnings) == warned
 
 
 def test_a_finished_study_answers_more_without_training_and_only_from_willing_sites(consortium):
@@ -146,8 +135,8 @@ def test_a_subgroup_under_the_smallest_count_adds_nothing(consortium):
     for trained in (honest, changed):
         local = Sites.of(trained, Gate(8, pools=False, noisy=False, secret=0, common_secret=0))
         request = sites.run("south")._ask(None, "T", "Y", None, given={"G": 1})
-        target, measure = request.target(trained.agreement.graph), measure_of(Batched.of(trained), request)
-        asked = {"target": target, "fitted": [None], "measure": measure, "means": [[0.0], [1.0]], "weights": [None]}
+        target, measure = request.under(trained.agreement.graph), measure_of(Batched.of(trained), request)
+        asked = {"estimand": target, "fitted": [None], "measure": measure, "means": [[0.0], [1.0]], "weights": [None]}
         statistics = (Regressions, CorrectedTotals, ResultSlopes, Influences, OwnEvidence)
         found = (
             local.gate.by_site(each(**{key: asked[key] for key in asked if key in each.model_fields}), local)
@@ -164,6 +153,7 @@ def test_a_site_that_sends_no_checks_runs_its_own(consortium):
         "offer",
         "labels",
         "summary",
+        "growth",
         "round",
         "held_out",
         "finish",

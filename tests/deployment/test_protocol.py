@@ -13,6 +13,7 @@ from fedcm_lightning.api import fitting as pipeline
 from fedcm_lightning.deployment.messages import REFUSED, ROUND, Message
 from fedcm_lightning.deployment.participation import Participation
 from fedcm_lightning.errors import DeploymentError, PolicyError, QueryError, RunFolderError
+from fedcm_lightning.models.terms import padded_alike
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -41,7 +42,10 @@ def weights(run, site):
 def assert_as_simulated(sites, graph, *overrides, atol=1e-4):
     simulated, _, _ = pipeline.train(pipeline.prepare(sites.config(graph, *overrides), sites.tables))
     for site in sites.tables:
-        torch.testing.assert_close(weights(sites.run(site), site), weights(simulated, site), atol=atol, rtol=0)
+        deployed, alike = weights(sites.run(site), site), weights(simulated, site)
+        for key in (key for key in alike if ".grown." in key[1]):  # side by side, the sites' own terms are padded
+            deployed[key], _ = padded_alike([deployed[key], alike[key]])
+        torch.testing.assert_close(deployed, alike, atol=atol, rtol=0)
 
 
 def in_round(request, number, stage="proxies"):
@@ -145,7 +149,7 @@ def test_a_bad_update_is_rejected_and_named(consortium, fault):
 
 def test_a_site_with_an_impossible_summary_is_left_out(consortium):
     sites = consortium(tables((60, 60)))
-    impossible = Message("summary", {"summary": {"rows": -4, "columns": {}}}).to_bytes()
+    impossible = Message("summary", {"summary": {"rows": -4, "columns": {}, "repeated": 0}}).to_bytes()
     sites.transports["south"] = lambda request: (
         impossible if Message.from_bytes(request).kind == "summary" else sites.call("south", request)
     )

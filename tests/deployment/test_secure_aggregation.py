@@ -88,7 +88,7 @@ def test_the_study_gets_the_simulations_answer_with_each_sites_line_and_the_warn
 def test_nothing_of_one_site_reaches_the_coordinator(study, key):
     in_the_clear = {"offer": {"key", "fewest"}, "consent": {"given", "key", "fewest"}, "finish": set(), "close": set()}
     in_the_clear |= {"agree": {"needed", "agreed", "notes", "said", "seal"}, "decrypt": {"sealed", "cleared"}}
-    in_the_clear |= {"labels": {"sealed"}, "summary": {"sealed"}}
+    in_the_clear |= {"labels": {"sealed"}, "summary": {"sealed"}, "grow": {"needed", "fits", "seal"}}
     lines = [name for name, each in STATISTICS.items() if each.leaves_as == "line"]
     for request, reply in (each for exchanges in study.transcript.values() for each in exchanges):
         assert reply.body.keys() <= in_the_clear.get(reply.kind, {"receipt", "layout", "fewest", "opener"})

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fedcm_lightning as fedcm
-from fedcm_lightning import diagnostics as checks
+from fedcm_lightning.diagnostics import fit as checks
 from fedcm_lightning.diagnostics import subsample
 from fedcm_lightning.diagnostics.residuals import DRAWS
 from fedcm_lightning.federation.batched import Batched

@@ -1,3 +1,5 @@
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,22 +8,19 @@ from fedcm_lightning.config.settings import Query
 from fedcm_lightning.diagnostics.overlap import overlap_warnings
 from fedcm_lightning.estimands import questions
 from fedcm_lightning.federation.batched import Batched
-from fedcm_lightning.graph import ADMG
 
-UNTRAINED = ("federation.rounds=1", "latents.steps=1")  # the rows alone decide
+BRIEF = ("federation.rounds=8", "latents.steps=1")  # the grown terms rank the rows, and counts decide
 
 
-def warnings_of(run, treatment, outcome, values=None, given=None, graph=None):
+def warnings_of(run, treatment, outcome, values=None, given=None):
     agreement = run._trained.agreement
     settings = questions.contrast(agreement.schema, questions.treatment_names(agreement, treatment), values)
     asked = questions.ask(agreement, settings, Query(outcome=outcome, given=given))
-    return overlap_warnings(
-        Batched.of(run._trained), ADMG.parse(graph) if graph else agreement.graph, asked, agreement.rows
-    )
+    return overlap_warnings(Batched.of(run._trained), agreement.graph, asked)
 
 
 @pytest.fixture(scope="module")
-def run(fit):
+def run_of(fit):
     random, rows = np.random.default_rng(0), 3000
     age, other, y, wobble = random.normal(size=(4, rows))
     coin, sex = random.integers(2, size=(2, rows))
@@ -40,13 +39,15 @@ def run(fit):
         far=6 * coin + wobble,
         close=coin + wobble,
     )
-    return fit(table, "; ".join(f"{name} -> Y" for name in table if name != "Y"), "dataset.sites=3", *UNTRAINED)
+    return cache(lambda graph: fit(table, graph, "dataset.sites=3", *BRIEF))
 
 
 def backdoor(*treatments):
-    return "; ".join(
-        f"{name} -> {child}" for name in ("age", "other", "sex") for child in (*treatments, "Y")
-    ) + "".join(f"; {name} -> Y" for name in treatments)
+    return (
+        "; ".join(f"{name} -> {child}" for name in ("age", "other", "sex") for child in (*treatments, "Y"))
+        + "".join(f"; {name} -> Y" for name in treatments)
+        + "; first -> second" * ("second" in treatments)
+    )
 
 
 @pytest.mark.parametrize(
@@ -67,29 +68,29 @@ def backdoor(*treatments):
         (["first", "second"], ((0, 0), (1, 1)), None, "age"),
     ],
 )
-def test_a_gap_is_found_where_the_assignment_leaves_one(run, treatments, values, given, culprit):
-    notes = warnings_of(run, treatments, "Y", values, given, backdoor(*treatments))
+def test_a_gap_is_found_where_the_assignment_leaves_one(run_of, treatments, values, given, culprit):
+    notes = warnings_of(run_of(backdoor(*treatments)), treatments, "Y", values, given)
     named = ", ".join(f'"{name}"' for name in treatments)
     expected = [f'The groups of {named} don\'t overlap in "{culprit}"'] if culprit else []
     assert [note.split(":")[0] for note in notes] == expected
 
 
-def test_a_cause_of_the_treatment_alone_needs_no_overlap(run):
-    assert warnings_of(run, "strict", "Y", graph="age -> strict -> Y; other -> Y") == []
+def test_a_cause_of_the_treatment_alone_needs_no_overlap(run_of):
+    assert warnings_of(run_of("age -> strict -> Y; other -> Y"), "strict", "Y") == []
 
 
-def test_a_mediator_must_overlap_only_at_a_front_door(run):
-    (note,) = warnings_of(run, "first", "Y", graph="first -> far -> Y; first <-> Y")
+def test_a_mediator_must_overlap_only_at_a_front_door(run_of):
+    (note,) = warnings_of(run_of("first -> far -> Y; first <-> Y"), "first", "Y")
     assert 'overlap in "far"' in note
-    assert warnings_of(run, "first", "Y", graph="first -> close -> Y; first <-> Y") == []
-    assert warnings_of(run, "first", "Y", graph="first -> far -> Y; first -> Y") == []
+    assert warnings_of(run_of("first -> close -> Y; first <-> Y"), "first", "Y") == []
+    assert warnings_of(run_of("first -> far -> Y; first -> Y"), "first", "Y") == []
 
 
 def test_a_site_without_treated_rows_is_a_gap_unless_it_shares_the_outcome(fit):
     random = np.random.default_rng(0)
     tables = [pd.DataFrame({"T": random.random(400) < share, "Y": random.normal(size=400)}) for share in (0, 0.5, 0.5)]
-    assert warnings_of(fit(tables, "T -> Y", *UNTRAINED), "T", "Y") == []
-    (note,) = warnings_of(fit(tables, "T -> Y", "federation.share=[]", *UNTRAINED), "T", "Y")
+    assert warnings_of(fit(tables, "T -> Y", *BRIEF), "T", "Y") == []
+    (note,) = warnings_of(fit(tables, "T -> Y", "federation.share=[]", *BRIEF), "T", "Y")
     assert "overlap in the site" in note
 
 
@@ -97,4 +98,4 @@ def test_a_site_without_treated_rows_is_a_gap_unless_it_shares_the_outcome(fit):
 def test_lalonde(fit, public_data, file, gaps):
     table = pd.read_csv(public_data / "lalonde" / file)
     graph = f"b = {', '.join(table.columns[1:-1])}\nb -> treat -> re78\nb -> re78"
-    assert len(warnings_of(fit(table, graph, "dataset.sites=3", *UNTRAINED), "treat", "re78")) == gaps
+    assert len(warnings_of(fit(table, graph, "dataset.sites=3", *BRIEF), "treat", "re78")) == gaps

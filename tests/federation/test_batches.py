@@ -61,7 +61,9 @@ def test_a_batch_gives_each_generator_its_own_likelihood_of_the_next_rows(monkey
 
 def test_plain_mechanisms_leave_the_stack_of_flexible_ones_and_both_go_on_learning():
     a, b, c, d = np.random.default_rng(0).normal(size=(4, 3000))
-    rows = pd.DataFrame({"A": a, "B": b, "line": a - b + c, "ridge": 2 * np.abs(a + b) + 0.3 * d})
+    rows = pd.DataFrame(
+        {"A": a, "B": b, "line": a - b + c, "ridge": 2 * np.abs(a + b) + 0.3 * d * (0.1 + np.abs(a - b))}
+    )
     graph = "A -> line\nB -> line\nA -> ridge\nB -> ridge"
     run = fedcm.fit(rows, graph, overrides=["dataset.sites=2", "federation.tuning_rounds=20", "federation.rounds=15"])
     deep = {key.column: each.network.deep for key, each in run._trained.proxies.items()}
@@ -70,12 +72,13 @@ def test_plain_mechanisms_leave_the_stack_of_flexible_ones_and_both_go_on_learni
     assert [drawn["line"].mean(), drawn["ridge"].mean()] == pytest.approx([1.5, 1.0], abs=0.15)
 
 
-def test_covariates_learn_their_joint_distribution_in_their_own_few_rounds():
+@pytest.mark.parametrize(("rounds", "stage"), [(40, "covariates"), ("null", "proxies")])
+def test_covariates_learn_their_joint_distribution_in_their_own_few_rounds(rounds, stage):
     random = np.random.default_rng(0)
     covariance = 0.7 ** np.abs(np.subtract.outer(*[np.arange(9)] * 2))
     rows = pd.DataFrame(random.multivariate_normal(np.zeros(9), covariance, 3000)).add_prefix("x")
     graph = f"C = {', '.join(rows)}\nC -> Y"
-    brief = ["dataset.sites=3", "federation.tuning_rounds=0", "objective=likelihood"]
+    brief = ["dataset.sites=3", f"federation.rounds={rounds}", "objective=likelihood"]
     run = fedcm.fit(rows.assign(Y=rows.x0 + random.normal(size=3000)), graph, overrides=brief)
-    assert sum(record["stage"] == "covariates" for record in run._history) == 10
+    assert sum(record["stage"] == stage for record in run._history) == 10
     assert np.abs(run.sample(20_000)[list(rows)].cov().to_numpy() - covariance).max() < 0.12

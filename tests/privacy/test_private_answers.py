@@ -96,8 +96,8 @@ def test_one_row_moves_the_answers_sums_by_the_accounted_sensitivity(monkeypatch
     with torch.no_grad():
         for each in sites.proxies.proxies.parameters():
             each.copy_(torch.randn(each.shape, generator=torch.Generator().manual_seed(0)) / 3)
-    target = request_of(sites.agreement, study.settings.query).target(sites.agreement.graph)
-    statistics = ScoreLengths(target=target), ScoreSums(target=target, clip=0.05)
+    target = request_of(sites.agreement, study.settings.query).under(sites.agreement.graph)
+    statistics = ScoreLengths(estimand=target), ScoreSums(estimand=target, clip=0.05)
 
     def released():
         return {name: each for one in statistics for name, each in Batched(sites).total(one).items() if name in SHARES}

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fedcm_lightning.models.structure import input_width
-from fedcm_lightning.models.terms import Term, tabulated
+from fedcm_lightning.models.terms import MOST_FACTORS, Term, tabulated
 from fedcm_lightning.models.variables import DiscreteVariable, Variables
 from fedcm_lightning.training.growth.regression import Fit, Regression, Residuals
 
@@ -42,6 +42,8 @@ def path_of(
             by_label[:, :, each.output, term, end - variable.levels : end] = effects
             own[:, :, each.output, term] += effects @ torch.tensor(variable.shares)  # the one-hot code is centred
     tables = {name: each.expand(sites, 1, -1, -1) for name, each in tabulated(terms, places).items()}
+    # Every term takes as many operations, whatever was found.
+    tables["factors"] = pad(tables["factors"], (0, MOST_FACTORS - tables["factors"].shape[-1]))
     return {"solved": solved, "own": own, "steps": steps, "moved": 0 * steps, "by_label": by_label} | tables
 
 

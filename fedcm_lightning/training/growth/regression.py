@@ -208,7 +208,7 @@ class Residuals:
         for rows, (design,) in regression.pieces(terms):
             scores, weighted = self.scores[output, rows], design * self.information[output, rows]
             gram.addmm_(weighted, design.T)
-            by_fold += (one_hot(regression.fold[rows], regression.folds).T * scores) @ design.T
+            by_fold += (one_hot(regression.fold[rows], regression.folds).T * scores.double()) @ design.double().T
             for total, each in zip(across, basis[:, rows], strict=True):
                 total += grouped(weighted * each, regression.rows.site[rows], regression.sites)
             spread[1] += design.sign().abs_() @ regression.headcount[rows] / regression.fewest

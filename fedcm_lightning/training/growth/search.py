@@ -23,6 +23,7 @@ MOST_KNOTTED, MOST_PARENTS, MOST_NEIGHBOURS, MOST_SLOPES, MOST_SMOOTHS = 40, 96,
 # What a term has to gain, as a squared z-score. It grows with the factors, as the logarithm of the number of rivals
 # does. `benchmarks.flexible` and `benchmarks.calibration` were better with these than with half as much again.
 COST, COST_PER_FACTOR, BORROWED = 3.0, 3.5, 2.0
+MANY_CHOSEN = 10  # terms. With fewer, each costs more, as under a false discovery rate (Abramovich et al., 2006).
 SETTLED = 8.0  # what a pass has to gain beyond its costs
 SHIFTS = (0.045, 0.12)  # of a knot, in standard deviations, in turn
 BOLD = 1.0  # logits: a step that moves a coefficient further is checked
@@ -222,8 +223,12 @@ class Search:
         doubt = (spread / (dispersion * (sizes + 1e-3))).clip(min=1) ** 0.5
         orders = np.array([max(1, sum(each.at for each in term if each.shape == "wave")) for term in self.dense])
         scales, borrowed = orders**3 * doubt[:dense], {*self.borrowed}
+        rarity = 2 * np.log(max(1, MANY_CHOSEN / (1 + len(self.chosen))))
         costs = np.array(
-            [BORROWED if each in borrowed else COST + COST_PER_FACTOR * len(each) for each in self.terms[dense:]]
+            [
+                BORROWED if each in borrowed else COST + rarity + COST_PER_FACTOR * len(each)
+                for each in self.terms[dense:]
+            ]
         )
         priced = np.where(support[dense:] < 1, np.inf, costs * doubt[dense:])
         scales[(support[:dense] < 1) & (np.array([*map(len, self.dense)]) > 1)] = 1e12
