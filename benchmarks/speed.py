@@ -120,6 +120,8 @@ def compare(bench: Bench, name: str, large: Workload, small: Workload) -> None:
         name,
         seconds=[more.seconds, fewer.seconds],
         ratio=more.seconds / fewer.seconds,
+        megabytes=[more.megabytes, fewer.megabytes],
+        memory_ratio=more.megabytes / fewer.megabytes,
         errors=[more.estimate - 2, fewer.estimate - 2],
     )
 
@@ -130,6 +132,14 @@ def wide(bench: Bench) -> None:
 
 def levels(bench: Bench) -> None:
     compare(bench, "1,000 levels against 10, in 50,000 rows", back_door(50_000, 3, 1000), back_door(50_000, 3, 10))
+
+
+def uneven(bench: Bench) -> None:
+    for rows, sites in ((100_000, 21), (1_000_000, 101)):
+        study, places = back_door(rows, 4), np.arange(rows)
+        lopsided = np.where(places < rows // 100, 1 + places % (sites - 1), 0)
+        twins = (replace(study, table=study.table.assign(site=each), sites=None) for each in (lopsided, places % sites))
+        compare(bench, f"{rows:,} rows over {sites} sites, 99% at one against an even share", *twins)
 
 
 def random_study(kind: str, rows: int, sites: int, variables: int) -> Workload:
@@ -198,5 +208,5 @@ def steps(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    cases = (acic, ihdp, nhefs, missing, wide, levels, scaling, sent, evaluate, steps, overhead, compiled)
+    cases = (acic, ihdp, nhefs, missing, wide, levels, uneven, scaling, sent, evaluate, steps, overhead, compiled)
     main(__doc__, {each.__name__: each for each in cases})

@@ -16,14 +16,15 @@ from benchmarks.harness import WARM_UP, peak_memory, timed
 class Workload:
     table: pd.DataFrame
     graph: str
-    sites: int
+    sites: int | None  # to deal the rows over, or None if the column "site" says where each is
     treatment: str
     outcome: str
     values: Any = None
     overrides: Sequence[str] = ()
 
     def fit(self, *overrides: str) -> "fedcm.Run":
-        settings = [f"dataset.sites={self.sites}", "trainer.progress_bar=false", *self.overrides, *overrides]
+        split = f"dataset.sites={self.sites}" if self.sites else "dataset.site_column=site"
+        settings = [split, "trainer.progress_bar=false", *self.overrides, *overrides]
         return fedcm.fit(self.table, self.graph, overrides=settings)
 
     def answer(self, *overrides: str) -> float | None:

@@ -18,7 +18,7 @@ from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.dcm_pairs import DCMBatch, DCMPair
 from fedcm_lightning.models.layers import join_members, main_copy, map_members, pick_copies, spread
 from fedcm_lightning.models.pair import Losses, Pair
-from fedcm_lightning.models.rows import Rows
+from fedcm_lightning.models.rows import Grouped, Rows
 from fedcm_lightning.models.targets import SMALL_TABLE, distance_to_proxies, proxy_chain
 from fedcm_lightning.training.causal_model import (
     STEPS_PER_ROUND,
@@ -97,7 +97,7 @@ class Bounding:
         self.fixed = [map_members(each).requires_grad_(False) for each in dcm.components if not self._is_free(each)]
         self.start = distinct_rows(trained.rows, upstream, estimand.points)
         training = CausalModelTraining(
-            trained.agreement, graph, self.variables, trained.proxies, trained.rows, trained.settings
+            trained.agreement, graph, self.variables, trained.proxies, Grouped.of(trained.rows), trained.settings
         )
         self.targets = training.targets(list(filter(self._is_free, dcm.components)), main=False, any_level=ANY_LEVEL)
         self.batch_size = training.batch_size

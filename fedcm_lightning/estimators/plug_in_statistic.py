@@ -10,6 +10,7 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Computed, Statistic, Subject, Sum
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM
+from fedcm_lightning.models.rows import Grouped
 from fedcm_lightning.training.trained import Trained
 
 
@@ -17,6 +18,7 @@ class PlugIn(Statistic):
     """The weight of the rows that meet the condition, and that times the mean under each setting, or both bounds."""
 
     name, consent, leaves_as = "plug_in", "answers", "line"
+    by_group = False  # it may train, and the sites' mean loss decides for how long
 
     estimand: Estimand
     bounds: bool = False
@@ -54,7 +56,7 @@ def _model(trained: Trained, graph: ADMG) -> DCM:
 
     settings = trained.settings
     training = CausalModelTraining(
-        trained.agreement, graph, trained.dcm.variables, trained.proxies, trained.rows, settings
+        trained.agreement, graph, trained.dcm.variables, trained.proxies, Grouped.of(trained.rows), settings
     )
     with torch.enable_grad():
         return training.by_likelihood(

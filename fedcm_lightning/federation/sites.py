@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -20,8 +20,9 @@ from fedcm_lightning.federation.decisions import Agreed, Decision, Grown, Pooled
 from fedcm_lightning.federation.strategy import STRATEGIES, Strategy
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.gate import Gate
+from fedcm_lightning.gate.statistic import Entry, Statistic, Sum
 from fedcm_lightning.images.model import TrainedImages
-from fedcm_lightning.models.rows import side_by_side
+from fedcm_lightning.models.rows import in_order, side_by_side, similar_sizes
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.design import DESIGN, MARK, PERSON, UNIT
@@ -168,6 +169,14 @@ class Sites(Party):
         images = TrainedImages(*({name: each[part] for name, each in finished.items()} for part in (0, 1)))  # type: ignore[arg-type]
         self.trained = replace(train_causal_models(self.proxies, stages), images=images)
 
+    def computed(self, statistic: Statistic) -> dict[str, Entry]:
+        """Each group works out its sums alone, as each site of a deployment does, so that little is padded."""
+        groups = similar_sizes(self.trained.counts.tolist()) if statistic.by_group and hasattr(self, "trained") else []
+        if len(groups) < 2:
+            return dict(statistic(self))
+        found = [statistic(each) for each in self.cached("groups", None, lambda: [*map(self._among, groups)])]
+        return {name: _joined([cast(Sum, each[name]) for each in found], groups) for name in found[0]}
+
     def people(self, rows: Tensor | None = None, identity: Tensor | None = None) -> Tensor:
         """The people who have a row where `rows`, `(sites, ..., rows)`, isn't zero; by default each site's.
 
@@ -220,6 +229,11 @@ class Sites(Party):
             self._cache[slot] = key, compute()
         return self._cache[slot][1]
 
+    def _among(self, group: Sequence[int]) -> Sites:
+        part = Sites.of(self.trained.among([self.names[at] for at in group]), self.gate)
+        part.held_out, part.people_held_out = self.held_out, self.people_held_out
+        return part
+
     def _build(self, device: torch.device) -> None:
         from fedcm_lightning.privacy.training import PrivateTraining
         from fedcm_lightning.training.images import ImageTraining
@@ -264,3 +278,10 @@ class Sites(Party):
             for name in (each for each in complete if not self.plan and admitted[each].isna().any()):
                 raise DataError(f'"{name}" no longer fits the agreed schema. Declare its type, and launch a new study.')
         self.notes += [note for each in notes.values() if len(each) <= MOST_NOTED for note in each]
+
+
+def _joined(sums: Sequence[Sum], groups: Sequence[Sequence[int]]) -> Sum:
+    """Without their `rows`: only a real site remembers those, and it is one group."""
+    by_site = (name for name, each in vars(sums[0]).items() if torch.is_tensor(each) and name != "rows")
+    joined: dict[str, Any] = {name: in_order([getattr(each, name) for each in sums], groups) for name in by_site}
+    return replace(sums[0], rows=None, **joined)

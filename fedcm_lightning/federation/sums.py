@@ -9,6 +9,7 @@ from torch.nn.functional import one_hot
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Computed, Described, Statistic, Sum, Sums
 from fedcm_lightning.images.kinds import moments, nearest
+from fedcm_lightning.models.rows import in_order
 from fedcm_lightning.privacy.counts import exact_counts
 from fedcm_lightning.tables.discovery import summary_of
 from fedcm_lightning.training.callbacks import LARGEST_LOSS
@@ -60,7 +61,8 @@ class HeldOutLosses(Statistic):
     def __call__(self, sites: Sites) -> Computed:
         proxies, sums = sites.proxies, dict[str, Sum]()
         own = [list(sites.agreement.sites).index(name) for name in sites.names]
-        people = sites.people(is_held_out(proxies.design[:, 0]) & (proxies.design[:, 1] > 0), proxies.identity)
+        held = (is_held_out(each[:, 0]) & (each[:, 1] > 0) for each in proxies.design)
+        people = in_order([*map(sites.people, held, proxies.identity)], proxies.rows.groups)
         for index, losses in proxies.held_out_losses.items():
             if (stack := proxies.proxies.stacks[index]).signature.shared:
                 rows = proxies.site_rows(stack)[:, own].T

@@ -113,7 +113,7 @@ class Gate:
         if self.noisy and multiplier is None:
             raise PolicyError(f"differential privacy doesn't cover this request ({statistic.name})")
         with torch.no_grad():
-            entries = dict(statistic(sites))
+            entries = sites.computed(statistic)
         if blurred := {name: each for name, each in entries.items() if isinstance(each, Blurred)}:
             request = hashlib.blake2b(statistic.blur_key().encode()).hexdigest()
             for name, table in blurred.items():

@@ -126,6 +126,7 @@ class Statistic(BaseModel, extra="forbid"):
     leaves_as: ClassVar[Literal["total", "line", "description", "labels"]] = "total"
     sealed: ClassVar[bool] = False  # whether even its total is read by that site alone
     precedes_agreement: ClassVar[bool] = False
+    by_group: ClassVar[bool] = True  # whether a finished run works it out for sites of similar size at a time
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from fedcm_lightning.config.settings import Objective
 from fedcm_lightning.models.critic import Critic, CriticBatch, TableCritic, adversarial_loss
@@ -29,6 +30,7 @@ from fedcm_lightning.models.mechanism import Mechanism
 from fedcm_lightning.models.pair import Losses, Pair, add_losses
 from fedcm_lightning.models.pieces import in_pieces
 from fedcm_lightning.models.prior import VAGUE, Role, on_site_terms
+from fedcm_lightning.models.rows import in_order
 from fedcm_lightning.models.structure import WIDEST_TREATMENT, Conditional, bent, input_width, joint_cells, small_table
 from fedcm_lightning.models.variables import Variables
 
@@ -50,6 +52,13 @@ class Batch(NamedTuple):
 
     def of(self, members: slice) -> "Batch":
         return Batch(self.inputs[members], self.codes[members], self.weights[members])
+
+
+class GroupedBatch(NamedTuple):
+    """A batch for each group of sites, no longer than that group needs."""
+
+    groups: Sequence[Sequence[int]]
+    parts: Sequence[Batch]
 
 
 @dataclass(frozen=True)
@@ -182,7 +191,20 @@ class ProxyStack(Pair):
 
         return in_pieces(loss_of, self.network, batch.weights.shape[-1])
 
-    def losses(self, batch: Batch) -> Losses:
+    def losses(self, batch: Batch | GroupedBatch) -> Losses:
+        if isinstance(batch, Batch):
+            return self.forward(batch)
+        members = [
+            [start + site for start in range(0, len(self.rows), self.sites) for site in each] for each in batch.groups
+        ]
+        parts = []
+        for own, part in zip(members, batch.parts, strict=True):
+            index = torch.tensor(own, device=self.rows.device)
+            weights = {name: each.index_select(0, index) for name, each in self.named_parameters()}
+            parts.append(functional_call(self, weights, (part,)))
+        return {name: in_order([each[name] for each in parts], members) for name in parts[0]}
+
+    def forward(self, batch: Batch) -> Losses:
         if self.critic is None:
             return {"generator": self.likelihood_loss(batch)}
         if isinstance(self.critic, TableCritic):
@@ -268,7 +290,7 @@ class Proxies(Pair):
         """The stacks that train, and send, in this stage."""
         return [stack for stack in self.stacks if stack.network.bias.requires_grad]
 
-    def losses(self, batch: Sequence[Batch]) -> Losses:
+    def losses(self, batch: Sequence[Batch | GroupedBatch]) -> Losses:
         active = self.active
         copies = max(stack.network.bias.shape[1] for stack in active)
 

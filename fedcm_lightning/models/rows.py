@@ -1,12 +1,14 @@
 """Weighted rows of several sites, side by side on the device."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from fedcm_lightning.models.variables import Codes, Variables
+
+FREE_PADDING = 2**14  # rows, which cost about as much as the extra operations of one more group
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,9 @@ class Rows:
         return (step * size + torch.arange(size, device=self.counts.device)) % self.counts[:, None]
 
     def batch(self, step: int, size: int) -> "Rows":
-        if size >= len(self):
-            return self
+        return self if size >= len(self) else self.window(step, size)
+
+    def window(self, step: int, size: int) -> "Rows":
         positions = self.positions(step, size)
         fresh = torch.arange(size, device=positions.device) < self.counts[:, None, None]
         return Rows(
@@ -58,15 +61,57 @@ class Rows:
         return replace(self, values=self.values[:, :1], weights=present.float())
 
     def site(self, index: int) -> "Rows":
-        return self.among([index])
-
-    def among(self, sites: Sequence[int]) -> "Rows":
-        which = list(sites)
-        count = int(self.counts[which].max())
+        which, count = [index], int(self.counts[index])
         return Rows(self.columns, self.values[which, ..., :count], self.weights[which, :, :count], self.counts[which])
 
     def to(self, device: torch.device | str) -> "Rows":
         return Rows(self.columns, self.values.to(device), self.weights.to(device), self.counts.to(device))
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """The rows of each group of sites. A group is padded only to its own largest."""
+
+    groups: Sequence[Sequence[int]]  # of positions on the site axis
+    parts: Sequence[Rows]
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Grouped":
+        return cls([range(len(rows.counts))], [rows])
+
+    def map(self, change: Callable[[Rows], Rows]) -> "Grouped":
+        return Grouped(self.groups, [*map(change, self.parts)])
+
+    def joined(self) -> Rows:
+        """For parts of one length."""
+        tensors = zip(*((each.values, each.weights, each.counts) for each in self.parts), strict=True)
+        return Rows(self.parts[0].columns, *(in_order(each, self.groups) for each in tensors))
+
+    def batch(self, step: int, size: int) -> Rows:
+        if len(self.parts) == 1:
+            return self.parts[0].batch(step, size)
+        longest = max(map(len, self.parts))
+        return self.map(lambda rows: rows.window(step * (size < longest), min(size, longest))).joined()
+
+
+def similar_sizes(counts: Sequence[int], sites: Sequence[int] = ()) -> list[list[int]]:
+    """Groups of the `sites`, by default of all. One is cut in two where that saves padding of over twice its rows.
+
+    >>> similar_sizes([50, 99_000, 60, 80_000]), similar_sizes([50, 99_000, 60, 70])
+    ([[0, 1, 2, 3]], [[1], [0, 2, 3]])
+    """
+    order = sorted(sites or range(len(counts)), key=lambda site: -counts[site])
+    saved, cut = max(((counts[order[0]] - counts[site]) * (len(order) - at), at) for at, site in enumerate(order))
+    if saved <= FREE_PADDING + 2 * sum(counts[site] for site in order):
+        return [sorted(order)]
+    return similar_sizes(counts, order[:cut]) + similar_sizes(counts, order[cut:])
+
+
+def in_order(tensors: Sequence[Tensor], groups: Sequence[Sequence[int]]) -> Tensor:
+    """Join the groups' tensors along the site axis, with each site back in its place."""
+    if len(tensors) == 1:
+        return tensors[0]
+    return torch.cat([*tensors])[torch.tensor([site for each in groups for site in each]).argsort()]
 
 
 def take(tensor: Tensor, positions: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from fedcm_lightning.config.randomness import seeded
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.gate.statistic import Sums
-from fedcm_lightning.models.proxies import Batch, Proxies, ProxyStack
+from fedcm_lightning.models.proxies import Batch, GroupedBatch, Proxies, ProxyStack
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.privacy.counts import Pooled, own_with_replicas, with_replicas
 from fedcm_lightning.privacy.gradients import NoisyGradients
@@ -46,7 +46,7 @@ class PrivateTraining(LocalTraining):
     def load(self, tables: Mapping[str, pd.DataFrame]) -> None:
         super().load(tables)
         if by_rows := [stack for stack in self.proxies.shared_stacks if not stack.signature.cells]:
-            self.proxies.add_noisy_gradients = NoisyGradients(self.plan, by_rows, self.sites, self.seen).add
+            self.proxies.add_noisy_gradients = NoisyGradients(self.plan, by_rows, self.sites, self.seen.parts[0]).add
 
     def learn_from(self, pooled: Pooled, own: Sums) -> None:
         """`own` are the noisy counts that these sites released. Each table becomes `(sites, copies, levels, cells)`."""
@@ -65,13 +65,14 @@ class PrivateTraining(LocalTraining):
                         )
             self._shares[each] = torch.stack(shares)
 
-    def batches(self, round_: int) -> Iterator[list[Batch]]:
+    def batches(self, round_: int) -> Iterator[list[Batch | GroupedBatch]]:
         for step in super().batches(round_):
             pairs = zip(self.proxies.active, step, strict=True)
             yield [self._without_rows(stack, batch) if stack.signature.shared else batch for stack, batch in pairs]
 
-    def _without_rows(self, stack: ProxyStack, batch: Batch) -> Batch:
+    def _without_rows(self, stack: ProxyStack, batch: Batch | GroupedBatch) -> Batch:
         """Noisy counts in the place of the exact ones; or nothing, where the gradient comes with noise."""
+        assert isinstance(batch, Batch)
         if stack not in self._public:
             self._public[stack] = (
                 batch._replace(codes=self._table(stack, batch.codes.shape[-1]))

@@ -57,7 +57,7 @@ def _pixels(model: ImageModel, value: Any) -> np.ndarray:
 @torch.no_grad()
 def sample(trained: Trained, rows: int, do: Mapping[str, Any], encoded: Mapping[str, float], seed: int) -> pd.DataFrame:
     """Rows with an array in each image's cell. Each site paints its own; a picture in `do` stays as it is."""
-    schema, models, counts = trained.agreement.schema, trained.images.models, trained.rows.counts.numpy()
+    schema, models, counts = trained.agreement.schema, trained.images.models, trained.counts.numpy()
     if rows > (most := MOST_BYTES // sum(math.prod(each.shape) for each in models.values())):
         raise QueryError(f"At most {most:,} rows with pictures of this size fit in one call. Draw them in parts.")
     origin = np.random.default_rng(seed).choice(len(counts), rows, p=counts / counts.sum())

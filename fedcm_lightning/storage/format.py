@@ -27,7 +27,6 @@ from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import Network, one_site
 from fedcm_lightning.models.rank_critic import RankCritic
-from fedcm_lightning.models.rows import Rows, side_by_side
 from fedcm_lightning.models.structure import Conditional, input_width
 from fedcm_lightning.models.terms import TermPath, padded_alike
 from fedcm_lightning.models.variables import Variables, variables_for
@@ -37,9 +36,10 @@ from fedcm_lightning.storage.folder import MANIFEST, OWNER_ONLY, UNFINISHED, cur
 from fedcm_lightning.storage.placeholders import stand_in_note, stand_in_rows
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.discovery import as_comment, noise_settings
-from fedcm_lightning.training.trained import BY_ROW, Trained
+from fedcm_lightning.training.trained import Trained
 
 FORMAT = 3
+BY_ROW = ("values", "weights", "seen", "design", "identity", "draws")
 OWN_FINDINGS = "findings.json"  # of a site: those that quote its cells
 
 
@@ -58,11 +58,10 @@ def _write(trained: Trained, config: Config, notes: Sequence[Finding], folder: P
     weights = _modules(trained.dcm, trained.proxies.values(), trained.images.models.values()).state_dict()
     names = subfolders(trained.sites)
     for index, site in enumerate(trained.sites):
-        home, rows = folder / "sites" / names[site], trained.rows.site(index)
+        home = folder / "sites" / names[site]
         home.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
         _write_tensors(home / "model.safetensors", {key: each[index : index + 1] for key, each in weights.items()})
-        by_row = {name: getattr(trained, name)[index : index + 1, ..., : len(rows)] for name in BY_ROW}
-        _write_tensors(home / ROWS, by_row | {"values": rows.values, "weights": rows.weights})
+        _write_tensors(home / ROWS, trained.own[index])
         if real := trained.images.real:
             _write_tensors(home / PICTURES, {key: each[index : index + 1] for key, each in real.items()})
         if own := [each.to_dict() for each in notes if each.public is not None and site in each.sites]:
@@ -190,18 +189,12 @@ def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Tr
         else stand_in_rows(one_site(dcm, index), agreement.sites[site].rows, settings)
         for index, (site, home) in enumerate(homes.items())
     ]
-    sites = [migrations.rows(site) for site in sites]
-    seen, design, identity, draws, values, bootstrap = (
-        side_by_side([site[key] for site in sites]) for key in (*BY_ROW, "values", "weights")
-    )
-    rows = Rows(tuple(agreement.schema), values, bootstrap, torch.tensor([site["values"].shape[-1] for site in sites]))
+    own = [{key: site[key] for key in BY_ROW} for site in map(migrations.rows, sites)]
     by_conditional = {Conditional(each.column, each.inputs): each for each in proxies}
     history = read_json(folder / "history.json")
     for module in (dcm, *proxies):
         module.eval()
-    return Trained(
-        agreement, settings, tuple(homes), dcm, by_conditional, rows, seen, history, design, identity, draws, images
-    )
+    return Trained(agreement, settings, tuple(homes), dcm, by_conditional, own, history, images)
 
 
 def _read_images(

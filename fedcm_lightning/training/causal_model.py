@@ -11,9 +11,9 @@ from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.dcm_pairs import DCMBatch, DCMPair
 from fedcm_lightning.models.generator import Generator
-from fedcm_lightning.models.layers import main_copy, map_members, set_main_copy, spread
+from fedcm_lightning.models.layers import main_copy, map_members, set_main_copy, some_sites, spread
 from fedcm_lightning.models.pair import Schedule
-from fedcm_lightning.models.rows import Rows
+from fedcm_lightning.models.rows import Grouped, Rows
 from fedcm_lightning.models.structure import Conditional, covariate_columns
 from fedcm_lightning.models.targets import SMALL_TABLE, c_factor
 from fedcm_lightning.models.variables import Features, Variables
@@ -43,26 +43,32 @@ def schedule(steps: int, lr: float, critic_lr: float = 0.0) -> Schedule:
     return Schedule(math.ceil(steps / STEPS_PER_ROUND), STEPS_PER_ROUND, lr, critic_lr)
 
 
-def dcm_batch(own: Rows | None, targets: Sequence[Rows], step: int, size: int) -> DCMBatch:
+def dcm_batch(own: Rows | Grouped | None, targets: Sequence[Rows], step: int, size: int) -> DCMBatch:
     """A target that is an exact table is taken whole."""
     parts = [each if len(each) <= SMALL_TABLE else each.batch(step, size) for each in targets]
-    return DCMBatch(own and own.batch(step, size), parts)
+    return DCMBatch(None if own is None else own.batch(step, size), parts)
 
 
 class CausalModelTraining:
     """Trains the DCMs of the sites in `rows`, side by side. Each reads only its own rows and its own proxies."""
 
     def __init__(
-        self, agreement: Agreement, graph: ADMG, variables: Variables, proxies: Proxies, rows: Rows, settings: Settings
+        self,
+        agreement: Agreement,
+        graph: ADMG,
+        variables: Variables,
+        proxies: Proxies,
+        rows: Grouped,
+        settings: Settings,
     ) -> None:
         self.agreement, self.graph, self.variables, self.proxies = agreement, graph, variables, proxies
-        self.rows, self.settings = rows, settings
+        self.rows, self.settings, self.copies = rows, settings, rows.parts[0].weights.shape[1]
         self.batch_size = batch_size(agreement, settings)
 
     def by_likelihood(self, stages: Stages) -> DCM:
         """The latents are fitted for the main copy first. The replicas start from it and have little left to learn."""
         latents, components = self.settings.latents, self._untrained(copies=1)
-        replicas, stopping = self.rows.weights.shape[1], self.settings.stopping
+        replicas, stopping = self.copies, self.settings.stopping
         if components:
             dcm = DCM(components, ())
             stage = self._stage("latents", DCMPair(dcm), main=True, size=2 * self.batch_size)
@@ -81,9 +87,7 @@ class CausalModelTraining:
         objective = self.settings.objective
         judged = objective.adversarial and len(covariate_columns(self.graph)) < len(self.variables)
         if not objective.likelihood:
-            dcm = DCM.from_proxies(
-                self.graph, self.variables, self.proxies, self._untrained(self.rows.weights.shape[1])
-            )
+            dcm = DCM.from_proxies(self.graph, self.variables, self.proxies, self._untrained(self.copies))
             return self._against_critics(dcm, stages, main=False) if judged else dcm
         dcm = self.by_likelihood(stages)
         if judged:
@@ -102,7 +106,8 @@ class CausalModelTraining:
     def _untrained(self, copies: int) -> list[Component]:
         with seeded(self.settings.seed, "latents"):
             components = untrained_components(self.graph, self.variables, self.settings)
-        return [spread(each, len(self.rows.counts), copies).to(self.rows.values.device) for each in components]
+        sites, device = sum(map(len, self.rows.groups)), self.rows.parts[0].values.device
+        return [spread(each, sites, copies).to(device) for each in components]
 
     def targets(
         self, components: Sequence[Component], main: bool, any_level: float = 0.05, most: int = MOST_SAMPLES
@@ -113,16 +118,20 @@ class CausalModelTraining:
         proxies = {
             key: main_copy(each) if main else each for key, each in self.proxies.items() if key.column in columns
         }
-        with seeded(self.settings.seed, "targets"), torch.no_grad():
-            return [c_factor(self.graph, each, proxies, self.rows, size, any_level) for each in components]
+        drawn = []
+        for group, rows in zip(self.rows.groups, self.rows.parts, strict=True):
+            own = {key: some_sites(each, group) for key, each in proxies.items()}
+            with seeded(self.settings.seed, "targets"), torch.no_grad():
+                drawn.append([c_factor(self.graph, each, own, rows, size, any_level) for each in components])
+        return [Grouped(self.rows.groups, each).joined() for each in zip(*drawn, strict=True)]
 
     def _stage(self, name: str, pair: DCMPair, main: bool, size: int, steps: int = 0) -> Stage:
         read = max(SMALL_TABLE + 1, steps * size) if steps else MOST_SAMPLES  # no more are drawn than the stage reads
         drawn = self.targets([each.component for each in pair.learners], main, most=read)
         learners = zip(pair.learners, drawn, strict=True)
         targets = [each.cells.counted(target) if each.cells else target for each, target in learners]
-        own = None if pair.critic is None else self.rows.main() if main else self.rows
-        own = pair.cells.counted(self.rows) if pair.cells else own
+        own = None if pair.critic is None else self.rows.map(Rows.main) if main else self.rows
+        own = self.rows.map(pair.cells.counted) if pair.cells else own
 
         def batches(round_: int) -> Iterator[DCMBatch]:
             first = round_ * STEPS_PER_ROUND
@@ -131,9 +140,9 @@ class CausalModelTraining:
         return Stage(name, pair, batches)
 
 
-def fit_rank_critics(dcm: DCM, rows: Rows, seed: int) -> None:
+def fit_rank_critics(dcm: DCM, rows: Grouped, seed: int) -> None:
     """Each site's own rows judge its generators of numbers. A site reads the same rows wherever it runs."""
-    judged = rows.main().batch(0, MOST_JUDGED)
+    judged = rows.map(Rows.main).batch(0, MOST_JUDGED).to("cpu")
     features = Features(dcm.variables, judged.codes(dcm.variables))
     for generator in (each for component in dcm.components for each in component.generators):
         with seeded(seed, "ranks", generator.column):
@@ -151,17 +160,11 @@ def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
     dcm = CausalModelTraining(agreement, agreement.graph, local.variables, proxies, rows, settings).train(stages)
     at_home = {key: each.cpu().eval() for key, each in proxies.items()}
     if settings.objective.likelihood and settings.objective.observational and not settings.private:
-        fit_rank_critics(dcm.cpu(), rows.to("cpu"), settings.seed)
-    return Trained(
-        agreement,
-        settings,
-        tuple(local.sites),
-        dcm.cpu().eval(),
-        at_home,
-        rows.to("cpu"),
-        local.seen.values.cpu(),
-        stages.history,
-        local.design,
-        local.identity,
-        draws.cpu(),
+        fit_rank_critics(dcm.cpu(), rows, settings.seed)
+    own = local.by_site(
+        values=(each.values for each in rows.parts),
+        weights=(each.weights for each in rows.parts),
+        seen=(each.values for each in local.seen.parts),
+        draws=draws,
     )
+    return Trained(agreement, settings, tuple(local.sites), dcm.cpu().eval(), at_home, own, stages.history)

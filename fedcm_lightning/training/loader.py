@@ -67,7 +67,7 @@ class Loader:
             inputs.append(torch.cat(parts, 2) if parts else torch.zeros(1, 1, 1, 1, device=device))
         most = max(x.shape[-1] for x in inputs)
         padded = [pad(x, (0, most - x.shape[-1], 0, stack.width - x.shape[2])) for x in inputs]
-        return torch.cat(padded).repeat_interleave(stack.sites, 0)
+        return torch.cat(padded).repeat_interleave(len(self.rows.counts), 0)
 
     def _table(self, stack: ProxyStack) -> Batch:
         inputs, tables = self._cells[stack], []

@@ -1,7 +1,7 @@
 """The sites' side of training the proxies. One object serves one site on its own machine, or all in a simulation."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, replace
 from functools import cached_property
 
@@ -16,8 +16,8 @@ from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import view_members
-from fedcm_lightning.models.proxies import Batch
-from fedcm_lightning.models.rows import Rows, join_sites, side_by_side
+from fedcm_lightning.models.proxies import Batch, GroupedBatch, ProxyStack
+from fedcm_lightning.models.rows import Grouped, Rows, join_sites, side_by_side, similar_sizes
 from fedcm_lightning.models.structure import Conditional, informative, proxy_conditionals
 from fedcm_lightning.tables import Numeric
 from fedcm_lightning.tables.agreement import Agreement
@@ -83,12 +83,29 @@ class LocalTraining(ProxyNetworks):
         secret = derive(self.secret, self.size, self.copies.folds)
         sites = (encode(self.agreement, site, tables[site], secret, self.copies) for site in self.sites)
         rows, design, identity = zip(*sites, strict=True)
-        self._on_host, self.design, self.identity = join_sites(rows), side_by_side(design), side_by_side(identity)
-        self.seen = self._on_host.to(self.device)
-        self.rows = replace(self.seen, values=self.seen.values.nan_to_num())
+        # Draws and noise are laid out along the rows of all the sites, so a study that has any is one group.
+        draws = self.agreement.incomplete or self.agreement.noise or self.settings.private
+        alike = draws or not self.settings.objective.likelihood
+        groups = [[*range(len(rows))]] if alike else similar_sizes([*map(len, rows)])
+        self._on_host = Grouped(groups, [join_sites([rows[at] for at in group]) for group in groups])
+        self.design, self.identity = (
+            [side_by_side([each[at] for at in group]) for group in groups] for each in (design, identity)
+        )
+        self.seen = self._on_host.map(lambda each: each.to(self.device))
+        self.rows = self.seen.map(lambda each: replace(each, values=each.values.nan_to_num()))
         chain = proxy_conditionals(self.agreement.graph, self.variables)
-        counted = informative(self.seen, chain, self.agreement.incomplete)
+        counted = informative(self.seen.parts[0], chain, self.agreement.incomplete)
         self._counted = {name: each.float() for name, each in counted.items()}
+
+    def by_site(self, **by_group: Iterable[Tensor]) -> list[dict[str, Tensor]]:
+        """Each site's own rows of the groups' tensors, on the CPU, with its `design` and `identity`."""
+        tensors, found = {"design": self.design, "identity": self.identity, **by_group}, {}
+        for group, rows, *parts in zip(self._on_host.groups, self._on_host.parts, *tensors.values(), strict=True):
+            for at, (site, count) in enumerate(zip(group, rows.counts.tolist(), strict=True)):
+                found[site] = {
+                    name: each[at : at + 1, ..., :count].cpu() for name, each in zip(tensors, parts, strict=True)
+                }
+        return [found[site] for site in sorted(found)]
 
     def regression(self, conditional: Conditional) -> Regression:
         if conditional not in self._regressions:
@@ -101,12 +118,16 @@ class LocalTraining(ProxyNetworks):
     @cached_property
     def _sample(self) -> Sample:
         """The same share of each site's rows. They were shuffled, and are left out by the batch."""
-        rows, share = self._on_host, min(1.0, MOST_GROWN_FROM / self.agreement.rows)
-        counts = rows.counts - (rows.counts * (1 - share)).long() // self.smallest_batch * self.smallest_batch
-        site, place = (torch.arange(len(rows)) < counts[:, None]).nonzero().T
-        values = dict(zip(rows.columns, rows.values[site, 0, :, place].T, strict=True))
-        units, persons = self.design[site, 0, place].long(), self.identity[site, 0, place]
-        return Sample(values, rows.weights[site, 0, place], site, units, persons)
+        parts, share = self._on_host.parts, min(1.0, MOST_GROWN_FROM / self.agreement.rows)
+        sites = self.by_site(values=(each.values for each in parts), weights=(each.weights for each in parts))
+        counts = torch.tensor([each["values"].shape[-1] for each in sites])
+        counts -= (counts * (1 - share)).long() // self.smallest_batch * self.smallest_batch
+        values, weights, units, persons = (
+            torch.cat([each[name][0, 0, ..., :count] for each, count in zip(sites, counts, strict=True)], -1)
+            for name in ("values", "weights", "design", "identity")
+        )
+        columns = dict(zip(parts[0].columns, values, strict=True))
+        return Sample(columns, weights, torch.repeat_interleave(counts), units.long(), persons)
 
     def start_from(self, fits: Sequence[Fit]) -> None:
         """Each site first grows the terms of what it doesn't share."""
@@ -126,8 +147,9 @@ class LocalTraining(ProxyNetworks):
 
     def people_apart(self, fewest: int) -> list[float]:
         """At the first site, the people in each part of a batch that subtracting two copies' updates would show."""
-        count, (folds, replicas) = int(self._on_host.counts[0]), astuple(self.copies)
-        units, people = self.design[0, 0, :count].long().numpy(), People(self.identity[0, 0, :count].numpy())
+        first, (folds, replicas) = self.by_site()[0], astuple(self.copies)
+        units, people = first["design"][0, 0].long().numpy(), People(first["identity"][0, 0].numpy())
+        count = len(units)
         parts = [units % folds == fold for fold in range(folds)]
         parts += [is_held_out(torch.from_numpy(units)).numpy()] * tunes(self.agreement, self.settings)
         found = [float(min(people[each].count, math.ceil(each.sum() / math.ceil(count / self.size)))) for each in parts]
@@ -138,24 +160,38 @@ class LocalTraining(ProxyNetworks):
 
     def stage(self, name: str) -> Stage:
         stage, tuning = super().stage(name), name == "tuning"
-        units = self.design[:, 0].long().to(self.device)
-        weights = split_weights(self.seen, units, held_out=False) if tuning else self.seen.weights
-        copies = weights.shape[1] if self.hidden and self.copies.replicas and not tuning else 1
-        self.rows = replace(self.rows, values=self.rows.values[:, :1].repeat(1, copies, 1, 1), weights=weights)
-        looks_up = bool(self.settings.objective.likelihood) and not self.settings.private
-        self._loader = Loader(self.proxies.active, self.rows, self.size, self._counted, looks_up)
+        weights = self._split(held_out=False) if tuning else [each.weights for each in self.seen.parts]
+        copies = weights[0].shape[1] if self.hidden and self.copies.replicas and not tuning else 1
+        self.rows = self.rows.map(lambda each: replace(each, values=each.values[:, :1].repeat(1, copies, 1, 1)))
+        self.rows = self._weighted(weights)
+        self._loaders = self._loaders_of(self.proxies.active, self.rows)
         self._chain = self._views(copies) if self.hidden else []
         self.proxies.validate = self._validate if tuning else None
         if tuning:
-            held_out = replace(self.rows, weights=split_weights(self.seen, units, held_out=True))
-            self._held_out = Loader(self.tuned, held_out, self.size, self._counted, looks_up)
+            self._held_out = self._loaders_of(self.tuned, self._weighted(self._split(held_out=True)))
         return replace(stage, batches=self.batches, after_restoring=self.settle_draws)
+
+    def _split(self, held_out: bool) -> list[Tensor]:
+        pairs = zip(self.seen.parts, self.design, strict=True)
+        return [split_weights(rows, design[:, 0].long().to(self.device), held_out) for rows, design in pairs]
+
+    def _weighted(self, weights: Sequence[Tensor]) -> Grouped:
+        pairs = zip(self.rows.parts, weights, strict=True)
+        return replace(self.rows, parts=[replace(rows, weights=each) for rows, each in pairs])
+
+    def _loaders_of(self, stacks: Sequence[ProxyStack], rows: Grouped) -> list[Loader]:
+        looks_up = bool(self.settings.objective.likelihood) and not self.settings.private
+        return [Loader(stacks, each, self.size, self._counted, looks_up) for each in rows.parts]
+
+    def _steps(self, loaders: Sequence[Loader], first: int, steps: int) -> Iterator[Sequence[Batch | GroupedBatch]]:
+        for own, *others in zip(*(each.batches(first, steps) for each in loaders), strict=True):
+            yield [GroupedBatch(self.rows.groups, each) for each in zip(own, *others, strict=True)] if others else own
 
     @cached_property
     def held_out_losses(self) -> dict[int, Tensor]:
         """By stack, the loss of each strength on the rows that it didn't see, `(conditionals, sites, strengths)`."""
-        self._held_out.forget()
-        steps = min(HELD_OUT_BATCHES, math.ceil(self.agreement.largest / self._held_out.size))
+        self._held_out[0].forget()
+        steps = min(HELD_OUT_BATCHES, math.ceil(self.agreement.largest / self._held_out[0].size))
         return {
             self.proxies.stacks.index(stack): each.view(-1, stack.sites, len(STRENGTHS))
             for stack, each in zip(self.tuned, self._losses(0, steps), strict=True)
@@ -173,38 +209,38 @@ class LocalTraining(ProxyNetworks):
     @torch.no_grad()
     def _losses(self, first: int, steps: int) -> list[Tensor]:
         losses = [
-            [stack.likelihood_loss(each) for stack, each in zip(self.tuned, batch, strict=True)]
-            for batch in self._held_out.batches(first, steps)
+            [stack.losses(each)["generator"] for stack, each in zip(self.tuned, batch, strict=True)]
+            for batch in self._steps(self._held_out, first, steps)
         ]
         return [torch.stack(own).mean(0) for own in zip(*losses, strict=True)]
 
     def _validate(self, round_: int) -> Tensor:
         """Each site's loss on one batch, which each copy scores in the rows that it doesn't learn from."""
         if self.hidden:
-            self._held_out.forget()
+            self._held_out[0].forget()
         return torch.cat([each.mean(1).view(-1, len(self.sites)) for each in self._losses(round_, 1)]).sum(0)
 
-    def batches(self, round_: int) -> Iterator[Sequence[Batch]]:
+    def batches(self, round_: int) -> Iterator[Sequence[Batch | GroupedBatch]]:
         if self.hidden and (self._draws_often or round_ % SWEEPS == SWEEPS - 1):
-            self._imputation.redraw(self.rows, self._chain, round_)
-            self._loader.forget()
+            self._imputation.redraw(self.rows.parts[0], self._chain, round_)
+            self._loaders[0].forget()
         steps = self.settings.federation.local_steps
-        return self._loader.batches(round_ * steps, steps)
+        return self._steps(self._loaders, round_ * steps, steps)
 
     def settle_draws(self) -> None:
         """Let the draws of the hidden cells catch up with proxies that were restored rather than trained."""
         for _ in range(SWEEPS if self.hidden else 0):
-            self._imputation.redraw(self.rows, self._chain)
+            self._imputation.redraw(self.rows.parts[0], self._chain)
 
-    def imputed_rows(self) -> tuple[Rows, Tensor]:
+    def imputed_rows(self) -> tuple[Grouped, list[Tensor]]:
         """The rows with one draw of each value that is missing or blurred, and any replicas' own draws."""
-        rows = replace(self.rows, values=self.rows.values[:, :1].clone())
+        rows = self.rows.map(lambda each: replace(each, values=each.values[:, :1].clone()))
         if hidden := sorted(self.agreement.incomplete | self.agreement.noise.keys()):
             imputation, chain = self._imputing(hidden), self._views(1)
             with seeded(self.settings.seed, "completed rows"):
                 for _ in range(4 * SWEEPS):
-                    imputation.redraw(rows, chain)
-        return rows, self.rows.values[:, 1 + self.copies.folds :][:, :IMPUTATIONS]
+                    imputation.redraw(rows.parts[0], chain)
+        return rows, [each.values[:, 1 + self.copies.folds :][:, :IMPUTATIONS] for each in self.rows.parts]
 
     def _views(self, copies: int) -> list[Generator]:
         generators = self.proxies.generators()
@@ -221,4 +257,4 @@ class LocalTraining(ProxyNetworks):
     def _imputing(self, hidden: list[str]) -> Imputation:
         numeric = {name: column for name, column in self.agreement.schema.items() if isinstance(column, Numeric)}
         noise = {name: variance / numeric[name].std ** 2 for name, variance in self.agreement.noise.items()}
-        return Imputation(self._on_host, hidden, noise, self.variables, self.agreement.incomplete, self.device)
+        return Imputation(self._on_host.parts[0], hidden, noise, self.variables, self.agreement.incomplete, self.device)

@@ -112,7 +112,7 @@ class RowBatches:
             columns.append([at for at in range(width) if not any(at in code[1:] for code in codes.values())])
             starts.append([code.start for code in codes.values()])
         layout = _padded(columns)[:, None, None], _padded(starts)[:, None, :, None], centre
-        return [each.repeat_interleave(stack.sites, 0) for each in layout]
+        return [each.repeat_interleave(len(self.rows.counts), 0) for each in layout]
 
     def _pieces(self, positions: Tensor) -> list[Tensor]:
         values = dict(zip(self.rows.columns, take(self.rows.values, positions).unbind(2), strict=True))

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedcm_lightning.config.settings import Settings
@@ -12,36 +14,60 @@ from fedcm_lightning.images.model import TrainedImages
 from fedcm_lightning.models.dcm import DCM
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import some_sites
-from fedcm_lightning.models.rows import Rows
+from fedcm_lightning.models.rows import Rows, side_by_side
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.copies import Copies, folds_of
 
 Record = dict[str, Any]  # one round of a stage: its number and its losses
-BY_ROW = ("seen", "design", "identity", "draws")
 
 
 @dataclass(frozen=True)
 class Trained:
-    """What training leaves, on the CPU, with `sites` along the site axis."""
+    """What training leaves, on the CPU, with `sites` along the site axis. Rows are padded only when they are read."""
 
     agreement: Agreement
     settings: Settings
     sites: tuple[str, ...]
     dcm: DCM
     proxies: dict[Conditional, Generator]
-    rows: Rows  # with one draw of each value that is missing or blurred, and the weights of the `copies`
-    seen: Tensor  # the same rows' values as they were given, NaN where missing
+    own: Sequence[dict[str, Tensor]]  # each site's `(1, ..., rows)` part of the tensors below, as it is stored
     history: list[Record]
-    design: Tensor  # (sites, 2, rows): each row's unit, which is its cluster or else its position, and sampling weight
-    identity: Tensor  # (sites, 2, rows): the number of each row's person, and the mark by which its site remembers it
-    draws: Tensor  # (sites, imputations, columns, rows): the rows as replicas completed them, where many have gaps
     images: TrainedImages = field(default_factory=TrainedImages)
+
+    @cached_property
+    def counts(self) -> Tensor:
+        return torch.tensor([each["values"].shape[-1] for each in self.own])
+
+    @cached_property
+    def rows(self) -> Rows:
+        """With one draw of each value that is missing or blurred, and the weights of the `copies`."""
+        return Rows(tuple(self.agreement.schema), self._padded("values"), self._padded("weights"), self.counts)
+
+    @cached_property
+    def seen(self) -> Tensor:
+        """The same rows' values as they were given, NaN where missing."""
+        return self._padded("seen")
+
+    @cached_property
+    def design(self) -> Tensor:
+        """`(sites, 2, rows)`: each row's unit, which is its cluster or else its position, and its sampling weight."""
+        return self._padded("design")
+
+    @cached_property
+    def identity(self) -> Tensor:
+        """`(sites, 2, rows)`: the number of each row's person, and the mark by which its site remembers it."""
+        return self._padded("identity")
+
+    @cached_property
+    def draws(self) -> Tensor:
+        """`(sites, imputations, columns, rows)`: the rows as replicas completed them, where many have gaps."""
+        return self._padded("draws")
 
     @property
     def copies(self) -> Copies:
         folds = folds_of(self.settings)
-        return Copies(folds, self.rows.weights.shape[1] - 1 - folds)
+        return Copies(folds, self.own[0]["weights"].shape[1] - 1 - folds)
 
     def site(self, name: str) -> "Trained":
         """One site's part."""
@@ -56,7 +82,12 @@ class Trained:
         if tuple(names) == self.sites:
             return self
         which = [self.sites.index(name) for name in names]
-        rows, proxies = self.rows.among(which), {key: some_sites(each, which) for key, each in self.proxies.items()}
-        by_row = {name: getattr(self, name)[which, ..., : len(rows)] for name in BY_ROW}
+        own, proxies = (
+            [self.own[at] for at in which],
+            {key: some_sites(each, which) for key, each in self.proxies.items()},
+        )
         dcm, images = some_sites(self.dcm, which), self.images.among(which)
-        return replace(self, sites=tuple(names), dcm=dcm, proxies=proxies, rows=rows, images=images, **by_row)
+        return replace(self, sites=tuple(names), dcm=dcm, proxies=proxies, own=own, images=images)
+
+    def _padded(self, name: str) -> Tensor:
+        return side_by_side([each[name] for each in self.own])

@@ -115,11 +115,9 @@ def test_no_two_batches_differ_by_a_few_rows(fresh):
     for size in (60, 61, 119, 120):
         sites.launch("T -> Y", *BRIEF, f"federation.batch_size={size}", "overwrite=true")
         proxies = sites.sites["north"]._current.sites.proxies
-        values = proxies.rows["Y"].flatten()
-        for batches in proxies._loader.batches(0, 6):
-            (batch,) = (
-                each for stack, each in zip(proxies._loader.stacks, batches, strict=True) if not stack.signature.cells
-            )
+        values, loader = proxies.rows.parts[0]["Y"].flatten(), proxies._loaders[0]
+        for batches in loader.batches(0, 6):
+            (batch,) = (each for stack, each in zip(loader.stacks, batches, strict=True) if not stack.signature.cells)
             seen.append({*batch.codes[0, 0, 0][batch.weights[0, 0] > 0].tolist()})
         assert set().union(*seen[-6:]) == {*values.tolist()}
     assert min(map(len, seen)) >= 30 and all(len(a ^ b) >= 30 or a == b for a, b in combinations(seen, 2))

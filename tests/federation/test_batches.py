@@ -38,7 +38,7 @@ def test_a_batch_gives_each_generator_its_own_likelihood_of_the_next_rows(monkey
     study = pipeline.prepare(config, tables).study
     study.federation.stage("proxies")
     local = study.federation.local.proxies
-    rows, looked_up = local.rows, 0
+    rows, looked_up = local.rows.parts[0], 0
     rows = replace(rows, values=rows.values.repeat(1, copies, 1, 1))
     rows.values[:, 1:, :, :450] = rows.values[:, 1:, :, :450].flip(-1)
     stacks = [stack for stack in local.proxies.stacks if not stack.signature.cells]

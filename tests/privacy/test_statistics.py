@@ -20,7 +20,6 @@ from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.gate.statistic import STATISTICS, Counts, Described, Sum, Tally
 from fedcm_lightning.tables.design import PERSON
 from fedcm_lightning.training.images import stage_name
-from fedcm_lightning.training.trained import BY_ROW
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -139,13 +138,7 @@ class Moment:
 
     def _finished(self, people, gate):
         trained, kept = self.sites.trained.site("first"), np.flatnonzero(np.isin(self.persons, people))
-        rows = replace(
-            trained.rows,
-            values=trained.rows.values[..., kept],
-            weights=trained.rows.weights[..., kept],
-            counts=torch.tensor([len(kept)]),
-        )
-        sites = Sites.of(replace(trained, rows=rows, **{key: getattr(trained, key)[..., kept] for key in BY_ROW}), gate)
+        sites = Sites.of(replace(trained, own=[{key: each[..., kept] for key, each in trained.own[0].items()}]), gate)
         if self.sites.held_out:  # the same people stand in for those who were held out
             kept = np.isin(self.sites.people_at["first"].numbers, people)
             sites.held_out = {"first": self.sites.tables["first"][kept]}
