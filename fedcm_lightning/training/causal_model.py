@@ -18,6 +18,7 @@ from fedcm_lightning.models.structure import Conditional, covariate_columns
 from fedcm_lightning.models.targets import SMALL_TABLE, c_factor
 from fedcm_lightning.models.variables import Features, Variables
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.training.loader import SMALLEST_BATCH
 from fedcm_lightning.training.proxies import LocalTraining, batch_size
 from fedcm_lightning.training.stages import Stage, Stages
 from fedcm_lightning.training.trained import Trained
@@ -25,6 +26,7 @@ from fedcm_lightning.training.trained import Trained
 STEPS_PER_ROUND = 10
 FEWEST_SAMPLES, MOST_SAMPLES = 2**13, 2**16
 MOST_JUDGED = 2**13  # of a site's rows
+MOST_POLISHED = 2**12  # samples in a step at all the sites, each of which draws as many as the largest
 
 Proxies = Mapping[Conditional, Generator]
 
@@ -99,7 +101,8 @@ class CausalModelTraining:
         with seeded(self.settings.seed, "critics"):
             pair.add_critics(critics.hidden, self.agreement.shared)
         pair.schedule = schedule(critics.steps, critics.generator_lr, critics.lr)
-        size = self.batch_size // 2 + 1 if self.settings.objective.likelihood else self.batch_size  # it only polishes
+        polish = min(self.batch_size // 2 + 1, max(SMALLEST_BATCH, MOST_POLISHED // len(self.agreement.sites)))
+        size = polish if self.settings.objective.likelihood else self.batch_size
         stages.run(self._stage("critics", pair, main, size, critics.steps))
         return dcm
 
