@@ -90,8 +90,13 @@ class Terms:
         self.propensities = [each for each in treated if not each.inputs or not {*each.inputs}.isdisjoint(inputs)]
         followed = {*estimand.treatments, *(each.column for each in formula.steps)}
         self.scored = [each for each in self.propensities if each.inputs and followed.isdisjoint(each.inputs)]
-        if estimand.population is not None:
-            self.scored = []
+        # A grown propensity is sharp enough for its weights alone, and a slope along it would run on where an arm ends.
+        grown = [
+            each
+            for each in self.scored
+            if trained.proxies[each].network.grown and _has_arms(self.variables[each.column])
+        ]
+        self.scored = [each for each in self.scored if each not in grown and estimand.population is None]
         self.telling = {name: telling(sites, name) for name in self.covariates}
         proxy = trained.proxies[(formula.through or [step])[-1].conditional]
         self.is_grown = bool(formula.through) or proxy.network.grown is not None
@@ -106,13 +111,8 @@ class Terms:
         one, variables = torch.ones(1, 1, 1, 1), self.variables
         doses = [name for name in self.arms if not _has_arms(variables[name])]
         arms = reduce(outer, (features.codes[name] for name in self.arms if name not in doses), one)
-        cells, slopes = (
-            arms,
-            [
-                _summary(self.variable, predicted)[:, :, : None if doses or not self.is_grown else 0],
-                *map(particles.wide, self._propensity_scores(particles)),
-            ],
-        )
+        cells, slopes = arms, [one[:, :, :0] if self.is_grown and not doses else _summary(self.variable, predicted)]
+        slopes += map(particles.wide, self._propensity_scores(particles))
         if ranges := [each for each in self.subgroup if not each.reach]:
             inside = all_met(ranges, variables, features.codes).unsqueeze(2)
             cells = outer(cells, torch.cat([inside, 1 - inside], 2))

@@ -70,7 +70,7 @@ def test_a_mistake_in_the_policy_is_named(tmp_path, text, reason):
 )
 def test_a_launch_takes_no_setting_that_is_the_sites(override, reason):
     with pytest.raises(ConfigError, match=reason):
-        launch(compose_config(["dataset=csv", "output_dir=unused", override]), print)
+        launch(compose_config(["dataset=csv", "output_dir=unused", override]))
 
 
 def test_other_bytes_are_no_message():

@@ -1,6 +1,7 @@
 """The terms that are worth trying for a conditional."""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from functools import reduce
 from itertools import product
 
 import numpy as np
@@ -63,8 +64,10 @@ def _factors(variables: Variables, name: str, knotted: bool) -> Iterator[Factor]
 
 
 def times(term: Term, factor: Factor) -> Term:
-    """A step is its own square."""
-    return term if factor in term and factor.shape in ("above", "below") else tuple(sorted((*term, factor)))
+    """A step is its own square. The order hardly depends on what the columns are called."""
+    if factor in term and factor.shape in ("above", "below"):
+        return term
+    return tuple(sorted((*term, factor), key=lambda each: (each.shape, each.at, each.feature, each.column)))
 
 
 def shorter(term: Term) -> list[Term]:
@@ -93,7 +96,7 @@ def waves(variables: Variables, parent: Term, names: Sequence[str]) -> list[Term
     """The `parent` times a curve in one number, or times a surface in two."""
     orders = range(1, 1 + (SURFACE_WAVES if names[1:] else WAVES))
     each = ([Factor(name, _ranked(variables, name), "wave", float(order)) for order in orders] for name in names)
-    return [tuple(sorted((*parent, *own))) for own in product(*each)]
+    return [reduce(times, own, parent) for own in product(*each)]
 
 
 def line_groups(variables: Variables, inputs: Sequence[str]) -> dict[Term, Hashable]:

@@ -201,14 +201,14 @@ class Residuals:
         that it needs, and its information.
         """
         regression, size, basis = self.regression, len(terms), self.bases[output]
-        gram, by_fold = torch.zeros(size, size), torch.zeros(regression.folds, size).double()
+        gram, by_fold = torch.zeros(size, size).double(), torch.zeros(regression.folds, size).double()
         across, spread = torch.zeros(len(basis), size, regression.sites), torch.zeros(3, size)
         clusters = regression.clusters
         by_cluster = torch.zeros(size, 0 if clusters is None else int(clusters.max()) + 1)
         for rows, (design,) in regression.pieces(terms):
             scores, weighted = self.scores[output, rows], design * self.information[output, rows]
-            gram.addmm_(weighted, design.T)
-            by_fold += (one_hot(regression.fold[rows], regression.folds).T * scores.double()) @ design.double().T
+            gram.addmm_(weighted.double(), exact := design.double().T)
+            by_fold += (one_hot(regression.fold[rows], regression.folds).T * scores.double()) @ exact
             for total, each in zip(across, basis[:, rows], strict=True):
                 total += grouped(weighted * each, regression.rows.site[rows], regression.sites)
             spread[1] += design.sign().abs_() @ regression.headcount[rows] / regression.fewest

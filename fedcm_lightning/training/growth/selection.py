@@ -53,7 +53,8 @@ class Step:
 
 
 def stepwise(gram: np.ndarray, moments: np.ndarray, costs: np.ndarray) -> list[int]:
-    """Forward selection, then backward, twice."""
+    """Forward selection, then backward, twice. Of two terms that say the same, the earlier wins, however sums round."""
+    costs = costs * np.linspace(1, 1.02, len(costs))
     chosen: list[int] = []
     for _ in range(2):
         chosen = _forward(gram, moments, costs, chosen)

@@ -38,7 +38,7 @@ class Survey(BaseModel, extra="forbid"):
             standard = residuals.scores[0] / regression.rows.weights / math.sqrt(self.fit.variance)
             spreads = shapes.spreads(standard, regression.design(self.parents) * counted)
             found["moments"] = Sum(regression.by_site(shapes.moments(standard) * counted), people)
-            found["spreads"] = Blurred(spreads, people, torch.ones_like(people))
+            found["spreads"] = Blurred(spreads, people, torch.full_like(people, shapes.CLIP))
         for output in residuals.outputs:
             (score, information), own = residuals.steps(output), Entries()
             squares = residuals.scores[output].square() / regression.rows.weights, residuals.information[output]
