@@ -68,7 +68,7 @@ class Categorical:
 
     @property
     def solved(self) -> int:
-        return self.leads or self.levels * (self.levels <= MOST_SOLVED)
+        return self.leads or self.levels * (1 < self.levels <= MOST_SOLVED)
 
     def scores(self, params: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
         chances = self.log_probabilities(params).exp()

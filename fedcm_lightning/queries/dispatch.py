@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from fedcm_lightning.config.settings import Config, Query
-from fedcm_lightning.diagnostics import questions as doubts
+from fedcm_lightning.diagnostics.questions import bearing_on
 from fedcm_lightning.errors import FedcmWarning, QueryError, closest, some
 from fedcm_lightning.estimands import questions
 from fedcm_lightning.estimands.results import Effect
@@ -91,7 +91,7 @@ class Answering:
             *effect.warnings,
         ]
         warn(notes, 5)
-        notes += doubts.bearing_on(self._agreement, estimand, self._notes)
+        notes += bearing_on(self._agreement, estimand, self._notes)
         answered_by = self._agreement, self._among(federation, site).sites
         return replace(effect, warnings=tuple(notes), _estimand=estimand, _answered_by=answered_by)
 

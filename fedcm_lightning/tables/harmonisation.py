@@ -58,8 +58,13 @@ def are_levels(counts: Mapping[float, int], others: int, declared: Declared) -> 
     values, sizes = np.array(sorted(counts.items())).T
     if others and has_tail(values, sizes):
         return False  # as levels, a count would lose its tail
-    few = has_few_levels(values, sizes, others // _PER_RARE_VALUE) and others <= _MOST_OTHERS * sizes.sum()
-    return few or (declared.type is None and others <= sizes.sum() and are_codes(values, sizes))
+    whole = others <= _MOST_OTHERS * sizes.sum()
+    if has_few_levels(values, sizes):  # where many people have other numbers, these few are only its commonest
+        return whole and (
+            has_few_levels(values, sizes, others // _PER_RARE_VALUE)
+            or (declared.type is None and are_codes(values, sizes))
+        )
+    return declared.type is None and others <= sizes.sum() and are_codes(values, sizes)
 
 
 def _column(name: str, parts: Parts, declared: Declared) -> ColumnType:

@@ -7,6 +7,7 @@ import pytest
 import fedcm_lightning as fedcm
 from fedcm_lightning.errors import DataError
 from fedcm_lightning.findings import released
+from fedcm_lightning.tables import agree
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -45,6 +46,15 @@ def test_small_sites_get_nearly_the_answer_that_they_would_without_suppression(s
     assert (gated.estimate, *gated.interval) == pytest.approx(
         (free.estimate, *free.interval), abs=np.ptp(free.interval) / 4
     )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_small_trials_count_keeps_its_tail(summaries, seed):
+    """Only its few smallest values are common enough to be named."""
+    counts = np.random.default_rng(seed).negative_binomial(0.7, 0.7 / (0.7 + np.tile([2, 7], 40)))
+    told = summaries({"site": pd.DataFrame({"y": counts})})
+    column = agree(told.sites, ["y"], rest=told.rest)["y"]
+    assert not column.levels and column.mean == pytest.approx(counts.mean(), rel=0.3)
 
 
 def test_tiny_sites_need_the_total_to_hide_in():

@@ -34,8 +34,8 @@ def grown(table, graph=GRAPH, *overrides):
     local, params = sites.proxies, {}
     (proxy,) = (each for key, each in local.proxies.generators().items() if key.column == "y")
     with torch.no_grad():
-        by_site = proxy.params(Features(local.variables, local.rows.codes(local.variables)))
-    for (_, rows), own, places in zip(parts, by_site, local.identity[:, 1], strict=True):
+        by_site = proxy.params(Features(local.variables, local.rows.joined().codes(local.variables)))
+    for (_, rows), own, places in zip(parts, by_site, local.identity[0][:, 1], strict=True):
         params |= dict(zip(rows.index[places[: len(rows)].numpy()], own.unbind(-1), strict=False))
     column = federation.agreement.schema["y"]
     params = torch.stack([params[each] for each in table.index], -1).numpy()
@@ -140,3 +140,10 @@ def test_no_term_sets_a_few_people_apart():
     x["d"] = (x.index % 100 == 0) * 1  # six people, who alone answer to "a"
     fits, _ = grown(x.assign(y=x.b + 3 * x.d * (x.a > 0) + 0.3 * random.normal(size=len(x))))
     assert not [term for term in fits["y"].terms if any(each.column == "d" and each.shape == "above" for each in term)]
+
+
+@pytest.mark.parametrize("cases", [0, 3, 6])
+def test_a_side_effect_that_hardly_anyone_has_doesnt_stop_the_search(cases):
+    random, x = covariates(900)
+    fits, params = grown(x.assign(y=x.a + random.normal(size=900), k=(x.index < cases) * 1), f"{GRAPH}\nx -> k")
+    assert error(params[0, 0], x.a) < 0.2 and all(np.isfinite(each.coefficients).all() for each in fits.values())
