@@ -23,7 +23,7 @@ def local_weighing(random: Random, as_a_column: bool = False) -> Study:
     t = random.binomial(1, expit(weighed - 0.3))
     y = weighed - t + 0.5 * x[:, 0] + random.normal(size=2700)
     if not as_a_column:
-        return back_door(x, t, y, -1, hospital)
+        return back_door(x, t, y, -1, hospital, fault="isn't the same at every site")
     table = pd.DataFrame(x).add_prefix("x").assign(ward=[f"ward {each}" for each in hospital], t=t, y=y)
     return Study(dealt(table), "base = x0, x1, x2, x3, ward\nbase -> t -> y\nbase -> y", {"": asking(-1)})
 
