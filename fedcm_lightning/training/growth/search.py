@@ -21,7 +21,7 @@ from fedcm_lightning.training.growth.sums import FRACTIONS, LineSearch, Survey, 
 PASSES = 8
 MOST_KNOTTED, MOST_PARENTS, MOST_NEIGHBOURS, MOST_SLOPES, MOST_SMOOTHS = 40, 96, 320, 8, 16
 # What a term has to gain, as a squared z-score. It grows with the factors, as the logarithm of the number of rivals
-# does. `benchmarks.flexible` and `benchmarks.calibration` were better with these than with half as much again.
+# does. ACIC and IHDP, in `benchmarks.flexible`, were better with these than with 4 and 5.
 COST, COST_PER_FACTOR, BORROWED = 3.0, 3.5, 2.0
 MANY_CHOSEN = 10  # terms. With fewer, each costs more, as under a false discovery rate (Abramovich et al., 2006).
 SETTLED = 8.0  # what a pass has to gain beyond its costs
