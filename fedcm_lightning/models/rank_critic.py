@@ -58,7 +58,7 @@ class RankCritic(nn.Module):
         ends, density = (each.expand(*reach.shape[:2], -1, reach.shape[-1]) for each in (ends, density))
         index = (ends < reach).sum(2, keepdim=True).clamp(max=BINS - 1)
         ranks = (index + 1 - (ends.gather(2, index) - reach) / density.gather(2, index)) / BINS
-        value = params[:, :, :1] + log_scale.exp() * _quantile(head.shape(params), ranks.clamp(1e-6, 1 - 1e-6))
+        value = params[:, :, :1] + log_scale.exp() * quantile(head.shape(params), ranks.clamp(1e-6, 1 - 1e-6))
         if not head.spike:
             return value
         off = (noise[..., :1, :] < head.off_spike(params)).float()
@@ -71,7 +71,7 @@ def rank(shape: Shape, residual: Tensor) -> Tensor:
     return (shape.log_weights.exp() * within).sum(-2, keepdim=True)
 
 
-def _quantile(shape: Shape, ranks: Tensor) -> Tensor:
+def quantile(shape: Shape, ranks: Tensor) -> Tensor:
     """It lies between the components' own quantiles."""
     low, high = (shape.offsets + shape.log_sds.exp() * standard_normal(ranks)).aminmax(dim=-2, keepdim=True)
     for _ in range(BISECTIONS):

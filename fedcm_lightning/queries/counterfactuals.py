@@ -24,8 +24,9 @@ from fedcm_lightning.gate.statistic import Computed, Statistic, Subject, Sum
 from fedcm_lightning.graph import ADMG, identify
 from fedcm_lightning.models.dcm import DCM, Classes
 from fedcm_lightning.models.generator import Generator
-from fedcm_lightning.models.heads import NOISE_WIDTH, Categorical
+from fedcm_lightning.models.heads import NOISE_WIDTH, Categorical, Mixture
 from fedcm_lightning.models.layers import one_site, view_members
+from fedcm_lightning.models.rank_critic import quantile, rank
 from fedcm_lightning.models.variables import Features
 from fedcm_lightning.queries.alternative_graphs import uncovered
 from fedcm_lightning.queries.individuals import ROWS_AT_ONCE, largest_sites
@@ -133,8 +134,8 @@ def _carried_level(generator: Generator, before: Tensor, after: Tensor, code: Te
     assert isinstance(head, Categorical)
     old, new = (head.log_probabilities(each) for each in (before, after))
     if head.levels == 2 or variable.column.kind in ("ordinal", "count"):
-        rank = ((old.exp().cumsum(2) - old.exp() * uniform.flatten()) * code).sum(2, keepdim=True)
-        return variable.code((new.exp().cumsum(2) < rank).sum(2).clamp(max=head.levels - 1).float())
+        place = ((old.exp().cumsum(2) - old.exp() * uniform.flatten()) * code).sum(2, keepdim=True)
+        return variable.code((new.exp().cumsum(2) < place).sum(2).clamp(max=head.levels - 1).float())
     # Given that the seen level won, its Gumbel is the largest, and the others are truncated below it.
     waits = -torch.rand(head.levels + 1, uniform.numel()).clamp(min=1e-12).log()
     times = waits[:1] + (1 - code) * waits[1:] / old.exp().clamp(min=1e-20)
@@ -144,6 +145,11 @@ def _carried_level(generator: Generator, before: Tensor, after: Tensor, code: Te
 def _carried_number(generator: Generator, before: Tensor, after: Tensor, code: Tensor, uniform: Tensor) -> Tensor:
     """The same for a number. `uniform` is `(particles, rows)`."""
     variable, steps = generator.variable, torch.arange(QUANTILES)
+    if type(head := variable.head) is Mixture and not head.spike:  # exactly, since a table of quantiles has jumps
+        scale, shapes = generator.log_scale.exp(), [head.shape(each) for each in torch.broadcast_tensors(before, after)]
+        ranks = rank(shapes[0], (code - before[:, :, :1]) / scale).clamp(1e-4, 1 - 1e-4)
+        was, now = (quantile(each, ranks) for each in shapes)
+        return code + (after - before)[:, :, :1] + scale * (now - was)
     noise = torch.stack([(steps * 0.6180339887 + 0.5) % 1, (steps + 0.5) / QUANTILES], 1).view(-1, 1, 1, NOISE_WIDTH, 1)
 
     def by_particle(tensor: Tensor) -> Tensor:
@@ -157,8 +163,8 @@ def _carried_number(generator: Generator, before: Tensor, after: Tensor, code: T
 
     old, new, value = quantiles(before), quantiles(after), by_particle(variable.value(code))
     below, ties = (old < value - 1e-6).sum(0), ((old - value).abs() <= 1e-6).sum(0)
-    rank = (below + ties * uniform).long().clamp(max=QUANTILES - 1)[None]
-    old, new = (each.expand(-1, *rank.shape[1:]).gather(0, rank)[0] for each in (old, new))
+    place = (below + ties * uniform).long().clamp(max=QUANTILES - 1)[None]
+    old, new = (each.expand(-1, *place.shape[1:]).gather(0, place)[0] for each in (old, new))
     moved = torch.where((ties > 0) | (old == new), new + (value - old) * (old == new), value + new - old)
     return variable.code(moved.flatten(-2))
 

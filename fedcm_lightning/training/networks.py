@@ -29,7 +29,7 @@ from fedcm_lightning.training.optimizers import proxy_optimizer, proxy_schedule
 from fedcm_lightning.training.stages import Stage
 from fedcm_lightning.training.tuning import PARTS, STRENGTHS, UNTUNED
 
-DRAWING_ROUNDS = 60
+DRAWING_ROUNDS, DRAWING_PACE = 60, 8
 FEWEST_ROUNDS = 10  # of the covariates, which otherwise get a quarter of the others'
 
 
@@ -194,6 +194,8 @@ class ProxyNetworks:
             for sites, fit, rows in self._fitted(each)
         ]
         stack.network.grown = TermPath.joined(paths, stack.width).to(self.device)
+        if draws_cells(self.agreement, self.settings):  # the complete rows, which it was solved on, may be a biased few
+            stack.network.grown.steps.data *= DRAWING_PACE
         self._learned[stack].add("network.grown.moved")
 
     def keep(self, strengths: Mapping[int, Tensor]) -> None:

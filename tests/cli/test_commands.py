@@ -74,6 +74,7 @@ def test_a_sweep_of_two_jobs_gives_two_offline_wandb_runs(tmp_path, quick):
 
 def test_a_search_in_parallel_jobs_finds_the_setting_that_learns_and_can_be_repeated(tmp_path, quick):
     small = [*quick, "graph=backdoor", "dataset=linear", "dataset.rows=200", "dataset.sites=2", "model.components=1"]
+    small += ["+model.mechanisms={Z:linear,X:linear,Y:linear}"]  # grown terms would fit at any rate
     search = ["search=optuna", "launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweeper.n_trials=4"]
     command = [ROOT / "train.py", *search, *small, "federation.lr=choice(1e-5,0.04)", "output_dir=sweep"]
     python(*command, cwd=tmp_path)

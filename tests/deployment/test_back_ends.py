@@ -1,6 +1,7 @@
 """A deployment gets what a simulation does."""
 
 import json
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -129,7 +130,7 @@ def test_a_subgroup_under_the_smallest_count_adds_nothing(consortium):
     sites.set_policy("south", answers=True, smallest_count=8)
     assert sites.finished().effect("T", "Y", given={"G": 1}).sites["south"].estimate is None
     honest, released = sites.run("south")._trained, []
-    changed = replace(honest, rows=replace(honest.rows, values=honest.rows.values.clone()))
+    changed = replace(honest, own=deepcopy(honest.own))
     for name in "WY":
         changed.rows[name].add_(changed.rows["G"])
     for trained in (honest, changed):

@@ -61,15 +61,13 @@ def test_a_batch_gives_each_generator_its_own_likelihood_of_the_next_rows(monkey
 
 def test_plain_mechanisms_leave_the_stack_of_flexible_ones_and_both_go_on_learning():
     a, b, c, d = np.random.default_rng(0).normal(size=(4, 3000))
-    rows = pd.DataFrame(
-        {"A": a, "B": b, "line": a - b + c, "ridge": 2 * np.abs(a + b) + 0.3 * d * (0.1 + np.abs(a - b))}
-    )
-    graph = "A -> line\nB -> line\nA -> ridge\nB -> ridge"
+    rows = pd.DataFrame({"A": a, "B": b, "line": a - b + c, "fan": 2 * (a + b) + 0.3 * d * (0.1 + np.abs(a - b))})
+    graph = "A -> line\nB -> line\nA -> fan\nB -> fan"
     run = fedcm.fit(rows, graph, overrides=["dataset.sites=2", "federation.tuning_rounds=20", "federation.rounds=15"])
     deep = {key.column: each.network.deep for key, each in run._trained.proxies.items()}
-    assert deep["ridge"] and not deep["line"]
+    assert deep["fan"] and not deep["line"]
     drawn = run.sample(4000, do={"A": 1, "B": -0.5})
-    assert [drawn["line"].mean(), drawn["ridge"].mean()] == pytest.approx([1.5, 1.0], abs=0.15)
+    assert [drawn["line"].mean(), drawn["fan"].mean()] == pytest.approx([1.5, 1.0], abs=0.15)
 
 
 @pytest.mark.parametrize(("rounds", "stage"), [(40, "covariates"), ("null", "proxies")])

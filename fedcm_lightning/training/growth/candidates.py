@@ -1,6 +1,7 @@
 """The terms that are worth trying for a conditional."""
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import product
 
@@ -84,6 +85,19 @@ def neighbours(term: Term, variables: Variables, shift: float) -> Iterator[Term]
                     times(rest, factor._replace(at=round(factor.at + side * shift, 4)))
                     for side in (-1, 1, -1 / 3, 1 / 3)
                 )
+
+
+def blends(weights: Mapping[Term, float]) -> Iterator[Term]:
+    """Terms that differ only in their knots stand for one between them: their weighted mean."""
+    alike = defaultdict(list)
+    for term, weight in weights.items():
+        ordered = sorted(term)
+        alike[weight > 0, *(each[:3] for each in ordered)].append((ordered, abs(weight)))
+    for own in (each for each in alike.values() if each[1:]):
+        knots = np.average([[each.at for each in term] for term, _ in own], 0, [weight for _, weight in own])
+        yield reduce(
+            times, (each._replace(at=round(float(at), 2)) for each, at in zip(own[0][0], knots, strict=True)), ()
+        )
 
 
 def parents(terms: Sequence[Term]) -> list[Term]:

@@ -12,6 +12,8 @@ from fedcm_lightning.models.terms import Term
 from fedcm_lightning.training.growth.regression import Fit, Varying
 
 SITE = ""  # in the place of a label's name
+LIGHTNESS = 3.0  # of the shrinkage of a number's effects: cross-fitting forgives noise, and not bias
+REACH = 0.75  # of one step in an output that is a logit. Where events are rare, Newton's method overshoots.
 FALSE_ALARM = 0.05  # the chance that some slope is taken to vary
 FLOOR = 0.3  # of Cochran's Q above its mean, in its standard deviations: a variance of zero could never grow
 
@@ -36,21 +38,17 @@ def heterogeneity(total: Tensor) -> tuple[float, float]:
 
 
 def varying_effects(
-    fit: Fit, output: int, tested: Mapping[str, Sequence[Term]], sums: Sums, dispersion: float, lightness: float
+    fit: Fit, output: int, tested: Mapping[str, Sequence[Term]], sums: Sums, dispersion: float, is_number: bool
 ) -> list[Varying]:
-    """Levels always vary. The slopes stay that still seem to, and the two clearest others may join them.
-
-    They are shrunk as if their variance were `lightness` times what it seems.
-    """
+    """Levels always vary. The slopes stay that still seem to, and the two clearest others may join them."""
     known = {(each.label or SITE, each.term): each for each in fit.varying if each.output == output}
     by_site = zip(tested[SITE], sums["sites"].T, strict=True) if SITE in tested else ()
     tests, tables = {(SITE, term): heterogeneity(each) for term, each in by_site}, {}
     for name in (each for kind in ("levels", "slopes") for label in tested if (each := f"{kind}/{label}") in sums):
         kind, _, label = name.partition("/")
         terms = tested[label] if kind == "slopes" else [()]
-        for term, (scores, information, variances) in zip(terms, sums[name].unbind(1), strict=True):
+        for term, scores, variances, information in zip(terms, *sums[name], sums[f"sizes/{name}"], strict=True):
             before = torch.tensor(known[label, term].effects if (label, term) in known else 0.0).double()
-            information = information.clamp(min=0)
             tables[label, term] = before, (scores := scores + information * before), information
             variances = (dispersion * information).maximum(variances * bool(term)) + blur_in(sums, name)
             tests[label, term] = heterogeneity(evidence(scores, information, variances).sum(-1))
@@ -60,10 +58,11 @@ def varying_effects(
     damping = min(1.0, 1.5 / max(1, sum(key in tables for key in kept)))  # two labels may stand for the same thing
     found = []
     for label, term in kept:
-        precision = dispersion / (tests[label, term][1] * lightness)
+        precision = dispersion / (tests[label, term][1] * LIGHTNESS**is_number)
         found.append(Varying(term=term, output=output, precision=precision, label=label or None))
         if label != SITE:
             before, scores, information = tables[label, term]
-            found[-1].effects = before.lerp(scores / (information + precision), damping).tolist()
+            step = damping * (scores / (information + precision) - before)
+            found[-1].effects = (before + (step if is_number else step.clamp(-REACH, REACH))).tolist()
             found[-1].information = information.tolist()
     return found

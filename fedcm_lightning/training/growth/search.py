@@ -28,7 +28,6 @@ SETTLED = 8.0  # what a pass has to gain beyond its costs
 SHIFTS = (0.045, 0.12)  # of a knot, in standard deviations, in turn
 BOLD = 1.0  # logits: a step that moves a coefficient further is checked
 FIRST_PRECISION = 30.0
-LIGHTNESS = 3.0  # of the shrinkage of a number's random effects: cross-fitting forgives noise, and not bias
 
 Requests = list[Survey | Trial | LineSearch]
 Smooth = tuple[Term, tuple[str, ...]]  # a parent times a curve in one column, or a surface in two
@@ -87,6 +86,7 @@ class Search:
         self.lines, self.smooths = candidates.line_groups(variables, self.inputs), list[Smooth]()
         self.idle: set[Hashable] = set()  # the groups that were shrunk to nothing
         self.terms, self.chosen, self.borrowed = list[Term](), list[Term](), list[Term]()
+        self.blends: list[Term] = []
         self.precisions = [dict[Term, float]() for _ in self.outputs]
 
     def borrow(self, searches: Iterable["Search"]) -> bool:
@@ -127,7 +127,7 @@ class Search:
         varying = [
             each
             for at, own in enumerate(sums)
-            for each in varying_effects(self.fit, at, survey.varying, own, self.dispersions[at], LIGHTNESS**is_number)
+            for each in varying_effects(self.fit, at, survey.varying, own, self.dispersions[at], is_number and not at)
         ]
         # A label's effects and the terms are solved in turn, which takes some passes.
         self.is_moving = len(varying) > len(self.fit.varying) or (
@@ -151,7 +151,14 @@ class Search:
         shift = SHIFTS[self.passes % 2]
         near = (each for term in self.chosen for each in candidates.neighbours(term, self.variables, shift))
         shorter = (each for term in self.chosen for each in candidates.shorter(term))
-        tried = [*self.chosen, *self.borrowed, *gains.products(), *shorter, *islice(near, MOST_NEIGHBOURS)]
+        tried = [
+            *self.chosen,
+            *self.blends,
+            *self.borrowed,
+            *gains.products(),
+            *shorter,
+            *islice(near, MOST_NEIGHBOURS),
+        ]
         self.terms = [*dict.fromkeys([*self.dense, *tried])]
 
     def _biases(self, totals: Sums) -> list[float]:
@@ -176,6 +183,11 @@ class Search:
         kept = [
             at for at, each in enumerate(terms) if (self.dense[each] not in self.idle if at < dense else strength[at])
         ]
+        weights = {
+            terms[at]: float(coefficients[:, at].sum()) for at in kept if at >= dense and coefficients[:, at].sum()
+        }
+        self.blends = [*candidates.blends(weights)]
+        self.is_moving |= not {*terms}.issuperset(self.blends)
         found = {"terms": [terms[at] for at in kept], "coefficients": [coefficients[:, kept].tolist()]}
         self.fit = self.fit.model_copy(update=found | {"variance": self.dispersions[0]})
         self.is_settled = bool(self.passes) and max(each.gain for each in self.steps) < SETTLED and not self.is_moving

@@ -48,15 +48,17 @@ class Survey(BaseModel, extra="forbid"):
                 residuals.by_group(output, self.parents, None)[:2].sum(-1), people, steps[:, :2, 0]
             )
             own["products"] = Blurred(residuals.products(output, self.parents, factors), people, steps)
-            steps = torch.stack([score, information, score.square()], 1)[..., None, None]
+            steps = torch.stack([score, score.square()], 1)[..., None, None]
             for label, terms in self.varying.items():
                 if label == SITE:
                     own["sites"] = Sum(self._of_sites(residuals, output, terms), people)
                     continue
-                if terms:
-                    own[f"slopes/{label}"] = Blurred(residuals.by_group(output, terms, label), people, steps)
-                if regression.variables[label].levels > MOST_LEVELS:  # a level has enough people over all the sites
-                    own[f"levels/{label}"] = Blurred(residuals.by_group(output, [()], label), people, steps / 2)
+                levels = [()] * (regression.variables[label].levels > MOST_LEVELS)  # each has enough people in all
+                for name, (tested, blur) in {"slopes": (terms, steps), "levels": (levels, steps / 2)}.items():
+                    if tested:
+                        tables = residuals.by_group(output, tested, label)
+                        own[f"{name}/{label}"] = Blurred(tables[::2], people, blur)
+                        own[f"sizes/{name}/{label}"] = CrossProducts(tables[1], people)
             found |= {f"{output}/{name}": each for name, each in own.items()}
         return found
 
