@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, silu
+from torch.nn.functional import silu
 
 from fedcm_lightning.models.lookups import Lookups
 from fedcm_lightning.models.terms import TermPath
@@ -89,7 +89,9 @@ class Network(nn.Module):
     def forward(self, x: Tensor | Lookups) -> Tensor:
         out = self.looked_up(x) if isinstance(x, Lookups) else self.unbiased(x)
         if self.grown is not None:
-            out = out + pad(grown := self.grown(x), (0, 0, 0, out.shape[2] - grown.shape[2]))
+            grown = self.grown(x)
+            first, rest = out.tensor_split([grown.shape[2]], 2)
+            out = concatenate([grown.addcmul(self.grown.gain.detach(), first), rest])
         return out.float() + (self.bias if self.site_term is None else self.bias + self.site_term)
 
     def add_curves(self, inputs: int, leads: int) -> None:

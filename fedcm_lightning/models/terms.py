@@ -85,6 +85,7 @@ class TermPath(nn.Module):
     steps: Tensor
     moved: Tensor
     by_label: Tensor  # (..., outputs, first terms, inputs)
+    gain: Tensor  # (..., 1, 1): of the network's other paths, in these outputs
     ramps: Tensor  # these three are `tabulated`
     waves: Tensor
     factors: Tensor

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fedcm_lightning.models.mechanisms.default import FAN_IN
 from fedcm_lightning.models.structure import input_width
 from fedcm_lightning.models.terms import MOST_FACTORS, Term, tabulated
 from fedcm_lightning.models.variables import DiscreteVariable, Variables
@@ -42,6 +43,9 @@ def path_of(
             by_label[:, :, each.output, term, end - variable.levels : end] = effects
             own[:, :, each.output, term] += effects @ torch.tensor(variable.shares)  # the one-hot code is centred
     tables = {name: each.expand(sites, 1, -1, -1) for name, each in tabulated(terms, places).items()}
+    # Adam's noise adds up over the inputs, and in a wide table it would be more than is left to learn.
+    gain = min(1.0, FAN_IN / input_width(variables, fit.inputs)) if fit.terms[1:] or fit.varying else 1.0
+    tables["gain"] = torch.full((sites, 1, 1, 1), gain)
     # Every term takes as many operations, whatever was found.
     tables["factors"] = pad(tables["factors"], (0, MOST_FACTORS - tables["factors"].shape[-1]))
     return {"solved": solved, "own": own, "steps": steps, "moved": 0 * steps, "by_label": by_label} | tables
