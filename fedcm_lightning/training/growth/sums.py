@@ -53,7 +53,9 @@ class Survey(BaseModel, extra="forbid"):
                 if label == SITE:
                     own["sites"] = Sum(self._of_sites(residuals, output, terms), people)
                     continue
-                levels = [()] * (regression.variables[label].levels > MOST_LEVELS)  # each has enough people in all
+                levels: list[Term] = [()] * (
+                    regression.variables[label].levels > MOST_LEVELS
+                )  # each has enough people in all
                 for name, (tested, blur) in {"slopes": (terms, steps), "levels": (levels, steps / 2)}.items():
                     if tested:
                         tables = residuals.by_group(output, tested, label)
