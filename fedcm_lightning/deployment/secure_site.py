@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from fedcm_lightning.deployment.site_gate import SiteGate
 
 ROUND_OPENED = "round_opened"  # the code of a refusal
+_OTHER_SCHEMA = "the study's schema isn't the one that a site worked out"
+_OTHER_TERMS = "the terms of the shared mechanisms aren't those that a site chose"
 
 Receipt = dict[str, Any]
 
@@ -50,11 +52,10 @@ class SecureAggregation:
         if self._retired.exists():
             raise PolicyError("its `key` was retired when it was sent a false sum. The sites need a new one")
         first = request.body.get("decisions", {}).get("0")
-        if first is not None and self.key.unseal(request.body["seal"]).decode() != digest([self.study, first]):
-            raise PolicyError("the study's schema isn't the one that a site worked out")
+        if first is not None:
+            self._require_sealed(request.body["seal"], first, _OTHER_SCHEMA)
         for each in (each for each in request.body.get("decisions", {}).values() if each["type"] == "grown"):
-            if self.key.unseal(str(each["seal"])).decode() != digest([self.study, each["fits"]]):
-                raise PolicyError("the terms of the shared mechanisms aren't those that a site chose")
+            self._require_sealed(str(each["seal"]), each["fits"], _OTHER_TERMS)
         if request.kind == ROUND:
             where, start = digest([request.body[key] for key in ("stage", "round")]), _start_of(request)
             if where == self._last_round[0] and start != self._last_round[1]:
@@ -181,13 +182,12 @@ class SecureAggregation:
         fewest = max([self.fewest, *(each.body.get("fewest", 0) for opened in groups for each in opened)])
         body = secure_agreement.agree(self.gate, request.body.get("launched"), groups, fewest)
         if "agreed" in body:
-            body["seal"] = self.key.seal(digest([self.study, body["agreed"]]).encode())
+            body["seal"] = self._seal_on(body["agreed"])
         return Message(AGREE, body)
 
     def _grow(self, request: Message) -> Message:
         """One step of the search. It starts again unless it is brought the total that it asked for."""
-        if self.key.unseal(request.body["seal"]).decode() != digest([self.study, request.body["agreed"]]):
-            raise PolicyError("the study's schema isn't the one that a site worked out")
+        self._require_sealed(request.body["seal"], request.body["agreed"], _OTHER_SCHEMA)
         opened, growth = [*map(self._unseal, request.body["sealed"])], self._growth
         wanted = growth and growth.needed and digest([growth.needed.name, growth.needed.model_dump(mode="json")])
         if growth and {(each.body["study"], each.body["subject"]) for each in opened} == {(self.study, wanted)}:
@@ -197,7 +197,7 @@ class SecureAggregation:
         if growth.needed:
             return Message(GROW, {"needed": growth.needed.model_dump(mode="json")})
         fits = growth.grown.model_dump(mode="json")["fits"]
-        return Message(GROW, {"fits": fits, "seal": self.key.seal(digest([self.study, fits]).encode())})
+        return Message(GROW, {"fits": fits, "seal": self._seal_on(fits)})
 
     def _require_enough(self, receipts: Sequence[Receipt]) -> int:
         """The strictest of the sites' policies counts, this one's included."""
@@ -227,6 +227,14 @@ class SecureAggregation:
         receipt = self._seal(Message("receipt", label | {"layout": layout, "checksum": checksum}))
         body = {"receipt": receipt, "layout": layout, "fewest": self.fewest}
         return Message(said.kind, body, {str(index): each for index, each in enumerate(ciphertexts)}, said)
+
+    def _seal_on(self, decided: object) -> str:
+        """Of what this site decided for the study, so that the others can tell it from the coordinator's."""
+        return self.key.seal(digest([self.study, decided]).encode())
+
+    def _require_sealed(self, seal: str, decided: object, refusal: str) -> None:
+        if self.key.unseal(seal).decode() != digest([self.study, decided]):
+            raise PolicyError(refusal)
 
     def _seal(self, message: Message) -> str:
         return self.key.seal(message.to_bytes())

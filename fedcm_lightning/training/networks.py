@@ -124,11 +124,11 @@ class ProxyNetworks:
                     stack.add_critic(objective, settings.critics.hidden)
         self._learned = {stack: _learning(stack) for stack in stacks}
         self.growing, self.fits = growing(agreement, settings), dict[Conditional, Fit]()
-        self._apart = covariates_apart(agreement, settings, ())
+        self._apart, self.draws_cells = covariates_apart(agreement, settings, ()), draws_cells(agreement, settings)
         self.proxies = self.module(stacks).to(device)
         self.proxies.objective, self.proxies.optimizer = objective, proxy_optimizer(settings.optimizer)
         federation, rounds = settings.federation, settings.federation.usual_rounds
-        if federation.rounds is None and not settings.private and draws_cells(agreement, settings):
+        if federation.rounds is None and not settings.private and self.draws_cells:
             rounds = DRAWING_ROUNDS
         schedule = proxy_schedule(settings, rounds)
         self._schedules = {
@@ -170,7 +170,7 @@ class ProxyNetworks:
             self._schedules["proxies"] = self._schedules["covariates"]
         whole = {each.conditional for each in fits if each.is_whole and not settings.federation.tuning_rounds}
         for stack in self.proxies.stacks:
-            if not whole.isdisjoint(stack.conditionals) and not draws_cells(agreement, settings):
+            if not whole.isdisjoint(stack.conditionals) and not self.draws_cells:
                 strengths = torch.tensor([math.inf if each in whole else UNTUNED for each in stack.conditionals])
                 stack.set_strength(strengths.repeat_interleave(stack.sites).view(-1, 1, 1, 1).to(self.device))
                 stack.network.rest_if_unused()
@@ -194,7 +194,7 @@ class ProxyNetworks:
             for sites, fit, rows in self._fitted(each)
         ]
         stack.network.grown = TermPath.joined(paths, stack.width).to(self.device)
-        if draws_cells(self.agreement, self.settings):  # the complete rows, which it was solved on, may be a biased few
+        if self.draws_cells:  # the complete rows, which it was solved on, may be a biased few
             stack.network.grown.steps.data *= DRAWING_PACE
         self._learned[stack].add("network.grown.moved")
 

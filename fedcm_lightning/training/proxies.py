@@ -28,7 +28,7 @@ from fedcm_lightning.training.growth.regression import Fit, Regression, Sample
 from fedcm_lightning.training.growth.search import grow_alone
 from fedcm_lightning.training.imputation import Imputation
 from fedcm_lightning.training.loader import Loader
-from fedcm_lightning.training.networks import ProxyNetworks, draws_cells, tunes
+from fedcm_lightning.training.networks import ProxyNetworks, tunes
 from fedcm_lightning.training.stages import Stage
 from fedcm_lightning.training.tuning import PARTS, STRENGTHS, choose_strength, is_held_out, split_weights
 
@@ -67,7 +67,7 @@ class LocalTraining(ProxyNetworks):
     ) -> None:
         super().__init__(agreement, settings, sites, device)
         self.secret, self.smallest_batch = gate.secret, 2 * gate.smallest_batch(max(self.copies.folds, PARTS))
-        self.fewest, self._draws_often = gate.smallest_count, draws_cells(agreement, settings)
+        self.fewest = gate.smallest_count
         self._regressions: dict[Conditional, Regression] = {}
         self._own: dict[Conditional, list[tuple[range, Fit, Regression | None]]] = {}
         self.size = max(batch_size(agreement, settings), self.smallest_batch)  # a batch has at least half of it
@@ -221,7 +221,7 @@ class LocalTraining(ProxyNetworks):
         return torch.cat([each.mean(1).view(-1, len(self.sites)) for each in self._losses(round_, 1)]).sum(0)
 
     def batches(self, round_: int) -> Iterator[Sequence[Batch | GroupedBatch]]:
-        if self.hidden and (self._draws_often or round_ % SWEEPS == SWEEPS - 1):
+        if self.hidden and (self.draws_cells or round_ % SWEEPS == SWEEPS - 1):
             self._imputation.redraw(self.rows.parts[0], self._chain, round_)
             self._loaders[0].forget()
         steps = self.settings.federation.local_steps
