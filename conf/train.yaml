@@ -25,6 +25,8 @@ dataset:
   cluster: null         # the column that groups dependent rows: patient, ward, village
   person: null          # the column that says whose row it is; null takes the cluster, and false each row, for a person
   weights: null         # the column of sampling weights
+  measured_at: null     # when columns were measured, on the clock of the time to an event: {dose2: 90}
+  missingness: null     # random or informative, for all covariates or by column; null gives both answers if they differ
 
 query:              # an effect to print, log and report after training; conf/evaluate.yaml explains the keys
   treatment: null

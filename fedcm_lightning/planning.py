@@ -16,8 +16,8 @@ from fedcm_lightning.graph import PartialGraph, agree_on_share
 from fedcm_lightning.privacy.coverage import require_coverable
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.tables import Numeric, check
-from fedcm_lightning.tables.agreement import Agreement, Noise, agree_on_model
-from fedcm_lightning.tables.declared import image_columns
+from fedcm_lightning.tables.agreement import Agreement, Noise, agree_on_model, with_visits
+from fedcm_lightning.tables.declared import image_columns, require_known
 from fedcm_lightning.tables.discovery import (
     NO_CONFOUNDERS,
     described,
@@ -75,6 +75,9 @@ def settle(
             agreement = agreed(partial, variances)
     agreement = replace(agreement, discovery=discovery)
     notes += [NO_CONFOUNDERS] * bool(discovery and not discovery.hidden)
+    as_read, dataset = agreement, settings.dataset
+    agreement = with_visits(agreement, dataset.measured_at) if dataset.measured_at else agreement
+    require_known("missingness", dataset.missingness if isinstance(dataset.missingness, dict) else (), agreement.schema)
     if settings.private and settings.question:
         if reason := obstacle(agreement, settings, settings.question):
             notes.append(
@@ -85,7 +88,10 @@ def settle(
             )
         agreement = replace(agreement, answers=not reason)
     # The check's tests would take the privacy noise for disagreements.
-    notes += _check(agreement, summaries) if settings.privacy.epsilon is None else Plan.of(agreement, settings).notes
+    unmeasured = sum(
+        as_read.gaps(name) - agreement.gaps(name) for name, each in as_read.schema.items() if each.kind != "survival"
+    )
+    notes += Plan.of(agreement, settings).notes if settings.private else _check(as_read, summaries, unmeasured)
     shared = [node for node in agreement.graph.nodes if agreement.graph.columns(node)[0] in agreement.shared]
     log.info("Shared mechanisms: %s.", ", ".join(shared) or "none")
     if settings.holdout and agreement.noise:
@@ -96,8 +102,9 @@ def settle(
     return agreement, notes
 
 
-def _check(agreement: Agreement, summaries: Summaries) -> list[Finding]:
+def _check(agreement: Agreement, summaries: Summaries, unmeasured: int) -> list[Finding]:
     checked = check(summaries.sites, agreement.schema)
+    checked = replace(checked, missing_cells=max(0, checked.missing_cells - unmeasured))
     log.info("%s", checked)
     cells = "1 cell is" if checked.missing_cells == 1 else f"{checked.missing_cells:,} cells are"
     missing = Finding(

@@ -25,6 +25,7 @@ REPLICAS = 15
 HELD_OUT_LOSS = "holdout/loss"  # the score that `holdout` adds, by its name in the logs
 
 Config = dict[str, Any]
+Reading = Literal["random", "informative"]
 Widths = Annotated[list[Annotated[int, Field(gt=0, le=4096)]], Field(min_length=1)]
 
 
@@ -236,6 +237,8 @@ class Dataset(Section, extra="allow"):
     cluster: str | None = None
     person: Literal[False] | str | None = None
     weights: str | None = None
+    measured_at: dict[str, NonNegativeFloat] | None = None
+    missingness: Reading | dict[str, Reading] | None = None
     question: Query | None = None
 
 
@@ -307,6 +310,10 @@ class Settings(Inputs):
             raise ConfigError(
                 "privacy.epsilon protects one row of weight one, so it doesn't cover dataset.cluster, "
                 "dataset.weights or dataset.person. Unset one of the two."
+            )
+        if self.private and (any((self.dataset.measured_at or {}).values()) or self.dataset.missingness):
+            raise ConfigError(
+                "privacy.epsilon covers no later visit in dataset.measured_at, and no dataset.missingness."
             )
         if (self.query.treatment is None or self.query.outcome is None) and self.query.arguments:
             raise ConfigError("Set both query.treatment and query.outcome, or no key of query.")

@@ -36,6 +36,7 @@ from fedcm_lightning.storage.format import amend, read, read_agreement
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.design import DESIGN, columns_to_read
 from fedcm_lightning.tables.people import People
+from fedcm_lightning.tables.visits import in_periods, joined
 from fedcm_lightning.training.callbacks import log_records
 from fedcm_lightning.training.stages import Stage, Stages
 from fedcm_lightning.training.trained import Record, Trained
@@ -209,11 +210,16 @@ class Participation:
         self.journal.append(digest(stated))
 
     def _admit(self, agreement: Agreement) -> None:
-        columns = columns_to_read(self.settings.dataset, list(agreement.schema)) or ()
-        self.policy.admit(columns, agreement.shared, self.settings.private)
-        if self.task.graph and agreement.partial != PartialGraph.parse(self.task.graph):
-            raise PolicyError("the graph isn't the one that the study was offered with")
-        if self.task.graph and not {*self.task.shared} >= agreement.shared:
+        dataset, sources = self.settings.dataset, {name: each.source for name, each in agreement.schema.items()}
+        shared = {sources[name] for name in agreement.shared}
+        self.policy.admit(columns_to_read(dataset, [*sources.values()]) or (), shared, self.settings.private)
+        if self.task.graph:
+            offered = PartialGraph.parse(self.task.graph)
+            if dataset.measured_at:
+                offered = in_periods(offered, joined(agreement.schema), dataset.measured_at)[0]
+            if agreement.partial != offered:
+                raise PolicyError("the graph isn't the one that the study was offered with")
+        if self.task.graph and not {*self.task.shared} >= shared:
             raise PolicyError("the study shares more mechanisms than it was offered with")
 
     def _reopen(self) -> None:

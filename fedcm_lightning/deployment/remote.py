@@ -123,6 +123,10 @@ class Remote(Federation):
         (part := copy(self)).sites = tuple(sites)
         return part
 
+    @property
+    def has_totals(self) -> bool:
+        return len(self.sites) >= self._fewest
+
     def by_site(self, statistic: Statistic) -> BySite:
         return self._kept(statistic, "by_site", self._by_site)
 

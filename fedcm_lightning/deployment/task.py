@@ -9,7 +9,7 @@ from fedcm_lightning.config.settings import Config, Query, Section, Settings
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.graph import PartialGraph, agree_on_share
 
-_DATASET = ("types", "noise_variance", "cluster", "weights")
+_DATASET = ("types", "noise_variance", "cluster", "weights", "measured_at", "missingness")
 
 
 class Task(Section):

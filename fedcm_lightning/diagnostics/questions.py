@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from fedcm_lightning.diagnostics.overlap import overlap_warnings
@@ -17,7 +18,7 @@ from fedcm_lightning.diagnostics.support import (
 from fedcm_lightning.errors import some
 from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula, NoFormula
-from fedcm_lightning.estimands.measures import Measure
+from fedcm_lightning.estimands.measures import Measure, Timeline
 from fedcm_lightning.estimators.doubly_robust import corrected
 from fedcm_lightning.estimators.estimate import Estimate, copies_of
 from fedcm_lightning.federation.base import Federation
@@ -30,6 +31,7 @@ MOST_NAMED = 5
 CLEAR = 3.0  # standard errors
 MATERIAL = 0.1  # of the outcome's standard deviation
 FEW_UNITS = 10
+FEW_AT_RISK, THIN_SHARE = 1.5, 0.2  # rows, and a share of the intervals
 WILD = 8.0  # standard deviations
 
 
@@ -66,9 +68,20 @@ def result_warnings(federation: Federation, estimand: Estimand, measure: Measure
                 [column.name],
             )
         )
-    if estimand.scale == "hazard_ratio" and len(found.results) == 3:
-        early, late = found.results[1:].tolist()
-        if early * late < 0 and abs(early - late) > 2.5 * math.sqrt(found.variances[1:].sum()):
+    if found.no_events and measure.is_ratio:
+        notes.append(
+            Finding(
+                "no_events",
+                f'One arm has no event of "{column.name}", so half an event stands in for none. Only the end of the '
+                "interval that lies toward 1 rests on the data.",
+                [column.name],
+            )
+        )
+    if measure.timeline and estimand.scale != "hazard_ratio" and measure.pairs:
+        notes += _thin_risk_sets(estimand, measure.timeline, found)
+    if measure.halves and found.halves is not None:
+        early, late = found.halves[0].tolist()
+        if early * late < 0 and abs(early - late) > 2.5 * math.sqrt(found.halves[1].sum()):
             notes.append(
                 Finding(
                     "crossing_hazards",
@@ -87,6 +100,20 @@ def result_warnings(federation: Federation, estimand: Estimand, measure: Measure
             )
         )
     return notes
+
+
+def _thin_risk_sets(estimand: Estimand, timeline: Timeline, found: Estimate) -> list[Finding]:
+    """Unless nearly everyone has had the event by then."""
+    thin = torch.tensor(timeline.followed).amin(0) < FEW_AT_RISK
+    spent = estimand.is_risk and estimand.cause is None and float(found.means.max()) > 0.95
+    if spent or not ((thin[-1] and estimand.is_risk) or thin.float().mean() > THIN_SHARE):
+        return []
+    start, end = timeline.edges[int(thin.nonzero()[0])], timeline.edges[int(thin.nonzero()[-1]) + 1]
+    text = (
+        f"Between the times {start:.4g} and {end:.4g}, hardly anyone in one arm is at risk. The hazard there is the "
+        "model's extrapolation, or zero where nobody is at risk at all, and the interval doesn't cover that."
+    )
+    return [Finding("few_at_risk", text, [estimand.outcome.column])]
 
 
 def bearing_on(agreement: Agreement, estimand: Estimand, notes: Iterable[Finding]) -> list[Finding]:
@@ -146,7 +173,7 @@ def _audit(federation: Federation, estimand: Estimand, measure: Measure, found: 
                 wild,
             )
         ]
-    other = corrected(federation, estimand, replace(measure, halves=False), None, False)
+    other = corrected(federation, estimand, replace(measure, halves=False), None)
     gaps = (other.results - found.results[: len(other.results)]).abs()
     if not (gaps > 2 * other.variances.maximum(found.variances[: len(gaps)]).sqrt()).any():
         return []

@@ -38,6 +38,7 @@ def adjusts(estimand: Estimand, variables: Variables) -> bool:
         and not estimand.consulted
         and estimand.population is None
         and not estimand.outcomes[1:]
+        and not getattr(variables[estimand.outcome.column].column, "earlier", ())
     )
     return (
         plain
@@ -118,7 +119,7 @@ class Subgroups(Influences):
             for each in correction.blocks
         ]
         slopes = replace(self.slopes(sites), spreads=plain)
-        scores = correction.influences(correction.regressions, slopes, as_tensors(self.weights))[0][:, :1]
+        scores = correction.influences(correction.regressions, slopes, as_tensors(self.weights)).by_row[:, :1]
         mass = correction.by_row([worlds.mass(each).unsqueeze(2) for each in correction.blocks])
         # A site that has none of the people whom the answer is for still adds its errors.
         counted = torch.where((mass > 0).any(-1, keepdim=True), mass > 0, scores != 0)
@@ -170,7 +171,8 @@ def sensitivity(federation: Federation, found: Estimate, arguments: dict[str, An
     if not (scale := float((errors * representer).sum().sqrt()) / found.mass):
         return None
     effect = abs(float(found.results[0]))
-    ratios = [max(0.0, each) / scale for each in (effect, effect - float(found.margin()[0]))]
+    low, high = (float(each[0]) for each in found.limits())
+    ratios = [each / scale for each in (effect, max(0.0, low, -high))]
     robustness, of_interval = ((math.sqrt(each**4 + 4 * each**2) - each**2) / 2 for each in ratios)
     owners, products = _owners(estimand, federation.variables), sums["products"]
     if not owners or not products[-1, -1] or not products[-2, -2]:
@@ -222,6 +224,8 @@ def subgroups(federation: Federation, found: Estimate, arguments: dict[str, Any]
     rows, mass, scores, masses, across, _, squares = torch.cat([sums[name] for name in ("", *pools)]).T
     shift = scores / mass
     errors = (squares - 2 * shift * across + shift.square() * masses).clamp(min=0).sqrt() / mass
+    if found.jumps is not None and found.jumps[1:3].any():  # a group with no event is no more certain for that
+        errors = (errors.square() + found.jumps[1:3].square().sum() * (mass[0] / mass).square()).sqrt()
     # What widens the whole answer's interval, such as imputation or few clusters, widens each group's alike.
     errors = errors * (found.margin()[0] / (1.96 * errors[0])).clamp(min=1)
     labels = [

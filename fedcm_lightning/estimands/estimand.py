@@ -94,6 +94,10 @@ class Estimand:
     mediators: tuple[str, ...] = ()
     uptake: Outcome | None = None  # where the worlds set an instrument: the treatment, as a second outcome
     graph: str = ""  # under which it is estimated
+    marked: tuple[
+        str, ...
+    ] = ()  # the covariates whose being missing is adjusted for, in the place of their unseen values
+    withheld: bool = False  # whether so few have the event that the study never saw it
 
     def under(self, graph: ADMG) -> "Estimand":
         return replace(self, graph=graph.to_text())
@@ -130,7 +134,7 @@ class Estimand:
 
     @property
     def is_risk(self) -> bool:
-        return self.scale != "rmst" if self.times else {*self.outcome.worth} == {0, 1}
+        return self.scale != "rmst" if self.times else self.withheld or {*self.outcome.worth} == {0, 1}
 
     @property
     def span(self) -> float:

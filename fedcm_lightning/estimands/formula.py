@@ -6,14 +6,16 @@ treatment's c-component read its natural value, and all others the value that it
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.estimands.estimand import Estimand
+from fedcm_lightning.estimands.grid import cuts_of
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.structure import Conditional, proxy_conditionals
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.visits import periods
 from fedcm_lightning.training.copies import has_many_gaps
 
 
@@ -40,6 +42,7 @@ class Formula:
     sources: tuple[str, ...]  # the columns that the rows supply
     propensities: dict[str, Conditional]  # of each treatment
     through: tuple[Step, ...] = ()  # where it is `reduced` to one step: those that make that step's prediction
+    cuts: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of a time to an event: see `Grid`
 
     @property
     def read(self) -> frozenset[str]:
@@ -68,7 +71,13 @@ class Formula:
     def of(cls, estimand: Estimand, variables: Variables) -> "Formula":
         graph, treatments = ADMG.parse(estimand.graph), estimand.treatments
         chain = {each.column: each for each in proxy_conditionals(graph, variables)}
-        outcomes = [each.column for each in estimand.outcomes]
+        columns = {name: each.column for name, each in variables.items()}
+        cuts, own = cuts_of(columns, estimand), periods(columns, estimand.outcome.column)
+        outcomes = [*cuts, *(each.column for each in estimand.outcomes[bool(cuts) :])]
+        # Those who left before a visit have no cells of it, so the proxies supply these for everyone.
+        visited = {name for each in own for name in each.visit}
+        if visited and not graph.c_component(own[-1].name).isdisjoint(map(graph.node_of, treatments)):
+            raise QueryError("With dataset.measured_at, no hidden confounder may join the treatment to the event.")
         last = max(graph.nodes.index(graph.node_of(name)) for name in (*outcomes, *estimand.consulted))
         prefix = graph.subgraph(graph.nodes[: last + 1])
         districts = {name: _district(graph, prefix, name) for name in treatments}
@@ -77,17 +86,20 @@ class Formula:
         for name in prefix.all_columns:
             each, node = chain[name], graph.node_of(name)
             sets = tuple(other for other in treatments if other in each.inputs and node not in districts[other])
-            unknown = estimand.population is not None and name not in estimand.population
+            unknown = name in visited or (estimand.population is not None and name not in estimand.population)
             if sets or unknown or name in outcomes or any(other in moved for other in each.inputs if other not in sets):
                 moved[name] = Step(each, sets, node in mediating)
         needed = {*outcomes, *estimand.consulted}
         for step in reversed(moved.values()):
             if step.column in needed:
                 needed |= {*step.conditional.inputs} - {*step.sets}
-        steps = tuple(step for step in moved.values() if step.column in needed)
+        steps = tuple(moved[name] for name in (*(each for each in moved if each not in cuts), *cuts) if name in needed)
         sources = {*(needed - moved.keys()), *(each.column for each in estimand.given)}
         formula = cls(
-            steps, tuple(name for name in chain if name in sources), {name: chain[name] for name in treatments}
+            steps,
+            tuple(name for name in chain if name in sources),
+            {name: chain[name] for name in treatments},
+            cuts=cuts,
         )
         _require_supplied(graph, formula, moved.keys(), estimand)
         return formula
@@ -131,7 +143,9 @@ def _require_supplied(graph: ADMG, formula: Formula, moved: Collection[str], est
             for name in (*formula.sources, *(each.column for each in formula.steps))
             if name not in estimand.population
         ]
-        if lacking := [name for name in lacking if graph.node_of(name) not in affected | treated]:
+        if lacking := [
+            name for name in lacking if graph.node_of(name) not in affected | treated and name not in formula.cuts
+        ]:
             raise QueryError(f"The table has no column {some(lacking)}, on which the answer depends.")
     if late := [
         each.column for each in estimand.given if each.column in moved or graph.node_of(each.column) in affected

@@ -18,6 +18,7 @@ from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.files import as_frame
 from fedcm_lightning.tables.limits import enforce
 from fedcm_lightning.tables.types.survival import Survival
+from fedcm_lightning.tables.visits import edges_across
 
 CURVE_POINTS = 11
 MOST_ROWS = 10**6  # of a table in a question
@@ -200,7 +201,11 @@ def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Esti
     worlds = tuple({name: _assignment(agreement, name, value) for name, value in each.items()} for each in settings)
     scale: Scale = query.scale or "difference"
     estimand = Estimand(worlds, Outcome(column.name), conditions(agreement, query.given), scale=scale)
-    estimand = _timed(estimand, column, query) if isinstance(column, Survival) else _untimed(estimand, column, query)
+    estimand = (
+        _timed(agreement, estimand, column, query)
+        if isinstance(column, Survival)
+        else _untimed(estimand, column, query)
+    )
     if query.via is not None:
         estimand = replace(estimand, mediators=treatment_names(agreement, query.via))
     if query.instrument is not None:
@@ -229,20 +234,26 @@ def _untimed(estimand: Estimand, column: ColumnType, query: Query) -> Estimand:
             f"{column.describe()}. Declare a survival type in dataset.types."
         )
     if isinstance(column, Discrete):
-        _require_told(column)
-        estimand = replace(estimand, outcome=Outcome(column.name, worth(column, query.level)))
-        _require_told(column, estimand.outcome.worth)
+        estimand = _discrete(estimand, column, query.level)
     elif query.level is not None:
         raise QueryError(f'level= picks a level of a categorical outcome, and "{column.name}" is {column.describe()}.')
     elif isinstance(column, Numeric):
         estimand = replace(estimand, limits=_limits(column, query.outcome_range))
-    if estimand.scale == "odds_ratio" and {*estimand.outcome.worth} != {0, 1}:
+    if estimand.scale == "odds_ratio" and not estimand.is_risk:
         raise QueryError(f'An odds ratio needs an event, and "{column.name}" is {column.describe()}. Name a level=.')
     return estimand
 
 
-def _timed(estimand: Estimand, column: Survival, query: Query) -> Estimand:
-    end = column.edges[-1]
+def _timed(agreement: Agreement, estimand: Estimand, column: Survival, query: Query) -> Estimand:
+    (start, second, *_), end, graph = edges_across(agreement.schema, column.name), column.edges[-1], agreement.graph
+    nodes = {graph.node_of(name) for name in estimand.treatments}
+    later = graph.ordered(node for node in nodes if not nodes.isdisjoint(graph.ancestors([node]) - {node}))
+    if later and not column.has_visits:
+        raise QueryError(
+            f"{some(later)} follows from an earlier treatment, and doesn't exist for those who had left by then. Train "
+            f"with the time of each later visit's columns, as in dataset.measured_at={{{later[0]}:90}}. A time of 0 "
+            "says that a column was known before the follow-up began."
+        )
     if query.level is not None or query.outcome_range is not None:
         raise QueryError(
             f'"{column.name}" is a time to an event, which takes at= and cause=, not level= or outcome_range=.'
@@ -257,22 +268,39 @@ def _timed(estimand: Estimand, column: Survival, query: Query) -> Estimand:
         times = tuple(map(float, np.atleast_1d(end if stated is None else stated)))
     except (TypeError, ValueError):
         times = ()
-    if not times or not all(each >= 0 for each in times) or (query.times is None and (times[1:] or not times[0])):
+    if (
+        not times
+        or not all(each >= 0 for each in times)
+        or (query.times is None and (times[1:] or (second and not times[0])))
+    ):
         raise QueryError(f"at must be one time above 0, and times a list of times, not {stated!r}.")
     if max(times) > end:
         raise QueryError(
             f'The time {max(times):g} is beyond the follow-up of "{column.name}", which ends at {end:.6g}.'
         )
+    if start >= max(times) and second > start:
+        raise QueryError(f'Hardly anyone is at risk of "{column.name}" before {start:.6g}. Ask about a later time.')
     cause = None if query.cause is None else column.cause_number(query.cause)
-    if cause in column.rare:
-        raise QueryError(f'Fewer people than the smallest count have that cause of "{column.name}". {SMALLEST_COUNT}')
-    return replace(estimand, times=times, cause=cause)
+    withheld = cause in column.rare or len(column.rare) == len(column.causes)
+    return replace(estimand, times=times, cause=cause, withheld=withheld)
 
 
-def _require_told(column: Discrete, worth: Sequence[float] = ()) -> None:
-    """The study never saw the levels that too few people have, so an answer about those would be a false zero."""
-    common = {each for at, each in enumerate(worth or column.levels) if at not in column.rare}
-    if column.coarse and len(common) < 2:
+def _discrete(estimand: Estimand, column: Discrete, level: Any) -> Estimand:
+    """The study never saw the levels that too few people have, so an estimate about those would be a false zero."""
+    common = [at for at in range(len(column.levels)) if at not in column.rare]
+    if column.coarse and len(column.levels) == 1:  # the event is whatever else the few have
+        values: tuple[float, ...] = (float(column.index(1 if level is None else level) == 0),)
+    else:
+        values = worth(column, level)
+    if not column.coarse or len({values[at] for at in common}) > 1:
+        return replace(estimand, outcome=Outcome(column.name, values))
+    if not {*values} <= {0, 1}:
+        _require_told(column)
+    return replace(estimand, outcome=Outcome(column.name, (values[common[0]],) * len(values)), withheld=True)
+
+
+def _require_told(column: Discrete) -> None:
+    if column.coarse and len(column.levels) - len(column.rare) < 2:
         raise QueryError(
             f"The answer would rest on fewer people than the smallest count, since hardly anyone differs from the "
             f'others in "{column.name}". {SMALLEST_COUNT}'

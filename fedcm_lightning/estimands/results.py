@@ -65,9 +65,11 @@ class Effect:
         identification: The formula, or what stands in its way.
         warnings: Those of the question, then those of the run that bear on it.
         scale: "difference", "ratio", "odds_ratio", "rmst" or "hazard_ratio".
-        means: The outcome's mean, risk or restricted mean time under the first setting and under the second.
+        means: The outcome's mean, risk or restricted mean time under the first setting and under the second. Beside
+            a hazard ratio, they are the risks that it implies.
         reading: The `means` as a sentence.
-        method: "doubly robust"; or the model's own answer: "bootstrap", "jackknife", or "plug-in" with no interval.
+        method: "doubly robust"; or the model's own answer: "bootstrap", "jackknife", or "plug-in" with no interval;
+            "crude"; or "withheld", where too few people have the event.
         e_value: For an event, the risk ratio with both treatment and outcome that an omitted confounder would need
             to explain the estimate away (VanderWeele and Ding, 2017).
         sensitivity: The same for any outcome, where one treatment's two levels are compared by adjustment.
@@ -76,6 +78,8 @@ class Effect:
         heterogeneity_p: The p-value of their being equal.
         assumptions: What the answer takes for granted.
         parts: For `query.via`, the direct and the indirect effect.
+        crude: The same question with no adjustment, straight from the rows' counts and means.
+        readings: Where it matters why cells are missing, the answer if that is "random" and if it is "informative".
     """
 
     query: str
@@ -99,6 +103,8 @@ class Effect:
     heterogeneity_p: float | None = None
     assumptions: tuple[str, ...] = ()
     parts: dict[str, "Effect"] = field(default_factory=dict)
+    crude: "Effect | None" = None
+    readings: dict[str, "Effect"] = field(default_factory=dict)
     _estimand: Any = field(default=None, repr=False, compare=False)  # for the report, which asks further
     _answered_by: Any = field(default=None, repr=False, compare=False)  # the agreement, and the sites
 
@@ -106,6 +112,8 @@ class Effect:
         """The effect as plain containers, as in `effect.json`."""
 
         def plain(value: Any) -> Any:
+            if isinstance(value, Effect):
+                return value.to_dict()
             if isinstance(value, dict):
                 return {key: effect.to_dict() for key, effect in value.items()}
             if isinstance(value, tuple):
@@ -159,6 +167,15 @@ def e_value(risk_ratio: float) -> float:
     """
     ratio = max(risk_ratio, 1 / risk_ratio)
     return ratio + math.sqrt(ratio * (ratio - 1))
+
+
+def as_risk_ratio(hazard_ratio: float, risk: float) -> float:
+    """VanderWeele's (2017) approximation for a common event. For a rare one the two ratios are alike.
+
+    >>> round(as_risk_ratio(0.5, 0.4), 3), as_risk_ratio(0.5, 0.1)
+    (0.62, 0.5)
+    """
+    return hazard_ratio if risk < 0.15 else (1 - 0.5 ** math.sqrt(hazard_ratio)) / (1 - 0.5**hazard_ratio**-0.5)
 
 
 def _span(ends: Range) -> str:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from fedcm_lightning.errors import some
 from fedcm_lightning.estimands.estimand import Condition, Estimand, World
 from fedcm_lightning.tables import Schema
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.types.survival import Survival
+from fedcm_lightning.tables.visits import edges_across
 
 
 def spell(schema: Schema, setting: Mapping[str, float]) -> str:
@@ -59,16 +61,22 @@ def reading(schema: Schema, estimand: Estimand, means: Sequence[float]) -> str:
     what = measured(schema, estimand).replace("the hazard of", "the risk of")
     what = f"The mean of {what}" if what == estimand.outcome.column else what[0].upper() + what[1:]
     before, after = (spell_world(schema, each) for each in (estimand.worlds[0], estimand.worlds[-1]))
+    if estimand.scale == "hazard_ratio":
+        what = f"If that ratio holds throughout, {what[0].lower()}{what[1:]}".replace(" up to ", " by ")
     return f"{what} is {means[1]:.4g} with {after}, and {means[0]:.4g} with {before}."
 
 
 def assumptions(agreement: Agreement, estimand: Estimand, site_effects: bool) -> tuple[str, ...]:
+    start = edges_across(agreement.schema, estimand.outcome.column)[0] if estimand.times else 0
+    gapped = any(map(agreement.gaps, agreement.incomplete))
     stated = {
         "The graph is right: it shows every common cause of its variables, measured or not.": True,
         "Everyone whom the answer is for could have had either value of the treatment.": not estimand.instrument,
         "One row's treatment doesn't affect another row's outcome.": True,
         "Being at a site causes nothing.": not site_effects and len(agreement.sites) > 1,
-        "Whether a cell is missing depends only on what its row does show.": agreement.incomplete,
+        "Whether a cell is missing depends only on what its row does show.": gapped,
+        f"The unseen values of {some(estimand.marked)} had no part in choosing the treatment.": estimand.marked,
+        f"Risks are for those who were free of the event at {start:.6g}, before which hardly anyone was at risk.": start,
         "Censoring and late entry depend only on the outcome's causes in the graph and on the site.": estimand.times,
         "The other population differs in its covariates alone.": estimand.population is not None,
         "The instrument moves nobody's treatment the opposite way.": estimand.instrument,

@@ -1,7 +1,7 @@
 """A site's rows in the layout that answers are computed in: beside each copy of the proxies, the rows it never saw."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -16,6 +16,7 @@ from fedcm_lightning.models.variables import Features, LazyCodes
 from fedcm_lightning.training.trained import Trained
 
 CELLS = 2**23  # numbers in the widest tensor of a block
+GAP = "\0gap of "  # before a column's name, among the `values` of a block: one where its cell is missing
 MOST_PAIRS = 2**17  # of a site and a row of a population; beyond that, the sites share the rows out
 
 
@@ -29,6 +30,7 @@ class Block:
     values: dict[str, Tensor]
     weights: Tensor  # of sampling; zero on padding
     positions: Tensor  # of the rows at their site
+    people: Tensor | None = None  # kept by `Worlds.people`
     _generators: dict[Conditional, Generator] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -60,10 +62,19 @@ class Block:
         return torch.tensor([starts[name] for name in self.trained.sites])[self.sites, None, None] + self.positions
 
 
-def own_rows(trained: Trained, width: int, cross_fitted: bool, draw: int | None = None) -> Iterator[Block]:
-    """Each row with its fold's copy, or else with every copy and that copy's weight. `draw` picks an imputation."""
+def own_rows(
+    trained: Trained, width: int, cross_fitted: bool, draw: int | None = None, marked: Sequence[str] = ()
+) -> Iterator[Block]:
+    """Each row with its fold's copy, or else with every copy and that copy's weight. `draw` picks an imputation.
+
+    The `marked` columns have one value in all their missing cells, since a draw depends on the row's outcome.
+    """
     rows, folds = trained.rows, max(1, trained.copies.folds) if cross_fitted else 1
-    values = rows.values[:, 0] if draw is None else trained.draws[:, draw]
+    values, names = rows.values[:, 0] if draw is None else trained.draws[:, draw], rows.columns
+    for name in marked:
+        gaps, shares = trained.seen[:, :, (at := names.index(name))].isnan(), trained.agreement.shares.get(name, [1])
+        values, names = torch.cat([values, gaps], 1), (*names, GAP + name)
+        values[:, at].masked_fill_(gaps[:, 0], shares.index(max(shares)))
     copies = slice(None) if not cross_fitted else slice(1, 1 + folds) if folds > 1 else slice(1)
     sizes = rows.counts.log2().ceil()
     for sites in ((sizes == size).nonzero()[:, 0] for size in sizes.unique()):
@@ -78,9 +89,7 @@ def own_rows(trained: Trained, width: int, cross_fitted: bool, draw: int | None 
         for part, positions in _pieces(order, width * weights.shape[1]):
             own = take(values[sites[part]], positions.flatten(1)).unflatten(-1, positions.shape[1:])
             held = weights[part].gather(-1, positions.expand(-1, weights.shape[1], -1))
-            yield Block(
-                trained, sites[part], copies, dict(zip(rows.columns, own.unbind(1), strict=True)), held, positions
-            )
+            yield Block(trained, sites[part], copies, dict(zip(names, own.unbind(1), strict=True)), held, positions)
 
 
 def other_rows(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +31,16 @@ class Slopes:
     corrections: Tensor  # (sites, results): what the correction adds to the totals
 
 
+class Scores(NamedTuple):
+    """Of the sites' totals of some results. All but the first are `(sites, results)`."""
+
+    by_row: Tensor  # each row's influence, (sites, results, rows)
+    expected: Tensor  # the variance that the proxies expect of their sum
+    prior: Tensor  # what the rows leave undetermined
+    leverage: Tensor  # the sum of the outcomes' squared weights
+    reach: Tensor  # and of their absolute ones
+
+
 class Correction:
     """For one estimand, and one draw of the missing cells."""
 
@@ -39,7 +50,7 @@ class Correction:
         self.formula = Formula.of(estimand, variables).reduced(estimand, trained.agreement)
         self.worlds = Worlds(estimand, self.formula, variables, trained.agreement.rows)
         self.terms = {step.column: Terms(step, self.formula, estimand, sites) for step in self.formula.steps}
-        self.blocks = self.people = [*own_rows(trained, self.worlds.width, True, draw)]
+        self.blocks = self.people = [*own_rows(trained, self.worlds.width, True, draw, estimand.marked)]
         if estimand.population is not None:
             self.people = [*other_rows(trained, estimand.population, self.worlds.width, True)]
         seen = replace(trained.rows, values=trained.seen)
@@ -98,11 +109,14 @@ class Correction:
         ]
 
     def totals(self, regressions: Sequence[Regression], common: Coefficients) -> tuple[Tensor, Tensor]:
-        """At each site: the corrected totals, `(sites, worlds, values)`, and the weight of their rows."""
-        fitted, sums = self._fitted(regressions, common), []
+        """At each site: the corrected totals, `(sites, worlds, values)`, and the weight of their rows.
+
+        Without `regressions` they are the proxies' own.
+        """
+        shift, sums = self._shift(self._fitted(regressions, common)) if regressions else None, []
         for block in self.people:
             mass = self.worlds.mass(block)
-            values = self.worlds(block, self._shift(fitted)) * mass[:, :, None, None]
+            values = self.worlds(block, shift) * mass[:, :, None, None]
             sums.append((values.sum((1, 4), dtype=torch.float64), mass.double().sum((1, 2))))
         totals, masses = (self.by_site(self.people, each) for each in zip(*sums, strict=True))
         return totals, masses
@@ -127,26 +141,28 @@ class Correction:
         corrections = torch.stack([(slope * each.detach()[..., None]).sum((1, 2, 3)) for slope, each in pairs]).sum(0)
         return Slopes([each.flatten(3) for each in slopes], spreads, corrections)
 
-    def influences(
-        self, regressions: Sequence[Regression], slopes: Slopes, common: Coefficients
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's influence on the totals, `(sites, results, rows)`; the variance that the proxies expect of their
-        sum; and what the rows leave undetermined. Both are `(sites, results)`."""
+    def influences(self, regressions: Sequence[Regression], slopes: Slopes, common: Coefficients) -> Scores:
         results = slopes.corrections.shape[1]
         parts = [*slopes.spreads] if self.estimand.population is None else [torch.zeros(())] * len(self.blocks)
-        expected, prior = torch.zeros(2, len(self.trained.sites), results, dtype=torch.float64)
-        for regression, residuals, slope, shared in zip(regressions, self.residuals, slopes.steps, common, strict=True):
+        expected, prior, leverage, reach = torch.zeros(4, len(self.trained.sites), results, dtype=torch.float64)
+        steps = zip(self.formula.steps, regressions, self.residuals, slopes.steps, common, strict=True)
+        for step, regression, residuals, slope, shared in steps:
             coefficients = regression.coefficients(shared, slope).unflatten(3, (-1, results))
             prior += regression.prior_variance(coefficients)
             for index, (block, each) in enumerate(zip(self.blocks, residuals, strict=True)):
                 representer = self.representer(block, each, coefficients)
                 parts[index] = parts[index] + (representer * _centred(block, each, regression).unsqueeze(4)).sum((2, 3))
-                if each.errors.shape[3] > 1 and each.errors.shape[2] == 1:  # the levels' errors sum to zero
-                    representer = representer * (each.errors.shape[3] / (each.errors.shape[3] - 1)) ** 0.5
+                levels = self.worlds.variables[step.column].levels
+                if step.column in self.worlds.outcomes:
+                    weights = representer.amax(3) - representer.amin(3) if levels else representer.abs().amax(3)
+                    for total, power in ((reach, weights), (leverage, weights.square())):
+                        total.index_add_(0, block.sites, (power * each.exposure.unsqueeze(3)).sum((1, 2, 4)).double())
+                if levels > 1:  # their errors sum to zero
+                    representer = representer * (levels / (levels - 1)) ** 0.5
                 expected.index_add_(
                     0, block.sites, (representer.square() * each.variances.unsqueeze(4)).sum((1, 2, 3, 5)).double()
                 )
-        return self.by_row(parts), expected, prior
+        return Scores(self.by_row(parts), expected, prior, leverage, reach)
 
     @staticmethod
     def representer(block: Block, residuals: Residuals, coefficients: Tensor) -> Tensor:

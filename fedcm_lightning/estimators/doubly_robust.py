@@ -13,17 +13,17 @@ from torch import Tensor
 from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula
 from fedcm_lightning.estimands.measures import Measure
-from fedcm_lightning.estimators.borrowing import from_elsewhere, with_evidence
-from fedcm_lightning.estimators.estimate import Estimate, copies_of, lines_of, require_rows
+from fedcm_lightning.estimators.borrowing import from_elsewhere
+from fedcm_lightning.estimators.estimate import Estimate, copies_of, require_rows
 from fedcm_lightning.estimators.plug_in import of_proxies
+from fedcm_lightning.estimators.score_intervals import freedom_of, jumps_of, on_scale
+from fedcm_lightning.estimators.site_answers import SiteAnswer, with_sites
 from fedcm_lightning.estimators.statistics import (
     MOST_PROJECTIONS,
     PEOPLE_PER_PROJECTION,
-    CorrectedLine,
     CorrectedTotals,
     Influences,
     Listed,
-    OwnEvidence,
     Projections,
     Regressions,
     ResultSlopes,
@@ -53,20 +53,20 @@ def doubly_robust(federation: Federation, estimand: Estimand, measure: Measure, 
     agreement, copies = federation.agreement, copies_of(federation)
     formula = Formula.of(estimand, federation.variables).reduced(estimand, agreement)
     share = sum(agreement.sites[site].rows for site in federation.sites) / agreement.rows
-    hidden = formula.read.intersection(hidden_columns(agreement, federation.variables))
+    hidden = formula.read.intersection(hidden_columns(agreement, federation.variables)) - {*estimand.marked}
     draws = range(min(IMPUTATIONS, copies.replicas)) if hidden and copies.replicas else [None]
-    each = [corrected(federation, estimand, measure, draw, by_site) for draw in draws]
-    found = _combined(each) if each[1:] else each[0]
+    each = [corrected(federation, estimand, measure.linear, draw) for draw in draws]
+    found = on_scale(measure, _combined(each) if each[1:] else each[0])
     if share <= 0.5 and copies.folds and agreement.shared.issuperset(step.column for step in formula.steps):
         return from_elsewhere(of_proxies(federation, estimand, measure, by_site), found, share)
     if by_site and len(federation.sites) > 1:
-        return with_evidence(found, federation.by_site(OwnEvidence(estimand=estimand, measure=measure)))
+        last = {key: (each[-1].influence or {})[key] for key in ("estimand", "draw")}
+        lines = federation.by_site(SiteAnswer(**last, measure=measure))
+        return with_sites(found, measure, lines, agreement.site_level.isdisjoint(estimand.treatments))
     return replace(found, sites=dict.fromkeys(federation.sites, found) if by_site else {})
 
 
-def corrected(
-    federation: Federation, estimand: Estimand, measure: Measure, draw: int | None, by_site: bool
-) -> Estimate:
+def corrected(federation: Federation, estimand: Estimand, measure: Measure, draw: int | None) -> Estimate:
     arguments: dict[str, Any] = {"estimand": estimand, "draw": draw}
     arguments["pooled"] = [(each > 0).tolist() for each in federation.total(SmallCells(**arguments)).values()]
     regressions = federation.total(Regressions(**arguments))
@@ -86,16 +86,13 @@ def corrected(
     mass, means = sums["mass"], sums["totals"] / sums["mass"]
     arguments |= {"measure": measure, "means": means.tolist()}
     slopes = federation.total(ResultSlopes(**arguments))
-    lines = federation.by_site(CorrectedLine(**arguments)) if by_site and len(federation.sites) > 1 else None
     fixed = not federation.agreement.site_level.isdisjoint(estimand.treatments)
     arguments |= {"weights": solved(slopes, "slopes"), "by_site": fixed and len(federation.sites) >= FEWEST_SITE_UNITS}
     spread = federation.total(Influences(**arguments))
     squares, units = spread["squares"], spread["units"]
     require_rows(units)
-    # Satterthwaite's degrees of freedom. Where a few rows carry the answer, their own errors may be small by luck.
-    freedom = (
-        (3 * squares.square() / spread["fourths"].clamp(min=1e-300)).clamp(min=1).minimum((units - 1).clamp(min=1))
-    )
+    jumps = jumps_of(measure, spread["leverage"], spread["reach"]) * measure.by_world
+    freedom = freedom_of(squares, spread["fourths"], units, jumps[: len(jumps) - 2 * measure.halves].max())
     if federation.settings.dataset.cluster and len(federation.sites) > 1 and not arguments["by_site"]:
         squares, freedom = _across_sites(federation, arguments, squares, freedom, int(units))
     variances = (squares * units / (units - 1).clamp(min=1) + spread["prior"]) / mass**2
@@ -103,12 +100,7 @@ def corrected(
     found = Estimate(
         measure(means), variances, freedom, measure.means(means), "doubly robust", float(mass), corrections
     )
-    common = (variances - spread["own"] / mass**2).clamp(min=0)
-    sites = {
-        site: replace(each, variances=common + each.variances)
-        for site, each in (lines_of(lines, found) if lines else {}).items()
-    }
-    return replace(found, sites=sites, influence=arguments)
+    return replace(found, influence=arguments, leverage=spread["leverage"] / mass**2, jumps=jumps / mass)
 
 
 def _across_sites(
@@ -133,9 +125,4 @@ def _combined(draws: list[Estimate]) -> Estimate:
         variances=within + between,
         freedom=freedom,
         means=torch.stack([each.means for each in draws]).mean(0),
-        sites={
-            site: _combined([each.sites[site] for each in draws])
-            for site in draws[0].sites
-            if all(site in each.sites for each in draws)
-        },
     )

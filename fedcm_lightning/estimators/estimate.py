@@ -29,10 +29,22 @@ class Estimate:
     evidence: dict[str, "Estimate"] = field(default_factory=dict)  # from the site's own rows alone
     heterogeneity: tuple[float, float] | None = None  # the first result's spread between sites, and its p-value
     influence: dict[str, Any] | None = None  # the arguments of `Influences`
+    tilt: Tensor | float = 0.0  # how far the middle of each interval lies above its result, in margins
+    # Of the linear measure's results: the sum of the outcomes' squared weights in each, and what one event adds to it.
+    leverage: Tensor | None = None
+    jumps: Tensor | None = None
+    halves: tuple[Tensor, Tensor] | None = None  # the early and the late log hazard ratio, and their variances
+    no_events: bool = False  # whether half an event stands in for none
+
+    def quantile(self) -> Tensor:
+        return torch.from_numpy(stdtrit(self.freedom.clamp(min=1).numpy(), 0.975))
 
     def margin(self) -> Tensor:
         """Half the width of each 95% interval."""
-        return torch.from_numpy(stdtrit(self.freedom.clamp(min=1).numpy(), 0.975)) * self.variances.sqrt()
+        return self.quantile() * self.variances.sqrt()
+
+    def limits(self) -> tuple[Tensor, Tensor]:
+        return self.results + (self.tilt - 1) * self.margin(), self.results + (self.tilt + 1) * self.margin()
 
 
 def copies_of(federation: Federation) -> Copies:
@@ -44,7 +56,7 @@ def lines_of(released: BySite, whole: Estimate) -> dict[str, Estimate]:
     """Of the sites that released an `statistics.line`."""
     found = {name: each[..., 0].where(each[..., 1] > 0, torch.nan) for name, each in released.sums.items()}
     return {
-        site: replace(whole, results=results, variances=variances, means=means, mass=float(mass))
+        site: replace(whole, results=results, variances=variances, means=means, mass=float(mass), tilt=0.0)
         for site, results, variances, means, mass in zip(released.sites, *found.values(), strict=True)
         if mass > 0
     }

@@ -14,22 +14,26 @@ from torch import Tensor
 from fedcm_lightning.estimands.estimand import Assignment, Estimand, World, all_met
 from fedcm_lightning.estimands.formula import Formula, Step
 from fedcm_lightning.estimators.batches import Block
-from fedcm_lightning.models.hazards import SurvivalVariable, incidence
+from fedcm_lightning.models.hazards import SurvivalVariable, incidence, refined
 from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.structure import input_width
 from fedcm_lightning.models.variables import DiscreteVariable, Features, Variable, Variables
+from fedcm_lightning.tables.time_grid import STEPS
+from fedcm_lightning.tables.types.survival import CONTINUES
 
 PARTICLES, WIDEST_SPLIT = 2**15, 64  # in all, where some step is drawn; and for one row
 FEWEST_DRAWS, MOST_DRAWS = 4, 64
+LEAST_SPARED = 0.1  # the chance of reaching one's late entry, as far as it weighs a row
 
 # What is added to a step's `prediction`, given its inputs' features and that prediction.
 Shift = Callable[[Step, "Particles", Features, Tensor], Tensor]
 
 
-def prediction(variable: Variable, params: Tensor) -> Tensor:
+def prediction(variable: Variable, params: Tensor, cuts: Sequence[int] = ()) -> Tensor:
     """A mean, the levels' chances, or each interval's hazards: `(sites, copies, intervals or 1, channels, rows)`."""
     if isinstance(variable, SurvivalVariable):
-        return variable.head.log_hazards(params)[0][..., 1:, :].exp()
+        hazards = variable.head.log_hazards(params)[0][..., 1:, :].exp()
+        return refined(hazards, cuts) if cuts else hazards
     if isinstance(variable, DiscreteVariable):
         return variable.head.log_probabilities(params).exp().unsqueeze(2)
     return variable.mean(params)[:, :, None, None]
@@ -73,6 +77,8 @@ class Worlds:
         """`rows` are those of the whole study."""
         self.estimand, self.formula, self.variables = estimand, formula, variables
         self.steps = formula.through or formula.steps
+        named = {each.column: each.worth for each in estimand.outcomes[bool(formula.cuts) :]}
+        self.outcomes: dict[str, tuple[float, ...]] = dict.fromkeys(formula.cuts, ()) | named  # with their worth
         read = {name for step in self.steps for name in step.conditional.inputs} | {*estimand.consulted}
         self.drawn = [step.column for step in self.steps if step.column in read]
         self.split, fan = set[str](), 1
@@ -98,7 +104,22 @@ class Worlds:
 
     def mass(self, block: Block) -> Tensor:
         """The weight of each row that the answer is for."""
-        return block.weights * all_met(self.estimand.given, self.variables, block.features.codes)
+        return self.people(block) * all_met(self.estimand.given, self.variables, block.features.codes)
+
+    @torch.no_grad()
+    def people(self, block: Block) -> Tensor:
+        """A person counts by their first row. One who entered late also stands for those like them who never got there."""
+        if block.people is None:
+            block.people = block.weights
+            for step in (each for each in self.steps if each.column in self.formula.cuts.keys() & block.values):
+                variable, values = self.variables[step.column], block.values[step.column]
+                assert isinstance(variable, SurvivalVariable)
+                if (entries := block.features.codes[step.column][:, :, 1:2]).any():
+                    spared = variable.head.log_hazards(block.generator(step.conditional).params(block.features))[0]
+                    missed = (entries / STEPS - torch.arange(variable.head.intervals)[:, None]).clamp(0, 1)
+                    reached = (spared[..., 0, :] * missed).sum(2).exp().clamp(min=LEAST_SPARED)
+                    block.people = block.people * (values < CONTINUES) / reached
+        return block.people
 
     def _world(self, block: Block, world: World, shift: Shift | None) -> Tensor:
         variables, particles = self.variables, Particles(block, self.repeats)
@@ -106,7 +127,7 @@ class Worlds:
             particles[each.column] = variables[each.column].code(torch.full((1, 1, 1), each.values[0]))
         if not self.formula.through:
             values = self._forward(block, particles, world, shift)
-            return torch.cat([values[each.column] for each in self.estimand.outcomes], 2)
+            return torch.cat([values[name] for name in self.outcomes], 2)
         (step,), rows, given = self.formula.steps, Particles(block), dict(particles)
         predicted = self._forward(block, particles, world, None)[step.column]
         rows |= given | {name: variables[name].code(self._assign(world[name], rows, False)) for name in step.sets}
@@ -131,14 +152,18 @@ class Worlds:
             features = Features(variables, {name: particles.wide(code) for name, code in inputs.items()})
             generator = block.generator(step.conditional)
             params = generator.params(features)
-            plain = prediction(variable := generator.variable, params)
+            plain = prediction(variable := generator.variable, params, self.formula.cuts.get(step.column, ()))
             predicted = plain if shift is None else plain + shift(step, particles, features, plain)
-            for outcome in (each for each in self.estimand.outcomes if each.column == step.column):
+            if step.column in self.outcomes:
                 values[step.column] = (
                     particles.by_row(predicted[:, :, 0]).unsqueeze(2)
                     if self.formula.through
-                    else particles.by_row(_worth(variable, predicted, outcome.worth))
+                    else particles.by_row(_worth(variable, predicted, self.outcomes[step.column]))
                 )
+            if (
+                step.column in self.formula.cuts and step is not self.steps[-1]
+            ):  # only those spared reach the next period
+                particles.weights = particles.wide(particles.weights) * particles.wide((1 - predicted.sum(3)).prod(2))
             if step.column in self.split:
                 particles[step.column] = variable.code(particles.split(predicted[:, :, 0]))
             elif step.column in self.drawn:

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from fedcm_lightning.errors import QueryError
 from fedcm_lightning.estimands.estimand import Estimand
+from fedcm_lightning.estimands.grid import cuts_of
 from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.estimators.estimate import Estimate, copies_of, lines_of, require_rows
 from fedcm_lightning.estimators.plug_in_statistic import PlugIn
+from fedcm_lightning.estimators.score_intervals import jumps_of, on_scale
 from fedcm_lightning.estimators.statistics import (
     Resampled,
     ResampledLine,
@@ -19,34 +21,51 @@ from fedcm_lightning.estimators.statistics import (
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG, Identification
+from fedcm_lightning.models.hazards import within
+from fedcm_lightning.tables.types.survival import Survival
 from fedcm_lightning.training.copies import Copies
 
 POOR_FIT = 0.15  # the paper's limit on the total variation distance at a bound
 
 
 def of_causal_model(federation: Federation, estimand: Estimand, measure: Measure, by_site: bool) -> Estimate:
-    copies, found = copies_of(federation), []
+    found = []
     for time in measure.times or (0.0,):
-        valued = _valued(estimand, replace(measure, times=(time,)))
+        valued = _valued(federation, estimand, replace(measure, times=(time,)))
         found.append(_by_site(federation, PlugIn(estimand=valued), by_site))
     plain = replace(measure, timeline=None, scale="difference" if measure.scale == "rmst" else measure.scale)
+    plain = replace(plain, worth=measure.span or ())
+    values = {site: torch.stack([each[site][0] for each in found]).permute(2, 1, 0) for site in found[0]}
 
-    def of(values: Tensor) -> Estimate:
-        """From `(times, worlds, copies)`."""
-        results = plain(values.permute(2, 0, 1)[..., None]).mT.flatten(1)
-        freedom = torch.full_like(results[0], (copies.replicas or copies.folds) - 1)
-        return Estimate(
-            results[0], copies.error(results.T).square(), freedom, plain.means(values[..., 0].T), copies.method
-        )
+    def of(means: Tensor) -> Estimate:
+        """From `(copies, worlds, times)`."""
+        flat = means if plain.pairs else means.flatten(1)[..., None]
+        return replace(_resampled(federation, plain, flat), means=plain.means(means[0, :, :, None])[..., 0])
 
-    values = {site: torch.stack([each[site][0] for each in found]) for site in found[0]}
     return replace(of(values.pop(None)), sites={str(site): of(each) for site, each in values.items()})
+
+
+def _resampled(federation: Federation, measure: Measure, means: Tensor) -> Estimate:
+    """From each copy's `means`. No resampling can draw an event that the rows lack, so those get score intervals too."""
+    copies = copies_of(federation)
+    results = (measure.linear if copies.folds else measure)(means)
+    variances, freedom = (
+        copies.error(results.T).square(),
+        torch.full_like(results[0], (copies.replicas or copies.folds) - 1),
+    )
+    found = Estimate(results[0], variances, freedom, measure.means(means[0]), copies.method)
+    if not copies.folds or measure.span is None:
+        return found
+    arms = sum(map(sum, measure.timeline.followed)) if measure.scale == "hazard_ratio" and measure.timeline else 0
+    one = 2 / arms if arms else 2 * (measure.span[1] - measure.span[0]) / federation.agreement.rows
+    jumps = jumps_of(measure, torch.full_like(variances, one), torch.ones(()))
+    return on_scale(measure, replace(found, leverage=variances, jumps=jumps))
 
 
 def bounds(
     federation: Federation, graph: ADMG, estimand: Estimand, measure: Measure, verdict: Identification, query: str
 ) -> Effect:
-    valued, copies = _valued(estimand.under(graph), measure), copies_of(federation)
+    valued, copies = _valued(federation, estimand.under(graph), measure), copies_of(federation)
     if measure.is_ratio:
         raise QueryError(f"{verdict} Its difference can be bounded, but not its ratio. Leave scale out.")
     if not math.isfinite(valued.span):
@@ -69,15 +88,19 @@ def bounds(
     return replace(overall, sites=sites, warnings=(note,) if poor else ())
 
 
-def _valued(estimand: Estimand, measure: Measure) -> Estimand:
+def _valued(federation: Federation, estimand: Estimand, measure: Measure) -> Estimand:
     """A survival time is worth what its interval and cause add to the measure, and last what no event does."""
-    if measure.timeline:
-        causes = len(measure.timeline.edges) - 1, measure.timeline.causes
-        outcomes = torch.eye(math.prod(causes) + 1, dtype=torch.float64)[:, :-1]
-        estimand = replace(
-            estimand, outcome=replace(estimand.outcome, worth=tuple(measure.means(outcomes)[:, 0].tolist()))
-        )
-    return estimand
+    schema = federation.agreement.schema
+    if not measure.timeline or not isinstance(column := schema[estimand.outcome.column], Survival):
+        return estimand
+    if column.earlier:
+        raise QueryError("With dataset.measured_at, only an effect that a g-formula identifies can be estimated.")
+    (index, shares), causes = within(cuts_of(schema, estimand)[column.name]), len(column.causes)
+    outcomes = torch.eye(len(index) * causes + 1, dtype=torch.float64)[:, :-1]
+    *each, none = replace(measure, timeline=replace(measure.timeline, empty=())).means(outcomes)[:, 0]
+    added = (torch.stack(each) - none).view(-1, causes) * shares[:, None]
+    worth = none + torch.zeros(len(column.edges) - 1, causes).double().index_add(0, index, added)
+    return replace(estimand, outcome=replace(estimand.outcome, worth=(*worth.flatten().tolist(), float(none))))
 
 
 def _by_site(federation: Federation, statistic: PlugIn, lines: bool) -> dict[str | None, tuple[Tensor, Tensor]]:
@@ -104,12 +127,16 @@ def _bounded(query: str, ends: Tensor, distances: Tensor, copies: Copies) -> Eff
 
 def of_proxies(federation: Federation, estimand: Estimand, measure: Measure, by_site: bool) -> Estimate:
     """The g-formula over the proxies as they stand."""
-    sums, copies = federation.total(Resampled(estimand=estimand)), copies_of(federation)
+    sums = federation.total(Resampled(estimand=estimand))
     require_rows(sums["mass"][0])
-    means = sums["totals"] / sums["mass"].clamp(min=1e-30)[:, None, None]
-    results = measure(means)
-    freedom = torch.full_like(results[0], (copies.replicas or copies.folds) - 1)
-    found = Estimate(results[0], copies.error(results.T).square(), freedom, measure.means(means[0]), copies.method)
+    found = _resampled(federation, measure, sums["totals"] / sums["mass"].clamp(min=1e-30)[:, None, None])
     if not by_site:
         return found
-    return replace(found, sites=lines_of(federation.by_site(ResampledLine(estimand=estimand, measure=measure)), found))
+    lines = lines_of(
+        federation.by_site(ResampledLine(estimand=estimand, measure=replace(measure, halves=False))), found
+    )
+    # A site's line is the model's, which knows no more about its people than about everyone.
+    floor = found.variances[: len(measure.pairs)] * bool(measure.span and copies_of(federation).folds)
+    return replace(
+        found, sites={site: replace(each, variances=each.variances.maximum(floor)) for site, each in lines.items()}
+    )

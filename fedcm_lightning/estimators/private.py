@@ -149,7 +149,7 @@ def _scored(agreement: Agreement, estimand: Estimand) -> tuple[Estimand, Measure
     if not isinstance(column, Survival):
         return estimand, Measure(estimand.scale)
     intervals, (time,) = len(column.edges) - 1, estimand.times
-    timeline = Timeline(column.edges, (0.5,) * intervals, (), 0.5, len(column.causes), estimand.cause)
+    timeline = Timeline(column.edges, (0.5,) * intervals, len(column.causes), estimand.cause)
     own = timeline.incidence(torch.eye(intervals * timeline.causes).double())[0]
     worth = own @ (timeline.by(time, area=True) / time if estimand.scale == "rmst" else timeline.by(time))
     measure = Measure(unit=-time, zero=time) if estimand.scale == "rmst" else Measure(estimand.scale)

@@ -17,13 +17,13 @@ from torch.nn.functional import logsigmoid, pad
 
 from fedcm_lightning.estimands.estimand import Estimand, all_met
 from fedcm_lightning.estimands.formula import Formula, Step
-from fedcm_lightning.estimators.batches import Block
+from fedcm_lightning.estimators.batches import GAP, Block
 from fedcm_lightning.estimators.interventions import Particles, Worlds, prediction
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.models.hazards import SurvivalVariable
+from fedcm_lightning.models.hazards import SurvivalVariable, within
 from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.layers import concatenate, outer
-from fedcm_lightning.models.structure import bent, cosines
+from fedcm_lightning.models.structure import Conditional, bent, cosines
 from fedcm_lightning.models.variables import DiscreteVariable, Features, Variable, Variables
 from fedcm_lightning.training.trained import Trained
 
@@ -91,15 +91,12 @@ class Terms:
         followed = {*estimand.treatments, *(each.column for each in formula.steps)}
         self.scored = [each for each in self.propensities if each.inputs and followed.isdisjoint(each.inputs)]
         # A grown propensity is sharp enough for its weights alone, and a slope along it would run on where an arm ends.
-        grown = [
-            each
-            for each in self.scored
-            if trained.proxies[each].network.grown and _has_arms(self.variables[each.column])
-        ]
+        grown = [each for each in self.scored if _is_grown(trained, each) and has_arms(self.variables[each.column])]
         self.scored = [each for each in self.scored if each not in grown and estimand.population is None]
         self.telling = {name: telling(sites, name) for name in self.covariates}
-        proxy = trained.proxies[(formula.through or [step])[-1].conditional]
-        self.is_grown = bool(formula.through) or proxy.network.grown is not None
+        self.is_grown = bool(formula.through) or _is_grown(trained, step.conditional)
+        self.marked = [name for name in estimand.marked if name in inputs]
+        self.cuts = formula.cuts.get(step.column, ())
         self.audits = not trained.copies.folds  # such proxies may have no curves of their own
         self.ridges: list[Ridge] = []
         self.cells = slice(0)  # the terms that say which arm and subgroup a row is in
@@ -109,7 +106,7 @@ class Terms:
     def __call__(self, particles: Particles, features: Features, predicted: Tensor) -> Tensor:
         """`(sites, folds, terms, particles)`. The first is the constant."""
         one, variables = torch.ones(1, 1, 1, 1), self.variables
-        doses = [name for name in self.arms if not _has_arms(variables[name])]
+        doses = [name for name in self.arms if not has_arms(variables[name])]
         arms = reduce(outer, (features.codes[name] for name in self.arms if name not in doses), one)
         cells, slopes = arms, [one[:, :, :0] if self.is_grown and not doses else _summary(self.variable, predicted)]
         slopes += map(particles.wide, self._propensity_scores(particles))
@@ -126,6 +123,9 @@ class Terms:
                 slopes += [_quadratic(own[:, :, :1]), own[:, :, 1:]]
             else:
                 slopes.append(features[name][:, :, :MOST_CELLS])
+        gaps = [particles.wide(particles.block.values[GAP + name]).unsqueeze(2) for name in self.marked]
+        if gaps:
+            cells = concatenate([cells, *(outer(arms, torch.cat([each, 1 - each], 2)) for each in gaps)])
         parts, slope = [(one, FREE), (cells, ARM)], concatenate(slopes)
         self.cells = slice(1, 1 + cells.shape[2])
         for name in doses:
@@ -141,6 +141,9 @@ class Terms:
             ].clamp(-CLIP, CLIP)
             by_arm = self.estimand.population is not None or not self.agreement.site_level.isdisjoint(self.arms)
             parts.append((outer(arms, covariates) if by_arm and arms.shape[2] == 2 else covariates, COVARIATE))
+            if gaps:  # the proxies were fitted under the other reading, so their slopes may be off on either side
+                missing = concatenate(gaps).amax(2, keepdim=True)
+                parts.append((outer(torch.cat([missing, 1 - missing], 2), covariates), SLOPE))
         if self.audits and (numbers := bent(variables, self.covariates)[:MOST_CELLS]):
             parts.append((cosines(features, numbers, DOSE_TERMS), Ridge(1.0, 1e-4)))
         self.ridges = [ridge for each, ridge in parts for _ in range(each.shape[2])]
@@ -158,13 +161,18 @@ class Terms:
         variable, code, through = self.variable, block.features.codes[self.step.column], worlds.formula.through
         generator = block.generator((through[-1] if through else self.step).conditional)
         params = generator.params(block.features)
-        predicted = worlds.as_treated(block) if through else prediction(variable, params)
+        predicted = worlds.as_treated(block) if through else prediction(variable, params, self.cuts)
         present = (block.weights > 0) & (True if counted is None else block.pick(counted))
-        exposure, weights = present.unsqueeze(2).float(), (block.weights * self.balancing(block)).unsqueeze(2)
+        weights = block.weights if self.cuts else worlds.people(block)
+        exposure, weights = (
+            (present & (weights > 0)).unsqueeze(2).float(),
+            (weights * self.balancing(block)).unsqueeze(2),
+        )
         variances = predicted * (1 - predicted)
         if isinstance(variable, SurvivalVariable):
-            observed, share, _ = variable.head.observed(code)
-            stayed = logsigmoid(-variable.head.log_hazards(params)[1])
+            observed, share, _ = variable.head.observed(code, self.cuts)
+            index, shares = within(self.cuts)
+            stayed = logsigmoid(-variable.head.log_hazards(params)[1])[:, :, index] * shares[:, None]
             weights = weights / (stayed.cumsum(2) - stayed).exp().clamp(min=LEAST_UNCENSORED)
             observed, exposure = observed * exposure.unsqueeze(3), exposure * share
         elif variable.levels:
@@ -179,7 +187,7 @@ class Terms:
     def balancing(self, block: Block) -> Tensor:
         """Stabilised inverse propensities; for those with a given treatment, odds. The terms mend the clipping."""
         weights = torch.ones_like(block.weights)
-        for each in (each for each in self.propensities if _has_arms(self.variables[each.column])):
+        for each in (each for each in self.propensities if has_arms(self.variables[each.column])):
             generator, code = block.generator(each), block.features.codes[each.column]
             chances = prediction(generator.variable, generator.params(block.features))[:, :, 0]
             shares = constant(tuple(self.agreement.shares[each.column]), code.device)
@@ -253,6 +261,11 @@ class Regression:
     def prior_variance(self, coefficients: Tensor) -> Tensor:
         """What the rows leave undetermined of the `coefficients`, `(sites, intervals, terms, channels, any)`."""
         spread = self.squares / self.gram[..., 0, :1].clamp(min=1e-9) * self.mean_weight[..., None]
+        # An interval with no rows takes the others' spread.
+        seen = (self.rows > 0).unsqueeze(-1)
+        spread = spread.where(
+            seen, spread.sum(1, keepdim=True) / seen.sum(1, keepdim=True).clamp(min=1) * self.is_local
+        )
         return torch.einsum("sjb,sjc,sjbcq->sq", self.ridge[..., 1:], spread, coefficients[:, :, 1:].square())
 
     def _solved(self, sums: Tensor) -> Tensor:
@@ -260,7 +273,13 @@ class Regression:
         return torch.linalg.solve(self.gram[..., :own, :own] + self.ridge[..., :own].diag_embed(), sums[..., :own, :])
 
 
-def _has_arms(variable: Variable) -> bool:
+def _is_grown(trained: Trained, conditional: Conditional) -> bool:
+    """A proxy that is stacked with grown ones has their path too, with nothing in it."""
+    grown = trained.proxies[conditional].network.grown
+    return grown is not None and bool(grown.steps.any())
+
+
+def has_arms(variable: Variable) -> bool:
     ordered = variable.column.kind in ("ordinal", "count") and variable.levels >= FEWEST_DOSES
     return bool(variable.levels) and not ordered and (variable.levels <= MOST_ARMS or not variable.dense_width)
 

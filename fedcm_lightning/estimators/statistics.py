@@ -1,6 +1,6 @@
 """The statistics behind an answer by the g-formula. Each takes what the coordinator made of the one before it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, cast
 
 import numpy as np
@@ -12,7 +12,7 @@ from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula
 from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimators.batches import other_rows, own_rows
-from fedcm_lightning.estimators.correction import Coefficients, Correction, Slopes
+from fedcm_lightning.estimators.correction import Coefficients, Correction, Scores, Slopes
 from fedcm_lightning.estimators.interventions import Worlds
 from fedcm_lightning.estimators.selection import meeting
 from fedcm_lightning.federation.sites import Sites
@@ -187,28 +187,6 @@ class ResultSlopes(CorrectedTotals):
         """The people whom the answer is for. Where there are none, the site still has residuals to add."""
         return (people := self.people(sites)).where(people > 0, sites.people())
 
-    def own_variance(self, sites: Sites) -> Tensor:
-        """Of each site's totals, if the common coefficients were known."""
-        correction, slopes = self.correction(sites), self.slopes(sites)
-
-        def compute() -> Tensor:
-            own, _, prior = correction.influences(correction.regressions, slopes, [None] * len(slopes.steps))
-            return by_unit(sites, own)[0].square().sum(-1) + prior
-
-        return sites.cached("own variance", (correction, self.fitted, self.measure, self.means), compute)
-
-
-class CorrectedLine(ResultSlopes):
-    """The answer for the site's own people, with the part of its variance that is the site's own."""
-
-    name, leaves_as = "corrected_line", "line"
-
-    def __call__(self, sites: Sites) -> Computed:
-        totals, mass = self.totals(sites)
-        means, variances = totals / mass[:, None, None], self.own_variance(sites) / mass[:, None].square()
-        behind = self.people(sites), self.arms(sites, local=True)
-        return line(self.measure(means), variances, self.measure.means(means), mass, *behind)
-
 
 class Influences(ResultSlopes):
     """The squared influences of the units on the totals."""
@@ -219,19 +197,19 @@ class Influences(ResultSlopes):
     by_site: bool = False  # whether each site is one unit
 
     def __call__(self, sites: Sites) -> Computed:
-        influences, expected, prior = self.influences(sites)
-        units, sizes = by_unit(sites, influences, self.by_site)
+        scores = self.influences(sites)
+        units, sizes = by_unit(sites, scores.by_row, self.by_site)
         sums = {
             "units": (sizes > 0).sum(-1),
             "squares": units.square().sum(-1),
             "fourths": units.pow(4).sum(-1),
-            "expected": expected,
-            "prior": prior,
-            "own": self.own_variance(sites),
+            "prior": scores.prior,
+            "leverage": scores.leverage,
+            "reach": scores.reach,
         }
         return {name: Sum(each, self.behind(sites), self.arms(sites)) for name, each in sums.items()}
 
-    def influences(self, sites: Sites) -> tuple[Tensor, Tensor, Tensor]:
+    def influences(self, sites: Sites) -> Scores:
         correction, weights = self.correction(sites), as_tensors(self.weights)
         return correction.influences(correction.regressions, self.slopes(sites), weights)
 
@@ -248,7 +226,7 @@ class Projections(Influences):
     count: Annotated[int, Field(gt=0, le=MOST_PROJECTIONS)]
 
     def __call__(self, sites: Sites) -> Computed:
-        influences, units = self.influences(sites)[0], sites.trained.design[:, 0].long().numpy().astype(np.uint64)
+        influences, units = self.influences(sites).by_row, sites.trained.design[:, 0].long().numpy().astype(np.uint64)
         # Multiply-shift hashing of the clusters' numbers, which the sites' common secret made.
         factors = np.random.default_rng(0).integers(2**63, size=self.count, dtype=np.uint64) * np.uint64(2) + np.uint64(
             1
@@ -259,30 +237,6 @@ class Projections(Influences):
         found = {"sums": sums, "squares": sums.square().sum(-1)}
         return {
             name: Sum(each, self.behind(sites), self.arms(sites), equations=equations) for name, each in found.items()
-        }
-
-
-class OwnEvidence(Regressions):
-    """Each site's results when its own residuals alone correct the proxies, with their variances."""
-
-    name, leaves_as = "own_evidence", "line"
-
-    measure: Measure
-
-    def __call__(self, sites: Sites) -> Computed:
-        correction = self.correction(sites)
-        alone, nothing = correction.alone, [None] * len(correction.alone)
-        totals, mass = correction.totals(alone, nothing)
-        means = totals / mass.clamp(min=1e-30)[:, None, None]
-        slopes = correction.slopes(alone, nothing, means, jacobian(self.measure, means))
-        influences, expected, prior = correction.influences(alone, slopes, nothing)
-        squares = torch.maximum(by_unit(sites, influences)[0].square().sum(-1), influences.square().sum(-1))
-        variances = (squares.maximum(expected) + prior) / mass.clamp(min=1e-30)[:, None].square()
-        results = self.measure(means)
-        telling = (prior < squares.maximum(expected)) & results.isfinite() & (variances < 1e15)
-        found = {"results": results, "variances": variances}
-        return {
-            name: Sum(each.where(telling, 0.0), self.people(sites), self.arms(sites)) for name, each in found.items()
         }
 
 
@@ -298,7 +252,7 @@ def by_unit(sites: Sites, by_row: Tensor, whole_site: bool = False) -> tuple[Ten
 
 
 @torch.enable_grad()
-def jacobian(measure: Measure, means: Tensor) -> Tensor:
+def jacobian(measure: Callable[[Tensor], Tensor], means: Tensor) -> Tensor:
     """Of each site's results in its `means`, `(sites, results, worlds, values)`."""
     results = measure(means := means.clone().requires_grad_())
     slopes = [torch.autograd.grad(each.sum(), means, retain_graph=True)[0] for each in results.unbind(1)]

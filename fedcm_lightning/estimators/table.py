@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fedcm_lightning.errors import QueryError
+from fedcm_lightning.errors import SMALLEST_COUNT, QueryError
 from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula, NoFormula
 from fedcm_lightning.estimands.measures import Measure
@@ -29,6 +29,11 @@ CAUSAL_MODEL = Estimator(lambda _, estimand, formula: estimand.is_plain, of_caus
 
 def estimator_for(federation: Federation, estimand: Estimand) -> Estimator:
     formula, reason = None, None
+    if estimand.withheld:
+        raise QueryError(
+            f"The answer would rest on fewer people than the smallest count, since hardly anyone has that event of "
+            f'"{estimand.outcome.column}". {SMALLEST_COUNT}'
+        )
     try:
         formula = Formula.of(estimand, federation.variables)
     except NoFormula as error:

@@ -61,6 +61,11 @@ class Federation(ABC):
         """`study.grow()`, wherever its sums may be read."""
         return study.grow()
 
+    @property
+    def has_totals(self) -> bool:
+        """Whether these sites are enough for any statistic's total to be read."""
+        return True
+
     def consenting(self, consent: str) -> Federation:
         """The sites of a finished study whose policy admits statistics of this kind."""
         return self

@@ -100,7 +100,7 @@ class Summary(OfColumns):
             numbers = (column.mean, column.variance, column.log_mean, column.log_variance, *column.means, *column.sizes)
             if not all(_is_count(each, summary.rows) for each in counts) or len(column.levels) != len(column.counts):
                 raise ValueError(f'its counts of "{name}" are impossible')
-            if not all(map(math.isfinite, numbers)) or column.variance < 0:
+            if not all(map(math.isfinite, (*numbers, *column.heaps, column.earliest))) or column.variance < 0:
                 raise ValueError(f'its moments of "{name}" are impossible')
 
     def _described(self, sites: Sites, site: str) -> SiteSummary:

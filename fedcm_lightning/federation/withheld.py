@@ -30,7 +30,7 @@ from fedcm_lightning.tables.harmonisation import are_levels
 from fedcm_lightning.tables.labels import Level
 from fedcm_lightning.tables.people import People
 from fedcm_lightning.tables.summary import ColumnSummary, Remainder
-from fedcm_lightning.tables.types.survival import TIMES
+from fedcm_lightning.tables.time_grid import TIMES
 
 BEYOND_NOISE = 4.5  # standard deviations
 _FLAGS = ("negative", "above_one", "fractional", "zeros", "beside_zero", "mixed")
@@ -117,21 +117,26 @@ def _sizes(groups: Sequence[People]) -> Sized:
 
 
 def _times(column: Column, summary: ColumnSummary) -> dict[str, Sized]:
-    """The events that are in no group, and the rows of a site that tells no end, which lie beyond each of `TIMES`."""
-    times = np.array([each.time for each in column.cells])
+    """The events in no group and the rows past the site's own end that lie beyond each of `TIMES`; and the entries by it."""
+    times, entries = np.array([(each.time, each.entry) for each in column.cells]).reshape(-1, 2).T
     events = np.array([each.cause is not None for each in column.cells], bool)
-    beyond = []
-    for rows in (events & (not summary.means), np.full(len(times), not summary.mean)):
-        latest = pd.Series(times[rows], dtype=float).groupby(column.people.numbers[rows]).max().to_numpy()
-        beyond.append(
-            [len(each) - np.sort(each).searchsorted(np.r_[-1, TIMES], "right") for each in (times[rows], latest)]
-        )
+
+    def beyond(values: np.ndarray, rows: np.ndarray, limits: np.ndarray) -> list[np.ndarray]:
+        latest = pd.Series(values[rows], dtype=float).groupby(column.people.numbers[rows]).max().to_numpy()
+        return [len(each) - np.sort(each).searchsorted(limits, "right") for each in (values[rows], latest)]
+
+    limits = np.r_[-1, TIMES]
+    counts = [
+        beyond(times, events & (not summary.means), limits),
+        beyond(times, times > (summary.mean or -1), limits),
+        beyond(-entries, np.full(len(times), True), np.nextafter(-limits, -np.inf)),
+    ]
     flags = {
         "fractional": (times % 1 > 0) & (summary.whole or not summary.mean),
         "zeros": ~events & (not summary.zeros),
     }
     groups = [column.people[flags.get(name, np.zeros(len(times), bool))] for name in _FLAGS]
-    return {"times": (np.array(beyond)[:, 0], np.array(beyond)[:, 1]), "flags": _sizes(groups)}
+    return {"times": (np.array(counts)[:, 0], np.array(counts)[:, 1]), "flags": _sizes(groups)}
 
 
 class Summaries(NamedTuple):
@@ -244,10 +249,11 @@ def _shape(beyond: torch.Tensor | None, rest: Remainder) -> dict:
     """Of times to an event, from `_times`."""
     if beyond is None:
         return {}
-    events, rows = beyond.round().long().numpy()
+    events, rows, entered = beyond.round().long().numpy()
     sizes, last = -np.diff(events), TIMES[min(len(TIMES), int((rows > 0).sum())) - 1] if rows.any() else 0.0
     shape = {"means": TIMES[sizes > 0].tolist(), "sizes": sizes[sizes > 0].tolist(), "mean": float(last)}
-    return shape | {"observed": max(rest.observed, int(events[0]), int(rows[0]), rest.zeros)}
+    shape["earliest"] = float(TIMES[max(0, int((entered > 0).argmax()) - 2)])
+    return shape | {"observed": max(rest.observed, int(events[0]), int(rows[0]), rest.zeros, int(entered.any()))}
 
 
 def _with_gaps(sites: dict[str, SiteSummary], name: str, gaps: int, private: bool) -> dict[str, SiteSummary]:

@@ -14,7 +14,8 @@ from fedcm_lightning.config.settings import Model
 from fedcm_lightning.models.heads import LOGIT_GAIN, choose, constant, logit_scores
 from fedcm_lightning.models.mechanism import Mechanism
 from fedcm_lightning.models.variables import VARIABLES, Variable
-from fedcm_lightning.tables.types.survival import PLACES, STEPS, Survival
+from fedcm_lightning.tables.time_grid import STEPS
+from fedcm_lightning.tables.types.survival import CONTINUES, PLACES, Survival
 
 
 class Observed(NamedTuple):
@@ -71,12 +72,13 @@ class Hazards:
         causes, censoring = self.logits(params)
         return pad(causes, (0, 0, 1, 0)).log_softmax(-2), censoring
 
-    def observed(self, code: Tensor) -> Observed:
+    def observed(self, code: Tensor, cuts: Sequence[int] = ()) -> Observed:
+        """In the intervals, or in those that end at the steps `cuts`."""
         end, start, cause = (code[..., index : index + 1, :] for index in range(3))
-        starts = torch.arange(self.intervals, device=code.device)[:, None]
-        passed, missed = end / STEPS - starts, (start / STEPS - starts).clamp(0, 1)
+        edges = constant((0, *(cuts or range(STEPS, STEPS * self.intervals + 1, STEPS))), code.device)
+        passed, missed = ((each - edges[:-1]) / edges.diff(dim=0) for each in (end, start))
         last = (passed > 0) & (passed <= 1)
-        exposure = (torch.where(last & (cause > 0), 1.0, passed.clamp(0, 1)) - missed).clamp(min=0)
+        exposure = (torch.where(last & (cause > 0), 1.0, passed.clamp(0, 1)) - missed.clamp(0, 1)).clamp(min=0)
         causes = cause.unsqueeze(-3) == torch.arange(1, 1 + self.causes, device=code.device)[:, None]
         censored = last & (cause == 0) & (end < STEPS * self.intervals)
         return Observed((last.unsqueeze(-2) & causes).float(), exposure, censored.float())
@@ -115,6 +117,19 @@ class Hazards:
         )
 
 
+def within(cuts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """For the intervals that end at the steps `cuts`: the interval of the grid that each lies in, and its share of it."""
+    edges = torch.tensor([0, *cuts])
+    return edges[:-1] // STEPS, edges.diff() / STEPS
+
+
+def refined(hazards: Tensor, cuts: Sequence[int]) -> Tensor:
+    """From the grid's `hazards`, `(..., intervals, causes, rows)`, to those of the intervals that end at `cuts`."""
+    index, shares = within(cuts)
+    total = (hazards := hazards[..., index, :, :]).sum(-2, keepdim=True).clamp(1e-12, 1 - 1e-6)
+    return hazards / total * -((-total).log1p() * shares[:, None, None]).expm1()
+
+
 def incidence(hazards: Tensor) -> Tensor:
     """The chance of each cause in each interval, from the `hazards`, `(..., intervals, causes, rows)`."""
     spared = (1 - hazards.sum(-2, keepdim=True)).cumprod(-3)
@@ -142,7 +157,9 @@ class SurvivalVariable(Variable):
         return 2
 
     def code(self, value: Tensor) -> Tensor:
-        return torch.stack([value % PLACES, (value / PLACES).floor() % PLACES, (value / PLACES**2).floor()], -2)
+        return torch.stack(
+            [value % PLACES, (value / PLACES).floor() % PLACES, (value % CONTINUES / PLACES**2).floor()], -2
+        )
 
     def value(self, code: Tensor) -> Tensor:
         return code[..., 0, :] + PLACES * (code[..., 1, :] + PLACES * code[..., 2, :])

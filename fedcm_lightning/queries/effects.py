@@ -1,6 +1,5 @@
 """Effects and curves: identified first, then estimated or bounded, for each site and for all."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,15 +7,17 @@ import pandas as pd
 import torch
 
 from fedcm_lightning.diagnostics import subgroups
+from fedcm_lightning.diagnostics.missingness import as_stated
 from fedcm_lightning.diagnostics.questions import result_warnings, support_warnings
+from fedcm_lightning.diagnostics.soundness import require_possible, unexplained
 from fedcm_lightning.diagnostics.support import check_outcome_range, condition_support
-from fedcm_lightning.errors import QueryError, some
+from fedcm_lightning.errors import SMALLEST_COUNT, QueryError, some
 from fedcm_lightning.estimands import wording
 from fedcm_lightning.estimands.estimand import Condition, Estimand
 from fedcm_lightning.estimands.formula import NoFormula
 from fedcm_lightning.estimands.measures import Measure
-from fedcm_lightning.estimands.results import Effect, Mediation, e_value
-from fedcm_lightning.estimators import plug_in
+from fedcm_lightning.estimands.results import Effect, Mediation
+from fedcm_lightning.estimators import crude, plug_in
 from fedcm_lightning.estimators.estimate import Estimate, copies_of
 from fedcm_lightning.estimators.expectation import relevant_graph
 from fedcm_lightning.estimators.follow_up import measure_of
@@ -25,20 +26,55 @@ from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG, Orientation, identify
 from fedcm_lightning.queries import alternative_graphs, instruments
+from fedcm_lightning.queries.readings import under_both
+from fedcm_lightning.queries.reporting import line, reported
+from fedcm_lightning.tables.visits import periods
 
 MOST_ORIENTATIONS = 16
 
 
 def effect(federation: Federation, estimand: Estimand) -> Effect:
-    return alternative_graphs.covering(federation, estimand, _in_all_orientations(federation, estimand))
+    measure = measure_of(federation, estimand)
+    if estimand.withheld and (answer := _withheld(federation, estimand, measure)):
+        return answer
+    counted = crude.crude(federation, estimand, measure)
+    answer = alternative_graphs.covering(
+        federation, estimand, _in_all_orientations(federation, estimand, measure, counted)
+    )
+    return replace(answer, crude=_crude(federation, estimand, measure, counted))
 
 
-def _in_all_orientations(federation: Federation, estimand: Estimand) -> Effect:
+def _crude(federation: Federation, estimand: Estimand, measure: Measure, found: Estimate | None) -> Effect | None:
+    given = tuple(each for each in estimand.given if each.column not in estimand.treatments)
+    estimand, measure = replace(crude.plain(estimand), given=given), replace(measure, pairs=((0, 1),))
+    effect = found and line(federation.agreement.schema, estimand, measure, found, kind="Crude association")
+    return replace(effect, e_value=None) if effect and effect.estimate is not None else None
+
+
+def _withheld(federation: Federation, estimand: Estimand, measure: Measure) -> Effect | None:
+    if (found := crude.withheld(federation, estimand, measure)) is None:
+        return None
+    note = Finding(
+        "few_events",
+        f'Fewer people than the smallest count have that event of "{estimand.outcome.column}", so the study never saw '
+        f"in which arm. The estimate is no effect, and the interval allows for any such count. {SMALLEST_COUNT}",
+        [estimand.outcome.column],
+    )
+    answer = replace(
+        reported(federation, estimand, measure, found), means=None, reading="", e_value=None, warnings=(note,)
+    )
+    return replace(answer, crude=answer, _estimand=estimand)
+
+
+def _in_all_orientations(
+    federation: Federation, estimand: Estimand, measure: Measure, counted: Estimate | None
+) -> Effect:
     orientations = _orientations(federation, estimand)
     if len(orientations) == 1:
-        return _under(federation, federation.agreement.graph, estimand)
+        return _under(federation, federation.agreement.graph, estimand, measure, counted)
     each = {
-        ", ".join(f"{a} -> {b}" for a, b in way.edges): _under(federation, way.graph, estimand) for way in orientations
+        ", ".join(f"{a} -> {b}" for a, b in way.edges): _under(federation, way.graph, estimand, measure, counted)
+        for way in orientations
     }
     ways = list(each.values())
     notes = (
@@ -56,14 +92,15 @@ def for_sites(federation: Federation, estimand: Estimand, chosen: Federation) ->
         own = whole.sites.get(site)
         if whole.method == "doubly robust" and own and own.estimate is not None and own.means:
             notes = condition_support(chosen, estimand.given)
-            reading = wording.reading(federation.agreement.schema, estimand, own.means)
+            measure = measure_of(federation, estimand)
+            counted = crude.crude(chosen, estimand, measure) if chosen.has_totals else None
             evidence = {name: each for name, each in whole.evidence.items() if name == site}
             kept = {name: getattr(whole, name) for name in ("identification", "assumptions")}
             return replace(
                 own,
                 sites={site: own},
                 evidence=evidence,
-                reading=reading,
+                crude=_crude(chosen, estimand, measure, counted),
                 warnings=tuple(dict.fromkeys([*notes, *whole.warnings])),
                 **kept,
             )
@@ -84,13 +121,15 @@ def mediation(federation: Federation, estimand: Estimand) -> Mediation:
     crossed = {treatment: replace(after, for_mediators=before.value)}
     estimand = replace(estimand, worlds=(estimand.worlds[0], crossed, estimand.worlds[1]))
     measure = replace(measure_of(federation, estimand), pairs=((0, 1), (1, 2), (0, 2)))
-    found, notes = _estimated(federation, graph, estimand, measure)
+    found, notes = _estimated(federation, as_stated(federation, estimand.under(graph)), measure)
     via = ", ".join(estimand.mediators)
     kinds = (f"Direct effect, not through {via},", f"Indirect effect, through {via},", "Total effect")
     formula = "The natural effects are identifiable, by the g-formula with the mediators under the other treatment."
-    parts = (_effect(federation, estimand, measure, found, index, kind) for index, kind in enumerate(kinds))
+    parts = (reported(federation, estimand, measure, found, index, kind) for index, kind in enumerate(kinds))
     parts = (replace(each, identification=formula, warnings=tuple(notes)) for each in parts)
-    return Mediation(*(alternative_graphs.covering(federation, estimand, each) for each in parts))
+    direct, indirect, total = (alternative_graphs.covering(federation, estimand, each) for each in parts)
+    counted = _crude(federation, estimand, measure, crude.crude(federation, estimand, measure))
+    return Mediation(direct, indirect, replace(total, crude=counted))
 
 
 def curve(federation: Federation, estimand: Estimand, supported: bool = False) -> tuple[pd.DataFrame, list[Finding]]:
@@ -102,17 +141,15 @@ def curve(federation: Federation, estimand: Estimand, supported: bool = False) -
     if not (verdict := identify(graph, estimand.treatments, estimand.outcome.column, estimand.points)).identifiable:
         raise QueryError(f"{verdict} There is no curve to draw; effect() bounds the contrast of two values.")
     measure = replace(measure_of(federation, estimand), pairs=())
-    found, notes = _estimated(federation, graph, estimand, measure, False, supported)
-    means, margin, notes = found.results, found.margin(), [*alternative_graphs.uncovered(federation), *notes]
-    low, high = means - margin, means + margin
+    found, notes = _estimated(federation, as_stated(federation, estimand.under(graph)), measure, False, supported)
+    lines, notes = torch.stack([found.results, *found.limits()]), [*alternative_graphs.uncovered(federation), *notes]
     if estimand.is_risk:
-        means = means.clamp(0, 1)
+        lines = lines.clamp(0, 1)
         if estimand.times[1:]:  # a correction may leave a small dip
             order = torch.tensor(estimand.times).argsort()
-            means = means.view(len(estimand.worlds), -1)[:, order].cummax(1).values[:, order.argsort()].flatten()
-        # On the scale of the arcsine a risk's error is nearly constant, and its interval stays within 0 and 1.
-        angle, reach = means.sqrt().asin(), margin / (2 * (means * (1 - means)).sqrt()).clamp(min=margin.sqrt() + 1e-12)
-        low, high = ((angle + side * reach).clamp(0, math.pi / 2).sin().square() for side in (-1, 1))
+            means = lines[0].view(len(estimand.worlds), -1)[:, order].cummax(1).values[:, order.argsort()].flatten()
+            lines = torch.stack([means, lines[1], lines[2].maximum(means)])
+    means, low, high = lines
     return pd.DataFrame({"estimate": means.numpy(), "low": low.numpy(), "high": high.numpy()}), notes
 
 
@@ -125,7 +162,7 @@ def adjusted(federation: Federation, estimand: Estimand) -> Estimate | None:
             return None
     except NoFormula:
         return None
-    found = estimate(federation, estimand, measure_of(federation, estimand))
+    found = estimate(federation, as_stated(federation, estimand), measure_of(federation, estimand))
     return found if found.influence else None
 
 
@@ -152,13 +189,16 @@ def _orientations(federation: Federation, estimand: Estimand) -> Sequence[Orient
     return federation.agreement.partial.orientations_for(estimand.treatments, _read(estimand), MOST_ORIENTATIONS)
 
 
-def _under(federation: Federation, graph: ADMG, estimand: Estimand) -> Effect:
+def _under(
+    federation: Federation, graph: ADMG, estimand: Estimand, measure: Measure, counted: Estimate | None
+) -> Effect:
     """The effect if the graph is `graph`."""
-    query, measure = wording.describe(federation.agreement.schema, estimand), measure_of(federation, estimand)
+    query, read = wording.describe(federation.agreement.schema, estimand), estimand
     verdict = identify(graph, estimand.treatments, estimand.outcome.column, _read(estimand)[1:])
     if estimand.instrument:
         answer = instruments.effect(federation, graph, estimand, measure, query)
-    elif reason := _why_zero(graph, estimand):
+        require_possible(answer, estimand)
+    elif reason := _why_zero(federation, graph, estimand):
         nothing = measure.reported(0.0)
         answer = Effect(
             query, nothing, (nothing, nothing) if len(copies_of(federation)) > 1 else None, True, scale=estimand.scale
@@ -178,12 +218,13 @@ def _under(federation: Federation, graph: ADMG, estimand: Estimand) -> Effect:
         answer = plug_in.bounds(federation, graph, estimand, measure, verdict, query)
         answer = replace(answer, identification=str(verdict), warnings=(*notes, *answer.warnings))
     else:
-        found, notes = _estimated(federation, graph, estimand, measure)
-        answer = replace(
-            _effect(federation, estimand, measure, found), identification=str(verdict), warnings=tuple(notes)
-        )
+        found, notes = _estimated(federation, read := as_stated(federation, estimand.under(graph)), measure)
+        notes += unexplained(federation, read, found, counted)
+        answer = replace(reported(federation, read, measure, found), identification=str(verdict), warnings=tuple(notes))
+        answer = under_both(federation, read, measure, found, answer)
         if (
             found.influence
+            and not answer.readings
             and not estimand.times
             and not measure.is_ratio
             and subgroups.adjusts(estimand.under(graph), federation.variables)
@@ -191,7 +232,7 @@ def _under(federation: Federation, graph: ADMG, estimand: Estimand) -> Effect:
             answer = replace(answer, sensitivity=subgroups.sensitivity(federation, found, found.influence))
     empty = Effect(query, None, None, verdict.identifiable)
     sites = {site: answer.sites.get(site, empty) for site in federation.sites} if answer.sites else {}
-    assumed = wording.assumptions(federation.agreement, estimand, federation.settings.federation.site_effects == "auto")
+    assumed = wording.assumptions(federation.agreement, read, federation.settings.federation.site_effects == "auto")
     return replace(
         answer, sites=sites, warnings=tuple(dict.fromkeys(answer.warnings)), assumptions=assumed, _estimand=estimand
     )
@@ -199,14 +240,13 @@ def _under(federation: Federation, graph: ADMG, estimand: Estimand) -> Effect:
 
 def _estimated(
     federation: Federation,
-    graph: ADMG,
     estimand: Estimand,
     measure: Measure,
     by_site: bool = True,
     supported: bool = False,
 ) -> tuple[Estimate, list[Finding]]:
-    estimator = estimator_for(federation, estimand := estimand.under(graph))
-    notes = [] if supported else support_warnings(federation, graph, estimand)
+    estimator = estimator_for(federation, estimand)
+    notes = [] if supported else support_warnings(federation, ADMG.parse(estimand.graph), estimand)
     found = estimator.estimate(federation, estimand, measure, by_site)
     if estimand.times and estimator is CAUSAL_MODEL:
         notes.append(
@@ -221,63 +261,15 @@ def _estimated(
     return found, notes + result_warnings(federation, estimand, measure, found)
 
 
-def _effect(
-    federation: Federation, estimand: Estimand, measure: Measure, found: Estimate, index: int = 0, kind: str = "Effect"
-) -> Effect:
-    """Result `index` of the estimate, for all sites and for each."""
-    schema = federation.agreement.schema
-    query = wording.describe(schema, estimand, kind)
-
-    def one(each: Estimate, own: bool = False) -> Effect:
-        value, margin = float(each.results[index]), float(each.margin()[index])
-        if not math.isfinite(value):
-            return Effect(query, None, None, True, scale=estimand.scale)
-        limit = 1.0 if estimand.is_risk and not measure.is_ratio else math.inf
-        low, middle, high = (
-            measure.reported(min(limit, max(-limit, value + side * margin if side else value))) for side in (-1, 0, 1)
-        )
-        means = each.means[[*measure.pairs[index]], 0]
-        before, after = (means.clamp(0, 1) if estimand.is_risk else means).tolist()
-        interval = (low, high) if math.isfinite(margin) else None
-        return Effect(
-            query,
-            middle,
-            interval,
-            True,
-            scale=estimand.scale,
-            means=None if own else (before, after),
-            method=each.method,
-        )
-
-    overall = one(found)
-    if measure.is_ratio and estimand.scale != "hazard_ratio" and not (found.means > 0).all():
-        means = " and ".join(f"{each:.4g}" for each in found.means[:, 0])
-        raise QueryError(f"A ratio needs means above zero, and these are {means}. Ask for the difference.")
-    if overall.estimate is None or overall.means is None:
-        raise QueryError(f"{query} has no finite value under the model: the question lies too far outside the data.")
-    before, after = overall.means
-    spread, chance = found.heterogeneity if found.heterogeneity and not index else (None, None)
-    risks = (estimand.is_risk or estimand.scale == "hazard_ratio") and min(before, after) > 0
-    return replace(
-        overall,
-        sites={site: one(each) for site, each in found.sites.items()},
-        evidence={site: one(each, own=True) for site, each in found.evidence.items()},
-        reading=wording.reading(schema, estimand, overall.means)
-        if measure.pairs[index] == (0, len(estimand.worlds) - 1)
-        else "",
-        e_value=e_value(after / before) if risks else None,
-        heterogeneity=spread,
-        heterogeneity_p=chance,
-        assumptions=wording.assumptions(
-            federation.agreement, estimand, federation.settings.federation.site_effects == "auto"
-        ),
-    )
-
-
-def _why_zero(graph: ADMG, estimand: Estimand) -> str | None:
+def _why_zero(federation: Federation, graph: ADMG, estimand: Estimand) -> str | None:
     before, after = estimand.worlds
     if before == after:
         return "The two settings are the same"
+    visits = periods(federation.agreement.schema, estimand.outcome.column)
+    if {name for each in visits if each.edges[0] >= max(estimand.times) for name in each.visit} >= {
+        *estimand.treatments
+    }:
+        return "The treatment comes at a later visit"
     read = replace(estimand, given=tuple(Condition(name, (0.0,)) for name in _read(estimand)[1:]))
     if {*estimand.treatments}.isdisjoint(relevant_graph(graph, read).all_columns):
         return f"No path in the graph leads from {', '.join(estimand.treatments)} to {estimand.outcome.column}"

@@ -17,6 +17,8 @@ METHODS = {
     "bootstrap": "The estimate is the model's own, and the interval is a bootstrap's.",
     "jackknife": "The estimate is the model's own, and the interval is a jackknife's over the folds.",
     "plug-in": "The estimate is the model's own, and the run has no copies to give an interval.",
+    "withheld": "Too few people have the event for the sites to say in which arm, so the interval allows for any "
+    "count.",
 }
 
 
@@ -46,6 +48,8 @@ def _answer(agreement: Agreement, review: Review) -> list[Block]:
         "overall": effect,
         **effect.parts,
         **{f"if {edges}": each for edges, each in effect.orientations.items()},
+        **{f"if gaps are {reading}": each for reading, each in effect.readings.items()},
+        **({"crude, with no adjustment": effect.crude} if effect.crude and effect.method != "withheld" else {}),
     }
     sites = effect.sites if len(effect.sites) > 1 else {}
     rows = {site: agreement.sites[site].rows for site in sites if site in agreement.sites}

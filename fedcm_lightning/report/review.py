@@ -19,6 +19,7 @@ from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.queries import effects
 from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.tables.types.survival import Survival
+from fedcm_lightning.tables.visits import edges_across
 
 if TYPE_CHECKING:
     from fedcm_lightning.run.run import Run
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Curves:
-    """Each arm's adjusted risk at the `times` after the first, which is 0."""
+    """Each arm's adjusted risk at the `times` after the first, at which the follow-up starts."""
 
     times: tuple[float, ...]
     risks: np.ndarray  # (arms, times, estimate and both ends of its interval)
@@ -96,19 +97,22 @@ class Review:
             return
         self.compared = balance.compare(federation, estimand)
         if (found := effects.adjusted(federation, estimand)) and found.influence:
-            middle, margin = float(found.results[0]), float(found.margin()[0])
-            self.difference = Effect("", middle, (middle - margin, middle + margin), True)
+            middle, low, high = (float(each[0]) for each in (found.results, *found.limits()))
+            self.difference = Effect("", middle, (low, high), True)
             self.subgroups = subgroups.subgroups(federation, found, found.influence)
             if not self.sensitivity and not estimand.times:
                 self.sensitivity = subgroups.sensitivity(federation, found, found.influence)
 
 
 def _curves(federation: Federation, estimand: Estimand, column: Survival, arms: tuple[str, ...]) -> Curves:
-    table, _ = effects.curve(federation, replace(estimand, scale="difference", times=column.edges[1:]), supported=True)
+    edges = edges_across(federation.agreement.schema, column.name)
+    table, _ = effects.curve(
+        federation, whole := replace(estimand, scale="difference", times=edges[1:]), supported=True
+    )
     risks = table[["estimate", "low", "high"]].to_numpy().reshape(len(estimand.worlds), -1, 3)
-    everyone, *by_arm = follow_up.at_risk(federation, estimand).tolist()
+    everyone, *by_arm = follow_up.at_risk(federation, whole, edges[:-1]).tolist()
     return Curves(
-        column.edges,
+        edges,
         np.pad(risks[[0, -1]], ((0, 0), (1, 0), (0, 0))),
         dict(zip(arms, by_arm, strict=True)) if arms else {"all rows": everyone},
         column.name if estimand.cause is None else f"{column.name} from cause {column.causes[estimand.cause]}",

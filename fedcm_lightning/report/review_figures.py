@@ -28,7 +28,7 @@ def plot_survival(curves: Curves, arms: Sequence[str]) -> Figure:
         axes.axvline(curves.asked, color=GREY, linewidth=0.8, linestyle=":")
     columns = [0]
     for index, time in enumerate(curves.times[:-1]):
-        columns += [index] * (time - curves.times[columns[-1]] >= APART * curves.times[-1])
+        columns += [index] * (time - curves.times[columns[-1]] >= APART * (curves.times[-1] - curves.times[0]))
     ticks, unit = [curves.times[index] for index in columns], 0.2 / (axes.get_position().height * 4.3)
     axes.set_xticks(ticks, [number(each, 3) for each in ticks])
     place = axes.get_xaxis_transform()
@@ -39,7 +39,11 @@ def plot_survival(curves: Curves, arms: Sequence[str]) -> Figure:
         for index, time in zip(columns, ticks, strict=True):
             axes.text(time, height, f"{counts[index]:,}", transform=place, ha="center", color=colour)
     kind = "cumulative incidence of" if curves.competing else "share without"
-    axes.set(xlim=(0, curves.times[-1]), xlabel=short(curves.unit, 60), ylabel=short(f"{kind} {curves.event}", 50))
+    axes.set(
+        xlim=(curves.times[0], curves.times[-1]),
+        xlabel=short(curves.unit, 60),
+        ylabel=short(f"{kind} {curves.event}", 50),
+    )
     axes.set_ylim(*((0, None) if curves.competing else (None, 1)))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=None))
     axes.legend(loc="upper left" if curves.competing else "upper right")

@@ -20,6 +20,7 @@ from fedcm_lightning.queries.dispatch import Answering, Sites, warn
 from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.storage.folder import claim
 from fedcm_lightning.storage.format import write
+from fedcm_lightning.tables.visits import edges_across
 
 MOST_CELLS = 10**9
 
@@ -254,7 +255,8 @@ class Run(Answering):
             The columns `value`, `time`, `risk`, `low` and `high`.
         """
         if times is None:
-            times = getattr(questions.column_of(self._agreement, str(outcome)), "edges", [0, 1])[1:]
+            column = questions.column_of(self._agreement, str(outcome))
+            times = edges_across(self._agreement.schema, column.name)[1:] if column.kind == "survival" else [1]
         table = self._curve(treatment, outcome, values, site, times=times, **options)
         return table.rename(columns={"estimate": "risk"})
 

@@ -10,11 +10,13 @@ from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.graph import ADMG, PartialGraph, agree_on_share
 from fedcm_lightning.graph.alternatives import Discovery
 from fedcm_lightning.tables import Discrete, Numeric, Schema, SiteSummary, agree
-from fedcm_lightning.tables.columns import Parts
+from fedcm_lightning.tables.columns import ColumnType, Parts
 from fedcm_lightning.tables.harmonisation import REST, Rest, all_parts
 from fedcm_lightning.tables.labels import OTHER, level_key
 from fedcm_lightning.tables.summary import Remainder
 from fedcm_lightning.tables.types.date import Date
+from fedcm_lightning.tables.types.survival import Survival
+from fedcm_lightning.tables.visits import in_periods
 
 MOST_ORIENTATIONS = 1024
 
@@ -60,6 +62,15 @@ class Agreement:
     def incomplete(self) -> frozenset[str]:
         gaps = (name for site in self.sites.values() for name in self.schema if site.observed[name] < site.rows)
         return frozenset(gaps).union(name for name, column in self.schema.items() if column.loses_cells)
+
+    def gaps(self, name: str) -> int:
+        """The column's missing cells. A visit's cell that doesn't exist, since its person had left, is none."""
+        periods = (each for each in self.schema.values() if isinstance(each, Survival) and each.visit)
+        period = next((each.name for each in periods if name in (each.name, *each.visit)), None)
+        return sum(
+            max(0, (site.observed[period] if period else site.rows) - site.observed[name])
+            for site in self.sites.values()
+        )
 
     @property
     def largest(self) -> int:
@@ -146,6 +157,23 @@ def agree_on_model(
     }
     site_level = frozenset(name for name in schema if _is_site_level(parts[name], (rest or {}).get(name)))
     return Agreement(partial, schema, shares, shared, sites, variances, site_level)
+
+
+def with_visits(agreement: Agreement, measured_at: Mapping[str, float]) -> Agreement:
+    """With the time to an event cut into periods. About as many people reach a visit as have its fullest column."""
+    partial, columns = in_periods(agreement.partial, agreement.schema, measured_at)
+    schema = Schema(columns[name] for name in partial.extension().all_columns)
+
+    def observed(site: SiteCounts, column: ColumnType) -> int:
+        visit = column.visit if isinstance(column, Survival) else ()
+        return min(site.observed[column.source], max((site.observed[name] for name in visit), default=site.rows))
+
+    sites = {
+        name: replace(site, observed={each.name: observed(site, each) for each in schema.values()})
+        for name, site in agreement.sites.items()
+    }
+    shared = frozenset(name for name, each in schema.items() if each.source in agreement.shared)
+    return replace(agreement, partial=partial, schema=schema, shared=shared, sites=sites)
 
 
 def _is_site_level(parts: Parts, rest: Remainder | None) -> bool:

@@ -66,6 +66,11 @@ class ColumnType(ABC):
     def __init_subclass__(cls) -> None:
         COLUMN_TYPES.update(dict.fromkeys(vars(cls).get("declared_as", ()), cls))
 
+    @property
+    def source(self) -> str:
+        """The column of a site's table that it encodes."""
+        return self.name
+
     @classmethod
     def declare(cls, kind: str, options: Mapping[str, Any], where: str) -> Declared:
         """Check an entry of `dataset.types`. Its keys are known to be among those of `declared_as`."""

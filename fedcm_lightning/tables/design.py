@@ -10,7 +10,9 @@ from fedcm_lightning.config.settings import Dataset
 from fedcm_lightning.errors import ConfigError, DataError
 from fedcm_lightning.tables.columns import COLUMN_TYPES, Declared
 from fedcm_lightning.tables.declared import Types, declared_type, entry_for
+from fedcm_lightning.tables.episodes import as_people
 from fedcm_lightning.tables.labels import level_key, name_key
+from fedcm_lightning.tables.visits import while_followed
 
 # No user's column has these names. A mark tells a row from all others, in this study and in later ones.
 UNIT, WEIGHT, PERSON, MARK = DESIGN = "\0unit", "\0weight", "\0person", "\0mark"
@@ -87,6 +89,12 @@ def assemble(site: str, table: pd.DataFrame, dataset: Dataset, columns: Sequence
         added[WEIGHT] = _weights(site, cells(dataset.weights, "dataset.weights"))
     spent = {found[name_key(name)] for name, _ in _roles(dataset, made) if name_key(name) in found}
     table = table.drop(columns=[*spent]).assign(**added)
+    if len(timed := [name for name in added if name not in DESIGN]) == 1:
+        if (who := added.get(PERSON, added.get(UNIT))) is not None:
+            state = table.drop(columns=[*timed, MARK], errors="ignore")
+            table = as_people(table, timed[0], who, state, site)
+        if dataset.measured_at:
+            table = while_followed(table, timed[0], dataset.measured_at)
     return table[table[WEIGHT] > 0].reset_index(drop=True) if dataset.weights else table
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 from fedcm_lightning.tables.columns import COLUMN_TYPES, ColumnType
 from fedcm_lightning.tables.types.discrete import Discrete
 from fedcm_lightning.tables.types.image import Image
+from fedcm_lightning.tables.visits import as_recorded
 
 
 class Schema(Mapping[str, ColumnType]):
@@ -37,9 +38,9 @@ class Schema(Mapping[str, ColumnType]):
     def encode(self, table: pd.DataFrame) -> np.ndarray:
         """`table` as float32 (rows, columns); missing cells and absent columns are NaN."""
         encoded = np.full((len(table), len(self)), np.nan, dtype=np.float32)
-        for position, (name, column) in enumerate(self.items()):
-            if name in table:
-                encoded[:, position] = column.encode(table[name])
+        for position, column in enumerate(self.values()):
+            if column.source in table:
+                encoded[:, position] = column.encode(table[column.source])
         return encoded
 
     def admitted(self, table: pd.DataFrame) -> dict[str, pd.Series]:
@@ -49,10 +50,10 @@ class Schema(Mapping[str, ColumnType]):
 
     def decode(self, encoded: np.ndarray) -> pd.DataFrame:
         """A (rows, columns) array in the user's own labels and units."""
-        pairs = zip(self.values(), np.asarray(encoded).T, strict=True)
-        return pd.DataFrame(
-            {name: each for column, values in pairs for name, each in column.decode_columns(values).items()}, copy=False
-        )
+        values = dict(zip(self, np.asarray(encoded).T, strict=True))
+        decoded = (self[name].decode_columns(each) for name, each in values.items() if self[name].source == name)
+        table = pd.DataFrame({name: cells for each in decoded for name, cells in each.items()}, copy=False)
+        return as_recorded(self, values, table)
 
     def to_dict(self) -> dict[str, Any]:
         """The schema as plain containers, for JSON."""

@@ -46,6 +46,8 @@ class ColumnSummary:
     type: str | None = None  # the name of its `ColumnType`, unless it holds plain labels or numbers
     means: list[float] = field(default_factory=list)  # of groups of the sorted numbers
     sizes: list[int] = field(default_factory=list)  # of those groups
+    heaps: list[float] = field(default_factory=list)  # the times at which many events are tied
+    earliest: float = 0.0  # of a time to an event, over all sites: when the first people are at risk
     wild: int = 0  # cells that the site takes as missing, for lying far beyond the others
     codes: list[float] = field(default_factory=list)  # those of their values that look like 9999
     withheld: int = 0  # at most so many of the `observed` cells are in no count or moment; all, if this is as many

@@ -61,8 +61,7 @@ class Copies:
 
 
 def has_many_gaps(agreement: Agreement, columns: Iterable[str]) -> bool:
-    gaps = sum(site.rows - site.observed[name] for name in columns for site in agreement.sites.values())
-    return gaps > MANY_GAPS * agreement.rows
+    return sum(map(agreement.gaps, columns)) > MANY_GAPS * agreement.rows
 
 
 def folds_of(settings: Settings) -> int:

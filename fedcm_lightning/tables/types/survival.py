@@ -12,16 +12,14 @@ from fedcm_lightning.errors import ConfigError, DataError, QueryError
 from fedcm_lightning.tables.columns import ColumnType, Declared, Parts
 from fedcm_lightning.tables.labels import OTHER, Level, as_level, in_order, level_key, listing
 from fedcm_lightning.tables.people import People
-from fedcm_lightning.tables.quantiles import grouped
+from fedcm_lightning.tables.quantiles import SMALLEST_GROUP, grouped
 from fedcm_lightning.tables.summary import ColumnSummary, Remainder, pooled_counts
+from fedcm_lightning.tables.time_grid import STEPS, TIMES, edges_of, marks_of
 from fedcm_lightning.tables.types.date import days
 
-MOST_INTERVALS, DECLARED_INTERVALS, EVENTS_PER_INTERVAL = 20, 8, 12
 MOST_CAUSES = 7
-STEPS = 32  # to an interval; a time is encoded as one of fewer than 1,024 steps
-PLACES = 1024
-# All numbers of two digits. A time that rests on few people is rounded up to one of these.
-TIMES = np.array([float(f"{digits}e{power}") for power in range(-4, 10) for digits in range(10, 100)])
+PLACES = 1024  # a time is encoded as one of fewer steps than this
+CONTINUES = (1 + MOST_CAUSES) * PLACES**2  # is added to the code of a row that isn't its person's first
 _COLUMNS = ("time", "event", "start", "end", "entry")
 
 
@@ -29,11 +27,15 @@ class FollowUp(NamedTuple):
     time: float
     cause: Level | None  # None if censored
     entry: float
+    continues: bool = False  # whether the person has an earlier row
 
 
 @dataclass(frozen=True)
 class Survival(ColumnType):
-    """Follow-up on a grid of `edges`, from 0 to the end of follow-up. One float holds its time, entry and cause."""
+    """Follow-up on a grid of `edges`, from its start to its end. One float holds its time, entry and cause.
+
+    With `dataset.measured_at` the follow-up is cut at each visit, and this column is one of its periods.
+    """
 
     declared_as = {"survival": (*_COLUMNS, "censored", "causes", "until")}  # noqa: RUF012
     encoding = "survival"
@@ -48,6 +50,15 @@ class Survival(ColumnType):
     event: str
     coarse: bool = False  # whether the rows hold causes that too few people have
     rare: tuple[int, ...] = ()  # the declared causes that may be among those
+    marks: tuple[float, ...] = ()  # the further times at which an answer may cut it
+    has_visits: bool = False  # whether it is stated when the columns were measured
+    visit: tuple[str, ...] = ()  # the columns that are measured as this period starts
+    earlier: tuple[str, ...] = ()  # the last period has the user's name, and lists the others
+    period_of: str = ""  # the others name it
+
+    @property
+    def source(self) -> str:
+        return self.period_of or self.name
 
     @classmethod
     def declare(cls, kind: str, options: Mapping[str, Any], where: str) -> Declared:
@@ -99,12 +110,15 @@ class Survival(ColumnType):
         """The times of events, the end of follow-up, and about how many rows are censored."""
         times, events = np.array([each.time for each in cells]), np.array([each.cause is not None for each in cells])
         means, sizes, _ = grouped(times[events], people[events])
+        distinct, codes = np.unique(times[events], return_inverse=True)
+        tied = people[events].in_groups(codes, len(distinct)) >= max(SMALLEST_GROUP, people.fewest, events.sum() / 33)
         longest = np.sort(times)[-max(people.rows_for_enough, 3) :]
         end = (
             longest[0] if longest[0] == longest[-1] else TIMES[min(len(TIMES) - 1, TIMES.searchsorted(longest.mean()))]
         )
         return {
             "means": means,
+            "heaps": distinct[tied].tolist(),
             "sizes": people.rounded(np.array(sizes, int)).tolist(),
             "mean": float(end),
             "whole": not people[times != np.rint(times)].are_enough,
@@ -116,11 +130,9 @@ class Survival(ColumnType):
         options, seen = declared.options, [each for each, count in pooled_counts(parts).items() if count]
         causes = tuple(map(as_level, options.get("causes") or in_order(seen)))
         censored, event = as_level(options.get("censored", 0)), str(options["event"])
-        if not seen and ("until" not in options or any(part.mean for part in parts.values())):
-            raise DataError(
-                f'"{name}" has no events, or those of fewer people than the smallest count. Check the coding of '
-                f'"{event}".'
-            )
+        counted = "until" not in options or any(part.mean for part in parts.values())  # a budget counts nothing
+        if not seen and counted and not any(getattr(part, "unnamed", False) for part in parts.values()):
+            raise DataError(f'"{name}" has no events. Check the coding of "{event}".')
         if unlisted := [each for each in seen if level_key(each) not in map(level_key, causes)]:
             raise DataError(f'"{event}" holds {listing(unlisted)}, a cause that isn\'t among {listing(causes)}.')
         if len(causes) > MOST_CAUSES:
@@ -130,10 +142,11 @@ class Survival(ColumnType):
                 f'"{event}" is never 0, which means censored: it holds {listing(causes)}. Name the value that does '
                 f'with censored: in the type of "{name}", or list them all under causes: if none does.'
             )
-        edges = _edges(parts, options.get("until"))
+        edges = edges_of(parts, options.get("until"))
         if edges[-1] <= 0:
             raise DataError(f'"{name}" has no follow-up: its times are 0, or each site has too few of them.')
-        return cls(name, "survival", edges, causes or (1,), censored, str(options.get("time", f"{name}_days")), event)
+        time = str(options.get("time", f"{name}_days"))
+        return cls(name, "survival", edges, causes or (1,), censored, time, event, marks=marks_of(parts, edges))
 
     def withholding(self, parts: Parts, rest: Remainder) -> "Survival":
         seen = {level_key(cause) for cause, count in pooled_counts(parts).items() if count}
@@ -157,17 +170,29 @@ class Survival(ColumnType):
         return pd.Series([*map(admit, series)], series.index, object) if hidden else series
 
     def encode(self, series: pd.Series) -> np.ndarray:
-        """Follow-up beyond the grid is censored at its end."""
+        """Follow-up beyond the grid is censored at its end. Those who left before a visit have none after it."""
         encoded, known = np.full(len(series), np.nan, np.float32), series.notna().to_numpy()
         if known.any():
-            time, cause, entry = zip(*series[known], strict=True)
+            times, cause, entries, continues = zip(*series[known], strict=True)
             numbers = {level_key(each): index for index, each in enumerate(self.causes, 1)}
             causes = np.array([0 if each is None else numbers[level_key(each)] for each in cause])
-            end, start = (np.interp(each, self.edges, STEPS * np.arange(len(self.edges))) for each in (time, entry))
-            end = np.ceil(end - 1e-9).clip(min=1)
-            start = np.where(np.array(entry) >= self.edges[-1], end, np.minimum(np.rint(start), end - 1))
-            encoded[known] = end + PLACES * (start + PLACES * causes * (np.array(time) <= self.edges[-1]))
+            time, entry = np.array(times), np.array(entries)
+            gone = (time <= self.edges[0]) & (self.edges[0] > 0)
+            end = self.steps_to(time).clip(min=1) * ~gone
+            start = np.minimum(np.rint(self._position(entry)) * (entry > self.edges[0]), end - ~gone)
+            start = np.where(entry >= self.edges[-1], end, start)
+            causes = causes * (time <= self.edges[-1]) * (start < end)
+            codes = end + PLACES * (start + PLACES * causes) + CONTINUES * np.array(continues)
+            encoded[known] = np.where(gone & bool(self.visit), np.nan, codes)
         return encoded
+
+    def steps_to(self, times: np.ndarray) -> np.ndarray:
+        """The step in which each time falls, counted from 1."""
+        return np.ceil(self._position(times) - 1e-9)
+
+    def _position(self, times: np.ndarray) -> np.ndarray:
+        heap = int(self.edges[0] == self.edges[1])
+        return np.interp(times, self.edges[heap:], STEPS * np.arange(heap, len(self.edges)))
 
     def decode(self, encoded: np.ndarray) -> pd.Series:
         """The times alone."""
@@ -187,8 +212,9 @@ class Survival(ColumnType):
         return known.index(level_key(cause))
 
     def describe(self) -> str:
+        start = f"from {self.edges[0]:.4g} " * bool(self.edges[0])
         causes = f", causes {listing(self.causes)}" if len(self.causes) > 1 else ""
-        return f"survival (up to {self.edges[-1]:.4g}{causes})"
+        return f"survival ({start}up to {self.edges[-1]:.4g}{causes})"
 
 
 def censoring(options: Mapping[str, Any]) -> list[Any]:
@@ -200,21 +226,3 @@ def _cause(value: Any, options: Mapping[str, Any]) -> Level | None:
     level = as_level(value)
     level = int(level) if isinstance(level, bool) else level
     return None if level_key(level) in map(level_key, censoring(options)) else level
-
-
-def _edges(parts: Parts, until: float | None) -> tuple[float, ...]:
-    """Intervals with about equally many events, and none much longer than a tenth of the follow-up."""
-    end = max(part.mean for part in parts.values())
-    groups = sorted((mean, size) for part in parts.values() for mean, size in zip(part.means, part.sizes, strict=True))
-    end = min(end or math.inf, until) if until else end
-    if not groups:
-        return tuple(np.linspace(0, end, DECLARED_INTERVALS + 1).tolist())
-    times, sizes = np.array(groups).T
-    intervals = int(np.clip(sizes.sum() // EVENTS_PER_INTERVAL, 3, MOST_INTERVALS))
-    whole = all(part.whole for part in parts.values())
-    if whole and (end := math.ceil(end)) <= MOST_INTERVALS:
-        return tuple(map(float, range(int(end) + 1)))
-    progress = 0.65 * sizes.cumsum() / sizes.sum() + 0.35 * times / max(end, 1e-300)
-    inner = times[np.searchsorted(progress, np.arange(1, intervals) / intervals).clip(max=len(times) - 1)]
-    inner = np.unique(np.rint(inner) if whole else inner)
-    return (0.0, *inner[(inner > 0) & (inner < end)].tolist(), float(end))
