@@ -21,7 +21,7 @@ from fedcm_lightning.estimators.private import answer
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.callback import Aggregation
 from fedcm_lightning.federation.decisions import Agreed, Ended, Grown, Pooled, Sorted, Tuned
-from fedcm_lightning.federation.growth import Growth
+from fedcm_lightning.federation.growth import GrowthSums, shared_growth
 from fedcm_lightning.federation.private_moments import discover_privately
 from fedcm_lightning.federation.sums import Covariances, EncoderGains, HeldOutLosses, KindMoments, TableCounts
 from fedcm_lightning.federation.withheld import summarised
@@ -97,10 +97,11 @@ class Study:
 
     def grow(self) -> Grown:
         """Not in the paper: the terms that the shared proxies start from. Under secure aggregation a site does this."""
-        growth = Growth(self.federation.agreement, self.federation.settings)
+        growth = shared_growth(self.federation.agreement, self.federation.settings)
         while growth.needed:
-            growth.take(self.federation.total(growth.needed))
-        return growth.grown
+            statistic = GrowthSums(requests=growth.needed)
+            growth.take(statistic.by_request(self.federation.total(statistic)))
+        return Grown(fits=growth.fits)
 
     def _train(self, name: str, stages: Stages) -> None:
         """Algorithm 1: in each round the sites take local steps, and the shared networks become their aggregate."""

@@ -23,7 +23,7 @@ from fedcm_lightning.diagnostics.fit import diagnose
 from fedcm_lightning.errors import FedcmError, PolicyError
 from fedcm_lightning.estimands.questions import check_question
 from fedcm_lightning.federation.batched import Batched
-from fedcm_lightning.federation.decisions import Agreed, Decision, Ended
+from fedcm_lightning.federation.decisions import Agreed, Decision, Ended, Grown
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.statistic import STATISTICS
@@ -205,6 +205,8 @@ class Participation:
             self._admit(decision.agreement())
         if isinstance(decision, Ended):
             self.rounds(decision.stage).end(decision.rounds, decision.plateau, weights)
+        if isinstance(decision, Grown) and self.gate.secure:
+            decision = self.gate.secure.completed(decision)
         self.sites.follow(decision)
         self.journal.append(digest(stated))
 

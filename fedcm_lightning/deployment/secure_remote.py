@@ -66,13 +66,17 @@ class SecureRemote(Remote):
 
     def grown(self, study: Study) -> Grown:
         """A site leads the search, on totals that the coordinator carries but can't read. If it drops out, another
-        starts afresh."""
-        sealed: list[str] = []
+        starts afresh. So it does without any other site that drops out, since all passes must be over the same."""
+        sealed, sites = list[str](), self.sites
         while GROW not in self.checkpoint.releases:
             known = {"agreed": self._agreed.model_dump(mode="json"), "seal": self._seal}
             body = self._ask_one(GROW, known | {"sealed": sealed}, {}, self.sites, self.roster.limits.give_up).body
             if "needed" in body:
-                sealed = self._sealed(GrowthSums.model_validate(body["needed"]), "total")
+                opened, over = self._opened(GrowthSums.model_validate(body["needed"]), sites)
+                if not opened:
+                    raise DeploymentError(f"Only {some(over)} sent the sums that grow terms. Repeat the command.")
+                sealed = [] if sealed and over != sites else [str(each.body["sealed"]) for each in opened]
+                sites = over
             else:
                 self.checkpoint.releases[GROW] = body
                 self._save()
@@ -89,7 +93,7 @@ class SecureRemote(Remote):
 
     def _sealed(self, statistic: Statistic, form: str) -> list[str]:
         if form == "total":
-            return [str(each.body["sealed"]) for each in self._opened(statistic)]
+            return [str(each.body["sealed"]) for each in self._opened(statistic, self.sites)[0]]
         body: dict[str, Any] = {"cleared": None}
         while "sealed" not in body:
             sites = self.sites
@@ -106,16 +110,16 @@ class SecureRemote(Remote):
 
     def _total(self, statistic: Statistic) -> BySite:
         """The site axis holds only the sum."""
-        first, *pools = self._opened(statistic) or [Message(DECRYPT)]
+        first, *pools = self._opened(statistic, self.sites)[0] or [Message(DECRYPT)]
         sums = {name: each + sum(pool.tensors.get(name, 0.0) for pool in pools) for name, each in first.tensors.items()}
         return BySite((), {name: each[None] for name, each in sums.items()}, {})
 
-    def _opened(self, statistic: Statistic) -> list[Message]:
-        """The total of the sites' terms, and then that of any pools which it cleared.
+    def _opened(self, statistic: Statistic, sites: tuple[str, ...]) -> tuple[list[Message], tuple[str, ...]]:
+        """The total of the sites' terms, and then that of any pools which it cleared; and the sites that they are over.
 
         A total is over exactly the sites that were asked for it, so it is asked anew if one drops out.
         """
-        sites, opened = self.sites, list[Message]()
+        opened = list[Message]()
         while len(sites) >= self._fewest and (not opened or "cleared" in opened[-1].body):
             cleared = opened[-1].body["cleared"] if opened else None
             replies = self._replies(statistic, "total", sites, lambda site, reply: _loaded(reply), cleared)
@@ -124,7 +128,7 @@ class SecureRemote(Remote):
             else:
                 self._require_all(statistic, kept)
                 sites, opened = kept, []
-        return opened
+        return opened, sites
 
     def _ask(
         self,

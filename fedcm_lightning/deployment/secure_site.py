@@ -19,13 +19,14 @@ from fedcm_lightning.deployment import secure_agreement
 from fedcm_lightning.deployment.messages import AGREE, DECRYPT, GROW, LOSSES, ROUND, Message
 from fedcm_lightning.deployment.state import State, write
 from fedcm_lightning.errors import PolicyError
-from fedcm_lightning.federation.decisions import Agreed
-from fedcm_lightning.federation.growth import Growth
+from fedcm_lightning.federation.decisions import Agreed, Grown
+from fedcm_lightning.federation.growth import GrowthSums, shared_growth
 from fedcm_lightning.gate import small_counts
 from fedcm_lightning.gate.statistic import Statistic, Sums
 from fedcm_lightning.privacy.encryption import MOST_TERMS, Key, layout_of
 from fedcm_lightning.run.recording import digest
 from fedcm_lightning.tables.labels import Level
+from fedcm_lightning.training.growth.search import Growth
 
 if TYPE_CHECKING:
     from fedcm_lightning.deployment.site_gate import SiteGate
@@ -42,6 +43,7 @@ class SecureAggregation:
         self.gate, self.key, self.state, self.fewest = gate, key, state, gate.policy.fewest_sites
         self.study, self._last_round = digest(gate.task.model_dump()), ("", "")
         self._growth: Growth | None = None
+        self._grown_over: set[tuple[str, ...]] = set()  # the sites behind each of its totals
         self._retired = state.folder / "retired_keys" / key.fingerprint
 
     @property
@@ -55,12 +57,19 @@ class SecureAggregation:
         if first is not None:
             self._require_sealed(request.body["seal"], first, _OTHER_SCHEMA)
         for each in (each for each in request.body.get("decisions", {}).values() if each["type"] == "grown"):
-            self._require_sealed(str(each["seal"]), each["fits"], _OTHER_TERMS)
+            self._require_sealed(str(each["seal"]), [each["fits"], each.get("information")], _OTHER_TERMS)
         if request.kind == ROUND:
             where, start = digest([request.body[key] for key in ("stage", "round")]), _start_of(request)
             if where == self._last_round[0] and start != self._last_round[1]:
                 raise PolicyError("it was asked for the same round from other weights")
             self._last_round = where, start
+
+    def completed(self, grown: Grown) -> Grown:
+        """With the exact sums by label that the leading site sealed for the others."""
+        found, grown = self._unseal(str(grown.information)).tensors, grown.model_copy(deep=True)
+        for at, each in enumerate(each for fit in grown.fits for each in fit.varying):
+            each.information = found[str(at)].tolist()
+        return grown
 
     # As one of the sites in a sum
 
@@ -142,7 +151,8 @@ class SecureAggregation:
         body = {"cleared": self._seal(Message("cleared", {"about": _about(first)}, cleared))} if cleared else {}
         if not first.get("sealed"):
             return Message(DECRYPT, body, sums)
-        token = self._seal(Message("total", _outline(first) | {"step": first["step"]}, sums))
+        over = {"step": first["step"], "sites": sorted(each["site"] for each in receipts)}
+        token = self._seal(Message("total", _outline(first) | over, sums))
         return Message(DECRYPT, body | {"sealed": token}, inside=Message(DECRYPT, {}, sums))
 
     def _require_first_sum(self, receipts: Sequence[Receipt], smallest: int) -> None:
@@ -189,15 +199,28 @@ class SecureAggregation:
         """One step of the search. It starts again unless it is brought the total that it asked for."""
         self._require_sealed(request.body["seal"], request.body["agreed"], _OTHER_SCHEMA)
         opened, growth = [*map(self._unseal, request.body["sealed"])], self._growth
-        wanted = growth and growth.needed and digest([growth.needed.name, growth.needed.model_dump(mode="json")])
-        if growth and {(each.body["study"], each.body["subject"]) for each in opened} == {(self.study, wanted)}:
-            growth.take(secure_agreement.total_of(opened))
+        asked = GrowthSums(requests=growth.needed if growth else [])
+        wanted = self.study, digest([asked.name, asked.model_dump(mode="json")])
+        if growth and growth.needed and {(each.body["study"], each.body["subject"]) for each in opened} == {wanted}:
+            self._grown_over |= {tuple(each.body["sites"]) for each in opened}
+            if len(self._grown_over) > 1:  # the change from one pass to the next would be a site's own sums
+                raise PolicyError("the passes of the search for terms aren't all over the same sites")
+            growth.take(asked.by_request(secure_agreement.total_of(opened)))
         else:
-            self._growth = growth = Growth(Agreed(**request.body["agreed"]).agreement(), self.gate.settings)
+            growth = shared_growth(Agreed(**request.body["agreed"]).agreement(), self.gate.settings)
+            self._growth, self._grown_over = growth, set()
         if growth.needed:
-            return Message(GROW, {"needed": growth.needed.model_dump(mode="json")})
-        fits = growth.grown.model_dump(mode="json")["fits"]
-        return Message(GROW, {"fits": fits, "seal": self._seal_on(fits)})
+            return Message(GROW, {"needed": GrowthSums(requests=growth.needed).model_dump(mode="json")})
+        return self._announced(Grown(fits=growth.fits).model_copy(deep=True))
+
+    def _announced(self, grown: Grown) -> Message:
+        """The coordinator reads the terms, and only carries their sums by label."""
+        exact = {}
+        for at, each in enumerate(each for fit in grown.fits for each in fit.varying):
+            exact[str(at)], each.information = torch.tensor(each.information, dtype=torch.float64), []
+        fits, token = grown.model_dump(mode="json")["fits"], self._seal(Message("information", {}, exact))
+        body = {"fits": fits, "information": token, "seal": self._seal_on([fits, token])}
+        return Message(GROW, body, inside=Message(GROW, body, exact) if any(map(len, exact.values())) else None)
 
     def _require_enough(self, receipts: Sequence[Receipt]) -> int:
         """The strictest of the sites' policies counts, this one's included."""

@@ -64,6 +64,7 @@ class Grown(Section):
     type: Literal["grown"] = "grown"
     fits: list[Fit]
     seal: str | None = None  # of the site that chose them. A term of the coordinator's choice could be one person's.
+    information: str | None = None  # that of the fits' `varying` terms, where only the sites may read it
 
 
 Decision = Agreed | Grown | Pooled | Ended | Sorted | Tuned

@@ -14,8 +14,9 @@ import torch
 
 from fedcm_lightning import planning
 from fedcm_lightning.api import fitting as pipeline
-from fedcm_lightning.deployment.messages import DECRYPT, REFUSED, ROUND, Message
+from fedcm_lightning.deployment.messages import DECRYPT, GROW, REFUSED, ROUND, Message
 from fedcm_lightning.deployment.policy import Policy
+from fedcm_lightning.deployment.secure_remote import SecureRemote
 from fedcm_lightning.errors import ConfigError, DeploymentError, PolicyError, QueryError
 from fedcm_lightning.gate.statistic import STATISTICS
 from fedcm_lightning.privacy.encryption import Key, add, layout_of, load_ciphertexts, write_key
@@ -88,7 +89,7 @@ def test_the_study_gets_the_simulations_answer_with_each_sites_line_and_the_warn
 def test_nothing_of_one_site_reaches_the_coordinator(study, key):
     in_the_clear = {"offer": {"key", "fewest"}, "consent": {"given", "key", "fewest"}, "finish": set(), "close": set()}
     in_the_clear |= {"agree": {"needed", "agreed", "notes", "said", "seal"}, "decrypt": {"sealed", "cleared"}}
-    in_the_clear |= {"labels": {"sealed"}, "summary": {"sealed"}, "grow": {"needed", "fits", "seal"}}
+    in_the_clear |= {"labels": {"sealed"}, "summary": {"sealed"}, "grow": {"needed", "fits", "information", "seal"}}
     lines = [name for name, each in STATISTICS.items() if each.leaves_as == "line"]
     for request, reply in (each for exchanges in study.transcript.values() for each in exchanges):
         assert reply.body.keys() <= in_the_clear.get(reply.kind, {"receipt", "layout", "fewest", "opener"})
@@ -217,6 +218,50 @@ def test_the_coordinator_neither_reads_the_sums_of_growth_nor_chooses_its_terms(
     sites.transports["south"] = narrowing
     with pytest.raises(PolicyError, match="aren't those that a site chose"):
         sites.launch("W -> Y\nT -> Y", *SHORT, folder="narrowed")
+
+
+def test_the_exact_counts_of_a_label_reach_the_sites_and_not_the_coordinator(consortium, key):
+    random = np.random.default_rng(0)
+    ward = np.repeat(np.arange(70), counts := random.integers(16, 24, 70))
+    table = pd.DataFrame({"W": [f"w{each:02}" for each in ward], "Y": ward % 3 + random.normal(size=len(ward))})
+    table["X"] = random.normal(size=len(ward))
+    sites = consortium({"north": table[::2], "south": table[1::2]}, key=key)
+    transcript = sites.record()
+    sites.launch("W -> Y\nX -> Y", *SHORT)
+
+    def information(content):
+        inner = content.values() if isinstance(content, dict) else content if isinstance(content, list) else ()
+        own = [content["information"]] if isinstance(content, dict) and "precision" in content else []
+        return own + [each for part in inner for each in information(part)]
+
+    carried = [
+        each for pairs in transcript.values() for pair in pairs for one in pair for each in information(one.body)
+    ]
+    assert carried and not any(carried)
+    for site in sites.sites.values():
+        (fit,) = (each for key, each in site._current.sites.proxies.fits.items() if key.column == "Y")
+        assert [each.information for each in fit.varying if each.label and not each.term] == [counts.tolist()]
+
+
+def test_all_passes_of_the_search_are_over_the_same_sites(consortium, key, monkeypatch):
+    sites, opened, passes = consortium(tables((60, 80, 100)), key=key), SecureRemote._opened, []
+
+    def losing_west(self, statistic, among):
+        if statistic.name != "growth":
+            return opened(self, statistic, among)
+        passes.append(statistic)
+        found, over = opened(self, statistic, among[:2] if passes[1:] else among)
+        return found, over if admits_it else among
+
+    monkeypatch.setattr(SecureRemote, "_opened", losing_west)
+    admits_it = False
+    with pytest.raises(PolicyError, match="aren't all over the same sites"):
+        sites.launch("W -> Y\nT -> Y", *SHORT)
+    passes.clear()
+    admits_it, transcript = True, sites.record()
+    sites.launch("W -> Y\nT -> Y", *SHORT, folder="afresh")
+    brought = [bool(request.body["sealed"]) for request, _ in transcript["north"] if request.kind == GROW]
+    assert brought[:4] == [False, True, False, True] and all(brought[4:]) and passes[2] == passes[0]
 
 
 def test_a_discovered_graph_and_a_warning_about_one_site(consortium, key):

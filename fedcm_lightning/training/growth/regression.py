@@ -31,6 +31,7 @@ class Varying(BaseModel, extra="forbid"):
     precision: float  # of the effects, for a residual variance of one
     label: str | None = None  # None stands for the site, which works out its effect for itself
     effects: list[float] = Field(default_factory=list)  # of each level
+    # Of each level. These are exact sums, so no request has them, and a finished fit's travel sealed.
     information: list[float] = Field(default_factory=list)
 
 

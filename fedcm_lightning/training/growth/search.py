@@ -33,7 +33,24 @@ Requests = list[Survey | Trial | LineSearch]
 Smooth = tuple[Term, tuple[str, ...]]  # a parent times a curve in one column, or a surface in two
 
 
-def grow(searches: Sequence["Search"]) -> Generator[Requests, list[Sums], list[Fit]]:
+class Growth:
+    """Some searches, as far as they have come. It `take`s the totals that are `needed`, until it has its `fits`."""
+
+    needed: Requests
+    fits: list[Fit]
+
+    def __init__(self, searches: Sequence["Search"]) -> None:
+        self._steps = _passes(searches)
+        self.take([])
+
+    def take(self, totals: list[Sums]) -> None:
+        try:
+            self.needed = self._steps.send(totals) if totals else next(self._steps)
+        except StopIteration as done:
+            self.needed, self.fits = [], done.value
+
+
+def _passes(searches: Sequence["Search"]) -> Generator[Requests, list[Sums], list[Fit]]:
     """Yields each request, and takes its totals. Causes and effects lend each other their terms (double selection:
     Belloni, Chernozhukov and Hansen, 2014), so the last pass is also for those that haven't tried all that is lent."""
     for number in range(PASSES):
@@ -66,13 +83,10 @@ def grow_alone(rows: Mapping[Conditional, Regression]) -> list[Fit]:
             name: (each.value[0] if isinstance(each, Sum) else each.value).double() for name, each in entries.items()
         }
 
-    steps = grow([Search(each, own.variables, False) for each, own in rows.items()])
-    try:
-        requests = next(steps)
-        while True:
-            requests = steps.send([*map(totals, requests)])
-    except StopIteration as done:
-        return done.value
+    growth = Growth([Search(each, own.variables, False) for each, own in rows.items()])
+    while growth.needed:
+        growth.take([*map(totals, growth.needed)])
+    return growth.fits
 
 
 class Search:
@@ -134,7 +148,8 @@ class Search:
             any(each.label for each in varying) and self.passes < 4
         )
         is_whole = shapes.are_plain(totals) if is_number else len(self.outputs) == self.head.outputs
-        self.fit = self.fit.model_copy(update={"bias": self._biases(totals), "varying": varying, "is_whole": is_whole})
+        self.varying, told = varying, [each.model_copy(update={"information": []}) for each in varying]
+        self.fit = self.fit.model_copy(update={"bias": self._biases(totals), "varying": told, "is_whole": is_whole})
         gains = Gains(
             survey.parents, candidates.factors(self.variables, self.inputs, self.knotted), sums, self.dispersions
         )
@@ -266,4 +281,4 @@ class Search:
         )
         kept = [0, *1 + np.flatnonzero((np.abs(coefficients) * sizes > 0.1).any((0, 1))[1:])]
         found = {"coefficients": coefficients[..., kept].tolist(), "errors": errors[:, kept].tolist()}
-        return self.fit.model_copy(update=found | {"terms": [self.terms[at] for at in kept]})
+        return self.fit.model_copy(update=found | {"terms": [self.terms[at] for at in kept], "varying": self.varying})
