@@ -3,6 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from fedcm_lightning.errors import some
+
+FEW_SITES, MOST_JOINED = 3, 10
+
 
 class Finding(str):
     """A reason to doubt an answer.
@@ -52,3 +56,43 @@ class Finding(str):
 
 def released(findings: Iterable[Finding]) -> list[Finding]:
     return list(dict.fromkeys(each.released() for each in findings if each.public != ""))
+
+
+def joined(findings: Iterable[Finding]) -> list[Finding]:
+    """One for those that are about the same column and sites, and end with the same advice.
+
+    >>> joined(Finding("odd", f'"x" is {n} at "{site}". Mend it.', ["x"]) for n, site in enumerate("ab"))
+    ['"x" is 0 at "a"; is 1 at "b". Mend it.']
+    """
+    groups: dict[tuple[Any, ...], list[Finding]] = {}
+    for each in findings:
+        said, _, advice = each.rpartition(". ")
+        alike = said and len(each.variables) == 1 and each.public is None
+        groups.setdefault((each.code, each.variables, each.sites, advice if alike else each), []).append(each)
+
+    def join(first: Finding, *others: Finding) -> Finding:
+        (said, _, advice), more = first.rpartition(". "), len(others[MOST_JOINED - 1 :])
+        rest = (each.rpartition(". ")[0].removeprefix(f'"{first.variables[0]}" ') for each in others[: MOST_JOINED - 1])
+        text = "; ".join([said, *rest, *[f"and {more} more like these"] * bool(more)])
+        return Finding(first.code, f"{text}. {advice}", first.variables, first.sites)
+
+    return [join(*each) if each[1:] else each[0] for each in groups.values()]
+
+
+def abridged(findings: Iterable[Finding]) -> list[Finding]:
+    """For display: where many sites each have a warning of one kind about one thing, the first stands for them all.
+
+    >>> abridged(Finding("odd", f"At {site}.", sites=[site]) for site in "abcd")
+    ['At a. There are warnings like this for "b", "c", "d" too.']
+    """
+    groups: dict[object, list[Finding]] = {}
+    for each in findings:
+        groups.setdefault((each.code, each.variables) if len(each.sites) == 1 else each, []).append(each)
+    found = []
+    for first, *others in groups.values():
+        sites = [*dict.fromkeys(site for each in (first, *others) for site in each.sites)]
+        more = f" There are warnings like this for {some(sites[1:])} too."
+        public = first.public and first.public + more
+        one = Finding(first.code, first + more, first.variables, sites, public)
+        found += [one] if others and len(sites) > FEW_SITES else [first, *others]
+    return found

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from fedcm_lightning.cli.command import command, importing, new_file, warn
 from fedcm_lightning.config.settings import Config, Query
 from fedcm_lightning.errors import ConfigError, FedcmWarning
+from fedcm_lightning.findings import abridged
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,7 +65,7 @@ def main(config: Config) -> None:
         from fedcm_lightning.report.standalone import write_report
 
         write_report(run, page, effects, overwrite=True, site=site)
-    warn([*run.warnings, *(str(each.message) for each in caught)])
+    warn([*abridged(run.warnings), *(str(each.message) for each in caught)])
 
 
 def _samples(run: "Run", config: Config) -> "pd.DataFrame":
@@ -73,10 +74,13 @@ def _samples(run: "Run", config: Config) -> "pd.DataFrame":
 
 
 def _picture_cells(table: "pd.DataFrame", images: list[str], folder: Path | None) -> dict[str, list[str] | str]:
-    """The path of each picture, once it is written into `folder`."""
+    """The path of each picture, once it is written into `folder` in the place of any earlier sample's."""
     from fedcm_lightning.storage.folder import subfolders
     from fedcm_lightning.tables.pictures import write_pictures
 
+    earlier = [path for safe in subfolders(images).values() for path in (folder / safe).glob("*.png")] if folder else []
+    for path in (each for each in earlier if each.stem.isdigit()):
+        path.unlink()
     return {
         name: write_pictures(table[name], folder / safe, folder.parent) if folder else "(a picture)"
         for name, safe in subfolders(images).items()

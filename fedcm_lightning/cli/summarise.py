@@ -28,6 +28,8 @@ def main(config: Config) -> None:
     for name, table in tables.items():
         if len(table):
             write_table(table, folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)  # an earlier summary's
     save_plot(summary, folder / "plot.png")
     print(f"\nThe tables and the plot are in {folder}")
 

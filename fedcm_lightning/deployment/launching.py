@@ -30,8 +30,9 @@ from fedcm_lightning.privacy.encryption import require_tenseal
 from fedcm_lightning.privacy.secure import require_all_sites
 from fedcm_lightning.run.loggers import open_loggers, require_usable, wants
 from fedcm_lightning.run.recording import answer, report, stages_for
-from fedcm_lightning.storage import checksums
-from fedcm_lightning.storage.folder import RESULT, read_if_whole
+from fedcm_lightning.storage import answers, checksums
+from fedcm_lightning.storage.checksums import read_if_whole
+from fedcm_lightning.storage.folder import RESULT
 from fedcm_lightning.storage.format import FORMAT, graph_text, listed, read_json, write_json
 from fedcm_lightning.study import Study
 from fedcm_lightning.tables import TableSettings
@@ -40,10 +41,10 @@ from fedcm_lightning.training.stages import Stages
 
 log = logging.getLogger(__name__)
 
-CHECKPOINTS, EFFECT = "checkpoints", "effect.json"
+CHECKPOINTS, EFFECT, REPORT = "checkpoints", "effect.json", "report.html"
 _DEFAULTS = yaml.safe_load((CONF / "train.yaml").read_text(encoding="utf-8"))
 _RECORD = ("config.yaml", "graph.txt", "schema.json", "history.json")
-_OURS = (checkpoint.NAME, RESULT, CHECKPOINTS, EFFECT, "metrics.csv", *_RECORD, "report.html")
+_OURS = (checkpoint.NAME, RESULT, CHECKPOINTS, EFFECT, "metrics.csv", "hparams.yaml", *_RECORD, REPORT)
 
 
 @one_thread()
@@ -58,6 +59,7 @@ def launch(config: Config, connect: Connect = over_flare) -> tuple[list[Finding]
     if wants(settings, "artifact"):
         raise ConfigError("logger.artifact is for fedcm-train. Here, each site keeps its own model.")
     graph = planning.checked_graph(settings)
+    answers.require_room(folder, answers.tables_for(settings.query.arguments), RESULT)
     with connect(settings) as roster:
         _prepare_folder(folder, settings.overwrite)
         remote = remote_for(settings)(settings, graph, roster, folder)
@@ -82,7 +84,7 @@ def launch(config: Config, connect: Connect = over_flare) -> tuple[list[Finding]
             elif settings.question and not remote.consenting("answers").sites:
                 notes = [*notes, NO_ANSWERS]
             else:
-                effect = answer(run, settings)
+                effect = answer(run, settings, RESULT)
             if effect:
                 _write_effect(folder, effect)
             report(run, settings, effect, loggers)
@@ -123,7 +125,10 @@ def _write_record(
     folder: Path, config: Config, study: Study, remote: Remote, stages: Stages, notes: list[Finding]
 ) -> None:
     if read_if_whole(folder / RESULT).get("study") != remote.checkpoint.name:  # the study that this one replaces
-        (folder / EFFECT).unlink(missing_ok=True)
+        answers.remove(folder, RESULT)
+        for name in (EFFECT, REPORT):
+            (folder / name).unlink(missing_ok=True)
+    kept = answers.own(folder, RESULT)
     kit = remote.settings.deployment.kit
     config = config | remote.settings.model_dump(include={"federation", "intervals"})
     config["deployment"] = config["deployment"] | {"kit": kit and str(Path(kit).expanduser().resolve())}
@@ -133,7 +138,7 @@ def _write_record(
     write_json(folder / "history.json", stages.history)
     rounds = [*remote.checkpoint.participation.values()]
     result = {"format": FORMAT, "study": remote.checkpoint.name, "finished": remote.sites, "scores": study.scores}
-    result |= listed(notes)
+    result |= listed(notes) | {answers.KEY: kept}
     result |= checksums.of_files(folder, _RECORD)
     checksums.write_manifest(folder, result | {"task": remote.task, "rounds": rounds}, RESULT)
 
@@ -141,7 +146,8 @@ def _write_record(
 def _write_effect(folder: Path, effect: Effect) -> None:
     """The answer to an earlier question moves aside."""
     if (path := folder / EFFECT).exists() and read_json(path) != json.loads(json.dumps(effect.to_dict())):
-        path.rename(next(each for number in count(1) if not (each := folder / f"effect_{number}.json").exists()))
+        aside = next(each for number in count(1) if not (each := folder / f"effect_{number}.json").exists())
+        answers.add(aside, path.rename, RESULT)
     write_json(path, effect.to_dict())
 
 
@@ -159,7 +165,7 @@ def _refuse_reading_settings(settings: Settings) -> None:
 def _prepare_folder(folder: Path, overwrite: bool) -> None:
     """An earlier study's record stays until the new one is written."""
     taken, saved = [name for name in _OURS if (folder / name).exists()], checkpoints.versions(folder / checkpoint.NAME)
-    if taken and not (overwrite or RESULT in taken or any(each.exists() for each in saved)):
+    if taken and not (overwrite or "study" in read_if_whole(folder / RESULT) or any(each.exists() for each in saved)):
         raise RunFolderError(
             f"A study would overwrite {folder / taken[0]}. Choose another output_dir, or set overwrite=true."
         )

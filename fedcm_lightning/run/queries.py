@@ -9,6 +9,7 @@ from fedcm_lightning.config.settings import Config, Query
 from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.queries.dispatch import Sites
 from fedcm_lightning.run.run import Run
+from fedcm_lightning.storage.answers import TABLES
 
 
 def effect_of(run: Run, query: Query, site: Sites = None) -> Effect:
@@ -26,10 +27,10 @@ def tables_of(run: Run, query: Query) -> dict[str, pd.DataFrame]:
     """By file name, those that the query asks for beside its effect."""
     tables = {}
     if query.times is not None:
-        tables["survival.csv"] = run.survival(**_without(query, "scale", "at", "via", "rows", "instrument"))
+        tables[TABLES["times"]] = run.survival(**_without(query, "scale", "at", "via", "rows", "instrument"))
     if query.rows is not None:
         own = _without(query, "given", "population", "outcome_range", "via", "times", "instrument")
-        tables["individual_effects.csv"] = run.individual_effects(**own)
+        tables[TABLES["rows"]] = run.individual_effects(**own)
     return tables
 
 

@@ -20,6 +20,7 @@ from fedcm_lightning.report import publish
 from fedcm_lightning.run.loggers import open_loggers, upload_model, user_callbacks, wants
 from fedcm_lightning.run.queries import effect_of, tables_of
 from fedcm_lightning.run.run import Run
+from fedcm_lightning.storage import answers
 from fedcm_lightning.storage.folder import MANIFEST, claim, has_checkpoints, subfolders
 from fedcm_lightning.storage.format import write
 from fedcm_lightning.tables import write_table
@@ -52,6 +53,8 @@ def record(
     resumes = not (settings.private or (settings.overwrite and settings.model.networks))
     with ExitStack() as stack:
         unfinished = folder and stack.enter_context(claim(folder, settings.overwrite, fingerprint, resumes))
+        if folder and settings.question:
+            answers.require_room(folder, answers.tables_for(settings.question.arguments))
         if unfinished and has_checkpoints(unfinished):
             log.info("Resuming the unfinished run in %s.", folder)
         aside = unfinished if folder and (folder / MANIFEST).exists() else None
@@ -75,12 +78,16 @@ def stages_for(settings: Settings, loggers: Sequence[Logger], checkpoints: Path 
     return Stages(settings.trainer, settings.seed, loggers, checkpoints, partial(user_callbacks, settings), folder)
 
 
-def answer(run: Run, settings: Settings) -> Effect | None:
+def answer(run: Run, settings: Settings, manifest: str = MANIFEST) -> Effect | None:
+    """Its tables take the place of those of an earlier question."""
     with warnings.catch_warnings(action="ignore", category=FedcmWarning):
         if not settings.question:
             return None
-        for name, table in tables_of(run, settings.question).items() if settings.output_dir else ():
-            write_table(table, Path(str(settings.output_dir)) / name)
+        if settings.output_dir:
+            folder, tables = Path(settings.output_dir), tables_of(run, settings.question)
+            answers.remove(folder, manifest, ".csv")
+            for name, table in tables.items():
+                answers.add(folder / name, partial(write_table, table), manifest)
         return effect_of(run, settings.question)
 
 

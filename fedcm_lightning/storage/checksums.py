@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -22,7 +23,14 @@ def seal(folder: Path) -> None:
 
 def of_files(folder: Path, names: Iterable[str]) -> dict[str, Any]:
     """A manifest's entry for these files."""
-    return {_KEY: {name: _of_file(folder / name) for name in names}}
+    return {_KEY: {name: of_file(folder / name) for name in names}}
+
+
+def read_if_whole(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes()))
+    return {}
 
 
 def write_manifest(folder: Path, manifest: Mapping[str, Any], name: str = MANIFEST) -> None:
@@ -58,13 +66,13 @@ def _damaged(folder: Path, manifest: Mapping[str, Any]) -> Iterator[str]:
     for name in listed(manifest):
         path, parts = folder / name, name.split("/")
         if path.is_file():
-            if _of_file(path) != manifest[_KEY][name]:
+            if of_file(path) != manifest[_KEY][name]:
                 yield name
         elif parts[0] != "sites" or (path.name != PICTURES and folder.joinpath(*parts[:2], ROWS).exists()):
             yield name
 
 
-def _of_file(path: Path) -> str:
+def of_file(path: Path) -> str:
     """Git and some file transfers change the line ends of text, which does no harm."""
     if path.suffix in _TEXT:
         return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()

@@ -10,20 +10,19 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
 from fedcm_lightning.errors import FedcmWarning, RunFolderError
-from fedcm_lightning.storage import checksums
-from fedcm_lightning.storage.checksums import MANIFEST
+from fedcm_lightning.storage import answers, checksums
+from fedcm_lightning.storage.checksums import MANIFEST, read_if_whole
 
 UNFINISHED = "unfinished"
 RESULT = "result.json"  # of a launched study
 METRICS = "metrics.csv"
 _OURS = (MANIFEST, UNFINISHED, "config.yaml", "graph.txt", "schema.json", "model.json", "history.json", "sites")
-_BESIDE = (METRICS, "hparams.yaml", "report.html", "discovery.png")
+_BESIDE = (METRICS, "hparams.yaml", "report.html")
 _OF_SITES = ("sites/*/*.safetensors", "sites/*/report.html")
 _BEGAN, _DRAFT, _READY, _INSTALLED = "fingerprint.json", "draft", "ready", "installed"  # in `unfinished`
 _LOCK = ".lock"
@@ -158,6 +157,7 @@ def _install(folder: Path) -> None:
         _remove([ready])
         return
     if (folder / MANIFEST).exists():
+        answers.remove(folder)
         with suppress(TypeError):  # a damaged manifest
             old = checksums.listed(read_if_whole(folder / MANIFEST))
             _remove(folder / name for name in old if (folder / name).is_file())
@@ -187,13 +187,6 @@ def _release(folder: Path) -> None:
 def _empty(work: Path) -> None:
     """The fingerprint goes last, since it marks the folder as ours."""
     _remove(sorted(work.glob("*"), key=lambda path: path.name == _BEGAN))
-
-
-def read_if_whole(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(path.read_bytes()))
-    return {}
 
 
 def _remove(paths: Iterable[Path]) -> None:

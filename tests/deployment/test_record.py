@@ -53,3 +53,18 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before_or_stops_the_study(c
     with pytest.raises(RunFolderError, match=r"coordinator.pt is damaged.*overwrite=true"):
         sites.launch(GRAPH)
     assert sites.launch(GRAPH, "overwrite=true")["study"] != name
+
+
+def test_the_answers_of_a_study_go_with_it_and_the_users_files_stay(consortium):
+    sites = consortium(TABLES, answers=True)
+    TABLE[:3].to_csv(rows := sites.folder / "people.csv", index=False)
+    asked, short = ["query.treatment=T", "query.outcome=Y"], "federation.tuning_rounds=0"
+    (folder := sites.folder / "study").mkdir()
+    (folder / "effect_1.json").write_text("mine")
+    sites.launch(GRAPH, short, *asked, f"query.rows={rows}")
+    assert (folder / "individual_effects.csv").exists()
+    sites.launch(GRAPH, short, *asked, "query.values=[1,0]")
+    assert (folder / "effect_2.json").exists() and not (folder / "individual_effects.csv").exists()
+    (folder / "report.html").write_text("of the first study")
+    sites.launch(GRAPH, short, "overwrite=true")
+    assert [each.name for each in folder.glob("effect*")] == ["effect_1.json"] and not (folder / "report.html").exists()

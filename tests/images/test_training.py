@@ -89,6 +89,9 @@ def test_a_saved_run_paints_the_same_and_the_command_writes_files(run, tmp_path,
     (tmp_path / "out" / "rows.csv").unlink()
     with pytest.raises(SystemExit, match="rows_pictures already exists"):
         evaluate.main()
+    monkeypatch.setattr("sys.argv", ["evaluate", "run=run", "samples=2", "out=out/rows.csv", "overwrite=true"])
+    evaluate.main()
+    assert sorted(each.name for each in tmp_path.glob("out/rows_pictures/I/*")) == ["1.png", "2.png"]
 
 
 def sheets(page, title):

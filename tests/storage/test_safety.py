@@ -12,10 +12,11 @@ import pytest
 from filelock import FileLock
 
 import fedcm_lightning as fedcm
-from fedcm_lightning.cli import discover, train
+from fedcm_lightning.cli import discover, summarise, train
 from fedcm_lightning.data.synthetic import LinearSCM
 from fedcm_lightning.errors import RunFolderError
 from fedcm_lightning.graph import ADMG
+from fedcm_lightning.storage import answers
 from fedcm_lightning.storage import format as storage
 from fedcm_lightning.storage.folder import claim, replacing
 from fedcm_lightning.sweeps.summary import SweepSummary
@@ -169,6 +170,32 @@ def test_any_file_that_the_writer_adds_is_covered(study, tmp_path):
         fedcm.load(tmp_path)
 
 
+def test_a_querys_table_replaces_no_file_of_the_users_and_goes_with_its_run(study, tmp_path):
+    TABLE[:3].to_csv(rows := tmp_path / "people.csv", index=False)
+    asked = ["query.treatment=T", "query.outcome=Y", f"query.rows={rows}", "overwrite=true"]
+    folder = laid_out(tmp_path / "run", {"individual_effects.csv": b"mine", "survival.csv": b"mine"})
+    table = folder / "individual_effects.csv"
+    with pytest.raises(RunFolderError, match=r"would replace .*individual_effects\.csv"):
+        study.fit(NEW, folder, *asked)
+    assert files(folder) == {"individual_effects.csv": b"mine", "survival.csv": b"mine"}
+    table.unlink()
+    study.fit(NEW, folder, *asked)
+    study.fit(OLD, folder, *asked)
+    assert len(table.read_text().splitlines()) == 4
+    written = files(folder)
+    fedcm.load(folder).save(folder, overwrite=True)
+    assert not table.exists() and (folder / "survival.csv").read_text() == "mine"
+    laid_out(folder, written | {"individual_effects.csv": b"edited"})
+    fedcm.load(folder).save(folder, overwrite=True)
+    assert table.read_text() == "edited"
+
+
+def test_the_config_tells_which_tables_a_folder_of_format_2_wrote(tmp_path):
+    state = {"manifest.json": b'{"format": 2}', "config.yaml": b"query: {rows: null, times: [1]}"}
+    laid_out(tmp_path, state | {"survival.csv": b"its own", "individual_effects.csv": b"mine"})
+    assert [*answers.own(tmp_path)] == ["survival.csv"]
+
+
 def test_the_lock_excludes_others_and_is_released_before_it_is_removed(tmp_path, monkeypatch):
     unlink, removed = Path.unlink, []
 
@@ -232,6 +259,9 @@ def test_a_sweep_keeps_the_warnings_that_its_job_printed(tmp_path, monkeypatch, 
     command(train, monkeypatch, "-m", *SMALL, *quick, *query, f"output_dir={tmp_path}", f"hydra.sweep.dir={tmp_path}")
     printed = {line.removeprefix("Warning: ") for line in capsys.readouterr().err.splitlines() if "Warning" in line}
     assert set(SweepSummary.of(tmp_path).warnings()) == printed > set(fedcm.load(tmp_path / "0").warnings)
+    laid_out(tmp_path, {"summary/bounds.csv": b"of an earlier sweep"})
+    command(summarise, monkeypatch, f"sweep={tmp_path}", "overwrite=true")
+    assert files(tmp_path / "summary").keys() == {"table.csv", "jobs.csv", "plot.png"}
 
 
 def test_help_lists_the_groups_that_the_command_reads(monkeypatch, capsys):
