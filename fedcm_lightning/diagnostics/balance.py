@@ -44,7 +44,7 @@ class Cohort(Statistic):
         seen = trained.seen[:, :, trained.rows.columns.index(self.outcome.column)]
         events = None
         if isinstance(variable, SurvivalVariable):
-            cause = variable.code(seen.nan_to_num())[:, :, 2]
+            cause = trained.causes(self.outcome.column)
             events = arms * (cause > 0 if self.cause is None else cause == self.cause + 1)
         elif {*self.outcome.worth} == {0, 1}:
             events = arms * torch.tensor(self.outcome.worth)[seen.nan_to_num().long()] * ~seen.isnan()

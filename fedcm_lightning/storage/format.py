@@ -39,7 +39,7 @@ from fedcm_lightning.tables.discovery import as_comment, noise_settings
 from fedcm_lightning.training.trained import Trained
 
 FORMAT = 3
-BY_ROW = ("values", "weights", "seen", "design", "identity", "draws")
+BY_ROW = ("values", "weights", "seen", "design", "identity", "draws", "causes")
 OWN_FINDINGS = "findings.json"  # of a site: those that quote its cells
 
 
@@ -189,7 +189,7 @@ def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Tr
         else stand_in_rows(one_site(dcm, index), agreement.sites[site].rows, settings)
         for index, (site, home) in enumerate(homes.items())
     ]
-    own = [{key: site[key] for key in BY_ROW} for site in map(migrations.rows, sites)]
+    own = [{key: site[key] for key in BY_ROW if key in site or key != "causes"} for site in map(migrations.rows, sites)]
     by_conditional = {Conditional(each.column, each.inputs): each for each in proxies}
     history = read_json(folder / "history.json")
     for module in (dcm, *proxies):

@@ -169,5 +169,6 @@ def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
         weights=(each.weights for each in rows.parts),
         seen=(each.values for each in local.seen.parts),
         draws=draws,
+        causes=local.causes,
     )
     return Trained(agreement, settings, tuple(local.sites), dcm.cpu().eval(), at_home, own, stages.history)

@@ -21,8 +21,10 @@ from fedcm_lightning.models.rows import Grouped, Rows, join_sites, side_by_side,
 from fedcm_lightning.models.structure import Conditional, informative, proxy_conditionals
 from fedcm_lightning.tables import Numeric
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.tables.design import MARK, PERSON, UNIT, WEIGHT
 from fedcm_lightning.tables.people import People
+from fedcm_lightning.tables.types.survival import Survival
 from fedcm_lightning.training.copies import IMPUTATIONS, Copies
 from fedcm_lightning.training.growth.regression import Fit, Regression, Sample
 from fedcm_lightning.training.growth.search import grow_alone
@@ -38,11 +40,15 @@ HELD_OUT_BATCHES = 32
 FULL_BATCHES = 3  # the sites together take no fewer rows in a step than so many batches hold
 
 
+def _shuffled(secret: int, site: str, rows: int) -> np.ndarray:
+    return np.random.default_rng(derive(secret, "rows", site)).permutation(rows)
+
+
 def encode(
     agreement: Agreement, site: str, table: pd.DataFrame, secret: int, copies: Copies
 ) -> tuple[Rows, Tensor, Tensor]:
     """A site's rows, shuffled once and NaN where missing; and their `design` and `identity`, as `Trained` has them."""
-    order = np.random.default_rng(derive(secret, "rows", site)).permutation(len(table))
+    order = _shuffled(secret, site, len(table))
     units = table[UNIT].to_numpy()[order] if UNIT in table else np.arange(len(table))
     sampling = table[WEIGHT].to_numpy()[order] if WEIGHT in table else np.ones(len(table))
     weights = copies.weights(units, derive(secret, "replicas", site)) * sampling / sampling.mean()
@@ -51,6 +57,23 @@ def encode(
     rows = Rows(tuple(agreement.schema), by_column[None, None], torch.from_numpy(weights).float()[None], counts)
     identity = torch.from_numpy(table[[PERSON, MARK]].to_numpy(np.int64)[order].T.copy())
     return rows, torch.from_numpy(np.stack([units, sampling]).astype(np.float64))[None], identity[None]
+
+
+def causes_as_read(agreement: Agreement, settings: Settings, table: pd.DataFrame) -> Tensor:
+    """For each time to an event, each row's cause counted from 1, or else 0: `(columns, rows)`.
+
+    A row's code ends with the grid of times, whereas these end only where the study says `until`.
+    """
+    columns = [each for each in agreement.schema.values() if isinstance(each, Survival)]
+    found = torch.zeros(len(columns), len(table))
+    for own, column in zip(found, columns, strict=True):
+        if column.name in table:
+            cells = table[column.name].reset_index(drop=True).dropna()
+            until = declared_type(column.name, settings.dataset.types).options.get("until", math.inf)
+            causes = column.labels(cells[np.array([each.time <= until for each in cells], bool)])
+            numbers = {each: 1.0 + column.cause_number(each) for each in causes.unique()}
+            own[causes.index.tolist()] = torch.tensor([numbers[each] for each in causes])
+    return found
 
 
 def batch_size(agreement: Agreement, settings: Settings) -> int:
@@ -83,13 +106,17 @@ class LocalTraining(ProxyNetworks):
         secret = derive(self.secret, self.size, self.copies.folds)
         sites = (encode(self.agreement, site, tables[site], secret, self.copies) for site in self.sites)
         rows, design, identity = zip(*sites, strict=True)
+        causes = [
+            causes_as_read(self.agreement, self.settings, tables[site])[None, :, _shuffled(secret, site, len(own))]
+            for site, own in zip(self.sites, rows, strict=True)
+        ]
         # Draws and noise are laid out along the rows of all the sites, so a study that has any is one group.
         draws = self.agreement.incomplete or self.agreement.noise or self.settings.private
         alike = draws or not self.settings.objective.likelihood
         groups = [[*range(len(rows))]] if alike else similar_sizes([*map(len, rows)])
         self._on_host = Grouped(groups, [join_sites([rows[at] for at in group]) for group in groups])
-        self.design, self.identity = (
-            [side_by_side([each[at] for at in group]) for group in groups] for each in (design, identity)
+        self.design, self.identity, self.causes = (
+            [side_by_side([each[at] for at in group]) for group in groups] for each in (design, identity, causes)
         )
         self.seen = self._on_host.map(lambda each: each.to(self.device))
         self.rows = self.seen.map(lambda each: replace(each, values=each.values.nan_to_num()))

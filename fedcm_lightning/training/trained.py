@@ -64,6 +64,18 @@ class Trained:
         """`(sites, imputations, columns, rows)`: the rows as replicas completed them, where many have gaps."""
         return self._padded("draws")
 
+    def causes(self, column: str) -> Tensor:
+        """Of a time to an event: each row's cause counted from 1, or else 0, `(sites, 1, rows)`.
+
+        Rows that were stored without them know only of the events within the grid of times.
+        """
+        if any("causes" not in each for each in self.own):
+            return self.dcm.variables[column].code(self.seen[:, :, self.rows.columns.index(column)].nan_to_num())[
+                :, :, 2
+            ]
+        times = [name for name, each in self.agreement.schema.items() if each.kind == "survival"]
+        return self._padded("causes")[:, [times.index(column)]]
+
     @property
     def copies(self) -> Copies:
         folds = folds_of(self.settings)

@@ -165,3 +165,13 @@ def test_a_formula_is_typeset_and_its_names_stay_text(graph, names, read, fracti
     assert len([*tree.iter("mfrac")]) == fractions and tree.find(".//b") is None
     assert read in (None, "".join(tree.itertext()))
     assert not is_formula(str(fedcm.identify("Z -> Y; Z <-> Y", "Z", "Y")))
+
+
+@pytest.mark.parametrize(("until", "deaths"), [("", [60, 60]), (",until:150", [55, 55])])
+def test_the_cohort_counts_the_last_deaths_of_a_thin_tail(until, deaths, tmp_path, quick):
+    days = np.r_[np.arange(1, 121), 40 * np.arange(5, 15), 0.5 + np.arange(50)][10:]
+    rows = pd.DataFrame({"T": np.arange(170) % 2, "days": days, "died": (np.arange(170) < 120) * 1})
+    types = f"dataset.types={{D:{{type:survival,time:days,event:died{until}}}}}"
+    fedcm.fit(rows, "T -> D", overrides=[types, *quick, "objective=likelihood"]).save(tmp_path)
+    run = fedcm.load(tmp_path)
+    assert Review.of(run, run.effect("T", "D", at=50)).cohort.total["events"] == deaths
