@@ -19,8 +19,8 @@ from fedcm_lightning.errors import SMALLEST_COUNT, ConfigError, DataError, Fedcm
 from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.findings import Finding
-from fedcm_lightning.graph import as_partial_graph
+from fedcm_lightning.findings import Finding, abridged
+from fedcm_lightning.graph import PartialGraph, as_partial_graph
 from fedcm_lightning.planning import checked_graph
 from fedcm_lightning.run.loggers import require_usable
 from fedcm_lightning.run.recording import digest, record
@@ -79,7 +79,7 @@ def fit(
         config["dataset"]["path"] = str(data)
     run, _, _ = train(prepared := prepare(config, None if isinstance(data, str | Path) else data))
     said = reading_notes(prepared.source.tables)
-    for note in (note for note in run.warnings if note not in said):
+    for note in abridged(note for note in run.warnings if note not in said):
         warnings.warn(note, FedcmWarning, stacklevel=2)
     return run
 
@@ -101,7 +101,7 @@ def prepare(config: Config, frames: Frames | None = None) -> Prepared:
     graph = checked_graph(settings)
     find_device(settings.trainer)
     require_usable(settings)
-    source = read_source(settings, graph, frames)
+    source = _read(settings, graph, frames)
     try:
         sites = Sites(source.tables, settings)
     except PolicyError as error:
@@ -114,6 +114,20 @@ def prepare(config: Config, frames: Frames | None = None) -> Prepared:
     study = Study(Batched(sites), settings, graph)
     study.agree()
     return Prepared(config, settings, source, sites, study)
+
+
+def _read(settings: Settings, graph: PartialGraph | None, frames: Frames | None) -> Source:
+    """Sites whose tables are alike would each give the same warnings."""
+    notes = list[Finding]()
+    try:
+        with warnings.catch_warnings(record=True, action="always", category=FedcmWarning) as caught:
+            notes = reading_notes((source := read_source(settings, graph, frames)).tables)
+    finally:
+        for each in (each for each in caught if str(each.message) not in notes):
+            warnings.warn(each.message, stacklevel=2)
+    for note in abridged(notes):
+        warnings.warn(note, FedcmWarning, stacklevel=2)
+    return source
 
 
 def train(prepared: Prepared) -> tuple[Run, Effect | None, truth.Scores]:

@@ -4,6 +4,7 @@ from fedcm_lightning.cli.command import command, warn
 from fedcm_lightning.cli.train import run_folder
 from fedcm_lightning.config.settings import Config
 from fedcm_lightning.deployment import require_flare
+from fedcm_lightning.findings import abridged
 
 
 @command("launch")
@@ -12,7 +13,7 @@ def main(config: Config) -> None:
     from fedcm_lightning.deployment.launching import launch
 
     notes, effect = launch(config | {"output_dir": run_folder(config)})
-    warn([*notes, *(effect.warnings if effect else ())])
+    warn([*abridged(notes), *(effect.warnings if effect else ())])
     if effect:
         print(f"\n{effect}")
 

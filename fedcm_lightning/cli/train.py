@@ -12,6 +12,7 @@ from fedcm_lightning.cli.command import command, importing, in_sweep, warn
 from fedcm_lightning.cli.job import finished_before, sweep_job
 from fedcm_lightning.config.settings import HELD_OUT_LOSS, Config
 from fedcm_lightning.errors import DataError
+from fedcm_lightning.findings import abridged
 
 if TYPE_CHECKING:
     from fedcm_lightning.api.fitting import Prepared
@@ -50,7 +51,7 @@ def _train(config: Config) -> float | None:
     settings = prepared.settings.model_copy(update={"output_dir": folder})
     prepared = replace(prepared, config=prepared.config | {"output_dir": folder}, settings=settings)
     run, effect, scores = fitting.train(prepared)
-    warn([*run.warnings, *(effect.warnings if effect else ())])
+    warn([*abridged(run.warnings), *(effect.warnings if effect else ())])
     if effect:
         print(f"\n{effect}")
     if "truth/effect" in scores:

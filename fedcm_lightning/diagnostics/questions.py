@@ -21,7 +21,7 @@ from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimators.doubly_robust import corrected
 from fedcm_lightning.estimators.estimate import Estimate, copies_of
 from fedcm_lightning.federation.base import Federation
-from fedcm_lightning.findings import Finding
+from fedcm_lightning.findings import Finding, abridged
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.tables import Numeric
 from fedcm_lightning.tables.agreement import Agreement
@@ -101,11 +101,11 @@ def bearing_on(agreement: Agreement, estimand: Estimand, notes: Iterable[Finding
     relevant = nodes.union(*map(graph.columns, nodes))
     bearing = (each for each in notes if not each.variables or not relevant.isdisjoint(each.variables))
     aside = ("missing_cells", "rare_cells")
-    return [
+    return abridged(
         each
         for each in bearing
         if each.code not in aside and (each.code != "stray_labels" or each.variables[0] in named)
-    ]
+    )
 
 
 def _is_large(gaps: Tensor, found: Estimate, estimand: Estimand, measure: Measure) -> bool:

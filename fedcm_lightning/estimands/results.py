@@ -8,6 +8,8 @@ from fedcm_lightning.findings import Finding
 
 Range = tuple[float, float]
 
+MOST_SITES_SHOWN = 12
+
 SCALES = {
     "ratio": "ratio",
     "odds_ratio": "odds ratio",
@@ -126,6 +128,8 @@ class Effect:
         ways = {f"if {edges}": each for edges, each in self.orientations.items()}
         parts = self.parts or ways or (self.sites if len(self.sites) > 1 else {})
         lines = [f"{self.query}: {self.summary}", *(f"  {name}: {each.summary}" for name, each in parts.items())]
+        if parts is self.sites and len(parts) > MOST_SITES_SHOWN:
+            lines[1:] = [f"  {len(parts)} sites: {_range_of(parts)}. The effect's `sites` has each."]
         return "\n".join([*lines, self.reading] if self.reading else lines)
 
 
@@ -159,6 +163,17 @@ def e_value(risk_ratio: float) -> float:
     """
     ratio = max(risk_ratio, 1 / risk_ratio)
     return ratio + math.sqrt(ratio * (ratio - 1))
+
+
+def _range_of(sites: dict[str, Effect]) -> str:
+    answers = sorted((each.estimate, site) for site, each in sites.items() if each.estimate is not None)
+    if not answers:
+        ends = [end for each in sites.values() for end in each.bounds or ()]
+        return f"their bounds lie within {_span((min(ends), max(ends)))}" if ends else "none has an answer of its own"
+    (low, lowest), (high, highest), quarter = answers[0], answers[-1], len(answers) // 4
+    without = f"; {len(sites) - len(answers)} with no estimate" * (len(answers) < len(sites))
+    half = _span((answers[quarter][0], answers[-1 - quarter][0]))
+    return f'from {_number(low)} at "{lowest}" to {_number(high)} at "{highest}", the middle half from {half}{without}'
 
 
 def _span(ends: Range) -> str:
