@@ -25,6 +25,8 @@ dataset:
   cluster: null         # the column that groups dependent rows: patient, ward, village
   person: null          # the column that says whose row it is; null takes the cluster, and false each row, for a person
   weights: null         # the column of sampling weights
+  randomised: null      # the treatments that were assigned at random: [arm]
+  randomized: null      # the same
 
 query:              # an effect to print, log and report after training; conf/evaluate.yaml explains the keys
   treatment: null

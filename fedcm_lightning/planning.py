@@ -8,11 +8,11 @@ from itertools import product
 import anchored
 from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.data.sources import configured_graph
-from fedcm_lightning.errors import SMALLEST_COUNT, ConfigError
+from fedcm_lightning.errors import SMALLEST_COUNT, ConfigError, closest, some
 from fedcm_lightning.estimands.private import obstacle
 from fedcm_lightning.federation.withheld import Summaries
-from fedcm_lightning.findings import Finding
-from fedcm_lightning.graph import PartialGraph, agree_on_share
+from fedcm_lightning.findings import Finding, joined
+from fedcm_lightning.graph import ADMG, PartialGraph, agree_on_share
 from fedcm_lightning.privacy.coverage import require_coverable
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.tables import Numeric, check
@@ -37,6 +37,7 @@ def checked_graph(settings: Settings) -> PartialGraph | None:
     require_known_options(settings)
     if (graph := configured_graph(settings)) is not None:
         agree_on_share(graph.extension(), settings.federation.share, settings.federation.accept_offer)
+        _randomised(settings, graph.extension())
     obstacles = {
         "a graph that is discovered or has undirected edges": graph is None or graph.undirected_edges,
         "privacy.epsilon": settings.private,
@@ -73,7 +74,7 @@ def settle(
             found = {str(name): each for name, each in graph.noise_variance.items()}
             variances = {name: each for name, each in found.items() if isinstance(agreement.schema[name], Numeric)}
             agreement = agreed(partial, variances)
-    agreement = replace(agreement, discovery=discovery)
+    agreement = replace(agreement, discovery=discovery, randomised=_randomised(settings, agreement.graph))
     notes += [NO_CONFOUNDERS] * bool(discovery and not discovery.hidden)
     if settings.private and settings.question:
         if reason := obstacle(agreement, settings, settings.question):
@@ -96,8 +97,31 @@ def settle(
     return agreement, notes
 
 
+def _randomised(settings: Settings, graph: ADMG) -> frozenset[str]:
+    """Such a treatment's parents are the strata of its randomisation. It can have no cause that nobody measured."""
+    names = settings.dataset.randomised or []
+    for name in names:
+        if name not in graph.all_columns:
+            raise ConfigError(
+                f'dataset.randomised names "{name}", which is no column of the graph{closest(name, graph.all_columns)}.'
+            )
+        if hidden := graph.siblings(node := graph.node_of(name)):
+            raise ConfigError(
+                f'dataset.randomised names "{name}", but the graph gives it a hidden common cause with {some(hidden)}. '
+                "If it was assigned at random, remove that edge. If it is the treatment that people took, name the "
+                "column of their assignment instead, which can be the question's instrument."
+            )
+        if others := [each for each in graph.columns(node) if each not in names]:
+            raise ConfigError(
+                f'dataset.randomised names "{name}", which the block "{node}" lets share hidden causes with '
+                f"{some(others)}. Make it a node of its own."
+            )
+    return frozenset(names)
+
+
 def _check(agreement: Agreement, summaries: Summaries) -> list[Finding]:
     checked = check(summaries.sites, agreement.schema)
+    checked = replace(checked, flags=joined(checked.flags))
     log.info("%s", checked)
     cells = "1 cell is" if checked.missing_cells == 1 else f"{checked.missing_cells:,} cells are"
     missing = Finding(

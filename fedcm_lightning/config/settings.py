@@ -236,7 +236,17 @@ class Dataset(Section, extra="allow"):
     cluster: str | None = None
     person: Literal[False] | str | None = None
     weights: str | None = None
+    randomised: list[str] | None = None
     question: Query | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_either_spelling(cls, stated: Any) -> Any:
+        if not isinstance(stated, dict):
+            return stated
+        given = (stated.get(key) for key in ("randomised", "randomized"))
+        names = [name for each in given if each is not None for name in (each if isinstance(each, list) else [each])]
+        return {key: each for key, each in stated.items() if key != "randomized"} | {"randomised": names or None}
 
 
 class Inputs(Section):

@@ -9,7 +9,7 @@ from fedcm_lightning.config.settings import Config, Query, Section, Settings
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.graph import PartialGraph, agree_on_share
 
-_DATASET = ("types", "noise_variance", "cluster", "weights")
+_DATASET = ("types", "noise_variance", "cluster", "weights", "randomised")
 
 
 class Task(Section):
@@ -49,7 +49,7 @@ class Task(Section):
             **{name: self.settings[name] for name in sorted(Settings.TRAINING)},
             "privacy": self.settings["privacy"] | {"smallest_count": 1},
             "graph": {"edges": self.graph, "discover": discovers, "columns": self.columns if discovers else None},
-            "dataset": own["dataset"] | {name: self.dataset[name] for name in _DATASET},
+            "dataset": own["dataset"] | {name: self.dataset.get(name) for name in _DATASET},
             "anchored": self.anchored,
         }
 

@@ -21,13 +21,14 @@ class Comparison:
 
     real: Tensor
     generated: Tensor
+    weights: Tensor  # of the real values
     observed: Tensor  # (sites,): the real values that are no draws
     variable: DiscreteVariable | None
 
     def distances(self) -> Tensor:
         """For each site, the total variation distance of levels, or the Wasserstein distance of numbers."""
         metric = Wasserstein() if self.variable is None else TotalVariation(self.variable.levels)
-        metric.update(self.real, self.generated)
+        metric.update(self.real, self.generated, self.weights)
         return metric.compute().view(-1)  # torchmetrics squeezes a single site
 
     def binned(self, bins: int) -> tuple[Tensor, Tensor]:
@@ -56,6 +57,7 @@ def compare(subsample: Subsample) -> dict[str, Comparison]:
         comparisons[name] = Comparison(
             torch.where(present, real, torch.nan)[:, 0],
             _as_read(subsample, name, variable.value(codes[name]))[:, 0].contiguous(),
+            subsample.weights[:, 0],
             (present & ~seen.isnan()).sum((1, 2)),
             variable if isinstance(variable, DiscreteVariable) else None,
         )

@@ -5,6 +5,7 @@ these. The test is the generalised covariance measure (Shah and Peters, 2020), w
 """
 
 from collections.abc import Sequence
+from itertools import permutations
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.statistic import Computed, Statistic, Sum, Sums
+from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.basis import terms
 from fedcm_lightning.models.structure import proxy_conditionals
 from fedcm_lightning.models.variables import Variable
@@ -27,6 +29,7 @@ UNEXPLAINED = 0.05  # where the pillow explains all but this share of a term, wh
 ROWS_PER_TERM = 3
 MOST_CANDIDATES = 12
 MOST_NAMED = 3
+GROSS = 0.01  # of the usual chance of a false alarm, for an imbalance between arms that are said to be randomised
 
 
 class Contradiction(NamedTuple):
@@ -53,7 +56,7 @@ class ResidualCovariances(Statistic):
                 if self.complete:
                     present = present * ~sum((subsample.seen[name] for name in each.inputs), present).isnan()
                 own = torch.cat([probes[other] for other in others], 1)
-                parts = _sums(each, own, present, None if self.chosen is None else self.chosen[name])
+                parts = _sums(subsample, each, own, present, None if self.chosen is None else self.chosen[name])
                 sums |= {f"{name}/{key}": Sum(value, sites.people(present[:, 0])) for key, value in parts.items()}
         return sums
 
@@ -78,9 +81,17 @@ def independence_warnings(federation: Federation) -> list[Finding]:
         )
         tests += covariances.numel()
 
+    def arms(*pair: str) -> tuple[str, str] | None:
+        """A randomised treatment and a column that it doesn't cause, if that is what they are."""
+        ways = ((a, b) for a, b in permutations(pair) if a in federation.agreement.randomised)
+        return next(((a, b) for a, b in ways if not _follows(graph, b, a)), None)
+
     def strongest(chosen: dict[str, list[int]], level: float, complete: bool) -> dict[str, Contradiction]:
         sums = federation.total(ResidualCovariances(chosen=chosen, complete=complete)) if chosen else {}
-        found = {name: _strongest(sums, name, [probes[name][i] for i in own], level) for name, own in chosen.items()}
+        found = {}
+        for name, others in ((name, [probes[name][at] for at in own]) for name, own in chosen.items()):
+            levels = [level * (GROSS if arms(name, each) and not complete else 1) for each in others]
+            found[name] = _strongest(sums, name, others, levels)
         return {name: each for name, each in found.items() if each.correlation > MATERIAL}
 
     found = strongest(chosen, FALSE_ALARM / (2 * max(1, tests)), complete=False)
@@ -93,7 +104,31 @@ def independence_warnings(federation: Federation) -> list[Finding]:
     kept = (
         min(each, confirmed.get(name, each)) for name, each in found.items() if name in confirmed or name not in unsure
     )
-    if not (broken := sorted(kept, reverse=True)):
+    broken = {each: arms(each.column, each.other) for each in sorted(kept, reverse=True)}
+    pairs = [*filter(None, broken.values())]
+    return [
+        *(_imbalance(name, [other for each, other in pairs if each == name]) for name in dict(pairs)),
+        *_dependence(graph, [each for each, pair in broken.items() if not pair]),
+    ]
+
+
+def _follows(graph: ADMG, column: str, cause: str) -> bool:
+    return graph.node_of(column) in graph.descendants(graph.children(graph.node_of(cause)))
+
+
+def _imbalance(treatment: str, others: Sequence[str]) -> Finding:
+    return Finding(
+        "imbalance",
+        f'"{treatment}" is declared randomised, but its arms differ in {some(others)} by more than chance explains. '
+        "If whole groups were randomised, name them in dataset.cluster. Draw an edge to the treatment from what the "
+        "randomisation was stratified by, and from it to what was measured later. Otherwise the randomisation may "
+        "have failed, or rows were lost after it.",
+        [treatment, *others],
+    )
+
+
+def _dependence(graph: ADMG, broken: Sequence[Contradiction]) -> list[Finding]:
+    if not broken:
         return []
     named = [name for each in broken for name in (each.column, each.other, *graph.pillow(graph.node_of(each.column)))]
     listed = [_spell(each, graph.pillow(graph.node_of(each.column))) for each in broken[:MOST_NAMED]]
@@ -127,39 +162,46 @@ def _probes(subsample: Subsample, name: str) -> Tensor:
     """A column's terms, centred within each site."""
     present = subsample.recording([name])
     probes = subsample.common(_terms(subsample.variables[name], subsample.rows[name]) * present)
-    return (probes - probes.sum(-1, keepdim=True) / subsample.rows.counts[:, None, None]) * present
+    means = (probes * subsample.weights).sum(-1, keepdim=True) / subsample.rows.counts[:, None, None]
+    return (probes - means) * present
 
 
-def _sums(each: Residuals, probes: Tensor, present: Tensor, chosen: Sequence[int] | None) -> dict[str, Tensor]:
-    rows = present.sum(-1, keepdim=True)
+def _sums(
+    subsample: Subsample, each: Residuals, probes: Tensor, present: Tensor, chosen: Sequence[int] | None
+) -> dict[str, Tensor]:
+    """The regressions are weighted, by scaling each row with the root of its sampling weight."""
+    rows, root = present.sum(-1, keepdim=True), subsample.weights.sqrt()
     affordable = (rows // ROWS_PER_TERM).clamp(max=each.design.shape[1])
     present = present * (affordable >= min(each.plain, MOST_CANDIDATES))
-    design = (each.design * present * (torch.arange(each.design.shape[1])[:, None] < affordable)).double()
+    design = (each.design * root * present * (torch.arange(each.design.shape[1])[:, None] < affordable)).double()
     inverse = torch.linalg.inv(design @ design.mT + 1e-4 * torch.eye(design.shape[1]))
 
     def unexplained(values: Tensor) -> Tensor:
         values = (values * present).double()
         return values - values @ design.mT @ inverse @ design
 
-    scores, probes = unexplained(each.scores), (probes if chosen is None else probes[:, chosen]) * present
+    scores, probes = unexplained(each.scores * root), (probes if chosen is None else probes[:, chosen]) * root * present
     sums = {"covariances": scores.float() @ probes.mT, "totals": probes.square().sum(-1)}
     if chosen is None:
         return sums
-    left = unexplained(probes).square()
+    left = unexplained(probes)
+    spreads = scores.square() @ left.square().mT
+    if subsample.has_design:
+        spreads = spreads.maximum(subsample.by_cluster(scores[:, :, None] * left[:, None]).square().sum(-1))
     shrunk = rows / (rows - affordable).clamp(min=1)  # a regression makes its residuals too small
     counted = (present * probes.any(-1, keepdim=True)).double()  # the sites that have both columns
     return sums | {
-        "spreads": shrunk * scores.square() @ left.mT,
+        "spreads": shrunk * spreads,
         "scores": scores.square() @ counted.mT,
-        "left": left.sum(-1),
+        "left": left.square().sum(-1),
     }
 
 
-def _strongest(sums: Sums, column: str, others: Sequence[str], level: float) -> Contradiction:
-    """The largest correlation among those that are significant at `level`; or zero."""
+def _strongest(sums: Sums, column: str, others: Sequence[str], levels: Sequence[float]) -> Contradiction:
+    """The largest correlation among those that are significant at their `levels`; or zero."""
     covariances, totals, spreads, scores, left = (
         sums[f"{column}/{key}"] for key in ("covariances", "totals", "spreads", "scores", "left")
     )
-    significant = covariances.abs() > norm.isf(level) * spreads.sqrt()
+    significant = covariances.abs() > torch.from_numpy(norm.isf(levels)) * spreads.sqrt()
     correlations = (covariances.abs() / (scores * (left + UNEXPLAINED * totals) + 1e-9).sqrt() * significant).amax(0)
-    return Contradiction(float(correlations.max()), column, others[correlations.argmax()])
+    return Contradiction(float(correlations.max()), column, others[int(correlations.argmax())])

@@ -44,10 +44,10 @@ class Misfit(Statistic):
             tables = dict(_tables(subsample, comparisons))
         surprise = math.log(max(1, len(tables)) * self.examined / FALSE_ALARM)
         found = {json.dumps(["confounded", *names]): Sum(each, sites.people()) for names, each in confounded.items()}
-        for names, (real, generated) in tables.items():
+        for names, (real, generated, inflation) in tables.items():
             observed = torch.stack([comparisons[name].observed for name in names]).amin(0)
             found[json.dumps(["rows", *names])] = Sum(
-                _beyond_chance(real, generated, observed, surprise), sites.people_at_least(observed)
+                _beyond_chance(real, generated, observed / inflation, surprise), sites.people_at_least(observed)
             )
         return found
 
@@ -105,22 +105,36 @@ def _warning(
 
 def _tables(
     subsample: Subsample, comparisons: Mapping[str, Comparison]
-) -> Iterator[tuple[tuple[str, ...], tuple[Tensor, Tensor]]]:
-    """Real and generated counts, `(sites, bins, bins or 1)`, of each column and of the ends of each edge."""
+) -> Iterator[tuple[tuple[str, ...], tuple[Tensor, Tensor, Tensor]]]:
+    """Of each column and of the ends of each edge: real and generated counts, `(sites, bins, bins or 1)`, and the
+    design effect."""
+
+    def table(real: Tensor, generated: Tensor, *shape: int) -> tuple[Tensor, Tensor, Tensor]:
+        cells = math.prod(shape)
+        counts, drawn = level_counts(real, cells, subsample.weights[:, 0]), level_counts(generated, cells)
+        return counts.unflatten(-1, shape), drawn.unflatten(-1, shape), _design_effect(subsample, real, counts)
+
     for name, each in comparisons.items():
-        real, generated = (level_counts(bins, BINS)[..., None] for bins in each.binned(BINS))
-        yield (name,), (real, generated)
+        yield (name,), table(*each.binned(BINS), BINS, 1)
     graph, coarse = subsample.agreement.graph, {name: each.binned(PAIR_BINS) for name, each in comparisons.items()}
     edges = sorted(
         {*graph.directed_edges, *graph.bidirected_edges}, key=lambda edge: (len(graph.columns(edge[0])), edge)
     )
     pairs = ((a, b) for cause, effect in edges for a in graph.columns(cause) for b in graph.columns(effect))
     for a, b in islice((pair for pair in pairs if coarse.keys() >= {*pair}), MOST_PAIRS):
-        real, generated = (
-            level_counts(first * PAIR_BINS + second, PAIR_BINS**2).unflatten(-1, (PAIR_BINS, PAIR_BINS))
-            for first, second in zip(coarse[a], coarse[b], strict=True)
-        )
-        yield (a, b), (real, generated)
+        real, generated = (first * PAIR_BINS + second for first, second in zip(coarse[a], coarse[b], strict=True))
+        yield (a, b), table(real, generated, PAIR_BINS, PAIR_BINS)
+
+
+def _design_effect(subsample: Subsample, cells: Tensor, counts: Tensor) -> Tensor:
+    """At each site, how much more the shares of a table's cells vary than those of as many independent rows would."""
+    if not subsample.has_design:
+        return torch.ones(len(cells))
+    present, total = ~cells.isnan()[:, None], counts.sum(1, keepdim=True).clamp(min=1e-30)
+    gaps = ((cells[:, None] == torch.arange(counts.shape[1])[:, None]).float() - (counts / total)[..., None]) * present
+    weights = subsample.weights * present.sum(-1, keepdim=True) / total[..., None]
+    variance = subsample.by_cluster(weights * gaps).square().sum((1, 2))
+    return (variance / (weights * gaps.square()).sum((1, 2)).clamp(min=1e-9)).clamp(min=1)
 
 
 def _beyond_chance(real: Tensor, generated: Tensor, observed: Tensor, surprise: float) -> Tensor:

@@ -5,6 +5,7 @@ Tensors keep the site axis. A statistic sums over each site's own rows first, an
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.models.dcm import DCM
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import M, view_members
-from fedcm_lightning.models.rows import Rows
+from fedcm_lightning.models.rows import Rows, tally
 from fedcm_lightning.models.structure import Conditional, input_width, proxy_conditionals
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.tables import Numeric
@@ -69,6 +70,33 @@ class Subsample:
     @property
     def variables(self) -> Variables:
         return self.dcm.variables
+
+    @property
+    def has_design(self) -> bool:
+        """Whether the rows have sampling weights or clusters, so that they tell less than their number suggests."""
+        return bool(self.source.settings.dataset.weights or self.source.settings.dataset.cluster)
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """The sampling weights, `(sites, 1, rows)`, with a mean of one at each site. The model is of weighted rows."""
+        weights = self._design[:, 1:].float() * self.rows.weights
+        return weights * (self.rows.counts[:, None, None] / weights.sum(-1, keepdim=True).clamp(min=1e-30))
+
+    def by_cluster(self, values: Tensor) -> Tensor:
+        """From `(sites, ..., rows)` to the sums in each cluster, `(sites, ..., clusters)`."""
+        if not self.source.settings.dataset.cluster:
+            return values
+        sums = tally(self._clusters, values.flatten(1, -2), int(self._clusters.max()) + 1)
+        return sums.view(*values.shape[:-1], -1)
+
+    @cached_property
+    def _design(self) -> Tensor:
+        design = self.source.trained.design[..., : len(self.rows)]
+        return pad(design, (0, len(self.rows) - design.shape[-1]))
+
+    @cached_property
+    def _clusters(self) -> Tensor:
+        return torch.stack([each.unique(return_inverse=True)[1] for each in self._design[:, :1]])
 
     def recording(self, names: Iterable[str]) -> Tensor:
         """One for each row of a site that records all these columns, and otherwise zero, `(sites, 1, rows)`."""

@@ -63,8 +63,13 @@ def reading(schema: Schema, estimand: Estimand, means: Sequence[float]) -> str:
 
 
 def assumptions(agreement: Agreement, estimand: Estimand, site_effects: bool) -> tuple[str, ...]:
+    randomised = [name for name in (*estimand.treatments, estimand.instrument) if name in agreement.randomised]
+    by_design = agreement.randomised.issuperset(estimand.treatments)
     stated = {
-        "The graph is right: it shows every common cause of its variables, measured or not.": True,
+        **{_assigned(agreement, str(name)): True for name in randomised},
+        "The graph is right: it shows every common cause of its variables, measured or not.": (
+            not by_design or estimand.mediators or estimand.given or estimand.population is not None
+        ),
         "Everyone whom the answer is for could have had either value of the treatment.": not estimand.instrument,
         "One row's treatment doesn't affect another row's outcome.": True,
         "Being at a site causes nothing.": not site_effects and len(agreement.sites) > 1,
@@ -75,3 +80,12 @@ def assumptions(agreement: Agreement, estimand: Estimand, site_effects: bool) ->
         "The mediator's noise under one treatment is independent of the outcome's under the other.": estimand.mediators,
     }
     return tuple(text for text, holds in stated.items() if holds)
+
+
+def _assigned(agreement: Agreement, name: str) -> str:
+    strata = agreement.graph.parents(agreement.graph.node_of(name))
+    within = f" within strata of {', '.join(strata)}" * bool(strata)
+    return (
+        f'"{name}" was assigned at random{within}, so any{" other" * bool(strata)} difference between its arms at the '
+        "start is chance. The covariates were measured before it, and no row was left out for what followed."
+    )

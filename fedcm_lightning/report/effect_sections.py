@@ -145,6 +145,11 @@ def _balance(review: Review) -> list[Block]:
         if len(left)
         else f"After weighting, no covariate differs between the arms by over {BALANCED} standard deviations."
     )
+    if review.randomised:
+        verdict = (
+            "The treatment was randomised, so within its strata any difference between the arms is chance, which the "
+            f"interval allows for. {verdict}"
+        )
     caption = (
         f"Rows with {review.arms[1]} less those with {review.arms[0]}. A row is weighted by the inverse of its chance "
         "of its own treatment, and the largest weights are clipped. A missing cell counts as the model's draw for it."

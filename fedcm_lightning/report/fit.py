@@ -40,8 +40,10 @@ class Distributions(Statistic):
     def __call__(self, sites: Sites) -> Computed:
         sums = dict[str, Sum]()
         for name, each in _comparisons(sites).items():
-            real, generated = (_histogram(sites.agreement.schema[name], rows) for rows in (each.real, each.generated))
-            people, scaled = sites.people_at_least(real), normalize(generated, p=1) * real.sum(1, keepdim=True)
+            column = sites.agreement.schema[name]
+            real, generated = _histogram(column, each.real, each.weights), _histogram(column, each.generated)
+            people = sites.people_at_least(_histogram(column, each.real))
+            scaled = normalize(generated, p=1) * real.sum(1, keepdim=True)
             sums[f"{name}/real"] = Counts(real, people, people)
             sums[f"{name}/generated"] = Sum(scaled, sites.people_at_least(each.observed))
         return sums
@@ -75,12 +77,12 @@ def _drawn(agreement: Agreement) -> list[str]:
     return [name for name, column in agreement.schema.items() if column.levels or isinstance(column, Numeric)]
 
 
-def _histogram(column: ColumnType, values: torch.Tensor) -> torch.Tensor:
+def _histogram(column: ColumnType, values: torch.Tensor, weights: torch.Tensor | float = 1.0) -> torch.Tensor:
     if not isinstance(column, Numeric):
-        return level_counts(values, len(column.levels))
+        return level_counts(values, len(column.levels), weights)
     inner = torch.from_numpy((bin_edges(column)[1:-1] - column.mean) / column.std).float()
     return level_counts(
-        torch.where(values.isnan(), values, torch.bucketize(values.contiguous(), inner)), len(inner) + 1
+        torch.where(values.isnan(), values, torch.bucketize(values.contiguous(), inner)), len(inner) + 1, weights
     )
 
 

@@ -51,6 +51,7 @@ class Review:
     difference: Effect | None = None  # what `subgroups` and `sensitivity` are about, on whatever scale `effect` is
     measured: str = ""
     within_sites: bool = False  # whether the site is adjusted for
+    randomised: bool = False  # whether the treatment was, and the checks found no imbalance beyond chance
     gap: str = ""  # why the review stops short
 
     @classmethod
@@ -78,6 +79,9 @@ class Review:
             federation.settings.federation.site_effects == "auto"
             and len(agreement.sites) > 1
             and agreement.site_level.isdisjoint(estimand.treatments)
+        )
+        self.randomised = agreement.randomised.issuperset(estimand.treatments) and not any(
+            each.code == "imbalance" for each in self.effect.warnings
         )
         fixed = not any(each.when for world in ends for each in world.values())
         has_arms = fixed and ends[0] != ends[1] and all(agreement.schema[name].levels for name in estimand.treatments)

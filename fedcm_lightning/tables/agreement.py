@@ -42,6 +42,7 @@ class Agreement:
     site_level: frozenset[str] = frozenset()  # the columns that vary between sites and within none
     discovery: Discovery | None = None  # of a graph that was discovered
     answers: bool = False  # whether a private study keeps a share of its budget for an answer
+    randomised: frozenset[str] = frozenset()  # the columns that were assigned at random
 
     @cached_property
     def graph(self) -> ADMG:
@@ -93,6 +94,7 @@ class Agreement:
             "site_level": sorted(self.site_level),
             "discovery": self.discovery and self.discovery.model_dump(),
             "answers": self.answers,
+            "randomised": sorted(self.randomised),
         }
 
     @classmethod
@@ -100,8 +102,10 @@ class Agreement:
         sites = {name: SiteCounts(**site) for name, site in saved["sites"].items()}
         shared, site_level = frozenset(saved["shared"]), frozenset(saved.get("site_level", ()))
         schema, discovery = Schema.from_dict(saved), Discovery(**saved["discovery"]) if saved.get("discovery") else None
-        answers = bool(saved.get("answers"))
-        return cls(partial, schema, saved["shares"], shared, sites, saved["noise"], site_level, discovery, answers)
+        answers, randomised = bool(saved.get("answers")), frozenset(saved.get("randomised", ()))
+        return cls(
+            partial, schema, saved["shares"], shared, sites, saved["noise"], site_level, discovery, answers, randomised
+        )
 
 
 def agree_on_model(

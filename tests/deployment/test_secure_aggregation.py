@@ -23,6 +23,7 @@ from fedcm_lightning.privacy.encryption import Key, add, layout_of, load_ciphert
 from tests.deployment.conftest import Consortium
 from tests.deployment.test_back_ends import ASKED, GRAPH, LONGER, TABLES, numbers
 from tests.deployment.test_protocol import ALIKE, in_round, tables, weights
+from tests.diagnostics.test_designs import villages
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -262,6 +263,14 @@ def test_all_passes_of_the_search_are_over_the_same_sites(consortium, key, monke
     sites.launch("W -> Y\nT -> Y", *SHORT, folder="afresh")
     brought = [bool(request.body["sealed"]) for request, _ in transcript["north"] if request.kind == GROW]
     assert brought[:4] == [False, True, False, True] and all(brought[4:]) and passes[2] == passes[0]
+
+
+def test_a_weighted_trial_in_clusters_is_checked_and_declared_at_the_sites(consortium, key):
+    made = {site: villages(seed, 3 if site == "west" else 1, 150, 3) for seed, site in enumerate(TABLES)}
+    sites = consortium({site: each.assign(w=1 + each.index % 2) for site, each in made.items()}, key=key)
+    sites.launch("X -> Y\nT -> Y", *SHORT, "dataset.cluster=village", "dataset.weights=w", "dataset.randomized=[T]")
+    assert [(each.code, each.sites) for each in sites.warnings] == [("mechanism_differs", ("west",))]
+    assert "assigned at random" in sites.run("north").effect("T", "Y").assumptions[0]
 
 
 def test_a_discovered_graph_and_a_warning_about_one_site(consortium, key):
