@@ -27,6 +27,8 @@ dataset:
   weights: null         # the column of sampling weights
   measured_at: null     # when columns were measured, on the clock of the time to an event: {dose2: 90}
   missingness: null     # random or informative, for all covariates or by column; null gives both answers if they differ
+  randomised: null      # the treatments that were assigned at random: [arm]
+  randomized: null      # the same
 
 query:              # an effect to print, log and report after training; conf/evaluate.yaml explains the keys
   treatment: null
