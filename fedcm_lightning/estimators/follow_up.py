@@ -1,5 +1,7 @@
 """What the sites saw in each interval of a question about a time to an event, and the measure of a question."""
 
+from fedcm_lightning.estimators.riesz import has_arms
+from fedcm_lightning.models.variables import Variables
 from collections.abc import Sequence
 
 import torch
@@ -50,7 +52,7 @@ class FollowUp(Statistic):
         settings = [estimand.settings[0], estimand.settings[-1]]
         return cls(column=estimand.outcome.column, times=estimand.times, settings=settings, given=given)
 
-    def __call__(self, sites: Sites) -> Computed:
+    def __call__(self, sites: Sites) -> dict[str, Sum]:
         rows, variables = sites.trained.rows, sites.trained.dcm.variables
         (events, exposure, passed), present = (
             follow_up(sites, self.column, self.times),
@@ -61,22 +63,29 @@ class FollowUp(Statistic):
         followed = (exposure > 0).unsqueeze(1) * groups.unsqueeze(2) if sites.persons_repeat else None
         at_risk, ended = groups @ (exposure > 0).float().mT, sites.people(events)
         people = at_risk if followed is None else sites.people(followed)
+        # An arm's few people take no part in an answer either. The windows of a dose could be subtracted.
+        kind = Sum if self.has_arms(variables) else Counts
         return {
             "at_risk": Counts(at_risk, people),
-            "exposure": Counts(groups[:, 1:] @ exposure.mT, people[:, 1:]),
+            "exposure": kind(groups[:, 2:] @ exposure.mT, people[:, 2:]),
             "events": Sum(events.sum(-1), ended),
             "passed": Sum((events * passed).sum(-1), ended),
         }
 
+    def has_arms(self, variables: Variables) -> bool:
+        levels = (variables[name].levels and has_arms(variables[name]) for each in self.settings for name in each)
+        return all(self.settings) and all(levels)
+
+    def risk_sets(self, seen: Sums, variables: Variables) -> Tensor:
+        """`(..., 2, intervals)`. Without arms, all the rows at risk are shared as those near the two settings are."""
+        if self.has_arms(variables):
+            return seen["exposure"]
+        arms, everyone = seen["exposure"], seen["at_risk"][..., 1:2, :]
+        overall = (arms.sum(-1, keepdim=True) + 1) / (arms.sum((-2, -1), keepdim=True) + 2)
+        return everyone * (arms + overall) / (arms.sum(-2, keepdim=True) + 1)
+
     def subject(self) -> Subject:
         return Subject(tuple(name for each in self.settings for name in each), (self.column,), (self.given,))
-
-
-def risk_sets(exposure: Tensor) -> Tensor:
-    """From `FollowUp`'s to those of two arms that share all the rows at risk as the two settings do, `(..., 2, intervals)`."""
-    everyone, arms = exposure.split([1, 2], -2)
-    overall = (arms.sum(-1, keepdim=True) + 1) / (arms.sum((-2, -1), keepdim=True) + 2)
-    return everyone * (arms + overall) / (arms.sum(-2, keepdim=True) + 1)
 
 
 def measure_of(federation: Federation, estimand: Estimand) -> Measure:
@@ -85,13 +94,13 @@ def measure_of(federation: Federation, estimand: Estimand) -> Measure:
         return Measure(estimand.scale, unit=column.std, zero=column.mean)
     if not isinstance(column, Survival):
         return Measure(estimand.scale, worth=estimand.outcome.worth if isinstance(column, Discrete) else ())
-    seen = seen_for(federation, estimand)
+    seen = federation.total(statistic := FollowUp.of(estimand))
     timeline = Timeline(
         Grid.of(schema, column.name, estimand.times).edges,
         tuple(((seen["passed"] + 1) / (seen["events"] + 2)).clamp(0.05, 0.995).tolist()),
         len(column.causes),
         estimand.cause,
-        tuple(map(tuple, risk_sets(seen["exposure"]).tolist())),
+        tuple(map(tuple, statistic.risk_sets(seen, federation.variables).tolist())),
         tuple((seen["at_risk"][0] == 0).nonzero()[:, 0].tolist()),
     )
     return Measure(estimand.scale, timeline=timeline, times=estimand.times, halves=estimand.scale == "hazard_ratio")
@@ -100,9 +109,5 @@ def measure_of(federation: Federation, estimand: Estimand) -> Measure:
 def at_risk(federation: Federation, estimand: Estimand, starts: Sequence[float]) -> Tensor:
     """The rows under observation from each of some times: all that meet the condition, then those of each arm."""
     edges = torch.tensor(Grid.of(federation.agreement.schema, estimand.outcome.column, estimand.times).edges)
-    counts = seen_for(federation, estimand)["at_risk"][1:].round().long()
+    counts = federation.total(FollowUp.of(estimand))["at_risk"][1:].round().long()
     return counts[:, torch.searchsorted(edges, torch.tensor(starts)).clamp(max=counts.shape[1] - 1)]
-
-
-def seen_for(federation: Federation, estimand: Estimand) -> Sums:
-    return federation.total(FollowUp.of(estimand))

@@ -11,7 +11,7 @@ from torch.special import ndtr
 
 from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimators.estimate import Estimate
-from fedcm_lightning.estimators.follow_up import FollowUp, risk_sets
+from fedcm_lightning.estimators.follow_up import FollowUp
 from fedcm_lightning.estimators.score_intervals import freedom_of, jumps_of, on_scale
 from fedcm_lightning.estimators.statistics import Regressions, by_unit, jacobian
 from fedcm_lightning.federation.sites import Sites
@@ -36,7 +36,8 @@ class SiteAnswer(Regressions):
         (plain, mass), (totals, _) = correction.totals([], []), correction.totals(alone, nothing)
         size, followed = mass.clamp(min=1e-30)[:, None], None
         if measure.scale == "hazard_ratio":
-            followed = risk_sets(FollowUp.of(self.estimand)(sites)["exposure"].value)  # type: ignore[union-attr]
+            seen = {name: each.value for name, each in (counting := FollowUp.of(self.estimand))(sites).items()}
+            followed = counting.risk_sets(seen, sites.trained.dcm.variables)
             followed = (
                 followed
                 * torch.cat([(each > 0).sum(-1) > 1 for each in correction.cells], 1)[:, None, -followed.shape[-1] :]
