@@ -23,12 +23,14 @@ holdout: 0.0        # the share of each site's rows that is kept from training, 
 dataset:
   noise_variance: null  # of Gaussian noise in the readings: one value or {column: value}
   cluster: null         # the column that groups dependent rows: patient, ward, village
+  nested: null          # true if equal cluster names at two sites are different clusters, false if one; found if null
   person: null          # the column that says whose row it is; null takes the cluster, and false each row, for a person
   weights: null         # the column of sampling weights
   measured_at: null     # when columns were measured, on the clock of the time to an event: {dose2: 90}
   missingness: null     # random or informative, for all covariates or by column; null gives both answers if they differ
   randomised: null      # the treatments that were assigned at random: [arm]
   randomized: null      # the same
+  as_is: null           # columns and sites to take as they stand, where the check finds two readings of them
 
 query:              # an effect to print, log and report after training; conf/evaluate.yaml explains the keys
   treatment: null

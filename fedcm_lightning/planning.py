@@ -17,6 +17,8 @@ from fedcm_lightning.privacy.coverage import require_coverable
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.tables import Numeric, check
 from fedcm_lightning.tables.agreement import Agreement, Noise, agree_on_model, with_visits
+from fedcm_lightning.tables.ambiguities import require_one_reading
+from fedcm_lightning.tables.clusters import are_nested
 from fedcm_lightning.tables.declared import image_columns, require_known
 from fedcm_lightning.tables.discovery import (
     NO_CONFOUNDERS,
@@ -26,6 +28,7 @@ from fedcm_lightning.tables.discovery import (
     require_known_options,
     unheeded_advice,
 )
+from fedcm_lightning.tables.settings import as_list
 
 log = logging.getLogger(__name__)  # under secure aggregation, a site sends these messages to the coordinator
 
@@ -93,6 +96,12 @@ def settle(
         as_read.gaps(name) - agreement.gaps(name) for name, each in as_read.schema.items() if each.kind != "survival"
     )
     notes += Plan.of(agreement, settings).notes if settings.private else _check(as_read, summaries, unmeasured)
+    if not settings.private:
+        require_one_reading(summaries.sites, summaries.rest, as_read.schema, as_list(settings.dataset.as_is))
+    if cluster := settings.dataset.cluster:
+        stated = settings.dataset.nested
+        nested, doubts = are_nested(summaries.sites, cluster) if stated is None else (stated, [])
+        agreement, notes = replace(agreement, nested=nested), [*notes, *doubts]
     shared = [node for node in agreement.graph.nodes if agreement.graph.columns(node)[0] in agreement.shared]
     log.info("Shared mechanisms: %s.", ", ".join(shared) or "none")
     if settings.holdout and agreement.noise:

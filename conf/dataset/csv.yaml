@@ -19,6 +19,8 @@ missing: null       # more markers of a missing cell, in any column: [-999, unkn
 missing_in: null    # the same for single columns: {chol: [0]}
 rename: null        # {name in the file: name in the graph}
 recode: null        # {column: {old value: new value}}
+blanks: null        # what an empty cell means, where it isn't a missing one: {smoker: 0}
+multiply: null      # converts a column's unit, usually under per_site: {months: 30.44}
 keep_case: null     # columns whose labels differ by letter case, such as AA, Aa and aa
 
 per_site: null      # {site: {any setting from `names` to `keep_case`}}

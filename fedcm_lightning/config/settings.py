@@ -240,6 +240,8 @@ class Dataset(Section, extra="allow"):
     measured_at: dict[str, NonNegativeFloat] | None = None
     missingness: Reading | dict[str, Reading] | None = None
     randomised: list[str] | None = None
+    nested: bool | None = None
+    as_is: str | list[str] | None = None
     question: Query | None = None
 
     @model_validator(mode="before")

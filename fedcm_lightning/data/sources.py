@@ -38,6 +38,14 @@ def configured_graph(settings: Inputs) -> PartialGraph | None:
     return PartialGraph.parse(graph.edges or "") if graph.path is None else read_partial_graph(graph.path)
 
 
+def possible_outcomes(settings: Inputs) -> list[str] | None:
+    """The columns that may have a cause in the graph. None, for all, where that isn't stated."""
+    if not (settings.graph.edges or settings.graph.path) or (partial := configured_graph(settings)) is None:
+        return None
+    graph, undirected = partial.known, {node for edge in partial.undirected_edges for node in edge}
+    return [name for node in graph.nodes if graph.parents(node) or node in undirected for name in graph.columns(node)]
+
+
 def table_settings(dataset: Dataset) -> TableSettings:
     """Also refuses a key that neither the tables nor a built-in data set reads, and one that is lacking."""
     reading, stated = {each.name for each in fields(TableSettings)} - {"lenient"}, dataset.model_dump()

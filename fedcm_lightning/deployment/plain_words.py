@@ -61,6 +61,7 @@ def printable(lines: list[str]) -> str:
 
 def _sent(task: Task, settings: Settings, policy: Policy) -> Iterator[str]:
     yield "the number of rows, and for each column its labels, counts, moments, groups of quantiles and missing cells"
+    yield "sums of random signs over the rows or clusters, and a digest of the table, to find those that sites share"
     if task.graph is None:
         yield "the covariances of the columns"
     if shared := task.shared if task.graph else settings.federation.share:

@@ -9,7 +9,8 @@ from fedcm_lightning.config.settings import Config, Query, Section, Settings
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.graph import PartialGraph, agree_on_share
 
-_DATASET = ("types", "noise_variance", "cluster", "weights", "measured_at", "missingness", "randomised")
+_DATASET = ("types", "noise_variance", "cluster", "weights")
+_IF_SET = ("measured_at", "missingness", "randomised", "nested", "as_is")  # a task without them keeps its digest
 
 
 class Task(Section):
@@ -35,7 +36,8 @@ class Task(Section):
             columns=list(graph.all_columns) if graph else settings.graph.columns,
             shared=sorted(column for node in nodes for column in graph.columns(node)) if graph else [],
             settings=settings.model_dump(include=Settings.TRAINING, exclude={"privacy": {"smallest_count"}}),
-            dataset=settings.dataset.model_dump(include={*_DATASET}),
+            dataset=settings.dataset.model_dump(include={*_DATASET})
+            | settings.dataset.model_dump(include={*_IF_SET}, exclude_none=True),
             anchored=settings.anchored,
         )
 
@@ -49,7 +51,7 @@ class Task(Section):
             **{name: self.settings[name] for name in sorted(Settings.TRAINING)},
             "privacy": self.settings["privacy"] | {"smallest_count": 1},
             "graph": {"edges": self.graph, "discover": discovers, "columns": self.columns if discovers else None},
-            "dataset": own["dataset"] | {name: self.dataset.get(name) for name in _DATASET},
+            "dataset": own["dataset"] | {name: self.dataset.get(name) for name in (*_DATASET, *_IF_SET)},
             "anchored": self.anchored,
         }
 

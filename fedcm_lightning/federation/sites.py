@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 import fedcm_lightning.federation.strategies  # noqa: F401
 from fedcm_lightning.config.settings import Settings
+from fedcm_lightning.data.sources import possible_outcomes
 from fedcm_lightning.errors import ConfigError, DataError, PolicyError
 from fedcm_lightning.federation.decisions import Agreed, Decision, Grown, Pooled, Sorted, Tuned
 from fedcm_lightning.federation.strategy import STRATEGIES, Strategy
@@ -25,6 +26,8 @@ from fedcm_lightning.images.model import TrainedImages
 from fedcm_lightning.models.rows import in_order, side_by_side, similar_sizes
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.clusters import cluster_traces
+from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.tables.design import DESIGN, MARK, PERSON, UNIT
 from fedcm_lightning.tables.discovery import without_dropped_cells
 from fedcm_lightning.tables.own_notes import rare_cells, stray_zeros
@@ -106,13 +109,17 @@ class Sites(Party):
         super().__init__(list(tables), settings)
         self.gate, self.notes = gate or Gate.of(settings), list[Finding]()
         self.wild, self.design, self.as_read, self.people_at, self.people_held_out, held = {}, {}, {}, {}, {}, {}
+        self.cluster_traces: dict[str, dict[str, Any]] = {}
+        outcomes = possible_outcomes(settings) if tables else ()
         for site, table in tables.items():
-            design = self._design(table)
+            design, clusters = self._design(table), table.get(UNIT)
             table, self.wild[site] = table.drop(columns=[*DESIGN], errors="ignore"), dict[str, Wild]()
             if not settings.private:  # the declared ranges serve there
-                table, self.wild[site] = without_wild_values(table, settings.dataset.types)
+                table, self.wild[site] = without_wild_values(table, settings.dataset.types, outcomes)
             out = self.gate.held_out(site, design.get(UNIT, design[PERSON]), settings.holdout)
             people = People(design[PERSON].to_numpy(), self.gate.smallest_count, design[PERSON].duplicated().any())
+            if clusters is not None and settings.dataset.nested is None:
+                self.cluster_traces[site] = cluster_traces(clusters, self.comparable(table), people, self.sketch_key)
             self.gate.admit_rows(without_dropped_cells(settings, {site: table})[site].notna(), design, people, out)
             self.design[site], self.people_at[site], self.people_held_out[site] = (
                 design[~out],
@@ -142,6 +149,8 @@ class Sites(Party):
         super().follow(decision)
         if isinstance(decision, Agreed):
             self._admit_labels()
+            for site, design in self.design.items() if self.agreement.nested else ():
+                self.design[site] = design.assign(**{UNIT: self.gate.units(f"{site} " + design[UNIT].astype(str))})
             self.notes += stray_zeros(self.agreement.schema, self.tables, self.people_at)
             self.notes += self.proxies.batch_note()
             self.notes += gaps_note(self.agreement, self.tables) if self.plan else []
@@ -151,6 +160,15 @@ class Sites(Party):
         elif isinstance(decision, Sorted):
             centres = None if decision.centres is None else torch.tensor(decision.centres)
             self.tables = self.image(decision.column).sort(self.tables, centres, decision.evidence)
+
+    @property
+    def sketch_key(self) -> str:
+        """Other declarations may change a few cells, so their sketches mustn't be comparable."""
+        return repr((self.gate.common_secret, self.settings.dataset.types))
+
+    def comparable(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Without pictures, which each site keeps under its own paths."""
+        return table[[name for name in table if not declared_type(str(name), self.settings.dataset.types).image]]
 
     def image(self, column: str) -> ImageTraining:
         self._prepare(column)

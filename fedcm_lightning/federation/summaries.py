@@ -18,10 +18,13 @@ from fedcm_lightning.gate.coarsening import Column, coarsened
 from fedcm_lightning.gate.statistic import Computed, Described, Statistic, Sum, Tally
 from fedcm_lightning.privacy.budget import SUMMARY_SHARE, multiplier
 from fedcm_lightning.tables import SiteSummary
+from fedcm_lightning.tables.columns import Declared
 from fedcm_lightning.tables.declared import Types, declared_type
+from fedcm_lightning.tables.duplicates import row_traces
 from fedcm_lightning.tables.labels import Level
 from fedcm_lightning.tables.limits import MAX_ROWS
 from fedcm_lightning.tables.screening import repeated_rows
+from fedcm_lightning.tables.sketches import MOST_SUMS
 from fedcm_lightning.tables.summary import ColumnSummary, with_units
 
 QUANTITY = "\0quantity"  # as a label, for the cells of a site at which a column holds none
@@ -30,8 +33,12 @@ QUANTITY = "\0quantity"  # as a label, for the cells of a site at which a column
 def columns_at(sites: Sites, site: str) -> dict[str, Column]:
     def read() -> dict[str, Column]:
         types, people = sites.settings.dataset.types, sites.people_at[site]
-        cells = sites.tables[site].items()
-        return {str(name): Column(each, people, declared_type(str(name), types)) for name, each in cells}
+        # As levels, a column's few extremes would be too rare to keep.
+        spread = {name: Declared("continuous") for name, wild in sites.wild[site].items() if wild.extreme}
+        return {
+            str(name): Column(each, people, spread.get(str(name)) or declared_type(str(name), types))
+            for name, each in sites.tables[site].items()
+        }
 
     return sites.cached(f"columns of {site}", None, read)
 
@@ -95,6 +102,11 @@ class Summary(OfColumns):
         summary = SiteSummary.from_dict(described["summary"])
         if not _is_count(summary.rows, MAX_ROWS) or not summary.rows:
             raise ValueError(f"its row count, {summary.rows!r}, is impossible")
+        for sums in (summary.sketch, *summary.cluster_sketches.values()):
+            if len(sums) > MOST_SUMS or not all(type(each) is int and abs(each) <= MAX_ROWS for each in sums):
+                raise ValueError("its sketches are impossible")
+        if not (0 < summary.alike <= 1 and _is_count(summary.last_cluster, 2 * MAX_ROWS)):
+            raise ValueError("its description of its rows is impossible")
         for name, column in summary.columns.items():
             counts = (column.observed, column.zeros, column.withheld, *column.counts)
             numbers = (column.mean, column.variance, column.log_mean, column.log_variance, *column.means, *column.sizes)
@@ -109,8 +121,15 @@ class Summary(OfColumns):
         for name, wild in sites.wild[site].items():
             told = wild.codes if wild.cells >= people.rows_for_enough * max(1, len(wild.codes)) else []
             columns[name] = replace(columns[name], wild=people.at_least(wild.cells), codes=told)
-        repeated = 0 if sites.settings.dataset.cluster else repeated_rows(table)
-        return SiteSummary(len(table), columns, people.at_least(repeated))
+            if people.are_enough:
+                common = [each for each in wild.sentinels if people[(table[name] == each).to_numpy(bool)].are_enough]
+                heaped = people.at_least(wild.heaped and max(1, int(people.rounded(np.array(wild.heaped)))))
+                extreme = bool(wild.extreme)
+                columns[name] = replace(columns[name], extreme=extreme, heaped=heaped, sentinels=common)
+        if sites.settings.dataset.cluster:  # then equal rows may be one cluster's, and count as that
+            return SiteSummary(len(table), columns, **sites.cluster_traces.get(site, {}))
+        traces = row_traces(sites.comparable(table), people, sites.sketch_key)
+        return SiteSummary(len(table), columns, people.at_least(repeated_rows(table)), **traces)
 
     def _declared(self, sites: Sites, site: str) -> SiteSummary:
         """Which columns the site has, as if it had one row."""

@@ -33,6 +33,7 @@ def conform(table: RawTable, settings: TableSettings) -> tuple[pd.DataFrame, lis
     for name, saved in table.cells.items():
         cells = Cells(str(name), saved.astype(float) if saved.dtype == np.float32 else saved, table.origin, settings)
         numbers, ambiguous = _numbers(cells.values, mark, stated=bool(settings.decimal))
+        numbers = numbers * settings.factor(cells.name)
         if (declared := cells.declared).discrete:
             values, clipped = _levels(cells.values, numbers, declared), np.zeros(len(numbers), bool)
         else:

@@ -45,6 +45,7 @@ class Agreement:
     discovery: Discovery | None = None  # of a graph that was discovered
     answers: bool = False  # whether a private study keeps a share of its budget for an answer
     randomised: frozenset[str] = frozenset()  # the columns that were assigned at random
+    nested: bool = False  # whether clusters of the same name at two sites are different ones
 
     @cached_property
     def graph(self) -> ADMG:
@@ -106,6 +107,7 @@ class Agreement:
             "discovery": self.discovery and self.discovery.model_dump(),
             "answers": self.answers,
             "randomised": sorted(self.randomised),
+            **({"nested": True} if self.nested else {}),
         }
 
     @classmethod
@@ -113,10 +115,8 @@ class Agreement:
         sites = {name: SiteCounts(**site) for name, site in saved["sites"].items()}
         shared, site_level = frozenset(saved["shared"]), frozenset(saved.get("site_level", ()))
         schema, discovery = Schema.from_dict(saved), Discovery(**saved["discovery"]) if saved.get("discovery") else None
-        answers, randomised = bool(saved.get("answers")), frozenset(saved.get("randomised", ()))
-        return cls(
-            partial, schema, saved["shares"], shared, sites, saved["noise"], site_level, discovery, answers, randomised
-        )
+        design = bool(saved.get("answers")), frozenset(saved.get("randomised", ())), bool(saved.get("nested"))
+        return cls(partial, schema, saved["shares"], shared, sites, saved["noise"], site_level, discovery, *design)
 
 
 def agree_on_model(

@@ -63,6 +63,10 @@ class Cells:
             plain = [self._plain(*each) for each in enumerate(values.tolist())]
         self.values = np.array([*plain, None], dtype=object)
         self._recode()
+        self.is_filled = np.zeros(len(self.values), bool)  # the blanks, where a setting says what they mean
+        if (meaning := entry_for(name, settings.blanks)) is not None:
+            self.is_filled[:] = [*(isinstance(each, str) and not tidy(each) for each in values.tolist()), True]
+            self.values[self.is_filled] = as_level(meaning)
 
     @cached_property
     def is_text(self) -> np.ndarray:

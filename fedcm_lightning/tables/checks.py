@@ -19,7 +19,7 @@ from fedcm_lightning.tables.summary import ColumnSummary, SiteSummary, counted_a
 if TYPE_CHECKING:
     from fedcm_lightning.tables.types.discrete import Discrete
 
-_FALSE_ALARMS = 1e-3  # per kind of test, over all columns, sites and levels
+FALSE_ALARMS = 1e-3  # per kind of test, over all columns, sites and levels
 _UNIT_RATIO = 1.8  # just under pounds to kilograms
 _CENTRED_RATIO = 5.0
 _FEWEST_VALUES = 5
@@ -64,7 +64,7 @@ def check(summaries: Mapping[str, SiteSummary], schema: Mapping[str, ColumnType]
         index=list(schema),
     )
     types = pd.Series({name: column.describe() for name, column in schema.items()}, name="type")
-    alpha = _FALSE_ALARMS / (len(schema) * len(summaries))
+    alpha = FALSE_ALARMS / (len(schema) * len(summaries))
     flags = [
         Finding("tables_disagree", f'"{name}" {flag}', [name], _behind(summaries, name))
         for name, column in schema.items()
@@ -104,6 +104,12 @@ def _flags(column: ColumnType, summaries: Mapping[str, SiteSummary], alpha: floa
             f"has wild values at {listing(wild)}{f' (such as {listing(codes)})' if codes else ''}, far beyond its "
             f"others. Such cells, at most {sum(part.wild for part in wild.values()):,} in all, are taken as missing. "
             "If they are real, declare the column's type in dataset.types."
+        )
+    if extreme := [site for site, part in parts.items() if part.extreme]:
+        yield (
+            f"has a few values far beyond its others at {listing(extreme)}. They are kept, and weigh heavily in any "
+            "effect on it. If they are mistakes, correct them, or list them in dataset.missing_in. If they are real, "
+            "declare the column's type in dataset.types."
         )
     yield from column.flags(parts, alpha) if parts else ()
 
@@ -257,7 +263,7 @@ def _units(parts: Parts, alpha: float) -> Iterator[str]:
         if _is_rescaled(part, usual, alpha):
             yield (
                 f'is about {math.exp(part.log_mean - usual.log_mean):.3g} times as large at "{site}" as at '
-                f'"{usual_site}". If the units differ, convert them in the table.'
+                f'"{usual_site}". If the units differ, use multiply in dataset.per_site.'
             )
 
 

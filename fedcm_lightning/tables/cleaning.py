@@ -88,7 +88,8 @@ class _Column(Cells):
     def unit(self) -> str:
         """The one that most rows are printed with, if any."""
         units = self._numerals.units
-        return next((each for each in set(units) - {""} if self.mostly(units == each)), "")
+        printed = set(units) - {""} if self.settings.factor(self.name) == 1 else ()
+        return next((each for each in printed if self.mostly(units == each)), "")
 
     def cleaned(self, common_mark: str | None, separator: str | None) -> pd.Series:
         """The column's rows; `common_mark` is the decimal mark of the table's other columns."""
@@ -100,10 +101,12 @@ class _Column(Cells):
             column = pd.Series(truths[self.codes])
             return column if column.hasnans else column.astype(bool)
         if self._is_labels(numbers):
+            if self.settings.factor(self.name) != 1:
+                raise DataError(f"{self.where} holds labels, so dataset.multiply can't convert it.")
             return self._labels()
         if mark is None:
             self._require_one_reading(separator)
-        return self._numbers(self._with_limits(numbers, mark or "."))
+        return self._numbers(self._with_limits(numbers, mark or ".") * self.settings.factor(self.name))
 
     @cached_property
     def _numerals(self) -> Numerals:
@@ -143,7 +146,7 @@ class _Column(Cells):
         if self.declared.numeric:
             return False
         words = self.is_text & np.isnan(self._readings["."]) & np.isnan(self._readings[","])
-        numerals = self.counts[~np.isnan(numbers)].sum()
+        numerals = self.counts[~np.isnan(numbers) & ~self.is_filled].sum()
         if not numerals:
             return not self.is_text.any() or bool(words.any())
         if self._is_stated_labels:

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from fedcm_lightning.tables.summary import ColumnSummary, Remainder
 
 Parts = Mapping[str, "ColumnSummary"]  # one column, at each site that has values for it
+
+
+class Extent(NamedTuple):
+    """Of one column at one site."""
+
+    rows: int
+    blank: float  # as a share of those. A few blanks count as none, since their number is rounded up.
+
+
+Extents = Mapping[str, Extent]  # at each site that has values for the column
 
 COLUMN_TYPES: dict[str, type["ColumnType"]] = {}  # by each name that `dataset.types` takes
 
@@ -109,6 +119,18 @@ class ColumnType(ABC):
     def flags(self, parts: Parts, alpha: float) -> Iterator[str]:
         """Where the sites' summaries disagree at the level `alpha`, each as a sentence without its subject."""
         yield from ()
+
+    def ambiguities(self, parts: Parts, sites: Extents, alpha: float) -> Iterator[str]:
+        """The same, where the cells have two readings and the study must stop. Each names the setting for the other.
+
+        Among the `parts` is what the `sites` tell only together.
+        """
+        yield from ()
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        """The names by which a setting may refer to it."""
+        return (self.name,)
 
     @abstractmethod
     def encode(self, series: pd.Series) -> np.ndarray:

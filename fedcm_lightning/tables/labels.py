@@ -37,12 +37,14 @@ _REFERENCE_LABELS = frozenset(
     | {"off", "low", "before", "pre", "alive", "healthy", "failure", "fail", "standard", "usual care"}
 )
 _NEGATIONS = ("no ", "not ", "non", "un", "no_", "not_")
+_GUARDED = re.compile(r"'[=+\-@][^']*")  # as `write_table` keeps a spreadsheet from running a label
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
 _INVISIBLE = dict.fromkeys(map(ord, "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"))
 
 
 def tidy(text: str) -> str:
-    """`text` with composed accents and single spaces."""
+    """`text` with composed accents and single spaces, and without the apostrophe of '+ve."""
+    text = text[1:] if text.startswith("'") and _GUARDED.fullmatch(text) else text
     return " ".join((text if text.isascii() else unicodedata.normalize("NFC", text).translate(_INVISIBLE)).split())
 
 

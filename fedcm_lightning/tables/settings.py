@@ -1,5 +1,6 @@
 """The `dataset.*` settings for the user's own tables."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -32,6 +33,8 @@ class TableSettings:
     missing_in: dict[str, Any] | None = None
     rename: dict[str, str] | None = None
     recode: dict[str, Any] | None = None
+    blanks: dict[str, Any] | None = None
+    multiply: dict[str, Any] | None = None
     keep_case: list[str] | None = None
     per_site: dict[str, Any] | None = None
     cluster: str | None = None
@@ -42,10 +45,14 @@ class TableSettings:
         """The user's markers of a missing cell in that column."""
         return [*as_list(self.missing), *as_list(entry_for(column, self.missing_in))]
 
+    def factor(self, column: str) -> float:
+        """What converts that column's numbers to the study's unit."""
+        return entry_for(column, self.multiply) or 1
+
 
 _STUDY_WIDE = ("name", "path", "site_column", "sites", "types", "exclude", "per_site", "cluster", "person", "lenient")
 _PER_SITE = [each.name for each in fields(TableSettings) if each.name not in _STUDY_WIDE]
-_MAPPINGS = ("types", "missing_in", "rename", "recode", "per_site")
+_MAPPINGS = ("types", "missing_in", "rename", "recode", "blanks", "multiply", "per_site")
 
 
 def as_list(value: Any) -> list[Any]:
@@ -61,6 +68,9 @@ def validate(settings: TableSettings) -> None:
         _mapping(getattr(settings, key), key)
     for column, recoding in (settings.recode or {}).items():
         _mapping(recoding, f"recode.{column}")
+    for column, factor in (settings.multiply or {}).items():
+        if not isinstance(factor, int | float) or not 0 < factor < math.inf:
+            raise ConfigError(f'dataset.multiply of "{column}" must be a number above 0, not {factor!r}.')
     for key in ("sites", "header_row"):
         value = getattr(settings, key)
         if value is not None and (not isinstance(value, int) or value < 1):

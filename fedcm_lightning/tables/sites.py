@@ -143,7 +143,7 @@ def _require_settings_apply(
 ) -> None:
     renamed = {name for header in headers.values() for name in header}
     saved = {str(name) for table in raw.values() for name in table.cells.columns}
-    for setting in ("rename", "types", "exclude", "missing_in", "recode", "keep_case"):
+    for setting in ("rename", "types", "exclude", "missing_in", "recode", "blanks", "multiply", "keep_case"):
         keys = {key for each in own.values() for key in as_list(getattr(each, setting))}
         require_known(setting, keys, saved if setting == "rename" else renamed)
 

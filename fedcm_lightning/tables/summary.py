@@ -50,6 +50,9 @@ class ColumnSummary:
     earliest: float = 0.0  # of a time to an event, over all sites: when the first people are at risk
     wild: int = 0  # cells that the site takes as missing, for lying far beyond the others
     codes: list[float] = field(default_factory=list)  # those of their values that look like 9999
+    extreme: bool = False  # whether it keeps some that lie as far out, since the column may be an outcome
+    heaped: int = 0  # cells at a code such as -1, outside the others but too near to be wild
+    sentinels: list[float] = field(default_factory=list)  # those codes
     withheld: int = 0  # at most so many of the `observed` cells are in no count or moment; all, if this is as many
     gaps_rounded: bool = False  # whether a few missing cells are said to be more
 
@@ -74,6 +77,11 @@ class SiteSummary:
     rows: int
     columns: Mapping[str, ColumnSummary]
     repeated: int = 0  # rows that repeat another, beyond chance
+    sketch: list[int] = field(default_factory=list)  # of its rows, to find those that another site has too
+    alike: float = 1.0  # how many of its other rows equal a row by chance
+    digest: str = ""  # of all its rows in their order
+    last_cluster: int = 0  # the number of that, where its clusters are numbered from the start
+    cluster_sketches: dict[str, list[int]] = field(default_factory=dict)  # by column
 
     def observed(self, name: str) -> int:
         """The number of cells of column `name` that hold a value; 0 if the site lacks the column."""
@@ -87,7 +95,7 @@ class SiteSummary:
     def from_dict(cls, saved: Mapping[str, Any]) -> "SiteSummary":
         """The inverse of `to_dict`."""
         columns = {name: ColumnSummary(**column) for name, column in saved["columns"].items()}
-        return cls(saved["rows"], columns, saved["repeated"])
+        return cls(**{**saved, "columns": columns})
 
 
 def summarise(table: pd.DataFrame, types: Types = None) -> SiteSummary:

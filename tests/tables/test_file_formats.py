@@ -143,6 +143,22 @@ def test_each_package_s_dates(tmp_path):
     assert read(tmp_path / "a.sav")["stay"][0] == pd.Timedelta(hours=36)
 
 
+@pytest.mark.parametrize("shown", ["%tw", "%twCCYY!www", "%tm", "%tq", "%th"])
+def test_statas_periods_are_the_days_that_pandas_reads(tmp_path, shown):
+    numbers = pd.DataFrame({"period": [-53.0, -1, 0, 51, 52, 121, None], "other": 1})
+    pyreadstat.write_dta(numbers, tmp_path / "a.dta", variable_format={"period": shown})
+    assert read(tmp_path)["period"].tolist() == pd.read_stata(tmp_path / "a.dta")["period"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("shown", "unit"),
+    [*((each, 1) for each in ("YEAR4.", "JULIAN7.", "YYQRD8.", "EURDFDD10.", "NLDATEW20.")), ("DTMONYY7.", 86_400)],
+)
+def test_sas_dates_in_rarer_formats(tmp_path, shown, unit):
+    pyreadstat.write_xport(pd.DataFrame({"day": [22006.0 * unit]}), tmp_path / "a.xpt", variable_format={"day": shown})
+    assert read(tmp_path)["day"][0] == pd.Timestamp("2020-04-01")
+
+
 @pytest.mark.parametrize(("name", "engine"), [("a.xlsx", "openpyxl"), ("a.xls", "xlsxwriter"), ("a.ods", "odf")])
 def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path, name, engine):
     CLEAN.set_index(["arm", "ward"]).to_excel(tmp_path / name, startrow=2, startcol=1, engine=engine)

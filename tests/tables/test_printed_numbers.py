@@ -77,7 +77,7 @@ def test_many_labels_that_look_like_numbers_are_a_warning_unless_declared():
 def test_sites_that_print_other_units_are_flagged(other, flagged, summaries):
     sums = np.random.default_rng(0).normal(500, 50, 100).round(2)
     printed = {site: pd.DataFrame({"x": map(form.format, sums)}) for site, form in {"a": "${}", "b": other}.items()}
-    config = compose_config(["dataset=csv"]) | {"graph": {"edges": "x", "path": None}}
+    config = compose_config(["dataset=csv", "dataset.as_is=[b]"]) | {"graph": {"edges": "x", "path": None}}
     flags = pipeline.prepare(config, printed).study.notes
     deployed = summaries(prepare_sites(printed, TableSettings())).sites
     assert check(deployed, agree(deployed, ["x"])).flags == flags

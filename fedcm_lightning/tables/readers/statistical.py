@@ -41,10 +41,13 @@ _TIMES: dict[str, list[tuple[str, Any, Any]]] = {
         (r"([aejs]?date|datetime|ymdhms|moyr|qyr|wkyr)[\d.]*", _SECOND, _1582),
     ],
     "SAS": [
-        (r"(time|timeampm|tod|hhmm|mmss|hour|(is|[be])8601t[mz])[\d.]*", _SECOND, None),
-        (r"(datetime|dateampm|mdyampm|dtdate|nldatm|(is|[be])8601d[tnz])[\d.]*", _SECOND, _1960),
-        (r"(date|nldate|monyy|yymon|(week|word)dat[ex]|(is|[be])8601da)[\d.]*", _DAY, _1960),
-        (r"(ddmmyy|mmddyy|yymmdd|mmyy|yymm|yyq)[bcdnps]?[\d.]*", _DAY, _1960),
+        (r"(time|timeampm|tod|hhmm|mmss|hour|nltime|nltimap|(is|nd|[be])8601(t[mxz]|lz))[\d.]*", _SECOND, None),
+        (r"(datetime|dateampm|mdyampm|dt(date|monyy|wkdatx|year|yyqc|weekv))[\d.]*", _SECOND, _1960),
+        (r"(nldatm[a-z]{0,4}|[a-z]{3}dfdt|(is|nd|[be])8601(d[tnxz]|lx))[\d.]*", _SECOND, _1960),
+        (r"(date|nldate[a-z]{0,3}|monyy|yymon|(week|word)dat[ex]|(is|nd|[be])8601da)[\d.]*", _DAY, _1960),
+        (r"(ddmmyy|mmddyy|yymmdd|mmyy|yymm|yyqr?)[bcdnps]?[\d.]*", _DAY, _1960),
+        (r"(day|downame|weekday|(yy)?week[uvw]|month|monname|qtrr?|year|julday|julian|pdjul[gi])[\d.]*", _DAY, _1960),
+        (r"([a-z]{3}df(dd|de|dn|dwn|mn|my|wdx|wkx)|nengo|minguo|hdate|hebdate)[\d.]*", _DAY, _1960),
     ],
 }
 
@@ -91,6 +94,9 @@ def read_statistical(path: Path, settings: TableSettings) -> tuple[pd.DataFrame,
 
 def _numbers(cells: pd.Series, program: str, shown_as: str) -> pd.Series:
     numbers = cells.astype(np.float64)
+    if program == "Stata" and re.match(r"%-?tw", shown_as):  # its years have 52 weeks, and the last one is longer
+        years, weeks = np.divmod(np.floor(numbers.to_numpy()), 52)
+        return pd.Series((_1960 + years.astype("m8[Y]")).astype("M8[ms]") + (7 * weeks).astype("m8[D]"))
     for pattern, unit, origin in _TIMES[program]:
         if re.fullmatch(pattern, shown_as, re.IGNORECASE):
             lengths = np.rint(numbers.to_numpy() * unit.astype(np.int64)).astype(unit.dtype)

@@ -13,10 +13,12 @@ import pandas as pd
 
 from fedcm_lightning.errors import ConfigError, DataError, QueryError, closest
 from fedcm_lightning.tables.checks import level_flags
-from fedcm_lightning.tables.columns import ColumnType, Declared, Parts
+from fedcm_lightning.tables.columns import ColumnType, Declared, Extents, Parts
 from fedcm_lightning.tables.labels import OTHER, Level, as_level, factorized, in_order, level_key, listing
 from fedcm_lightning.tables.limits import MAX_LEVELS, enforce
+from fedcm_lightning.tables.sentinels import heap_ambiguities
 from fedcm_lightning.tables.summary import ColumnSummary, Remainder, pooled_counts, summarise_values
+from fedcm_lightning.tables.tick_boxes import tick_ambiguities
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,10 @@ class Discrete(ColumnType):
 
     def flags(self, parts: Parts, alpha: float) -> Iterator[str]:
         return level_flags(self, parts, alpha)
+
+    def ambiguities(self, parts: Parts, sites: Extents, alpha: float) -> Iterator[str]:
+        yield from tick_ambiguities(self.name, parts, sites, self.coarse, alpha)
+        yield from heap_ambiguities(self.name, parts, sites)
 
     def withholding(self, parts: Parts, rest: Remainder) -> "Discrete":
         seen = {self.index(level) for level, count in pooled_counts(parts).items() if count}

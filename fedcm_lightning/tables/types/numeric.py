@@ -10,9 +10,10 @@ import pandas as pd
 
 from fedcm_lightning.errors import ConfigError, DataError, QueryError
 from fedcm_lightning.tables.checks import number_flags
-from fedcm_lightning.tables.columns import ColumnType, Declared, Parts, span
+from fedcm_lightning.tables.columns import ColumnType, Declared, Extents, Parts, span
 from fedcm_lightning.tables.labels import as_level, level_key, listing
 from fedcm_lightning.tables.quantiles import normal_scores
+from fedcm_lightning.tables.sentinels import heap_ambiguities
 from fedcm_lightning.tables.summary import ColumnSummary, summarise_values
 from fedcm_lightning.tables.types.discrete import Discrete
 
@@ -66,6 +67,9 @@ class Numeric(ColumnType):
 
     def flags(self, parts: Parts, alpha: float) -> Iterator[str]:
         return number_flags(parts, alpha)
+
+    def ambiguities(self, parts: Parts, sites: Extents, alpha: float) -> Iterator[str]:
+        return heap_ambiguities(self.name, parts, sites)
 
     def spell(self, code: float) -> str:
         """Encoding rounds a number, so this is the shortest one that has the same code."""

@@ -1,7 +1,7 @@
 """Times to an event, with censoring, competing causes and delayed entry."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 
 from fedcm_lightning.errors import ConfigError, DataError, QueryError
-from fedcm_lightning.tables.columns import ColumnType, Declared, Parts
+from fedcm_lightning.tables.columns import ColumnType, Declared, Extents, Parts
 from fedcm_lightning.tables.labels import OTHER, Level, as_level, in_order, level_key, listing
 from fedcm_lightning.tables.people import People
 from fedcm_lightning.tables.quantiles import SMALLEST_GROUP, grouped
 from fedcm_lightning.tables.summary import ColumnSummary, Remainder, pooled_counts
+from fedcm_lightning.tables.survival_checks import as_indicator, coding_ambiguities, coding_flags, unit_ambiguities
 from fedcm_lightning.tables.time_grid import STEPS, TIMES, edges_of, marks_of
 from fedcm_lightning.tables.types.date import days
 
@@ -83,14 +84,16 @@ class Survival(ColumnType):
                 raise DataError(f'In {rows.sum():,} rows of site "{site}", "{options[key]}" {fault}.')
 
         origin = days(cells["start"]) if "start" in cells else 0.0
-        read = days if "start" in cells else lambda column: pd.to_numeric(column, errors="coerce").astype(float)
+        in_days = "start" in cells or cells["time"].dtype.kind == "m"
+        read = days if in_days else lambda column: pd.to_numeric(column, errors="coerce").astype(float)
         key = "end" if "start" in cells else "time"
         time = read(cells[key]) - origin
         refuse(~np.isfinite(time) & cells[key].notna() & pd.notna(origin), key, "is no number. Correct them")
         refuse(time < 0, key, f'is before "{options["start"]}"' if key == "end" else "is a negative time")
         entry = read(cells["entry"]) - origin if "entry" in cells else 0 * time
         refuse(entry > time, "entry" if "entry" in cells else key, "is after the end of follow-up")
-        causes = {value: _cause(value, options) for value in cells["event"].dropna().unique()}
+        events = [*cells["event"].dropna().unique()]
+        causes = {old: _cause(new, options) for old, new in zip(events, as_indicator(events, options), strict=True)}
         rows = zip(time, cells["event"], entry.clip(lower=0), strict=True)
         made = [FollowUp(t, causes[e], s) if pd.notna(t + s) and pd.notna(e) else None for t, e, s in rows]
         return pd.Series(made, time.index, object)
@@ -147,6 +150,17 @@ class Survival(ColumnType):
             raise DataError(f'"{name}" has no follow-up: its times are 0, or each site has too few of them.')
         time = str(options.get("time", f"{name}_days"))
         return cls(name, "survival", edges, causes or (1,), censored, time, event, marks=marks_of(parts, edges))
+
+    def flags(self, parts: Parts, alpha: float) -> Iterator[str]:
+        return coding_flags(self.event, parts, alpha)
+
+    def ambiguities(self, parts: Parts, sites: Extents, alpha: float) -> Iterator[str]:
+        yield from coding_ambiguities(self.event, parts, sites, alpha)
+        yield from unit_ambiguities(self.time, parts, sites)
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return self.name, self.time, self.event
 
     def withholding(self, parts: Parts, rest: Remainder) -> "Survival":
         seen = {level_key(cause) for cause, count in pooled_counts(parts).items() if count}
