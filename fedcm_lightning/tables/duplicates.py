@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def row_traces(table: pd.DataFrame, people: People, key: str) -> dict[str, Any]:
     """The fields of a site's summary by which its rows are compared with other sites'. None rests on a few people."""
     if table.empty or people.count < 4 * max(PER_SUM, people.fewest):
         return {}
-    rows = np.sum([hashed(cells, f"{key} {name}") for name, cells in table.items()], axis=0, dtype=np.uint64)
+    rows = reduce(np.add, (hashed(cells, f"{key} {name}") for name, cells in table.items()))
     counts = np.unique(rows, return_counts=True)[1]
     by_columns = len(rows) * np.prod([_chance_of_a_tie(cells) for _, cells in table.items()], axis=0).mean()
     alike = max(by_columns, people.at_least(int(counts @ (counts - 1))) / len(rows), 2**-7)

@@ -45,7 +45,8 @@ def _above(distinct: np.ndarray, counts: np.ndarray, coded: np.ndarray) -> np.nd
         steps, size = np.diff(distinct[below][-4:]), counts[heap].mean()
         is_scale = (steps == 1).all()
         step = 1.5 if is_scale else 3.5 * steps.max()
-        beside, near = (counts[~heap & (distinct > start - each)].sum() for each in (step, (start - median) / 5 + step))
+        reach = max(step, (start - median) / 5)
+        beside, near = (counts[~heap & (distinct > start - each)].sum() for each in (step, reach))
         in_tail = not (is_scale and abs(start) < 10) and near <= min(size / 3 - 1, _MOST_NEAR * counts[~heap].sum())
         # Where every value recurs, as a ward's does for its patients, the last one is no heap.
         stands_out = is_scale or counts[heap].max() >= 2 * np.median(counts[below][-5:])
@@ -89,8 +90,9 @@ def heap_ambiguities(name: str, parts: Parts, sites: Extents) -> Iterator[str]:
         for site, part in heaped.items()
     }
     if codes := sorted({as_level(code) for each in told.values() for code in each}):
+        where = [site for site in told if told[site]]
         yield (
-            f"has a heap at {listing(codes)}, outside its other values, at {listing(filter(told.get, told))}. If that "
+            f"has a heap at {listing(codes)}, outside its other values, at {listing(where)}. If that "
             f"stands for a missing cell, set dataset.missing_in={{{name}:[{','.join(map(str, codes))}]}}."
         )
     few = [site for site, part in heaped.items() if not part.sentinels and part.heaped >= 0.02 * sites[site].rows]
