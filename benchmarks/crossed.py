@@ -1,6 +1,6 @@
 """Coverage where features meet: the outcome's type and rarity, the sites, late entry, gaps, clusters, weights and more.
 
-No effect rests on the critics, so these studies leave them out.
+None of these effects rests on the critics or on the latents, so the studies don't train those.
 """
 
 import math
@@ -23,7 +23,9 @@ def drawn(seed: int) -> Crossed:
 
 
 def fitted(study: Crossed, seed: int, bench: Bench) -> fedcm.Run:
-    return bench.fit(study.sites, study.graph, overrides=["objective=likelihood", *study.overrides], seed=seed)
+    return bench.fit(
+        study.sites, study.graph, overrides=["objective=likelihood", "latents.steps=1", *study.overrides], seed=seed
+    )
 
 
 def scored(study: Crossed, run: fedcm.Run) -> dict[str, object]:
@@ -67,8 +69,8 @@ def summarise(found: pd.DataFrame, features: list[str]) -> None:
         }
         for key in sorted(groups, key=groups.get)[:3]:
             show(f"low among {len(groups)}: {dict(key)}", covered=groups[key][0], studies=groups[key][1])
-    clean = found[(found.rarity == "common") & (found.missing == "none") & (found.effects == "alike")]
-    show(f"{len(clean)} with common events, whole tables and one effect", warned=clean.warned.astype(float).mean())
+    clean = found[(found.rarity == "common") & (found.missing == "none") & (found.graph != "front door")]
+    show(f"{len(clean)} with common events, whole tables and no latent", warned=clean.warned.astype(float).mean())
 
 
 def crossed(bench: Bench) -> None:

@@ -1,4 +1,4 @@
-"""Twenty public tables of R's packages beside the standard analysis of their pooled rows, and with their arms shuffled."""
+"""Twenty of R's public tables beside the standard analysis of their pooled rows, and with their arms shuffled."""
 
 import math
 from collections.abc import Callable
@@ -37,7 +37,9 @@ class Table:
     def effect(self, rows: pd.DataFrame, bench: Bench, seed: int) -> fedcm.Effect:
         stated = ["dataset.site_column=site", *["dataset.cluster=id"] * ("id" in rows)]
         if "time" in rows:
-            stated.append(f"dataset.types={{y:{{type:survival,time:time,event:event{',entry:entry' * ('entry' in rows)}}}}}")
+            stated.append(
+                f"dataset.types={{y:{{type:survival,time:time,event:event{',entry:entry' * ('entry' in rows)}}}}}"
+            )
         graph = adjusted(self.covariates, "t", "y") if self.covariates else "t -> y"
         return bench.fit(rows, graph, overrides=stated, seed=seed).effect("t", "y", **self.question)
 
@@ -52,7 +54,9 @@ class Table:
         if "time" in rows:
             (before, first), (after, second) = (self._risk(arm) for _, arm in rows.groupby("t"))
             return after - before, math.hypot(first, second)
-        terms = pd.get_dummies(rows[["t", *self.covariates, "site"]].astype({"site": str}), drop_first=True).astype(float)
+        terms = pd.get_dummies(rows[["t", *self.covariates, "site"]].astype({"site": str}), drop_first=True).astype(
+            float
+        )
         robust = {"cov_type": "HC2"} if groups is None else {"cov_type": "cluster", "cov_kwds": {"groups": groups}}
         found = sm.OLS(rows.y.astype(float), sm.add_constant(terms)).fit(**robust)
         return found.params["t"], found.bse["t"]
@@ -74,22 +78,33 @@ TABLES = {
     "veteran": timed("survival::veteran", "trt == 2", "time", "status"),
     "leukaemia": timed("MASS::gehan", "treat == 'control'", "time", "cens"),
     "transplant": timed("survival::heart", "transplant", "stop", "event", entry="start", id="id"),
-    "light_chain": timed("survival::flchain", "sex == 'M'", "age + futime / 365.25", "death", "futime > 0", entry="age"),
+    "light_chain": timed(
+        "survival::flchain", "sex == 'M'", "age + futime / 365.25", "death", "futime > 0", entry="age"
+    ),
     "colon": timed("survival::colon", "rx != 'Obs'", "time", "status", "etype == 2 and rx != 'Lev'", at=1826),
     "cirrhosis": timed("survival::pbc", "trt == 1", "time", "status", "trt > 0", at=2000, cause=2),
     "melanoma": timed("MASS::Melanoma", "ulcer", "time", "1 * (status == 1) + 2 * (status == 3)", at=1500, cause=1),
     "wilms": timed("survival::nwtco", "histol == 2", "edrel", "rel", at=200),
-    "indomethacin": Table("medicaldata::indo_rct", {"t": "rx != '0_placebo'", "y": "outcome != '0_no'", "site": "site"}),
+    "indomethacin": Table(
+        "medicaldata::indo_rct", {"t": "rx != '0_placebo'", "y": "outcome != '0_no'", "site": "site"}
+    ),
     "streptomycin": Table("medicaldata::strep_tb", {"t": "arm == 'Streptomycin'", "y": "improved"}),
     "gargle": Table("medicaldata::licorice_gargle", {"t": "treat", "y": "pacu30min_throatPain"}),
     "periodontal": Table("medicaldata::opt", {"t": "Group == 'T'", "y": "Birthweight", "site": "Clinic"}),
     "birth_weight": Table("MASS::birthwt", {"t": "smoke", "y": "bwt"}, ("age", "lwt", "ui")),
-    "respiratory": Table("HSAUR::respiratory", {"t": "treatment != 'placebo'", "y": "status == 'good'", "id": "subject", "site": "centre"}, (), "month > 0"),
+    "respiratory": Table(
+        "HSAUR::respiratory",
+        {"t": "treatment != 'placebo'", "y": "status == 'good'", "id": "subject", "site": "centre"},
+        (),
+        "month > 0",
+    ),
     "seizures": Table("MASS::epil", {"t": "trt == 'progabide'", "y": "y", "id": "subject"}),
-    "quitting": Table("causaldata::nhefs_complete", {"t": "qsmk", "y": "wt82_71"}, ("sex", "age", "race", "smokeyrs", "wt71")),
+    "quitting": Table(
+        "causaldata::nhefs_complete", {"t": "qsmk", "y": "wt82_71"}, ("sex", "age", "race", "smokeyrs", "wt71")
+    ),
     "incentive": Table("causaldata::thornton_hiv", {"t": "any", "y": "got", "id": "villnum"}),
     "callbacks": Table("AER::ResumeNames", {"t": "ethnicity == 'afam'", "y": "call == 'yes'", "site": "city"}),
-}  # fmt: skip
+}
 
 
 def on_its_scale(effect: fedcm.Effect) -> list[float]:
@@ -101,7 +116,14 @@ def compared(name: str) -> Callable[[Bench], None]:
         effect = TABLES[name].effect(rows := TABLES[name].rows(), bench, bench.first_seed)
         (value, low, high), (theirs, error) = on_its_scale(effect), TABLES[name].reference(rows)
         apart, crude = (value - theirs) / error, (on_its_scale(effect.crude)[0] - theirs) / error
-        show(name, ours=value, reference=theirs, errors_apart=apart, width=(high - low) / (2 * Z * error), crude_apart=crude)
+        show(
+            name,
+            ours=value,
+            reference=theirs,
+            errors_apart=apart,
+            width=(high - low) / (2 * Z * error),
+            crude_apart=crude,
+        )
         for note in effect.warnings:
             print(f"  {note[:200]}")
 
@@ -113,10 +135,14 @@ def placebo(bench: Bench) -> None:
     covered = []
     for name, table in TABLES.items():
         rows = table.rows()
-        units = rows.groupby(rows.get("id", rows.index)).agg(t=("t", "first"), arms=("t", "nunique"), site=("site", "first"))
+        units = rows.groupby(rows.get("id", rows.index)).agg(
+            t=("t", "first"), arms=("t", "nunique"), site=("site", "first")
+        )
         for seed in bench.seeds(5) if units.arms.max() == 1 else ():
             shuffled = units.groupby("site").t.transform(np.random.default_rng(seed).permutation)
-            _, low, high = on_its_scale(table.effect(rows.assign(t=shuffled[rows.get("id", rows.index)].to_numpy()), bench, seed))
+            _, low, high = on_its_scale(
+                table.effect(rows.assign(t=shuffled[rows.get("id", rows.index)].to_numpy()), bench, seed)
+            )
             covered.append(low <= 0 <= high)
             if not covered[-1]:
                 show(f"  {name}, seed {seed}", interval=(low, high))

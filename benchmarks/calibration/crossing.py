@@ -13,7 +13,7 @@ from scipy.stats import qmc
 from benchmarks.calibration.study import Random
 
 TIMED = ("time", "competing")
-SIZES = {"3 even": [1] * 3, "1 large": [12, 2, 1, 1], "12 uneven": np.geomspace(1, 10, 12), "40 small": [1] * 40}
+SIZES = {"3 even": [1] * 3, "1 large": [12, 2, 1, 1], "12 uneven": np.geomspace(1, 10, 12), "25 small": [1] * 25}
 GRAPHS = {
     "trial": "t -> y\nbase -> y",
     "back door": "base -> t -> y\nbase -> y",
@@ -178,7 +178,7 @@ class Crossed:
                 self.features["outcome"]
             ]
         own, rival = self.hazards(predictor)
-        every = -np.expm1(-(own + rival) * (TIMES[TIMES <= self.at + 1e-9, None] / 2) ** self.shape)
+        every = -np.expm1(-(own + rival) * (TIMES[: round(self.at / TIMES[1]) + 1, None] / 2) ** self.shape)
         return np.stack([every * own / (own + rival), every])
 
     def _contrast(self, means: np.ndarray) -> float:

@@ -81,7 +81,12 @@ def two_visits(random: Random, rows: int = 2000) -> Study:
         "rule": asking(rule - never, ["a0", "a1"], [(0, 0), (0, once_high)], at=3),
     }
     table = _followed(columns, random.exponential(8, rows), random.exponential(1 / rates))
-    return Study(dealt(table), "l0 -> a0 -> l1 -> a1 -> y\nl0 -> l1 -> y\na0 -> y", questions, TYPE)
+    return Study(
+        dealt(table),
+        "l0 -> a0 -> l1 -> a1 -> y\nl0 -> l1 -> y\na0 -> y",
+        questions,
+        [*TYPE, "dataset.measured_at={a1:0}"],
+    )
 
 
 def external_controls(random: Random, rows: int = 2000) -> Study:

@@ -1,7 +1,7 @@
 """Whether a covariate's being missing is itself tied to the treatment and to the outcome.
 
-Then the table has two readings. If cells are missing at random, their unseen values confound. If the gaps are informative,
-as with a test that is ordered for those who look ill, the gap itself does. No data can tell which.
+Then the table has two readings. If cells are missing at random, their unseen values confound. If the gaps are
+informative, as with a test that is ordered for those who look ill, the gap itself does. No data can tell which.
 """
 
 from dataclasses import replace
@@ -28,7 +28,7 @@ CHANCE = 0.01  # of each tie, where there is none
 
 
 class GapTies(OfEstimand):
-    """The products of the `marked` covariates' gaps with the treatment, the outcome and the covariates, within a site."""
+    """The products of the `marked` covariates' gaps with treatment, outcome and covariates, within a site."""
 
     name = "gap_ties"
 

@@ -1,4 +1,4 @@
-"""The last check of every effect: whether it is possible at all, and whether adjustment can explain its gap to the counts."""
+"""The last check of an effect: whether it is possible, and whether adjustment can explain its gap to the counts."""
 
 import math
 
@@ -37,8 +37,10 @@ def require_possible(effect: Effect, estimand: Estimand) -> None:
 
 
 def unexplained(federation: Federation, estimand: Estimand, found: Estimate, crude: Estimate | None) -> list[Finding]:
-    """Adjustment weighs the same outcomes differently, so by Cauchy and Schwarz it can move an answer only as far as its
-    weights differ from the crude ones. That holds where both read the same rows, and the arms' means are compared."""
+    """Adjustment can move an answer only as far as its weights differ from the crude ones (Cauchy and Schwarz).
+
+    That holds where both read the same rows, and the arms' means are compared.
+    """
     if crude is None or crude.leverage is None or found.leverage is None or not found.influence:
         return []
     formula, agreement = Formula.of(estimand, federation.variables), federation.agreement

@@ -12,7 +12,7 @@ FEWEST_INTERVALS = 16  # where the events allow as many
 
 @dataclass(frozen=True)
 class Grid:
-    """The model's intervals up to the last time that is asked about, cut at the marks on either side of each such time."""
+    """The model's intervals up to the last time that is asked about, cut at the marks around each such time."""
 
     cuts: dict[str, tuple[int, ...]]  # by period: the last step of each interval
     edges: tuple[float, ...]

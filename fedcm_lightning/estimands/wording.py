@@ -81,7 +81,7 @@ def assumptions(agreement: Agreement, estimand: Estimand, site_effects: bool) ->
         "Being at a site causes nothing.": not site_effects and len(agreement.sites) > 1,
         "Whether a cell is missing depends only on what its row does show.": gapped,
         f"The unseen values of {some(estimand.marked)} had no part in choosing the treatment.": estimand.marked,
-        f"Risks are for those who were free of the event at {start:.6g}, before which hardly anyone was at risk.": start,
+        f"Risks are for those free of the event at {start:.6g}, before which hardly anyone was at risk.": start,
         "Censoring and late entry depend only on the outcome's causes in the graph and on the site.": estimand.times,
         "The other population differs in its covariates alone.": estimand.population is not None,
         "The instrument moves nobody's treatment the opposite way.": estimand.instrument,

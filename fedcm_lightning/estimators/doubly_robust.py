@@ -93,7 +93,8 @@ def corrected(federation: Federation, estimand: Estimand, measure: Measure, draw
     require_rows(units)
     jumps = jumps_of(measure, spread["leverage"], spread["reach"]) * measure.by_world
     freedom = freedom_of(squares, spread["fourths"], units, jumps[: len(jumps) - 2 * measure.halves].max())
-    if federation.settings.dataset.cluster and len(federation.sites) > 1 and not arguments["by_site"]:
+    spanning = federation.settings.dataset.cluster and len(federation.sites) > 1 and not federation.agreement.nested
+    if spanning and not arguments["by_site"]:
         squares, freedom = _across_sites(federation, arguments, squares, freedom, int(units))
     variances = (squares * units / (units - 1).clamp(min=1) + spread["prior"]) / mass**2
     corrections = slopes["corrections"] / mass

@@ -1,7 +1,5 @@
 """What the sites saw in each interval of a question about a time to an event, and the measure of a question."""
 
-from fedcm_lightning.estimators.riesz import has_arms
-from fedcm_lightning.models.variables import Variables
 from collections.abc import Sequence
 
 import torch
@@ -10,11 +8,13 @@ from torch import Tensor
 from fedcm_lightning.estimands.estimand import Condition, Estimand
 from fedcm_lightning.estimands.grid import Grid
 from fedcm_lightning.estimands.measures import Measure, Timeline
+from fedcm_lightning.estimators.riesz import has_arms
 from fedcm_lightning.estimators.selection import meeting, near, on_grid
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.gate.statistic import Computed, Counts, Statistic, Subject, Sum, Sums
+from fedcm_lightning.gate.statistic import Counts, Statistic, Subject, Sum, Sums
 from fedcm_lightning.models.hazards import SurvivalVariable
+from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.tables import Discrete, Numeric
 from fedcm_lightning.tables.types.survival import Survival
 

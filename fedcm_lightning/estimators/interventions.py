@@ -108,7 +108,7 @@ class Worlds:
 
     @torch.no_grad()
     def people(self, block: Block) -> Tensor:
-        """A person counts by their first row. One who entered late also stands for those like them who never got there."""
+        """A person counts by their first row. One who entered late also stands for their like who never got there."""
         if block.people is None:
             block.people = block.weights
             for step in (each for each in self.steps if each.column in self.formula.cuts.keys() & block.values):

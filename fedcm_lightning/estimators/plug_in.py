@@ -46,7 +46,7 @@ def of_causal_model(federation: Federation, estimand: Estimand, measure: Measure
 
 
 def _resampled(federation: Federation, measure: Measure, means: Tensor) -> Estimate:
-    """From each copy's `means`. No resampling can draw an event that the rows lack, so those get score intervals too."""
+    """From each copy's `means`. No resampling draws an event that the rows lack, so events get score intervals."""
     copies = copies_of(federation)
     results = (measure.linear if copies.folds else measure)(means)
     variances, freedom = (

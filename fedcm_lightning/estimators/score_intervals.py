@@ -1,7 +1,7 @@
 """Intervals for outcomes that count events, which stay valid where those are few or none.
 
-Each world's level gets Wilson's (1927) score interval, at its effective size (Korn and Graubard, 1998). Two of those give
-the interval of their contrast on any scale (Zou and Donner, 2008). With many events that is the usual interval.
+Each world's level gets Wilson's (1927) score interval, at its effective size (Korn and Graubard, 1998). Two of those
+give the interval of their contrast on any scale (Zou and Donner, 2008). With many events that is the usual interval.
 """
 
 from dataclasses import replace
@@ -92,7 +92,7 @@ def _admissible(measure: Measure, levels: Tensor, jumps: Tensor) -> Tensor:
 
 
 def _limits(span: tuple[float, float], levels: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
-    """The levels whose squared distance from these is `reach` times a binomial's, or without an upper limit Poisson's."""
+    """Where the squared distance from the `levels` is `reach` times a binomial variance, or else a Poisson one."""
     low, high = span
     above, curve = levels - low, 1 + reach / (high - low)
     root = (reach * above * (1 - above / (high - low)) + reach.square() / 4).sqrt()

@@ -24,7 +24,7 @@ WIDEST = 3.0  # that spread, in a typical site's standard errors, unless the sit
 
 
 class SiteAnswer(Regressions):
-    """The proxies' answer for the site's people, and that which its own residuals alone make of it, with its interval."""
+    """The proxies' answer for the site's people; and what its own residuals alone make of it, with an interval."""
 
     name, leaves_as = "site_answer", "line"
 
@@ -36,7 +36,8 @@ class SiteAnswer(Regressions):
         (plain, mass), (totals, _) = correction.totals([], []), correction.totals(alone, nothing)
         size, followed = mass.clamp(min=1e-30)[:, None], None
         if measure.scale == "hazard_ratio":
-            seen = {name: each.value for name, each in (counting := FollowUp.of(self.estimand))(sites).items()}
+            counting = FollowUp.of(self.estimand)
+            seen = {name: each.value for name, each in counting(sites).items()}
             followed = counting.risk_sets(seen, sites.trained.dcm.variables)
             followed = (
                 followed
@@ -85,7 +86,7 @@ def with_sites(found: Estimate, measure: Measure, lines: BySite, comparable: boo
     apart, (own, low, high) = (plain - pooled).nan_to_num(0.0, 0.0, 0.0), evidence.unbind(-1)
     told = (high > low) & comparable
     variances = torch.where(told, (torch.maximum(high - own, own - low) / Z).square(), torch.inf)
-    common = (found.margin() * (1 + abs(found.tilt)) / Z).square()
+    common = (found.margin() * (1 + torch.as_tensor(found.tilt).abs()) / Z).square()
     # How far the model sets a site apart is itself an estimate, though no worse a one than the site's own evidence.
     errors = common + spread + apart.square().minimum((variances - common - spread).clamp(min=0))
     modelled, gaps = found.results + apart, (own - found.results) * told
@@ -114,8 +115,9 @@ def with_sites(found: Estimate, measure: Measure, lines: BySite, comparable: boo
 def _spreads(gaps: Tensor, unexplained: Tensor, variances: Tensor, common: float) -> tuple[Tensor, Tensor]:
     """Each site's posterior, `(sites, points)`, over a grid of the variance between the sites.
 
-    Few sites can't show that it is zero, so it has a half-Cauchy prior (Gelman, 2006). It is judged by the sites' `gaps`
-    to the overall answer, or by what the model leaves of them if that is more: the model has seen those gaps too.
+    Few sites can't show that it is zero, so it has a half-Cauchy prior (Gelman, 2006). It is judged by the sites'
+    `gaps` to the overall answer, or by what the model leaves of them if that is more: the model has seen those gaps
+    too.
     """
     told = variances.isfinite()
     gaps = max(gaps, unexplained, key=lambda each: float((each.square() / variances).sum()))

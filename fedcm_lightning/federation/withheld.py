@@ -117,7 +117,7 @@ def _sizes(groups: Sequence[People]) -> Sized:
 
 
 def _times(column: Column, summary: ColumnSummary) -> dict[str, Sized]:
-    """The events in no group and the rows past the site's own end that lie beyond each of `TIMES`; and the entries by it."""
+    """Beyond each of `TIMES`: the events in no group, and the rows past the site's own end. And the entries by it."""
     times, entries = np.array([(each.time, each.entry) for each in column.cells]).reshape(-1, 2).T
     events = np.array([each.cause is not None for each in column.cells], bool)
 

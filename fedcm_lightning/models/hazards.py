@@ -118,7 +118,7 @@ class Hazards:
 
 
 def within(cuts: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """For the intervals that end at the steps `cuts`: the interval of the grid that each lies in, and its share of it."""
+    """For the intervals that end at the steps `cuts`: the grid's interval that each lies in, and its share of it."""
     edges = torch.tensor([0, *cuts])
     return edges[:-1] // STEPS, edges.diff() / STEPS
 

@@ -1,7 +1,8 @@
 """`dataset.measured_at`: columns that exist only for those who are still followed at their visit.
 
-The follow-up is cut at each visit into periods. Each is a time to an event of its own, whose causes are the columns that
-exist by its start. So an early hazard can't read a later dose, and a later column is learned from those who had it.
+The follow-up is cut at each visit into periods. Each is a time to an event of its own, whose causes are the columns
+that exist by its start. So an early hazard can't read a later dose, and a later column is learned from those who had
+it.
 """
 
 from collections.abc import Mapping

@@ -57,6 +57,11 @@ def survival(fit, folder):
     run.effect("T", "death", at=5)
 
 
+def gaps(fit, folder):
+    gapped = {site: each.assign(W=each.W.mask(each.id % 2 == each.index % 2)) for site, each in tables().items()}
+    fit(gapped, "W -> T -> Y\nW -> Y", "dataset.person=id").effect("T", "Y")
+
+
 def latents(fit, folder):
     binary = {site: each.assign(W=each.W > 0) for site, each in tables().items()}
     run = fit(binary, "G -> W -> T -> died\nG <-> T\nG <-> died", "dataset.person=id")
@@ -102,7 +107,7 @@ def private_discovery(fit, folder):
 
 
 PRIVATE = ["privacy.epsilon=8", "privacy.delta=1e-5"]
-STUDIES = [effects, survival, latents, doses, pictures, discovery, budget, private_discovery]
+STUDIES = [effects, survival, gaps, latents, doses, pictures, discovery, budget, private_discovery]
 
 
 class Open(Gate):

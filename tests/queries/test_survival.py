@@ -256,7 +256,9 @@ def test_plans_and_rules_over_two_visits():
 
     columns, rates = course(ROWS)
     table = pd.DataFrame(columns | followed(random.exponential(8, ROWS), random.exponential(1 / rates)))
-    run = fit(table, "l0 -> a0 -> l1 -> a1 -> death\nl0 -> l1 -> death\na0 -> death", TYPE)
+    run = fit(
+        table, "l0 -> a0 -> l1 -> a1 -> death\nl0 -> l1 -> death\na0 -> death", TYPE, "dataset.measured_at={a1:0}"
+    )
     rule = {"if": {"l1": {"min": 0}}, "then": 1, "else": 0}
     curves = run.survival(["a0", "a1"], "death", times=[3], values=[(0, 0), (1, 1), (0, rule)])
     plans = (0, lambda l1: 0), (1, lambda l1: 1), (0, lambda l1: l1 >= 0)
