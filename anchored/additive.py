@@ -16,15 +16,18 @@ from anchored.parents import ParentChooser, ParentScore, members
 from anchored.problem import DagEstimate, GridPoint, Progress
 from anchored.stability import wishart
 
-_TRUSTED_ROWS = 50  # how many rows' worth of likelihood the second search heeds
+_TRUSTED_ROWS = 50  # how many rows' worth of likelihood the later searches heed
+_FAINT = 2  # evidence, where an edge takes 1
 
 
 @dataclass(frozen=True, eq=False)
 class AdditiveSearch:
-    """Two order searches on a basis. They estimate no error variance.
+    """Order searches on a basis. They estimate no error variance.
 
-    The first is by the Gaussian likelihood. Where residuals are skewed or discrete, that likelihood will pay for false
-    edges to turn a true one round, so the second search goes mostly by the number of edges.
+    The first is by the Gaussian likelihood, which without bends is the same for equivalent graphs, and is then enough.
+    With bends and skewed or discrete residuals, it will pay for false edges to turn a true one round. So a second
+    search goes mostly by the number of edges, and keeps the direction of those that show one way only. These may be
+    the false ones, so a third lets them turn, and counts if it saves edges without hiding a dependence.
     """
 
     basis: Basis
@@ -66,6 +69,17 @@ class AdditiveSearch:
             self._fits[key] = self.basis.regress(node, key[1:])
         return self._fits[key]
 
+    def left_out(self, found: np.ndarray, dag: np.ndarray) -> int:
+        """How many of the edges `found` the DAG lacks, though their ends are dependent given their parents in it.
+
+        A label isn't regressed on its descendants: their bends add to its prediction even where no edge is missing.
+        """
+        lacking = found & ~(dag | dag.T) & ~(closure(dag).T & self.basis.discrete)
+        for cause, effect in np.argwhere(lacking).tolist():
+            parents = np.flatnonzero(dag[:, cause] | dag[:, effect]).tolist()
+            lacking[cause, effect] = self.fit(effect, parents).evidence[cause] > 1
+        return int(lacking.sum())
+
     def rivals(self, generator: np.random.Generator, draws: int) -> Iterator[tuple[np.ndarray, float]]:
         """The DAGs with at most one edge more that resampled searches from other starts end in."""
         own = self.estimate.dag
@@ -92,15 +106,18 @@ class AdditiveSearch:
         return replace(self, basis=replace(basis, covariances=np.array(drawn)), progress=lambda steps, _: steps)
 
     def _searched(self, order: list[int]) -> np.ndarray:
-        knowledge = self.knowledge
-        for weight in self.progress((1.0, self._weight), "Searching the orders"):
-            order, dag = search_orders(AdditiveChooser(self, knowledge, weight), order, thorough=weight == self._weight)
-            knowledge = self._one_way(dag)
+        stages = self.progress(range(3 if self.basis.bent else 1), "Searching the orders")
+        *_, (_, dag) = zip(stages, self._stages(order), strict=False)
         return without_confounded_edges(self.knowledge, dag)
 
-    @property
-    def _weight(self) -> float:
-        return min(1.0, _TRUSTED_ROWS / float(self.basis.rows.sum() * self.basis.scale))
+    def _stages(self, order: list[int]) -> Iterator[np.ndarray]:
+        order, dag = search_orders(AdditiveChooser(self, self.knowledge), order, thorough=True)
+        yield dag
+        weight = min(1.0, _TRUSTED_ROWS / float(self.basis.rows.sum() * self.basis.scale))
+        order, dag = search_orders(AdditiveChooser(self, self._one_way(dag), weight), order, thorough=True)
+        yield dag
+        _, free = search_orders(AdditiveChooser(self, self.knowledge, weight), order, thorough=True)
+        yield free if free.sum() < dag.sum() and not self.left_out(dag, free) else dag
 
     def _one_way(self, dag: np.ndarray) -> Knowledge:
         """The knowledge that an edge which a regression the other way would hardly see keeps its direction."""
@@ -108,8 +125,11 @@ class AdditiveSearch:
         for cause, effect in np.argwhere(dag).tolist():
             parents = np.flatnonzero(dag[:, effect]).tolist()
             others = {*parents, *np.flatnonzero(dag[:, cause]).tolist()} - {cause}
-            forward, backward = self.fit(effect, parents).evidence[cause], self.fit(cause, others).evidence[effect]
-            fixed[cause, effect] = backward < forward / 2
+            # Both are Wald's tests. A score test is bounded, and would make every strong edge look weak backwards.
+            forward = self.fit(effect, parents).evidence[cause]
+            backward = self.fit(cause, {*others, effect}).evidence[effect]
+            # Bends predict a label from its own effects better than the reverse, so there the ratio says nothing.
+            fixed[cause, effect] = backward < min(forward / 2, _FAINT if self.basis.discrete[effect] else np.inf)
         return replace(self.knowledge, before=closure(self.knowledge.before | fixed))
 
     @cached_property

@@ -47,10 +47,15 @@ class Basis:
     responses: np.ndarray  # how many each column has
     sizes: np.ndarray  # its terms in all
     shares: np.ndarray  # of the rows that have both of two columns
+    discrete: np.ndarray  # which columns are labels or binary
 
     @property
     def width(self) -> int:
         return len(self.sizes)
+
+    @property
+    def bent(self) -> bool:
+        return bool((self.sizes > self.responses).any())
 
     @cached_property
     def length(self) -> int:
@@ -159,4 +164,5 @@ def basis_of(
     sums = np.tensordot(groups, terms.covariances, 1) + prior * pooled
     floor = 1 / np.sqrt(rows.sum()) if sites.pairwise else 1e-7
     covariances = [raised(padded.T @ each @ padded + padding, floor) for each in sums / (rows + prior)[:, None, None]]
-    return Basis(np.array(covariances), rows, np.minimum(responses, sizes), sizes, sites.shares)
+    discrete = np.isin(sites.kinds, ("binary", "label"))
+    return Basis(np.array(covariances), rows, np.minimum(responses, sizes), sizes, sites.shares, discrete)

@@ -49,6 +49,11 @@ class Selection:
         self._check()
         if self.model in ("linear", "copula"):
             return self.linear if self.model == "linear" else self.copula
+        if self._labels and self.additive.basis.bent:
+            # A label's effects are mixtures, so even straight lines among them look bent when read backwards.
+            straight, bent = self._additive(bent=False), self.additive
+            missed = bent.left_out(bent.estimate.dag, straight.estimate.dag)
+            return straight if _size(straight) + _MISSED * missed <= _size(bent) else bent
         if self._labels or self.model == "additive":
             return self.additive
         if self.method is score and self._bent and not self._noisy and self._mostly_bent:
@@ -73,12 +78,7 @@ class Selection:
 
     @cached_property
     def additive(self) -> AdditiveSearch:
-        """With each site's own slopes, if they disagree about the graph that shared slopes give, or undo it."""
-        bent = not self._noisy and (self._bent or self.model == "additive")
-        pooled = AdditiveSearch(self._basis(bent, by_site=False), self.knowledge, self.alpha, self.progress)
-        first = pooled if bent or self._labels or self.model == "additive" else min(self._simple, key=_size)
-        apart = replace(pooled, basis=self._basis(bent, by_site=True))
-        return apart if self._disagree(first) or (bent and _explains_away(apart, pooled)) else pooled
+        return self._additive(bent=not self._noisy and (self._bent or self.model == "additive"))
 
     @cached_property
     def measured(self) -> np.ndarray:
@@ -193,6 +193,13 @@ class Selection:
     def _mostly_bent(self) -> bool:
         """A few bends prove little, since skewed residuals bend a straight line that is read against its direction."""
         return bool((self.additive.bends > 1).sum() > _MOSTLY * _size(self.additive))
+
+    def _additive(self, bent: bool) -> AdditiveSearch:
+        """With each site's own slopes, if they disagree about the graph that shared slopes give, or undo it."""
+        pooled = AdditiveSearch(self._basis(bent, by_site=False), self.knowledge, self.alpha, self.progress)
+        first = pooled if bent or self._labels or self.model == "additive" else min(self._simple, key=_size)
+        apart = replace(pooled, basis=self._basis(bent, by_site=True))
+        return apart if self._disagree(first) or (bent and _explains_away(apart, pooled)) else pooled
 
     def _problem(self, moments: Moments, estimates_eta: bool) -> Problem:
         moments, weights = with_lost_information(positive_definite(moments), self.sites)
