@@ -36,7 +36,8 @@ def search_orders(chooser: ParentChooser, order: list[int], thorough: bool = Fal
     A `thorough` search goes on to reverse each edge in turn and descend from there.
     """
     search = _Search(chooser, chooser.knowledge.before.tolist(), order)
-    while search.descend(search.order) or (thorough and search.escape()):
+    # An escape that doesn't pay may still end in an equivalent order, from which a move does.
+    while search.descend(search.order) or (thorough and (search.escape() or search.descend(search.order))):
         pass
     dag = np.zeros((len(order), len(order)), dtype=bool)
     for cause, effect in search.edges():
