@@ -17,11 +17,12 @@ from anchored.diagnostics import about_confounders, about_sites, about_suspects
 from anchored.errors import DiscoveryError, DiscoveryWarning, listed
 from anchored.fci import partial_ancestral_graph, suspected_graph
 from anchored.frugal import most_frugal
+from anchored.identifiers import refuse_identifiers
 from anchored.knowledge import Groups, knowledge_of
 from anchored.linear import Method
 from anchored.noise import Additive, MomentTransform
 from anchored.pc import pc
-from anchored.pooling import check_spread
+from anchored.pooling import check_spread, discounted
 from anchored.result import Graph, Result
 from anchored.rivals import rivals_of
 from anchored.score import score
@@ -52,6 +53,8 @@ def discover(
     confounded: Groups = (),
     hidden: bool = False,
     model: str = "auto",
+    not_identifiers: Iterable[Hashable] = (),
+    independent_rows: bool = False,
     resamples: int = 0,
     seed: int = 0,
     progress: bool | None = None,
@@ -70,6 +73,8 @@ def discover(
         confounded: Pairs of columns with a hidden common cause.
         hidden: Whether other pairs may have one too. The result then has a partial ancestral graph.
         model: "linear", "copula" or "additive". With "auto" it is the linear one wherever that fits.
+        not_identifiers: Columns that measure something, though they look like row or patient numbers.
+        independent_rows: Whether the rows are known to be independent, though neighbours are alike.
         resamples: How often to repeat the search for `Result.stability`.
         seed: For the resamples and `Result.rivals`; nothing else is random.
         progress: Whether to show a progress bar. By default one appears when a search takes long.
@@ -81,8 +86,11 @@ def discover(
         b -> c
     """
     _check_settings(method, noise, error_variance, alpha, resamples, seed)
-    _check_model(model, hidden)
-    check_spread(sites := sites_of(data, noise))
+    _check_model(model, hidden, independent_rows)
+    counted = sites_of(data, noise)
+    refuse_identifiers(counted.summaries, counted.columns, not_identifiers)
+    check_spread(counted)
+    sites, dependent = (counted, ()) if independent_rows else discounted(counted)
     columns, knowledge = sites.columns, knowledge_of(sites.columns, required, forbidden, tiers, confounded)
     noise = _on_numbers(noise, sites)
     estimates_eta = error_variance is None and method != "pc"
@@ -92,7 +100,8 @@ def discover(
     search, generator = selection.chosen, np.random.default_rng(seed)
     estimate, marks = search.estimate, _marks(search, hidden)
     repeats = [_marks(search.resampled(generator), hidden) for _ in _bar(progress, range(resamples), "Resampling")]
-    reasons = (*about_sites(sites), *selection.warnings, *about_confounders(knowledge, estimate.dag, columns))
+    reasons = (*dependent, *about_sites(counted), *selection.warnings)
+    reasons += tuple(about_confounders(knowledge, estimate.dag, columns))
     if not hidden and method == "score" and (suspected := suspected_graph(search)) is not None:
         reasons += (about_suspects(ancestral.bidirected(suspected) & ~knowledge.confounded, columns),)
     for reason in reasons:
@@ -106,7 +115,7 @@ def discover(
         stability=edge_frequencies(arcs(marks), [arcs(each) for each in repeats], columns) if repeats else None,
         warnings=reasons,
         model=search.model,
-        rows=int(sites.rows.sum()),
+        rows=int(counted.rows.sum()),
         _find_rivals=partial(rivals_of, search, hidden, seed, named),
     )
 
@@ -170,8 +179,10 @@ def _check_settings(method: str, noise: Any, error_variance: Any, alpha: Any, re
             raise DiscoveryError(f"{name} is {value!r}. Give a whole number, 0 or more.")
 
 
-def _check_model(model: Any, hidden: Any) -> None:
+def _check_model(model: Any, hidden: Any, independent_rows: Any) -> None:
     if model not in MODELS:
         raise DiscoveryError(f'There is no model "{model}". Choose one of {listed(MODELS)}.')
     if not isinstance(hidden, bool):
         raise DiscoveryError(f"hidden is {hidden!r}. Give true or false; known confounders go in `confounded`.")
+    if not isinstance(independent_rows, bool):
+        raise DiscoveryError(f"independent_rows is {independent_rows!r}. Give true or false.")

@@ -5,6 +5,7 @@ from itertools import compress
 
 import numpy as np
 
+from anchored.autocorrelation import MATERIAL
 from anchored.errors import DiscoveryError, listed
 from anchored.matrices import collinear, raised
 from anchored.noise import Dropout, Moments, MomentTransform
@@ -12,6 +13,7 @@ from anchored.sites import SiteMoments
 
 _SPARE_ROWS = 2  # Fisher's z needs them when all other columns are conditioned on.
 _MOST_NOISE_SHARE = 0.98
+_SPANS, _ENOUGH = 10, 100  # independent rows to spare: for each row of inflation, which is poorly known, or in all
 
 
 def pool(sites: SiteMoments, noise: MomentTransform | None) -> Moments:
@@ -119,6 +121,30 @@ def _average(sites: list[Moments]) -> Moments:
         covariance=np.average([site.covariance for site in sites], axis=0, weights=freedom),
         removed_variance=np.average([site.removed_variance for site in sites], axis=0, weights=freedom),
     )
+
+
+def discounted(sites: SiteMoments) -> tuple[SiteMoments, tuple[str, ...]]:
+    """The moments as those of fewer rows where rows depend on their neighbours, and the warning that says so."""
+    found = {site: each["autocorrelation"] for site, each in sites.summaries.items() if "autocorrelation" in each}
+    inflations = [found[site]["inflation"] if site in found else 1 for site in sites.summaries]
+    if (inflation := float(np.average(inflations, weights=sites.rows - 1))) < MATERIAL:
+        return sites, ()
+    columns = dict.fromkeys(name for each in found.values() for name in each["columns"])
+    cause = (
+        f"{max(found, key=lambda site: found[site]['inflation'])} has rows that depend on their neighbours "
+        f"(autocorrelation) in {listed(columns)}, as in a time series or repeated visits. Unrelated columns then "
+        f"look related, and it takes about {inflation:.3g} rows to tell as much as an independent one"
+    )
+    remedy = (
+        "Give the changes from row to row, or one row for each person. If the rows are merely sorted by something "
+        "that the table lacks, set independent_rows to true."
+    )
+    if (sites.rows - 1).sum() / inflation < min(_SPANS * inflation, _ENOUGH) + len(sites.linear.owners):
+        raise DiscoveryError(f"{cause}, which leaves too few for discovery. {remedy}")
+    handled = (
+        "Discovery counted them so, and may miss weak edges. Causes that act with a delay can still give false ones."
+    )
+    return replace(sites, inflation=inflation), (f"{cause}. {handled} {remedy}",)
 
 
 def check_spread(sites: SiteMoments) -> None:

@@ -37,7 +37,7 @@ class _Matrix(NamedTuple):
 
 class _Site(NamedTuple):
     columns: dict[str, Hashable]
-    rows: int
+    rows: float
     pairs: np.ndarray
     kinds: dict[str, str]
     withheld: set[str]
@@ -57,9 +57,13 @@ class AlignedTerms(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SiteMoments:
-    """All that the coordinator knows. The summaries stand under the words that messages use for their sites."""
+    """All that the coordinator knows. The summaries stand under the words that messages use for their sites.
+
+    So many rows as `inflation` count as one, in `rows` and `pairs`.
+    """
 
     summaries: Mapping[str, Mapping[str, Any]]
+    inflation: float = 1
 
     @cached_property
     def columns(self) -> tuple[Hashable, ...]:
@@ -139,7 +143,11 @@ class SiteMoments:
 
     @cached_property
     def _sites(self) -> list[_Site]:
-        return [_read(summary, site) for site, summary in self.summaries.items()]
+        sites = [_read(summary, site) for site, summary in self.summaries.items()]
+        if self.inflation == 1:
+            return sites
+        worth = ((site, 1 + (site.rows - 1) / self.inflation) for site in sites)
+        return [site._replace(rows=rows, pairs=site.pairs * rows / site.rows) for site, rows in worth]
 
     @cached_property
     def _places(self) -> dict[str, int]:

@@ -9,8 +9,10 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 import pandas as pd
 
+from anchored.autocorrelation import Autocorrelation, autocorrelation_of
 from anchored.columns import MOST_TERMS, SiteColumn, read_columns, wild_rows
 from anchored.errors import DiscoveryError, listed
+from anchored.identifiers import is_identifier
 from anchored.imputation import ROWS_PER_TERM, site_moments, suits_em
 from anchored.noise import Dropout, MomentTransform
 from anchored.small_counts import without_small_groups
@@ -49,6 +51,8 @@ class Summary(TypedDict):
         expansion: What the checks, the copula and the additive model read.
         wild: How many wild rows were left out.
         withheld: The columns that `smallest_count` left out, or of which it left out some labels.
+        identifiers: The columns that seem to number the rows or the people.
+        autocorrelation: How much the rows depend on their neighbours, if that matters.
     """
 
     columns: list[Any]
@@ -62,6 +66,8 @@ class Summary(TypedDict):
     expansion: NotRequired[Expansion]
     wild: NotRequired[int]
     withheld: NotRequired[list[Any]]
+    identifiers: NotRequired[list[Any]]
+    autocorrelation: NotRequired[Autocorrelation]
 
 
 def summarize(
@@ -88,6 +94,7 @@ def summarize(
     keep = noise.rates_among([each.name for each in columns]) if isinstance(noise, Dropout) else np.ones(1)
     undropped = _before_dropout(columns, keep, site) if keep.min() < 1 else None
     columns = _observed(undropped or columns, site)
+    identifiers = [column.name for column in columns if is_identifier(column)]
     wild = wild_rows(columns, smallest_count)
     columns = found = _observed([column.rows(~wild) for column in columns], site)
     if smallest_count > 1:
@@ -119,6 +126,10 @@ def summarize(
     whole = {each.name for each in columns if each.levels is None or np.nanmax(each.cells) < len(each.levels)}
     if withheld := [column.name for column in found if column.name not in whole]:
         summary["withheld"] = withheld
+    if identifiers:
+        summary["identifiers"] = identifiers
+    if autocorrelation := autocorrelation_of(columns):
+        summary["autocorrelation"] = autocorrelation
     return summary
 
 

@@ -10,4 +10,6 @@ tiers: []             # [[earliest columns], [later columns], ...]
 confounded: []        # pairs with a hidden common cause: [[A, B], ...]
 hidden: null          # true allows for undeclared hidden confounders
 model: null           # linear, copula or additive; by default the linear one wherever it fits
+not_identifiers: []   # columns that measure something, though they look like row or patient numbers
+independent_rows: null  # true where the rows are known to be independent, though neighbours are alike
 resamples: null       # repeats of the search, for the stability of each edge

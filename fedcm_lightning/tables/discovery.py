@@ -33,6 +33,7 @@ NO_CONFOUNDERS = Finding(
     "have, effects can be wrong beyond their intervals. anchored.hidden=true allows for them.",
 )
 _LEAVE_OUT = re.compile(r"[Ll]eave (out those|them|the column|these columns|columns|the labels)")
+_SETTING = re.compile(r"\b(not_identifiers|independent_rows)\b")
 
 
 def require_known_options(settings: Inputs) -> None:
@@ -100,7 +101,7 @@ def _as_data_error() -> Iterator[None]:
         yield
     except anchored.DiscoveryError as error:
         hint = " dataset.exclude leaves columns out." if _LEAVE_OUT.search(str(error)) else ""
-        raise DataError(f"{error}{hint}") from error
+        raise DataError(_SETTING.sub(r"anchored.\g<0>", str(error)) + hint) from error
 
 
 def _typed(settings: Inputs, cells: pd.Series) -> pd.Series:
@@ -108,7 +109,7 @@ def _typed(settings: Inputs, cells: pd.Series) -> pd.Series:
     name = str(cells.name)
     declared = declared_type(name, settings.dataset.types)
     if Date.recognise(cells):
-        return days(cells).reset_index(drop=True)
+        return days(cells).reset_index(drop=True) + 0.5  # as whole numbers, a run of days would pass for row numbers
     if declared.type and not (declared.numeric or declared.discrete):
         raise ConfigError(
             f'Discovery takes numbers and labels, but "{name}" is declared {declared.type}. Leave it out with '
