@@ -19,7 +19,7 @@ from fedcm_lightning.tables import Numeric, check
 from fedcm_lightning.tables.agreement import Agreement, Noise, agree_on_model, with_visits
 from fedcm_lightning.tables.ambiguities import require_one_reading
 from fedcm_lightning.tables.clusters import are_nested
-from fedcm_lightning.tables.declared import image_columns, require_known
+from fedcm_lightning.tables.declared import entry_for, image_columns, require_known
 from fedcm_lightning.tables.discovery import (
     NO_CONFOUNDERS,
     described,
@@ -57,6 +57,14 @@ def settle(
 ) -> tuple[Agreement, list[Finding]]:
     """The study on a stated or a discovered `graph`, and its warnings."""
     types, noise = settings.dataset.types, settings.dataset.noise_variance
+
+    for name, time in (settings.dataset.measured_at or {}).items():
+        seen = (each.observed(own) for each in summaries.sites.values() for own in each.columns if entry_for(own, {name: 1}))
+        if time and (counts := [*seen]) and not any(counts):
+            raise ConfigError(
+                f'dataset.measured_at puts "{name}" at {time:g}, and nobody who is still followed then has a value of it. '
+                "State that time in the unit of the time to an event."
+            )
 
     def agreed(partial: PartialGraph, noise: Noise = None) -> Agreement:
         sites, rest = summaries

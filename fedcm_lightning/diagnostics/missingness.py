@@ -89,7 +89,7 @@ def as_stated(federation: Federation, estimand: Estimand) -> Estimand:
 
 
 def tied(federation: Federation, estimand: Estimand) -> list[str]:
-    """The covariates with no stated reading whose gaps go with both treatment and outcome, given all the rest."""
+    """The covariates with no stated reading whose gaps look like a confounder: they predict treatment and outcome."""
     if not (open_ := [name for name, reading in stated(federation, estimand).items() if reading is None]):
         return []
     sums = federation.total(GapTies(estimand=replace(estimand, marked=tuple(open_))))
@@ -97,9 +97,9 @@ def tied(federation: Federation, estimand: Estimand) -> list[str]:
     widths = _widths(names, asked := len(estimand.treatments) + 1, federation.variables)
     owners = [name for name, width in zip(names, widths, strict=True) for _ in range(width)]
 
-    def chance(at: int, tested: list[str]) -> float:
-        """Of so strong a tie between a column's gaps and the `tested` columns."""
-        kept = [len(open_) + index for index, name in enumerate(owners) if name != open_[at]]
+    def chance(at: int, tested: list[str], later: list[str]) -> float:
+        """Of so strong a tie between a column's gaps and the `tested` columns, given all but the `later` ones."""
+        kept = [len(open_) + index for index, name in enumerate(owners) if name not in (open_[at], *later)]
         (whole, rank), (less, fewer) = (
             _left(sums["products"], at, each)
             for each in (kept, [index for index in kept if owners[index - len(open_)] not in tested])
@@ -107,9 +107,8 @@ def tied(federation: Federation, estimand: Estimand) -> list[str]:
         statistic = (less - whole) / max(whole, 1e-9) * max(0.0, float(sums["rows"]) - rank - len(federation.sites))
         return float(chdtrc(rank - fewer, max(0.0, statistic))) if rank > fewer else 1.0
 
-    chances = {
-        name: max(chance(at, names[: asked - 1]), chance(at, [names[asked - 1]])) for at, name in enumerate(open_)
-    }
+    treatments, outcome = names[: asked - 1], names[asked - 1 : asked]
+    chances = {name: max(chance(at, treatments, outcome), chance(at, outcome, [])) for at, name in enumerate(open_)}
     return [name for name in sorted(chances, key=chances.__getitem__) if chances[name] < CHANCE][:MOST_MARKED]
 
 

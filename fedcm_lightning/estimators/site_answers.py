@@ -20,7 +20,7 @@ from fedcm_lightning.gate.statistic import BySite, Computed, Sum
 Z = 1.959964
 POINTS = 48  # of the grid of the spread between the sites
 APART = 0.1  # the chance that the other sites' spread says nothing of one site
-WIDEST = 3.0  # that spread, in a typical site's standard errors, unless the sites show more
+SCALE, WIDEST = 2.0, 4.0  # typical standard errors: that spread's prior, and its limit unless the sites show more
 
 
 class SiteAnswer(Regressions):
@@ -121,8 +121,8 @@ def _spreads(gaps: Tensor, unexplained: Tensor, variances: Tensor, common: float
     """
     told = variances.isfinite()
     gaps = max(gaps, unexplained, key=lambda each: float((each.square() / variances).sum()))
-    scale = float((1 / variances[told]).mean() ** -0.5) if told.any() else math.sqrt(common * len(gaps))
-    widest = math.atan(max(WIDEST, 2 * float(gaps.abs().max()) / scale))
+    scale = SCALE * math.sqrt(variances[told].quantile(0.5) if told.any() else common * len(gaps))
+    widest = math.atan(max(WIDEST / SCALE, 2 * float(gaps.abs().max()) / scale))
     spreads = (scale * ((torch.arange(POINTS).double() + 0.5) / POINTS * widest).tan()).square()
     shares = (common / variances).clamp(max=0.95)[:, None]  # of each site in the overall answer
     own = spreads + variances.nan_to_num(posinf=1.0)[:, None]

@@ -181,7 +181,7 @@ def test_a_plan_allows_for_those_who_leave_before_a_visit(tmp_path):
     drawn = run.sample(20_000, do={"a0": 1, "a1": 1}, seed=0)
     assert list(drawn) == list(ROWS) and (drawn.l1.isna() == (drawn.time < 1))[drawn.time != 1].all()
     assert kaplan_meier(drawn, 2)[0] == pytest.approx(truth[3], abs=0.03)
-    fedcm.report(run, effect, path=tmp_path / "report.html")
+    fedcm.write_report(run, tmp_path / "report.html", [effect])
     assert "crude, with no adjustment" in (tmp_path / "report.html").read_text()
 
 
@@ -190,7 +190,7 @@ def test_a_plan_allows_for_those_who_leave_before_a_visit(tmp_path):
     [
         ("null", "dataset.measured_at={a1:90}"),
         ("{l1:1}", '"a1" follows from "l1"'),
-        ("{l1:90,a1:90}", "ends at 3"),
+        ("{l1:90,a1:90}", "nobody.*still followed"),
         ("{dose:1}", 'names "dose"'),
         ("{l1:-1}", "dataset.measured_at"),
     ],

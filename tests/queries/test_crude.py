@@ -92,12 +92,12 @@ def test_a_gap_that_adjustment_cannot_explain_is_flagged(survey, monkeypatch):
 
 
 def with_gaps(informative, *overrides):
-    """A test that is ordered for those who look ill, or else is lost where the outcome is high. The effect is 1."""
-    random, size = np.random.default_rng(0), 2500
+    """A test that is ordered for those who look ill, or else is lost more among the treated. The effect is 1."""
+    random, size = np.random.default_rng(0), 1500
     age, test, ill = *random.normal(size=(2, size)), random.random(size) < 0.5
-    t = random.binomial(1, expit(0.5 * age + (1.5 * ill - 0.7 + 0.8 * ill * test if informative else test)))
-    y = t + 0.5 * age + test + 1.5 * ill * informative + random.normal(size=size)
-    seen = ill if informative else random.random(size) > expit(y - 2)
+    t = random.binomial(1, expit(0.5 * age + (1.5 * ill - 0.7 if informative else test)))
+    y = t + 0.5 * age + 0.5 * test + 1.5 * ill * informative + random.normal(size=size)
+    seen = ill if informative else random.random(size) > expit(t - 1.5)
     rows = pd.DataFrame({"age": age, "test": np.where(seen, test, np.nan), "t": t, "y": y})
     graph = "base = age, test\nbase -> t -> y\nbase -> y"
     return fedcm.fit(rows, graph, overrides=[*QUICK, "dataset.sites=3", *overrides]).effect("t", "y")
@@ -113,6 +113,6 @@ def test_gaps_that_tell_of_the_person_get_both_readings_and_a_setting():
     assert chosen.interval == informative.interval and not chosen.readings and not chosen.warnings
 
 
-def test_gaps_that_follow_the_outcome_alone_have_one_reading():
+def test_gaps_that_follow_the_treatment_alone_have_one_reading():
     effect = with_gaps(False)
     assert effect.interval[0] < 1 < effect.interval[1] and not effect.readings
