@@ -136,7 +136,11 @@ def condition_support(federation: Federation, given: Sequence[Condition]) -> lis
             f"people than the smallest count. Widen it, or ask individual_effects about one person. {SMALLEST_COUNT}"
         )
     released, notes = federation.by_site(statistic), []
-    if lacking := [site for site, count in zip(released.sites, released["rows"], strict=True) if not count]:
+    # A site that would have few such rows even if it were like the others is no news.
+    share = rows / sum(federation.agreement.sites[site].rows for site in federation.sites)
+    expected = {site: share * federation.agreement.sites[site].rows for site in released.sites}
+    counts = zip(released.sites, released["rows"], strict=True)
+    if lacking := [site for site, count in counts if not count and expected[site] >= SMALL_SITE / 2]:
         text = f"No row of {some(lacking)} meets the condition {condition}, or too few for an answer of their own."
         notes.append(Finding("condition_unmet", text, sites=lacking))
     if rows < FEW_ROWS:

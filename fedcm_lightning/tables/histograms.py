@@ -44,6 +44,8 @@ def are_codes(values: np.ndarray, counts: np.ndarray) -> bool:
 
 def has_tail(values: np.ndarray, counts: np.ndarray) -> bool:
     """Whether the numbers run on without a hole, or with a shape, and grow rare towards their end."""
+    if values.tolist() == [0, 1, 2]:  # a count of rare events falls off steeply
+        return bool((counts[1:] < counts[:-1] / 2).all())
     if len(values) < 4 or not may_be_codes(values, counts) or counts[-1] >= counts.max() / 2:
         return False
     return bool((np.diff(values) == 1).all()) or has_shape(values, counts)
