@@ -59,11 +59,13 @@ def settle(
     types, noise = settings.dataset.types, settings.dataset.noise_variance
 
     for name, time in (settings.dataset.measured_at or {}).items():
-        seen = (each.observed(own) for each in summaries.sites.values() for own in each.columns if entry_for(own, {name: 1}))
+        seen = (
+            each.observed(own) for each in summaries.sites.values() for own in each.columns if entry_for(own, {name: 1})
+        )
         if time and (counts := [*seen]) and not any(counts):
             raise ConfigError(
-                f'dataset.measured_at puts "{name}" at {time:g}, and nobody who is still followed then has a value of it. '
-                "State that time in the unit of the time to an event."
+                f'dataset.measured_at puts "{name}" at {time:g}, and nobody who is still followed then has a value of '
+                "it. State that time in the unit of the time to an event."
             )
 
     def agreed(partial: PartialGraph, noise: Noise = None) -> Agreement:

@@ -39,7 +39,7 @@ def features_of(random: Random) -> dict[str, str]:
         "rows": pick("500", "1500"),
         "effects": pick("alike", "differ"),
         "entry": pick("at once", "late") if outcome in TIMED else "at once",
-        "missing": pick("none", "none", "none", "covariate", "outcome"),
+        "missing": pick(*["none"] * 5, "covariate", "outcome", "outcome"),
         "clusters": pick("none", "none", "families"),
         "weights": pick("none", "none", "sampling"),
         "graph": graph,

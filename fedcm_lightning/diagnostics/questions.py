@@ -48,7 +48,8 @@ def support_warnings(federation: Federation, graph: ADMG, estimand: Estimand) ->
 
 def result_warnings(federation: Federation, estimand: Estimand, measure: Measure, found: Estimate) -> list[Finding]:
     column, notes = federation.agreement.schema[estimand.outcome.column], []
-    if found.corrections is not None and _is_large(found.corrections, found, estimand, measure):
+    # Under informative gaps the correction is meant to be large, since the model takes them to be random.
+    if found.corrections is not None and not estimand.marked and _is_large(found.corrections, found, estimand, measure):
         notes.append(
             Finding(
                 "large_correction",

@@ -86,7 +86,7 @@ class Formula:
         for name in prefix.all_columns:
             each, node = chain[name], graph.node_of(name)
             sets = tuple(other for other in treatments if other in each.inputs and node not in districts[other])
-            unknown = name in visited or (estimand.population is not None and name not in estimand.population)
+            unknown = name in visited if estimand.population is None else name not in estimand.population
             if sets or unknown or name in outcomes or any(other in moved for other in each.inputs if other not in sets):
                 moved[name] = Step(each, sets, node in mediating)
         needed = {*outcomes, *estimand.consulted}

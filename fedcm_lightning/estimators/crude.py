@@ -15,7 +15,7 @@ from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimators.estimate import Estimate
 from fedcm_lightning.estimators.follow_up import follow_up
 from fedcm_lightning.estimators.riesz import has_arms
-from fedcm_lightning.estimators.score_intervals import freedom_of, jumps_of, on_scale
+from fedcm_lightning.estimators.score_intervals import jumps_of, on_scale
 from fedcm_lightning.estimators.selection import meeting
 from fedcm_lightning.estimators.statistics import OfEstimand, by_unit, jacobian
 from fedcm_lightning.federation.base import Federation
@@ -97,7 +97,7 @@ class CrudeInfluences(CrudeSums):
         present = ((weights * exposure.unsqueeze(1)).sum(2) > 0).expand(-1, 2, -1)
         own = worth.sum(2).double()
         sizes = own.gather(3, own.abs().argmax(3, keepdim=True))[:, :, :, 0]
-        sums = [units.square().sum(-1), units.pow(4).sum(-1), (by_unit(sites, present.double())[0] > 0).sum(-1)]
+        sums = [units.square().sum(-1), (by_unit(sites, present.double())[0] > 0).sum(-1)]
         sums += [(each * exposure.unsqueeze(1)).sum((2, 3)) for each in (sizes.square(), sizes.abs())]
         both = [units.prod(1).sum(-1), (sizes.prod(1) * exposure).sum((1, 2))]
         return {
@@ -130,11 +130,12 @@ def crude(federation: Federation, estimand: Estimand, measure: Measure) -> Estim
     fitted = inverse @ scores
     slopes = (inverse @ jacobian(levels, fitted[None])[0]).tolist()
     spread = federation.total(CrudeInfluences(estimand=estimand, fitted=fitted.tolist(), slopes=slopes))
-    (squares, fourths, units, leverage, reach), (across, alike) = spread["worlds"].T, spread["both"]
+    (squares, units, leverage, reach), (across, alike) = spread["worlds"].T, spread["both"]
     if not (units > 1).all():
         return None
     jumps, own = jumps_of(measure, leverage, reach) * (measure.span is not None), levels(fitted)
-    freedom = freedom_of(squares.sum(), fourths.sum(), units.sum() / (3 - len(gram)) - 1, jumps.max())
+    freedom = (squares.sum().square() / (squares.square() / (units - 1)).sum()).nan_to_num(1e9)  # Welch's
+    freedom = freedom.minimum(units.sum() / (3 - len(gram)) - 2).clamp(min=1)
     squares, across = squares * units / (units - 1), across * (units / (units - 1)).prod().sqrt()
     if measure.span is None:
         slope = 1 / own if measure.is_ratio else torch.ones(2)

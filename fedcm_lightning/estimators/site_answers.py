@@ -61,12 +61,13 @@ class SiteAnswer(Regressions):
         line = torch.stack([own.results, *own.limits()], -1)
         tells = (scores.prior < squares + scores.leverage / size)[:, :count] & (line.abs() < 1e15).all(-1)
         tells &= scores.reach[:, :count] > 0
-        spread = correction.by_row(slopes.spreads).square().sum(-1)[:, :count] / size**2
+        spread = correction.by_site(correction.people, [each.square().sum((1, 3)) for each in slopes.spreads])
+        spread = spread[:, :count] * (self.estimand.population is None and not measure.is_ratio) / size**2
         model = {"mass": mass, "levels": measure.levels(plain)[0][..., 0], "means": measure.means(plain)}
         evidence = {
             "evidence": line.where(tells[..., None], 0.0),
             "middle": own.means.mean((1, 2)),
-            "spread": spread * (not measure.is_ratio),
+            "spread": spread,
         }
         return {
             name: Sum(each.nan_to_num(0.0, 0.0, 0.0), people, self.arms(sites, local=name in model))

@@ -24,6 +24,7 @@ from fedcm_lightning.gate.coarsening import Column, outline
 from fedcm_lightning.gate.statistic import Computed, Counts, Sum, Tallied
 from fedcm_lightning.privacy.reading import CLIPPED
 from fedcm_lightning.tables import Discrete, SiteSummary
+from fedcm_lightning.tables.checks import SMALL_SITE
 from fedcm_lightning.tables.columns import Declared
 from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.tables.harmonisation import are_levels
@@ -117,7 +118,7 @@ def _sizes(groups: Sequence[People]) -> Sized:
 
 
 def _times(column: Column, summary: ColumnSummary) -> dict[str, Sized]:
-    """Beyond each of `TIMES`: the events in no group, and the rows past the site's own end. And the entries by it."""
+    """Beyond each of `TIMES`: the events in no group, and a small site's rows. And the entries by it."""
     times, entries = np.array([(each.time, each.entry) for each in column.cells]).reshape(-1, 2).T
     events = np.array([each.cause is not None for each in column.cells], bool)
 
@@ -128,7 +129,7 @@ def _times(column: Column, summary: ColumnSummary) -> dict[str, Sized]:
     limits = np.r_[-1, TIMES]
     counts = [
         beyond(times, events & (not summary.means), limits),
-        beyond(times, times > (summary.mean or -1), limits),
+        beyond(times, np.full(len(times), not summary.mean or column.people.count < SMALL_SITE), limits),
         beyond(-entries, np.full(len(times), True), np.nextafter(-limits, -np.inf)),
     ]
     flags = {

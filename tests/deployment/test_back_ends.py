@@ -12,7 +12,8 @@ from PIL import Image
 
 from fedcm_lightning.api import fitting as pipeline
 from fedcm_lightning.errors import PolicyError, QueryError
-from fedcm_lightning.estimators.statistics import CorrectedTotals, Influences, OwnEvidence, Regressions, ResultSlopes
+from fedcm_lightning.estimators.site_answers import SiteAnswer
+from fedcm_lightning.estimators.statistics import CorrectedTotals, Influences, Regressions, ResultSlopes
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.gate import Gate
@@ -138,7 +139,7 @@ def test_a_subgroup_under_the_smallest_count_adds_nothing(consortium):
         request = sites.run("south")._ask(None, "T", "Y", None, given={"G": 1})
         target, measure = request.under(trained.agreement.graph), measure_of(Batched.of(trained), request)
         asked = {"estimand": target, "fitted": [None], "measure": measure, "means": [[0.0], [1.0]], "weights": [None]}
-        statistics = (Regressions, CorrectedTotals, ResultSlopes, Influences, OwnEvidence)
+        statistics = (Regressions, CorrectedTotals, ResultSlopes, Influences, SiteAnswer)
         found = (
             local.gate.by_site(each(**{key: asked[key] for key in asked if key in each.model_fields}), local)
             for each in statistics

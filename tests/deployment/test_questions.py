@@ -21,6 +21,8 @@ QUESTIONS = {
     "population": lambda run: run.effect("T", "M", population=PEOPLE),
     "instrument": lambda run: run.effect("X", "B", instrument="T"),
     "mediation": lambda run: run.mediation("T", "Y", via="M").indirect,
+    "crude": lambda run: run.effect("T", "D", at=3).crude,
+    "one site": lambda run: run.effect("T", "M", scale="ratio", site="south"),
     "hazard ratio": lambda run: run.effect("T", "D", scale="hazard_ratio"),
     "survival": lambda run: run.survival("T", "D", times=[2, 5]),
     "individuals": lambda run: run.individual_effects("T", "M", rows=PEOPLE),
@@ -61,3 +63,23 @@ def runs(tmp_path_factory):
 def test_encrypted_sums_give_the_simulations_answer(runs, question):
     simulated, deployed = (numbers(QUESTIONS[question](each)) for each in runs)
     assert deployed and deployed == pytest.approx(simulated, abs=0.01)
+
+
+def test_visits_gaps_and_a_late_clock_give_the_simulations_answer(tmp_path):
+    """The clock starts at 50, X is given at 52, and W is measured mostly among those with M."""
+    tables = {
+        site: each.assign(entry=50, days=50 + each.days, W=each.W.where(each.M + (each.index % 3 == 0) > 0))
+        for site, each in {"north": table(0, 400), "south": table(1, 400)}.items()
+    }
+    graph, types = (
+        "W -> T -> X -> D\nW -> D\nT -> D",
+        "dataset.types={D:{type:survival,time:days,event:died,entry:entry}}",
+    )
+    settings = [types, "dataset.measured_at={X:52}", "dataset.missingness=informative", *SETTINGS[2:]]
+    sites = Consortium(tmp_path, tables, secure=True, answers=True).select_as_simulated()
+    simulated, _, _ = pipeline.train(pipeline.prepare(sites.config(graph, *settings), tables))
+    sites.launch(graph, *settings)
+    expected, found = (each.effect(["T", "X"], "D", [(0, 0), (1, 1)], at=55) for each in (simulated, sites.finished()))
+    assert numbers(found) == pytest.approx(numbers(expected), abs=0.01)
+    assert numbers(found.crude) == pytest.approx(numbers(expected.crude), abs=1e-3)
+    assert any("unseen values" in each for each in found.assumptions)

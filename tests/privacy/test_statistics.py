@@ -220,7 +220,8 @@ def faults(statistic, moment, pools):
         elif isinstance(entry, Blurred):
             yield from (f"{name} {each}" for each in blur_faults(entry, [each[name] for each in others]))
         elif not isinstance(entry, Described):
-            yield from (f"{name} {each}" for each in sum_faults(entry, [each[name] for each in others], sites.gate))
+            found = sum_faults(entry, [each[name] for each in others], sites.gate, statistic.name == "crude_sums")
+            yield from (f"{name} {each}" for each in found)
     if not sites.gate.noisy and not pools:
         first, second = (told(statistic, moment.of(two, pools)) for two in (everyone[:2], everyone[2:4]))
         if first != second:
@@ -234,7 +235,8 @@ def blur_faults(entry, others):
         yield f"moves by {typical:.3g} times its blur"
 
 
-def sum_faults(entry, others, gate):
+def sum_faults(entry, others, gate, rates=False):
+    """The two sums of a crude rate rest on those at risk together. The threat model says what that leaves open."""
     value, moves = entry.value.double(), torch.stack([each.value.double() - entry.value for each in others])
     if (longest := float(moves.flatten(1).norm(dim=1).max())) > entry.bound + 1e-6:
         yield f"moves by {longest:.3g}, beyond its bound"
@@ -242,7 +244,8 @@ def sum_faults(entry, others, gate):
         if entry.bound == np.inf:
             yield "has no bound"
         return
-    movers = (moves.abs() > 1e-7 * value.abs() + 1e-12).sum(0)
+    moved = moves.abs() > 1e-7 * value.abs() + 1e-12
+    movers = (moved.any(-1, keepdim=True).expand_as(moved) if rates else moved).sum(0)
     if isinstance(entry, Counts):
         if (entry.people > movers)[movers > 0].any():
             yield "counts more people than it has"

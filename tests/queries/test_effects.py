@@ -59,7 +59,8 @@ def test_a_many_level_treatment_has_a_curve(front_door):
 
 def test_the_overall_effect_mixes_the_sites(front_door):
     effect = front_door[2].effect("Z", "Y")
-    assert effect.estimate == pytest.approx(np.mean([each.estimate for each in effect.sites.values()]))
+    mean = np.mean([each.estimate for each in effect.sites.values()])
+    assert effect.estimate == pytest.approx(mean, abs=np.diff(effect.interval)[0] / 50)  # each is shrunk by itself
     for site, each in effect.sites.items():
         assert front_door[2].effect("Z", "Y", site=site).estimate == pytest.approx(each.estimate)
 
