@@ -44,9 +44,15 @@ def assert_as_it_was(run, name):
     assert run.warnings == ANSWERS[name]["warnings"]
     for each in ANSWERS[name]["effects"]:
         effect = run.effect(**each["question"])
-        assert effect.estimate == pytest.approx(each["estimate"], abs=1e-3)
+        (low, high), question = each["interval"], each["question"]
+        # The changelog has what is now worked out otherwise: a site's line, a hazard ratio, and intervals for events.
+        anew = "site" in question or question.get("scale") == "hazard_ratio"
+        assert effect.estimate == pytest.approx(each["estimate"], abs=(high - low) / 50 if anew else 1e-3)
+        if "site" in question:
+            assert effect.interval[0] < low < high < effect.interval[1] < high + (high - low) / 4
+            continue
         # That commit allowed for clusters across sites by hashing them into buckets, whose collisions show.
-        assert effect.interval == pytest.approx(each["interval"], abs=0.025 if name == "clusters" else 1e-3)
+        assert effect.interval == pytest.approx((low, high), abs={"clusters": 0.025, "survival": 0.01}.get(name, 1e-3))
 
 
 @pytest.mark.parametrize("name", ["clusters", "survival", "private"])
