@@ -14,6 +14,7 @@ from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimators.estimate import Estimate
 
 TINY = 1e-300
+ITERATIONS = 6
 
 
 def jumps_of(measure: Measure, leverage: Tensor, reach: Tensor) -> Tensor:
@@ -51,13 +52,21 @@ def on_scale(measure: Measure, found: Estimate) -> Estimate:
         first, second = _sides(measure, squares[..., own])
         return first, second, (first + second - squares[..., :pairs]) / 2
 
-    # The share of the two levels' doubt that is left in their contrast, with one more event in each.
+    # The share of the two levels' doubt that is left in their contrast. A few events can't show it, so as many are
+    # added as Wilson's interval adds, and they fall evenly on the rows.
     first, second, across = correlated(found.leverage)
     alike = (across / (first * second).sqrt().clamp(min=TINY)).clamp(-1, 1)
-    steps, (first, second, across) = _sides(measure, jumps), correlated(found.variances)
+    steps, (first, second, across) = _sides(measure, jumps * found.quantile()[..., :1]), correlated(found.variances)
     slopes = _sides(measure, 1 / (levels * (1 - levels * (measure.scale == "odds_ratio"))) ** measure.is_ratio)
-    apart = slopes[0] ** 2 * (first + steps[0] ** 2) + slopes[1] ** 2 * (second + steps[1] ** 2)
-    left = (1 - 2 * slopes[0] * slopes[1] * (across + alike * steps[0] * steps[1]) / apart).clamp(min=1e-9).sqrt()
+    first, second, across = first + steps[0] ** 2, second + steps[1] ** 2, across + alike * steps[0] * steps[1]
+
+    def margin(side: int, apart: Tensor) -> Tensor:
+        """Under a ratio that share is taken at the end of the interval, as in Fieller's (1954)."""
+        found = torch.zeros_like(apart)
+        for _ in range(ITERATIONS if measure.is_ratio else 1):
+            tilt = slopes[0] / slopes[1] * (side * found).exp()
+            found = apart * (1 - 2 * tilt * across / (tilt.square() * first + second)).clamp(min=1e-9).sqrt()
+        return found
 
     reach, ends = found.quantile()[..., :pairs].square(), []
     for level, own_spread in zip(_sides(measure, levels), _sides(measure, spread), strict=True):
@@ -77,7 +86,7 @@ def on_scale(measure: Measure, found: Estimate) -> Estimate:
         halves=(found.results[..., own.stop :], found.variances[..., own.stop :]),
         no_events=bool((levels > found.results[..., own] + jumps / 4).any()),
     )
-    return _with_margins(contrast, left * ends[1][0].hypot(ends[0][1]), left * ends[1][1].hypot(ends[0][0]))
+    return _with_margins(contrast, margin(-1, ends[1][0].hypot(ends[0][1])), margin(1, ends[1][1].hypot(ends[0][0])))
 
 
 def _sides(measure: Measure, by_world: Tensor) -> list[Tensor]:

@@ -49,7 +49,8 @@ def cluster_traces(clusters: pd.Series, table: pd.DataFrame, people: People, key
 def are_nested(summaries: Mapping[str, SiteSummary], column: str) -> tuple[bool, list[Finding]]:
     """Merging different clusters only widens an interval, so they are taken apart only on evidence."""
     numbered = {site: each for site, each in summaries.items() if each.last_cluster}
-    if len(numbered) < 2:
+    clear = sum(each.last_cluster > SOME_LOW for each in numbered.values())
+    if len(numbered) < 2 or (clear < 2 and 2 * len(numbered) <= len(summaries)):  # the first few of one numbering
         return False, []
     first: dict[tuple[int, str], list[int]] = {}
     differing = []  # shares of the clusters

@@ -1,5 +1,6 @@
 """Whether the sites code an event alike, and measure the time to it in one unit."""
 
+from fedcm_lightning.tables.quantiles import SMALLEST_GROUP
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
@@ -39,8 +40,9 @@ def coding_ambiguities(event: str, parts: Parts, sites: Extents, alpha: float) -
         counts = dict(zip(map(level_key, part.levels), part.counts, strict=True))
         others = {key: left for key, total in totals.items() if (left := total - counts.get(key, 0)) > 0}
         events, elsewhere = sum(part.counts), sum(others.values())
-        # The chance that none of its rows is censored, if they were like the others'.
-        uncensored = not part.zeros and (elsewhere / max(1, elsewhere + censored)) ** events < alpha
+        # The chance that too few of its rows are censored for it to tell, if they were like the others'.
+        untold, share = SMALLEST_GROUP - 1, censored / max(1, elsewhere + censored)
+        uncensored = not part.zeros and special.bdtr(untold, events + untold, share) < alpha
         apart = own and others and own.isdisjoint(others)
         spelt = {isinstance(each, str) for each in own} != {isinstance(each, str) for each in others}
         unshared = not part.withheld and special.comb(events + elsewhere, events) * alpha > 1
