@@ -3,6 +3,10 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+UNNAMED = (
+    " Others are too rare to be named. If you list them in dataset.types, an effect on one has an interval that allows "
+    "for any small count."
+)
 SMALLEST_COUNT = (
     "That count is `smallest_count` in a site's policy, and privacy.smallest_count in a simulation. A cluster counts "
     "as one person, unless dataset.person says otherwise."

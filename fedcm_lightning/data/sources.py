@@ -46,6 +46,16 @@ def possible_outcomes(settings: Inputs) -> list[str] | None:
     return [name for node in graph.nodes if graph.parents(node) or node in undirected for name in graph.columns(node)]
 
 
+def final_outcomes(settings: Inputs) -> list[str]:
+    """The columns of a stated graph that have causes and no effects."""
+    if not (settings.graph.edges or settings.graph.path) or (partial := configured_graph(settings)) is None:
+        return []
+    graph = partial.known
+    return [
+        name for node in graph.nodes if graph.parents(node) and not graph.children(node) for name in graph.columns(node)
+    ]
+
+
 def table_settings(dataset: Dataset) -> TableSettings:
     """Also refuses a key that neither the tables nor a built-in data set reads, and one that is lacking."""
     reading, stated = {each.name for each in fields(TableSettings)} - {"lenient"}, dataset.model_dump()

@@ -106,8 +106,11 @@ def result_warnings(federation: Federation, estimand: Estimand, measure: Measure
 def _thin_risk_sets(estimand: Estimand, timeline: Timeline, found: Estimate) -> list[Finding]:
     """Unless nearly everyone has had the event by then."""
     thin = torch.tensor(timeline.followed).amin(0) < FEW_AT_RISK
+    closed = (1 - torch.tensor(timeline.open)) * torch.tensor(timeline.edges).diff()
+    has_gap, thin = closed[:-1].sum() > THIN_SHARE / 2 * (timeline.edges[-1] - timeline.edges[0]), thin | (closed > 0)
+    thin[-1] = min(each[-1] for each in timeline.followed) < FEW_AT_RISK
     spent = estimand.is_risk and estimand.cause is None and float(found.means.max()) > 0.95
-    if spent or not ((thin[-1] and estimand.is_risk) or thin.float().mean() > THIN_SHARE):
+    if spent or not (has_gap or (thin[-1] and estimand.is_risk) or thin.float().mean() > THIN_SHARE):
         return []
     start, end = timeline.edges[int(thin.nonzero()[0])], timeline.edges[int(thin.nonzero()[-1]) + 1]
     text = (

@@ -24,14 +24,15 @@ class Timeline:
     causes: int
     cause: int | None  # None stands for any
     followed: tuple[tuple[float, ...], ...] = ()  # in each of two arms, the rows at risk
-    empty: tuple[int, ...] = ()  # the intervals in which nobody is
+    open: tuple[float, ...] = ()  # the share of each interval in which anybody is
 
     def incidence(self, means: Tensor) -> tuple[Tensor, Tensor]:
         """Of the cause, and of any, `(..., intervals)`. No hazard accrues where nobody is at risk."""
         by_cause = means.unflatten(-1, (len(self.timing), -1))
-        if self.empty:
+        if min(self.open, default=1) < 1:
             hazards = by_cause / _spared(by_cause.sum(-1)).unsqueeze(-1)
-            hazards = hazards.index_fill(-2, torch.tensor(self.empty), 0.0)
+            shares = torch.tensor(self.open)[:, None]
+            hazards = hazards * shares / (1 - hazards.sum(-1, keepdim=True).clamp(0, 1) * (1 - shares) / 2)
             by_cause = hazards * pad((1 - hazards.sum(-1)).cumprod(-1)[..., :-1], (1, 0), value=1.0).unsqueeze(-1)
         return by_cause.sum(-1) if self.cause is None else by_cause[..., self.cause], by_cause.sum(-1)
 
@@ -85,6 +86,7 @@ class Measure:
     times: tuple[float, ...] = ()
     halves: bool = False  # whether a hazard ratio is followed by those of the earlier and the later events
     worth: tuple[float, ...] = ()  # of a discrete outcome's levels
+    is_count: bool = False  # whether a number counts events that most rows lack
     by_world: bool = False  # whether the results are differences, followed by each world's own level
 
     @property
@@ -94,10 +96,10 @@ class Measure:
     @property
     def span(self) -> tuple[float, float] | None:
         """The limits of a level, where it counts events."""
-        if self.per_dose is not None or not (self.timeline or len({*self.worth}) > 1):
+        if self.per_dose is not None or not (self.timeline or self.is_count or len({*self.worth}) > 1):
             return None
         if self.timeline is None:
-            return min(self.worth), max(self.worth)
+            return (0.0, math.inf) if self.is_count else (min(self.worth), max(self.worth))
         return 0.0, {"rmst": max(self.times), "hazard_ratio": math.inf}.get(self.scale, 1.0)
 
     @property

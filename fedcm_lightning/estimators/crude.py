@@ -33,9 +33,9 @@ def is_dose(estimand: Estimand, variables: Variables) -> bool:
 
 
 def applies(estimand: Estimand, variables: Variables) -> bool:
-    """Nobody is known to have followed a rule, and no one line runs through several doses."""
-    several = is_dose(estimand, variables) and estimand.treatments[1:]
-    return not (estimand.consulted or several or estimand.worlds[0] == estimand.worlds[1])
+    """Nobody is known to have followed a rule, and a line gives neither several doses' effect nor a dose's ratio."""
+    curved = is_dose(estimand, variables) and (estimand.treatments[1:] or estimand.scale.endswith("ratio"))
+    return not (estimand.consulted or curved or estimand.worlds[0] == estimand.worlds[1])
 
 
 class CrudeSums(OfEstimand):

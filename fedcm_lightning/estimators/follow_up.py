@@ -1,6 +1,7 @@
 """What the sites saw in each interval of a question about a time to an event, and the measure of a question."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -36,7 +37,8 @@ def follow_up(sites: Sites, column: str, times: tuple[float, ...]) -> tuple[Tens
 class FollowUp(Statistic):
     """For each interval: the rows at risk, and when in it the events came on average.
 
-    The rows are counted in all, among those that meet a condition, and among those of them with each of some settings.
+    The rows are those that meet a condition, and those of them with each of some settings. For each step of the grid,
+    it says whether anyone at all is at risk.
     """
 
     name, consent = "follow_up", "answers"
@@ -59,7 +61,7 @@ class FollowUp(Statistic):
             meeting(rows, variables, self.given),
         )
         arms = (near(rows, variables, on_grid(sites, each)) * present for each in self.settings)
-        groups, events = torch.cat([rows.unweighted().weights, present, *arms], 1), events.sum(2) * present
+        groups, events = torch.cat([present, *arms], 1), events.sum(2) * present
         followed = (exposure > 0).unsqueeze(1) * groups.unsqueeze(2) if sites.persons_repeat else None
         at_risk, ended = groups @ (exposure > 0).float().mT, sites.people(events)
         people = at_risk if followed is None else sites.people(followed)
@@ -67,10 +69,28 @@ class FollowUp(Statistic):
         kind = Sum if self.has_arms(variables) else Counts
         return {
             "at_risk": Counts(at_risk, people),
-            "exposure": kind(groups[:, 2:] @ exposure.mT, people[:, 2:]),
+            "exposure": kind(groups[:, 1:] @ exposure.mT, people[:, 1:]),
+            "anyone": Counts(anyone := self._by_step(sites).clamp(max=sites.gate.smallest_count), anyone),
             "events": Sum(events.sum(-1), ended),
             "passed": Sum((events * passed).sum(-1), ended),
         }
+
+    def _by_step(self, sites: Sites) -> Tensor:
+        """The people between their first entry and their last exit in each step of the grid, `(sites, steps)`."""
+        trained, found = sites.trained, []
+        for name, cuts in Grid.of(sites.agreement.schema, self.column, self.times).cuts.items():
+            seen = trained.seen[:, 0, trained.rows.columns.index(name)].nan_to_num()
+            ends, starts = trained.dcm.variables[name].code(seen)[:, :2].long().clamp(max=cuts[-1]).unbind(1)
+            persons, followed = trained.identity[:, 0], ends > starts
+            last = (
+                torch.zeros(len(seen), int(persons.max()) + 1)
+                .long()
+                .scatter_reduce(1, persons, ends * followed, "amax")
+            )
+            first = last.scatter_reduce(1, persons, starts.where(followed, cuts[-1]), "amin")
+            changes, one = torch.zeros(len(seen), cuts[-1] + 1), torch.ones(last.shape)
+            found.append(changes.scatter_add(1, first, one).scatter_add(1, last, -one).cumsum(1)[:, :-1])
+        return torch.cat(found, 1)
 
     def has_arms(self, variables: Variables) -> bool:
         levels = (variables[name].levels and has_arms(variables[name]) for each in self.settings for name in each)
@@ -80,7 +100,7 @@ class FollowUp(Statistic):
         """`(..., 2, intervals)`. Without arms, all the rows at risk are shared as those near the two settings are."""
         if self.has_arms(variables):
             return seen["exposure"]
-        arms, everyone = seen["exposure"], seen["at_risk"][..., 1:2, :]
+        arms, everyone = seen["exposure"], seen["at_risk"][..., :1, :]
         overall = (arms.sum(-1, keepdim=True) + 1) / (arms.sum((-2, -1), keepdim=True) + 2)
         return everyone * (arms + overall) / (arms.sum(-2, keepdim=True) + 1)
 
@@ -91,17 +111,20 @@ class FollowUp(Statistic):
 def measure_of(federation: Federation, estimand: Estimand) -> Measure:
     schema = federation.agreement.schema
     if isinstance(column := schema[estimand.outcome.column], Numeric):
-        return Measure(estimand.scale, unit=column.std, zero=column.mean)
+        is_count = column.integer and column.low == 0 and column.mean < 1
+        return Measure(estimand.scale, unit=column.std, zero=column.mean, is_count=is_count)
     if not isinstance(column, Survival):
         return Measure(estimand.scale, worth=estimand.outcome.worth if isinstance(column, Discrete) else ())
     seen = federation.total(statistic := FollowUp.of(estimand))
+    grid = Grid.of(schema, column.name, estimand.times)
+    steps = [end - start for cuts in grid.cuts.values() for start, end in pairwise((0, *cuts))]
     timeline = Timeline(
-        Grid.of(schema, column.name, estimand.times).edges,
+        grid.edges,
         tuple(((seen["passed"] + 1) / (seen["events"] + 2)).clamp(0.05, 0.995).tolist()),
         len(column.causes),
         estimand.cause,
         tuple(map(tuple, statistic.risk_sets(seen, federation.variables).tolist())),
-        tuple((seen["at_risk"][0] == 0).nonzero()[:, 0].tolist()),
+        tuple(float((each > 0).double().mean()) for each in seen["anyone"].split(steps)),
     )
     return Measure(estimand.scale, timeline=timeline, times=estimand.times, halves=estimand.scale == "hazard_ratio")
 
@@ -109,5 +132,5 @@ def measure_of(federation: Federation, estimand: Estimand) -> Measure:
 def at_risk(federation: Federation, estimand: Estimand, starts: Sequence[float]) -> Tensor:
     """The rows under observation from each of some times: all that meet the condition, then those of each arm."""
     edges = torch.tensor(Grid.of(federation.agreement.schema, estimand.outcome.column, estimand.times).edges)
-    counts = federation.total(FollowUp.of(estimand))["at_risk"][1:].round().long()
+    counts = federation.total(FollowUp.of(estimand))["at_risk"].round().long()
     return counts[:, torch.searchsorted(edges, torch.tensor(starts)).clamp(max=counts.shape[1] - 1)]

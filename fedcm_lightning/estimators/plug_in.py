@@ -34,7 +34,7 @@ def of_causal_model(federation: Federation, estimand: Estimand, measure: Measure
         valued = _valued(federation, estimand, replace(measure, times=(time,)))
         found.append(_by_site(federation, PlugIn(estimand=valued), by_site))
     plain = replace(measure, timeline=None, scale="difference" if measure.scale == "rmst" else measure.scale)
-    plain = replace(plain, worth=measure.span or ())
+    plain = replace(plain, worth=measure.span or ()) if measure.timeline else plain
     values = {site: torch.stack([each[site][0] for each in found]).permute(2, 1, 0) for site in found[0]}
 
     def of(means: Tensor) -> Estimate:
@@ -57,7 +57,8 @@ def _resampled(federation: Federation, measure: Measure, means: Tensor) -> Estim
     if not copies.folds or measure.span is None:
         return found
     arms = sum(map(sum, measure.timeline.followed)) if measure.scale == "hazard_ratio" and measure.timeline else 0
-    one = 2 / arms if arms else 2 * (measure.span[1] - measure.span[0]) / federation.agreement.rows
+    widest = measure.unit if measure.is_count else measure.span[1] - measure.span[0]
+    one = 2 / arms if arms else 2 * widest / federation.agreement.rows
     jumps = jumps_of(measure, torch.full_like(variances, one), torch.ones(()))
     return on_scale(measure, replace(found, leverage=variances, jumps=jumps))
 
@@ -97,7 +98,7 @@ def _valued(federation: Federation, estimand: Estimand, measure: Measure) -> Est
         raise QueryError("With dataset.measured_at, only an effect that a g-formula identifies can be estimated.")
     (index, shares), causes = within(cuts_of(schema, estimand)[column.name]), len(column.causes)
     outcomes = torch.eye(len(index) * causes + 1, dtype=torch.float64)[:, :-1]
-    *each, none = replace(measure, timeline=replace(measure.timeline, empty=())).means(outcomes)[:, 0]
+    *each, none = replace(measure, timeline=replace(measure.timeline, open=())).means(outcomes)[:, 0]
     added = (torch.stack(each) - none).view(-1, causes) * shares[:, None]
     worth = none + torch.zeros(len(column.edges) - 1, causes).double().index_add(0, index, added)
     return replace(estimand, outcome=replace(estimand.outcome, worth=(*worth.flatten().tolist(), float(none))))

@@ -20,7 +20,7 @@ ITERATIONS = 6
 def jumps_of(measure: Measure, leverage: Tensor, reach: Tensor) -> Tensor:
     """What one more event typically adds to a result, from the sums of the rows' squared and absolute weights in it."""
     worth = sorted({*measure.worth})
-    step = min((b - a) / (worth[-1] - worth[0]) for a, b in pairwise(worth)) if worth[1:] else 1.0
+    step = min((b - a) / (worth[-1] - worth[0]) for a, b in pairwise(worth)) if worth[1:] else 1 / measure.unit
     return step * leverage / reach.clamp(min=TINY)
 
 

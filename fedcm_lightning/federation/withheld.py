@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from fedcm_lightning.data.sources import final_outcomes
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.summaries import (
@@ -151,7 +152,10 @@ def summarised(federation: Federation) -> Summaries:
     types, private = federation.settings.dataset.types, federation.settings.private
     tallies = _declared_labels(federation) if private else federation.tally(Labels())
     named = {name: [each for each in tally.counts if each != QUANTITY] for name, tally in tallies.items()}
-    quantities = [name for name, each in tallies.items() if _is_quantity(each, declared_type(name, types))]
+    last = final_outcomes(federation.settings)
+    quantities = [
+        name for name, each in tallies.items() if _is_quantity(each, declared_type(name, types), name in last)
+    ]
     released = federation.by_site(Summary(named=named, quantities=[] if private else quantities))
     sites = {
         site: _with_rows(SiteSummary.from_dict(each), max(1, round(float(rows))))
@@ -186,15 +190,15 @@ def _declared_labels(federation: Federation) -> dict[str, Tallied]:
     }
 
 
-def _is_quantity(tally: Tallied, declared: Declared) -> bool:
+def _is_quantity(tally: Tallied, declared: Declared, is_outcome: bool) -> bool:
     """Whether, if the column holds numbers, they are no levels."""
     if declared.discrete or declared.sources:
         return False
     counts = {level: each for level, each in tally.counts.items() if level != QUANTITY}
     if any(isinstance(level, str) for level in counts):
         return False
-    others = tally.others * (tally.others > 1) + tally.counts.get(QUANTITY, 0)
-    return not are_levels({float(level): each for level, each in counts.items()}, others, declared)
+    others = tally.others + tally.counts.get(QUANTITY, 0)
+    return not are_levels({float(level): each for level, each in counts.items()}, others, declared, is_outcome)
 
 
 def _withholds(part: ColumnSummary) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fedcm_lightning.diagnostics.missingness import tied
+from fedcm_lightning.diagnostics.missingness import as_stated, tied
 from fedcm_lightning.errors import some
 from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.measures import Measure
@@ -18,6 +18,8 @@ MATERIAL = 0.25  # of the margin: half a standard error
 
 def under_both(federation: Federation, estimand: Estimand, measure: Measure, found: Estimate, effect: Effect) -> Effect:
     """The estimate stays that of cells missing at random, and every interval is widened to hold the other's."""
+    if found.influence and estimand.population is not None:
+        return _for_others(federation, replace(estimand, population=None), effect)
     if not found.influence or not (names := tied(federation, estimand)):
         return effect
     marked = replace(estimand, marked=(*estimand.marked, *names))
@@ -36,6 +38,20 @@ def under_both(federation: Federation, estimand: Estimand, measure: Measure, fou
     sites = {site: _holding(each, other.sites.get(site, each)) for site, each in effect.sites.items()}
     readings = {"random": effect, "informative": other}
     return replace(_holding(effect, other), sites=sites, readings=readings, warnings=(*effect.warnings, note))
+
+
+def _for_others(federation: Federation, own: Estimand, effect: Effect) -> Effect:
+    """Another population has no gaps to adjust for."""
+    if not (names := [*as_stated(federation, own).marked, *tied(federation, own)]):
+        return effect
+    note = Finding(
+        "two_readings",
+        f"Whether {some(names)} is missing may itself confound this effect. An answer for another population takes the "
+        "cells to be missing at random, and its interval doesn't cover the other reading. Ask without population= to "
+        "see how far that moves it.",
+        names,
+    )
+    return replace(effect, warnings=(*effect.warnings, note))
 
 
 def _holding(effect: Effect, other: Effect) -> Effect:

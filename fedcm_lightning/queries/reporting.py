@@ -58,7 +58,7 @@ def _line(schema: Schema, estimand: Estimand, measure: Measure, found: Estimate,
     if not math.isfinite(value + middle) or (estimand.scale == "ratio" and middle <= 0):
         return Effect(query, None, None, True, scale=estimand.scale)
     before, after = means = measure.around(middle, value)
-    ratio = after / before if estimand.is_risk and min(means) > 0 else None
+    ratio = after / before if estimand.is_risk and min(means) > (0.5 / found.mass if found.mass else 0) else None
     if estimand.scale == "hazard_ratio":
         ratio = as_risk_ratio(min(1e3, max(1e-3, measure.reported(value))), max(means))
     return Effect(

@@ -24,6 +24,8 @@ from fedcm_lightning.tables.visits import edges_across
 if TYPE_CHECKING:
     from fedcm_lightning.run.run import Run
 
+FEW_TIMES = 7  # of a curve over several visits, where each time costs as much as an effect
+
 
 @dataclass(frozen=True)
 class Curves:
@@ -110,6 +112,7 @@ class Review:
 
 def _curves(federation: Federation, estimand: Estimand, column: Survival, arms: tuple[str, ...]) -> Curves:
     edges = edges_across(federation.agreement.schema, column.name)
+    edges = (*edges[:-1][:: 1 + len(edges) // FEW_TIMES], edges[-1]) if column.earlier else edges
     table, _ = effects.curve(
         federation, whole := replace(estimand, scale="difference", times=edges[1:]), supported=True
     )

@@ -51,11 +51,18 @@ def all_parts(summaries: Mapping[str, SiteSummary], name: str, rest: Rest) -> Pa
     return {**described_parts(summaries, name), **together}
 
 
-def are_levels(counts: Mapping[float, int], others: int, declared: Declared) -> bool:
-    """Whether numbers may be levels, from the `counts` of the common ones and the number of `others`."""
+def are_levels(counts: Mapping[float, int], others: int, declared: Declared, is_outcome: bool = False) -> bool:
+    """Whether numbers may be levels, from the `counts` of the common ones and the number of `others`.
+
+    Those are 1 where they are few. Levels would lose them, so they must be neither a declared count's nor many
+    outcomes.
+    """
     if not counts:
         return False
     values, sizes = np.array(sorted(counts.items())).T
+    if (others and declared.numeric) or (others > 1 and is_outcome and values[0] == 0 and declared.type is None):
+        return False
+    others *= others > 1
     if others and has_tail(values, sizes):
         return False  # as levels, a count would lose its tail
     whole = others <= _MOST_OTHERS * sizes.sum()

@@ -1,6 +1,5 @@
 """Whether the sites code an event alike, and measure the time to it in one unit."""
 
-from fedcm_lightning.tables.quantiles import SMALLEST_GROUP
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
@@ -11,6 +10,7 @@ from scipy import special
 
 from fedcm_lightning.tables.columns import Extents, Parts
 from fedcm_lightning.tables.labels import level_key, listing
+from fedcm_lightning.tables.quantiles import SMALLEST_GROUP
 from fedcm_lightning.tables.sentinels import is_code
 from fedcm_lightning.tables.summary import ColumnSummary, pooled_counts
 from fedcm_lightning.tables.tick_boxes import FEWEST_BLANKS

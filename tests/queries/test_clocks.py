@@ -71,6 +71,17 @@ def test_a_clock_that_starts_late_accrues_no_hazard_before_it(origin):
         run.effect("t", "y", at=origin - 5)
 
 
+@pytest.mark.parametrize("second", [15, 30])
+def test_no_hazard_accrues_between_two_cohorts(second):
+    random, t, entry = np.random.default_rng(0), np.arange(1600) % 2, second * (np.arange(1600) % 4 // 2)
+    death = random.exponential(22 * np.exp(0.6 * t))
+    rows = pd.DataFrame({"t": t, "entry": entry, "time": entry + np.minimum(death, 10), "event": 1 * (death < 10)})
+    run = fit(rows, "t -> y", more=",entry:entry")
+    for until in (second - 1, second + 9):
+        assert_like_kaplan_meier(run, rows, until)
+        assert [each.code for each in run.effect("t", "y", at=until).warnings] == ["few_at_risk"]
+
+
 def test_heaps_at_zero_and_at_a_check_up_count_when_they_happen():
     random, t = np.random.default_rng(0), np.arange(3000) % 2
     kind, stop = random.random(3000), random.integers(200, 1500, 3000)

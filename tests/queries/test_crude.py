@@ -100,19 +100,21 @@ def with_gaps(informative, *overrides):
     seen = ill if informative else random.random(size) > expit(t - 1.5)
     rows = pd.DataFrame({"age": age, "test": np.where(seen, test, np.nan), "t": t, "y": y})
     graph = "base = age, test\nbase -> t -> y\nbase -> y"
-    return fedcm.fit(rows, graph, overrides=[*QUICK, "dataset.sites=3", *overrides]).effect("t", "y")
+    return fedcm.fit(rows, graph, overrides=[*QUICK, "dataset.sites=3", *overrides])
 
 
 def test_gaps_that_tell_of_the_person_get_both_readings_and_a_setting():
-    effect = with_gaps(True)
+    effect = (run := with_gaps(True)).effect("t", "y")
+    others = run.effect("t", "y", population=pd.DataFrame({"age": [0.0, 0.5], "test": [0.0, 0.5]}))
+    assert "two_readings" in [each.code for each in others.warnings]
     at_random, informative = effect.readings["random"], effect.readings["informative"]
     assert at_random.interval[0] > 1.1 and informative.interval[0] < 1 < informative.interval[1]
     assert effect.interval == (informative.interval[0], at_random.interval[1])
     assert any("dataset.missingness" in each and '"test"' in each for each in effect.warnings)
-    chosen = with_gaps(True, "dataset.missingness={test:informative}")
+    chosen = with_gaps(True, "dataset.missingness={test:informative}").effect("t", "y")
     assert chosen.interval == informative.interval and not chosen.readings and not chosen.warnings
 
 
 def test_gaps_that_follow_the_treatment_alone_have_one_reading():
-    effect = with_gaps(False)
+    effect = with_gaps(False).effect("t", "y")
     assert effect.interval[0] < 1 < effect.interval[1] and not effect.readings

@@ -125,3 +125,20 @@ def test_a_sites_means_and_e_value_are_those_of_its_own_number():
     for each in (large, tiny):
         assert each.means[1] / each.means[0] == pytest.approx(each.estimate) and f"{each.means[1]:.4g}" in each.reading
         assert each.e_value == pytest.approx(1 / each.estimate + (each.estimate**-2 - 1 / each.estimate) ** 0.5)
+
+
+def test_a_rare_count_keeps_the_values_that_few_people_have():
+    """The controls' counts are 3 to 7, and those of the treated 1."""
+    table = trial(11, 17, size=450)
+    table["y"] *= np.where(table.t, 1, 3 + np.arange(900) % 5)
+    run, (before, after) = (
+        fedcm.fit(table, "t -> y", overrides=[*QUICK, "dataset.sites=3"]),
+        table.groupby("t").y.mean(),
+    )
+    for effect, expected in (
+        (run.effect("t", "y"), after - before),
+        (run.effect("t", "y", scale="ratio"), after / before),
+    ):
+        assert effect.estimate == pytest.approx(expected, rel=0.05) and effect.crude.estimate == pytest.approx(
+            expected, rel=1e-3
+        )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.errors import ConfigError, DataError, QueryError, closest
+from fedcm_lightning.errors import UNNAMED, ConfigError, DataError, QueryError, closest
 from fedcm_lightning.tables.checks import level_flags
 from fedcm_lightning.tables.columns import ColumnType, Declared, Extents, Parts
 from fedcm_lightning.tables.labels import OTHER, Level, as_level, factorized, in_order, level_key, listing
@@ -149,7 +149,7 @@ class Discrete(ColumnType):
         """The index of one level named in a query."""
         index = self.index(value)
         if index is None:
-            raise QueryError(self._unknown(value))
+            raise QueryError(self._unknown(value) + UNNAMED * self.coarse)
         return float(index)
 
     def index(self, value: Any) -> int | None:

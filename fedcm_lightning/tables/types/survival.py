@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.errors import ConfigError, DataError, QueryError
+from fedcm_lightning.errors import UNNAMED, ConfigError, DataError, QueryError
 from fedcm_lightning.tables.columns import ColumnType, Declared, Extents, Parts
 from fedcm_lightning.tables.labels import OTHER, Level, as_level, in_order, level_key, listing
 from fedcm_lightning.tables.people import People
@@ -222,7 +222,9 @@ class Survival(ColumnType):
     def cause_number(self, cause: Any) -> int:
         """Its position among `causes`."""
         if level_key(cause) not in (known := [*map(level_key, self.causes)]):
-            raise QueryError(f'"{self.name}" has no cause {listing([cause])}. It has {listing(self.causes)}.')
+            raise QueryError(
+                f'"{self.name}" has no cause {listing([cause])}. It has {listing(self.causes)}.{UNNAMED * self.coarse}'
+            )
         return known.index(level_key(cause))
 
     def describe(self) -> str:
