@@ -19,7 +19,7 @@ from fedcm_lightning.tables import Numeric, check
 from fedcm_lightning.tables.agreement import Agreement, Noise, agree_on_model, with_visits
 from fedcm_lightning.tables.ambiguities import require_one_reading
 from fedcm_lightning.tables.clusters import are_nested
-from fedcm_lightning.tables.declared import entry_for, image_columns, require_known
+from fedcm_lightning.tables.declared import entry_for, image_columns, require_known, wide_columns
 from fedcm_lightning.tables.discovery import (
     NO_CONFOUNDERS,
     described,
@@ -28,6 +28,7 @@ from fedcm_lightning.tables.discovery import (
     require_known_options,
     unheeded_advice,
 )
+from fedcm_lightning.tables.labels import name_key
 from fedcm_lightning.tables.settings import as_list
 
 log = logging.getLogger(__name__)  # under secure aggregation, a site sends these messages to the coordinator
@@ -48,6 +49,17 @@ def checked_graph(settings: Settings) -> PartialGraph | None:
     }
     for image, hindrance in product(image_columns(settings.dataset.types), filter(obstacles.get, obstacles)):
         raise ConfigError(f'"{image}" is an image, and images can\'t be trained with {hindrance}.')
+    later = {name_key(name) for name, time in (settings.dataset.measured_at or {}).items() if time}
+    for name in wide_columns(settings.dataset.types):
+        obstacles = {
+            "a graph that is discovered or has undirected edges": graph is None or graph.undirected_edges,
+            "privacy.epsilon": settings.private,
+            "a later time in dataset.measured_at": name_key(name) in later,
+        }
+        for hindrance in filter(obstacles.get, obstacles):
+            raise ConfigError(
+                f'"{name}" is a vector, a text or a set of codes, and can\'t be trained with {hindrance}.'
+            )
     require_coverable(settings, graph.all_columns if graph else settings.graph.columns)
     return graph
 

@@ -23,6 +23,7 @@ from fedcm_lightning.federation.callback import Aggregation
 from fedcm_lightning.federation.decisions import Agreed, Ended, Grown, Pooled, Sorted, Tuned
 from fedcm_lightning.federation.growth import GrowthSums, shared_growth
 from fedcm_lightning.federation.private_moments import discover_privately
+from fedcm_lightning.federation.representation import represented
 from fedcm_lightning.federation.sums import Covariances, EncoderGains, HeldOutLosses, KindMoments, TableCounts
 from fedcm_lightning.federation.withheld import summarised
 from fedcm_lightning.findings import Finding
@@ -65,7 +66,7 @@ class Study:
         summaries = summarised(self.federation)
         graph = graph or discover_privately(self.federation, summaries)
         agreement, notes = planning.settle(self.settings, graph, summaries)
-        return agreement, [*left_out, *notes]
+        return represented(self.federation, agreement), [*left_out, *notes]
 
     def run(self, stages: Stages) -> None:
         federation, agreement = self.federation, self.federation.agreement
@@ -145,7 +146,7 @@ class Study:
             evidence = in_standard_errors(**federation.total(EncoderGains(column=column)))
             kinds = Sorted(column=column, centres=centres.tolist(), evidence=float(evidence))
         federation.announce(kinds)
-        for part in ("generator", "styles"):
+        for part in ("generator", "styles") if self.settings.images.generator.rounds else ():
             self._train(stage_name(agreement, column, part), stages)
 
     def _discover(self) -> tuple[anchored.Result, list[Finding]]:

@@ -10,7 +10,7 @@ encoder:            # from a picture to what it tells about the variables around
   network: {_target_: fedcm_lightning.images.networks.ConvEncoder, width: 16, pooled: true, normalised: true}
 
 generator:          # from a kind, the parents and a style to a picture
-  rounds: 250
+  rounds: 250       # 0 is for effects only: no pictures are drawn
   lr: 0.003
   network: {_target_: fedcm_lightning.images.networks.ConvDecoder, width: 24}
 

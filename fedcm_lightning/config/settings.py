@@ -139,6 +139,10 @@ class ImageNetwork(Section):
     network: Target
 
 
+class ImageGenerator(ImageNetwork):
+    rounds: NonNegativeInt
+
+
 class ImageCritic(Section):
     weight: NonNegativeFloat
     lr: PositiveFloat
@@ -156,7 +160,7 @@ class Images(Section):
     batch_size: PositiveInt
     local_steps: PositiveInt
     encoder: ImageNetwork
-    generator: ImageNetwork
+    generator: ImageGenerator
     critic: ImageCritic
     styles: ImageStyles
 

@@ -34,8 +34,10 @@ from fedcm_lightning.run.run import Run
 from fedcm_lightning.storage.folder import MANIFEST
 from fedcm_lightning.storage.format import amend, read, read_agreement
 from fedcm_lightning.tables.agreement import Agreement
-from fedcm_lightning.tables.design import DESIGN, columns_to_read
+from fedcm_lightning.tables.columns import DESIGN
+from fedcm_lightning.tables.design import columns_to_read
 from fedcm_lightning.tables.people import People
+from fedcm_lightning.tables.representation import without_scores
 from fedcm_lightning.tables.visits import in_periods, joined
 from fedcm_lightning.training.callbacks import log_records
 from fedcm_lightning.training.stages import Stage, Stages
@@ -219,7 +221,7 @@ class Participation:
             offered = PartialGraph.parse(self.task.graph)
             if dataset.measured_at:
                 offered = in_periods(offered, joined(agreement.schema), dataset.measured_at)[0]
-            if agreement.partial != offered:
+            if without_scores(agreement) != offered:
                 raise PolicyError("the graph isn't the one that the study was offered with")
         if self.task.graph and not {*self.task.shared} >= shared:
             raise PolicyError("the study shares more mechanisms than it was offered with")

@@ -7,6 +7,7 @@ from typing import Any
 from fedcm_lightning.config.settings import Config, Query, Settings
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.task import Task
+from fedcm_lightning.tables.declared import wide_columns
 from fedcm_lightning.tables.design import columns_to_read
 
 _TABLES = "counts, means and effects by arm and by covariate, and this site's own answer"
@@ -62,6 +63,8 @@ def printable(lines: list[str]) -> str:
 def _sent(task: Task, settings: Settings, policy: Policy) -> Iterator[str]:
     yield "the number of rows, and for each column its labels, counts, moments, groups of quantiles and missing cells"
     yield "sums of random signs over the rows or clusters, and a digest of the table, to find those that sites share"
+    for name in wide_columns(settings.dataset.types):
+        yield f"for {name}: any codes that enough people have, and sums of its features times its neighbours in the graph"
     if task.graph is None:
         yield "the covariances of the columns"
     if shared := task.shared if task.graph else settings.federation.share:

@@ -9,6 +9,7 @@ discovery: false      # whether the covariances of those columns may be sent, to
 checks: true          # whether losses and the sums behind the study's warnings may be sent
 answers: false        # whether this site adds its sums to the answers that the coordinator asks for
 allow: []             # the classes that a study may name, beside the package's and torch's optimisers: [mine.Net]
+encoders: []          # the pretrained models that a study may load: [sentence-transformers/all-MiniLM-L6-v2]
 smallest_count: 5     # the fewest people that a label, a count, a moment or any other sum may rest on
 budget: null          # {epsilon: 3, delta: 1.0e-5} admits only private studies, up to this total over all of them
 key: null             # the sites' key for secure aggregation: a file from fedcm-key, outside this folder

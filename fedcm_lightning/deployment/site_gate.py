@@ -33,7 +33,8 @@ from fedcm_lightning.privacy.encryption import Key
 from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.run.recording import digest
 from fedcm_lightning.tables.agreement import Agreement
-from fedcm_lightning.tables.design import MARK, WEIGHT, columns_to_read, composites
+from fedcm_lightning.tables.columns import MARK, WEIGHT
+from fedcm_lightning.tables.design import columns_to_read, composites
 from fedcm_lightning.tables.labels import name_key
 from fedcm_lightning.tables.people import People
 
@@ -123,6 +124,9 @@ class SiteGate(Gate):
             sources = sorted(map(name_key, made.get(name_key(str(name)), [str(name)])))
             sets[f"cells of {', '.join(sources)}"] = (each.to_numpy() & ~held_out)[None]
         self._require_far(design[MARK].to_numpy(), people, sets, "study")
+
+    def parties(self, sites: Sites) -> int:
+        return len(sites.agreement.sites if hasattr(sites, "agreement") else self.task.sites)
 
     def fresh(self, sites: Sites, rows: Tensor) -> bool:
         return self.memory.admit(*self._identity(sites), {memory.ROWS: rows[0].numpy()})

@@ -13,8 +13,10 @@ from fedcm_lightning.findings import Finding
 from fedcm_lightning.privacy.reading import conform, part_types
 from fedcm_lightning.tables import TableSettings
 from fedcm_lightning.tables.cleaning import reading_notes
+from fedcm_lightning.tables.columns import MARK
 from fedcm_lightning.tables.declared import entry_for
-from fedcm_lightning.tables.design import MARK, assemble, columns_to_read, plain_types
+from fedcm_lightning.tables.design import assemble, columns_to_read, plain_types
+from fedcm_lightning.tables.gathering import gathered
 from fedcm_lightning.tables.layout import read_table, select
 from fedcm_lightning.tables.settings import validate
 from fedcm_lightning.tables.sites import clean_sites
@@ -29,6 +31,7 @@ def read(
     allowed = None if policy.columns == "all" else [*policy.columns, *([dataset.person] if dataset.person else [])]
     raw = read_table(Path(str(own.path)), own, allowed)  # a study's names could make another row the header
     wanted = columns_to_read(dataset, columns) or allowed
+    whole, raw = raw.cells, gathered(raw, replace(own, types=dataset.types), wanted or (), allowed)
     chosen = select(raw, own, wanted)
     types = plain_types(part_types(dataset.types) if settings.private else dataset.types)
     if settings.private:
@@ -38,7 +41,7 @@ def read(
         declared = {name: entry for name in present if (entry := entry_for(name, types)) is not None}
         reading = replace(own, types=declared, cluster=dataset.cluster, lenient=True)
         (table,) = clean_sites({site: raw}, reading, present).values()
-        table, notes = table.assign(**{MARK: _marks(raw.cells)}), reading_notes({site: table})
+        table, notes = table.assign(**{MARK: _marks(whole)}), reading_notes({site: table})
     return assemble(site, table, dataset, columns), [each.at(site) for each in notes]
 
 

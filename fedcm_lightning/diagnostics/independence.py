@@ -22,7 +22,8 @@ from fedcm_lightning.gate.statistic import Computed, Statistic, Sum, Sums
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.basis import terms
 from fedcm_lightning.models.structure import proxy_conditionals
-from fedcm_lightning.models.variables import Variable
+from fedcm_lightning.models.variables import Variable, Variables
+from fedcm_lightning.tables.types.scores import Score
 
 MATERIAL = 0.1  # the correlation of the residuals
 UNEXPLAINED = 0.05  # where the pillow explains all but this share of a term, what is left is the regression's own error
@@ -51,7 +52,7 @@ class ResidualCovariances(Statistic):
         probes = sites.cached("probes", None, lambda: {name: _probes(subsample, name) for name in found})
         for name in found if self.chosen is None else self.chosen:
             each = found[name]
-            if others := _others([*found], name, each.inputs):
+            if others := _others([*found], name, each.inputs, subsample.variables):
                 present = each.design[:, :1]
                 if self.complete:
                     present = present * ~sum((subsample.seen[name] for name in each.inputs), present).isnan()
@@ -70,7 +71,8 @@ def independence_warnings(federation: Federation) -> list[Finding]:
     inputs = {each.column: each.inputs for each in proxy_conditionals(graph, variables)}
     widths = {name: _terms(each, torch.zeros(1, 1, 1)).shape[1] for name, each in variables.items()}
     probes = {
-        name: [each for each in _others([*inputs], name, inputs[name]) for _ in range(widths[each])] for name in inputs
+        name: [each for each in _others([*inputs], name, inputs[name], variables) for _ in range(widths[each])]
+        for name in inputs
     }
     first = federation.total(ResidualCovariances()) if any(probes.values()) else {}
     chosen, tests = {}, 0
@@ -148,8 +150,12 @@ def _spell(each: Contradiction, pillow: Sequence[str]) -> str:
     return f'"{each.column}" depends on "{each.other}"{given} (residual correlation {each.correlation:.2f})'
 
 
-def _others(order: Sequence[str], column: str, inputs: Sequence[str]) -> list[str]:
-    return [name for name in order[: order.index(column)] if name not in inputs]
+def _others(order: Sequence[str], column: str, inputs: Sequence[str], variables: Variables) -> list[str]:
+    """A score is no whole account of its column, so the graph implies no independence of it, nor given it."""
+    if any(isinstance(variables[name].column, Score) for name in (column, *inputs)):
+        return []
+    earlier = (name for name in order[: order.index(column)] if not isinstance(variables[name].column, Score))
+    return [name for name in earlier if name not in inputs]
 
 
 def _terms(variable: Variable, values: Tensor) -> Tensor:

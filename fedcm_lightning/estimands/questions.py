@@ -17,6 +17,7 @@ from fedcm_lightning.tables import ColumnType, Discrete, Numeric, Schema
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.files import as_frame
 from fedcm_lightning.tables.limits import enforce
+from fedcm_lightning.tables.representation import sources
 from fedcm_lightning.tables.types.survival import Survival
 from fedcm_lightning.tables.visits import edges_across
 
@@ -29,6 +30,10 @@ Setting = dict[str, Any]
 def column_of(agreement: Agreement, name: str) -> ColumnType:
     if name in agreement.schema:
         return agreement.schema[name]
+    for score in (each for each in agreement.schema.scores.values() if each.of == name):
+        raise QueryError(
+            f'"{name}" is {score.described}. It can confound or mediate, and be no other part of a question.'
+        )
     if name in agreement.graph.nodes:
         raise QueryError(
             f'"{name}" stands for several columns. Name one of them: {", ".join(agreement.graph.columns(name))}.'
@@ -157,13 +162,18 @@ def default_doses(column: ColumnType) -> list[Any]:
 
 def read_rows(agreement: Agreement, table: Any, what: str) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
     """A table in a question, and its encoded columns, NaN where a cell is missing."""
-    names = [name for name, column in agreement.schema.items() if column.kind not in ("image", "survival")]
+    schema = agreement.schema
+    names = sources(schema, (name for name, column in schema.items() if column.kind not in ("image", "survival")))
+    types = {name: entry for each in schema.scores.values() for name, entry in each.declared.items()}
     try:
-        frame = as_frame(table, names, name=what)
+        frame = as_frame(table, names, what, types)
         enforce(len(frame), MOST_ROWS, "rows", what, "Ask about them in parts.")
         if frame.empty:
             raise QueryError(f"{what} has no rows, or none of the columns {some(names)}.")
-        return frame, {str(name): _encoded(agreement, str(name), cells) for name, cells in frame.items()}
+        plain = {name: _encoded(agreement, name, frame[name]) for name in map(str, frame) if name in schema}
+        return frame[[*plain]], plain | {
+            name: each.encode_table(frame) for name, each in schema.scores.items() if each.of in frame
+        }
     except DataError as error:
         raise QueryError(str(error)) from error
 
@@ -207,7 +217,7 @@ def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Esti
         else _untimed(estimand, column, query)
     )
     if query.via is not None:
-        estimand = replace(estimand, mediators=treatment_names(agreement, query.via))
+        estimand = replace(estimand, mediators=_mediators(agreement, query.via))
     if query.instrument is not None:
         estimand = replace(estimand, instrument=column_of(agreement, query.instrument).name)
     if query.population is not None:
@@ -220,6 +230,13 @@ def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Esti
     others = [each.column for each in estimand.given if each.column not in estimand.treatments]
     identify(agreement.graph, estimand.treatments, column.name, others)  # refuses a malformed question
     return estimand
+
+
+def _mediators(agreement: Agreement, via: Any) -> tuple[str, ...]:
+    """A wide column mediates through its scores."""
+    named, scores = [*map(str, via)] if isinstance(via, list | tuple) else [str(via)], agreement.schema.scores
+    columns = ([score for score, each in scores.items() if each.of == name] or [name] for name in named)
+    return treatment_names(agreement, [name for each in columns for name in each])
 
 
 def _untimed(estimand: Estimand, column: ColumnType, query: Query) -> Estimand:

@@ -25,6 +25,8 @@ from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.layers import concatenate, outer
 from fedcm_lightning.models.structure import Conditional, bent, cosines
 from fedcm_lightning.models.variables import DiscreteVariable, Features, Variable, Variables
+from fedcm_lightning.tables.representation import sources
+from fedcm_lightning.tables.types.scores import Score
 from fedcm_lightning.training.trained import Trained
 
 MOST_CELLS, MOST_ARMS, MOST_COVARIATES = 32, 64, 96
@@ -57,7 +59,8 @@ class Residuals(NamedTuple):
 def step_covariates(step: Step, formula: Formula, estimand: Estimand, variables: Variables) -> list[str]:
     """Those that its correction reads. A survival time has none: an interval's few events would show in such sums."""
     inputs = () if isinstance(variables[step.column], SurvivalVariable) else step.conditional.inputs
-    return [name for name in inputs if name in formula.sources and name not in estimand.treatments]
+    plain = (name for name in inputs if not isinstance(variables[name].column, Score))  # see `structure.conditional`
+    return [name for name in plain if name in formula.sources and name not in estimand.treatments]
 
 
 def telling(sites: Sites, name: str) -> Tensor | None:
@@ -86,8 +89,12 @@ class Terms:
         self.mediators = [name for name in inputs if name not in formula.sources and name not in self.arms]
         self.covariates = step_covariates(step, formula, estimand, self.variables)
         # A treatment's causes that this step doesn't read are instruments, and weights by them would only add noise.
+        schema = trained.agreement.schema
+        read = {*sources(schema, inputs)}
         treated = (formula.propensities[name] for name in step.sets)
-        self.propensities = [each for each in treated if not each.inputs or not {*each.inputs}.isdisjoint(inputs)]
+        self.propensities = [
+            each for each in treated if not each.inputs or not read.isdisjoint(sources(schema, each.inputs))
+        ]
         followed = {*estimand.treatments, *(each.column for each in formula.steps)}
         self.scored = [each for each in self.propensities if each.inputs and followed.isdisjoint(each.inputs)]
         # A grown propensity is sharp enough for its weights alone, and a slope along it would run on where an arm ends.

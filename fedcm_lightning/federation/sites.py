@@ -27,8 +27,8 @@ from fedcm_lightning.models.rows import in_order, side_by_side, similar_sizes
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.clusters import cluster_traces
+from fedcm_lightning.tables.columns import DESIGN, MARK, PERSON, UNIT
 from fedcm_lightning.tables.declared import declared_type
-from fedcm_lightning.tables.design import DESIGN, MARK, PERSON, UNIT
 from fedcm_lightning.tables.discovery import without_dropped_cells
 from fedcm_lightning.tables.own_notes import rare_cells, stray_zeros
 from fedcm_lightning.tables.people import People

@@ -227,7 +227,9 @@ def _remainder(
     counts = np.rint(sums["levels"][: len(named)]).clip(min=0).astype(int)
     flags, (cells, _, first, second) = dict(zip(_FLAGS, sums["flags"].tolist(), strict=True)), sums["moments"][:4]
     fields: dict = {
-        "observed": max(round(cells), int(counts.sum()), bool(noise), behind[0].type == "image"),
+        "observed": max(
+            round(cells), int(counts.sum()), bool(noise), behind[0].type in ("image", "vector", "text", "codes")
+        ),
         "levels": [*named],
         "counts": counts.tolist(),
         "merged": 0 if noise or not named else round(sums["levels"][len(named)]),

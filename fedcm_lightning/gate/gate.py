@@ -101,6 +101,10 @@ class Gate:
     def admit_rows(self, present: pd.DataFrame, design: pd.DataFrame, people: People, held_out: np.ndarray) -> None:
         """The cells that a study uses. A simulation doesn't remember those of earlier ones."""
 
+    def parties(self, sites: Sites) -> int:
+        """The sites of the study, also before they have agreed."""
+        return len(sites.agreement.sites if hasattr(sites, "agreement") else sites.names)
+
     def fresh(self, sites: Sites, rows: Tensor) -> bool:
         """Whether some sets of rows, `(sites, sets, rows)`, all differ enough from those of earlier releases."""
         return True
@@ -131,7 +135,7 @@ class Gate:
 
     def _blurred(self, entry: Blurred, sites: Sites, request: str) -> tuple[Sum, Sum]:
         """With its noise, and that noise's variance. The sites of a pool share it out."""
-        share = (self.smallest_count > 1) / (len(sites.agreement.sites) if self.pools else 1)
+        share = (self.smallest_count > 1) / (self.parties(sites) if self.pools else 1)
         value, variances, names = entry.value.double(), entry.steps.square() * self.smallest_count * share, sites.names
         total, people = variances.sum(0, keepdim=True), entry.people.sum()[None]
         for site, variance in zip(names, variances if len(names) <= MOST_DRAWS else total, strict=False):

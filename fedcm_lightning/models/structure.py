@@ -14,6 +14,8 @@ from fedcm_lightning.models.layers import concatenate, outer
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.variables import Features, Variables, covariate_blocks
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.columns import ColumnType
+from fedcm_lightning.tables.types.scores import Score
 
 SMALL_TABLE = 2048  # cells
 MOST_JOINT_CELLS = 64
@@ -38,6 +40,8 @@ def conditional(graph: ADMG, variables: Variables, column: str, nodes: Iterable[
     """`column` given the columns of `nodes`, and those that precede it in its own node."""
     own = graph.columns(graph.node_of(column))
     inputs = sorted([*(name for node in nodes for name in graph.columns(node)), *own[: own.index(column)]])
+    if not isinstance(variables[column].column, Score):
+        inputs = [name for name in inputs if _is_for(variables[name].column, column)]
 
     def like_a_treatment(name: str) -> tuple[bool, bool, int, bool]:
         node, variable = graph.node_of(name), variables[name]
@@ -49,6 +53,15 @@ def conditional(graph: ADMG, variables: Variables, column: str, nodes: Iterable[
         )
 
     return Conditional(column, tuple(sorted(inputs, key=like_a_treatment, reverse=True)))
+
+
+def _is_for(cause: ColumnType, column: str) -> bool:
+    """A column reads its own scores, and not its siblings'.
+
+    Two scores that measure one confounder with noise would leave more of it in an effect than each alone does in its own
+    regression, where the two errors multiply.
+    """
+    return not isinstance(cause, Score) or cause.precedes or cause.target == column
 
 
 def proxy_conditionals(graph: ADMG, variables: Variables) -> tuple[Conditional, ...]:

@@ -177,6 +177,8 @@ def counterfactual(
     graph, schema = agreement.graph, agreement.schema
     if schema.images or agreement.partial.edges_that_matter(list(do)):
         raise QueryError("Counterfactuals need a graph without images, whose edges near the intervention are directed.")
+    if graph.descendants(map(graph.node_of, do)) & {*map(graph.node_of, schema.scores)}:
+        raise QueryError("A counterfactual can't change a vector, a text or a set of codes.")
     tabular = [name for name, column in schema.items() if column.kind != "survival"]
     rows = {name: encoded.get(name, np.full(len(frame), np.nan)) for name in tabular}
     changed, asked, parts = changed_columns(graph, rows, do), largest_sites(federation), []

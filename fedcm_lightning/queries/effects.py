@@ -9,6 +9,7 @@ import torch
 from fedcm_lightning.diagnostics import subgroups
 from fedcm_lightning.diagnostics.missingness import as_stated
 from fedcm_lightning.diagnostics.questions import result_warnings, support_warnings
+from fedcm_lightning.diagnostics.scores import allowing_for_scores
 from fedcm_lightning.diagnostics.soundness import require_possible, unexplained
 from fedcm_lightning.diagnostics.support import check_outcome_range, condition_support
 from fedcm_lightning.errors import SMALLEST_COUNT, QueryError, some
@@ -28,6 +29,7 @@ from fedcm_lightning.graph import ADMG, Orientation, identify
 from fedcm_lightning.queries import alternative_graphs, instruments
 from fedcm_lightning.queries.readings import under_both
 from fedcm_lightning.queries.reporting import line, reported
+from fedcm_lightning.tables.representation import sources
 from fedcm_lightning.tables.visits import periods
 
 MOST_ORIENTATIONS = 16
@@ -122,7 +124,7 @@ def mediation(federation: Federation, estimand: Estimand) -> Mediation:
     estimand = replace(estimand, worlds=(estimand.worlds[0], crossed, estimand.worlds[1]))
     measure = replace(measure_of(federation, estimand), pairs=((0, 1), (1, 2), (0, 2)))
     found, notes = _estimated(federation, as_stated(federation, estimand.under(graph)), measure)
-    via = ", ".join(estimand.mediators)
+    via = ", ".join(sources(federation.agreement.schema, estimand.mediators))
     kinds = (f"Direct effect, not through {via},", f"Indirect effect, through {via},", "Total effect")
     formula = "The natural effects are identifiable, by the g-formula with the mediators under the other treatment."
     parts = (reported(federation, estimand, measure, found, index, kind) for index, kind in enumerate(kinds))
@@ -220,6 +222,8 @@ def _under(
     else:
         found, notes = _estimated(federation, read := as_stated(federation, estimand.under(graph)), measure)
         notes += unexplained(federation, read, found, counted)
+        found, doubts = allowing_for_scores(federation, read, found, counted)
+        notes += doubts
         answer = replace(reported(federation, read, measure, found), identification=str(verdict), warnings=tuple(notes))
         answer = under_both(federation, read, measure, found, answer)
         if (

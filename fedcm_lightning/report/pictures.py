@@ -27,7 +27,8 @@ def generated_pictures(trained: Trained) -> list[PageSection]:
         "Pictures from the model, with no intervention and under each. The rows share their random numbers. A kind of "
         "picture becomes more or less common from row to row."
     )
-    blocks = [Picture(name, _sheet([*_generated(trained, name)]), caption) for name in trained.images.models]
+    drawn = trained.images.models if trained.settings.images.generator.rounds else ()
+    blocks = [Picture(name, _sheet([*_generated(trained, name)]), caption) for name in drawn]
     return [PageSection("pictures", "Generated pictures", blocks)] if blocks else []
 
 
@@ -55,7 +56,7 @@ def _interventions(trained: Trained, name: str) -> Iterator[dict[str, Any]]:
     causes = (
         each for cause in reversed(graph.ordered(graph.ancestors(node) - {node})) for each in graph.columns(cause)
     )
-    for column in (schema[cause] for cause in causes if cause not in schema.images):
+    for column in (schema[cause] for cause in causes if cause not in (*schema.images, *schema.scores)):
         if isinstance(column, Discrete):
             encoded = np.linspace(0, len(column.levels) - 1, min(MOST_LEVELS, len(column.levels)))
         else:

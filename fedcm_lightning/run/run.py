@@ -20,6 +20,7 @@ from fedcm_lightning.queries.dispatch import Answering, Sites, warn
 from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.storage.folder import claim
 from fedcm_lightning.storage.format import write
+from fedcm_lightning.tables.representation import sources
 from fedcm_lightning.tables.visits import edges_across
 
 MOST_CELLS = 10**9
@@ -38,7 +39,9 @@ class Run(Answering):
     @property
     def types(self) -> dict[str, str]:
         """Each column's agreed type."""
-        return {name: column.describe() for name, column in self._agreement.schema.items()}
+        schema = self._agreement.schema
+        wide = {each.of: each.described for each in schema.scores.values()}
+        return {name: wide.get(name) or schema[name].describe() for name in sources(schema, schema)}
 
     @property
     def warnings(self) -> list[Finding]:
@@ -68,11 +71,15 @@ class Run(Answering):
             raise QueryError(f"seed must be a whole number from 0 up, not {seed!r}.")
         encoded = questions.encode_setting(trained.agreement, pictures.as_kinds(trained, do), "do")
         warn(sampling.sampling_warnings(trained, encoded))
+        if wide := sources(schema, schema.scores):
+            warn([f"Samples leave out {some(wide)}: no vector, text or set of codes is generated."])
+        undrawn = [] if trained.settings.images.generator.rounds else [*schema.images]
+        warn([f"Samples leave out {some(undrawn)}, since images.generator.rounds was 0."] * bool(undrawn))
         seed = secrets.randbits(63) if seed is None else int(seed)
-        if schema.images:
+        if schema.images and not undrawn:
             table = pictures.sample(trained, int(n), do or {}, encoded, seed)
         else:
-            table = schema.decode(sampling.sample(trained, int(n), encoded, seed))
+            table = schema.decode(sampling.sample(trained, int(n), encoded, seed)).drop(columns=undrawn)
         for name, value in (do or {}).items():
             if schema[str(name)].kind == "continuous":  # as it was given, not rounded by its encoding
                 table[str(name)] = pd.Series(float(value), table.index, table[str(name)].dtype)

@@ -11,7 +11,7 @@ import pandas as pd
 from fedcm_lightning.errors import DataError
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.tables.cells import MANY_LABELS, MEND, Cells
-from fedcm_lightning.tables.columns import span
+from fedcm_lightning.tables.columns import COLUMN_TYPES, Reading, span
 from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.tables.histograms import has_few_levels
 from fedcm_lightning.tables.labels import BOOLEANS, as_level, is_placeholder, level_key, listing, name_key
@@ -35,9 +35,10 @@ _MOST_UNITS = 4
 def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
     """The table's columns as numbers, booleans, labels, times or pictures, with NaN where a cell is missing."""
     images = [name for name in table.cells if declared_type(name, settings.types).image]
+    wide = {name: declared for name in table.cells if (declared := declared_type(name, settings.types)).wide}
     naming = {name_key(each) for each in (settings.cluster, settings.person) if each}
     clusters = [name for name in table.cells if name_key(name) in naming]
-    columns = [_column(table, name, settings) for name in table.cells if name not in (*images, *clusters)]
+    columns = [_column(table, name, settings) for name in table.cells if name not in (*images, *clusters, *wide)]
     cleaned = {column.name: times for column in columns if (times := read_times(column)) is not None}
     others = [column for column in columns if column.name not in cleaned]
     marks = {column.decimal_mark for column in others} - {None}
@@ -50,6 +51,10 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
     for name in images:
         where = f'{table.origin}, column "{name}"'
         cleaned[name] = clean_pictures(table.cells[name], settings.markers(name), table.folder, where)
+    for name, declared in wide.items():
+        markers = frozenset(str(each).casefold() for each in settings.markers(name))
+        reading = Reading(f'{table.origin}, column "{name}"', table.folder, markers)
+        cleaned[name] = COLUMN_TYPES[str(declared.type)].clean(table.cells[name], declared, reading)
     frame = pd.DataFrame({name: cleaned[name] for name in table.cells}, index=pd.RangeIndex(len(table.cells)))
     if notes := [note for column in columns for note in column.notes]:
         frame.attrs[_NOTES] = notes

@@ -4,12 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.tables.labels import Level
+from fedcm_lightning.tables.labels import BLANKS, Level, as_level, is_placeholder
 from fedcm_lightning.tables.people import People
 
 if TYPE_CHECKING:
@@ -26,6 +27,9 @@ class Extent(NamedTuple):
 
 
 Extents = Mapping[str, Extent]  # at each site that has values for the column
+
+# No user's column has these names. A mark tells a row from all others, in this study and in later ones.
+UNIT, WEIGHT, PERSON, MARK = DESIGN = "\0unit", "\0weight", "\0person", "\0mark"
 
 COLUMN_TYPES: dict[str, type["ColumnType"]] = {}  # by each name that `dataset.types` takes
 
@@ -45,6 +49,7 @@ class Declared:
     high: float | None = None
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # those of one type alone
     sources: tuple[str, ...] = field(default=(), repr=False)  # the files' columns, if it is made of several
+    wide: bool = field(default=False, repr=False)  # whether its type cleans its cells, and the study reads its scores
 
     @property
     def discrete(self) -> bool:
@@ -57,6 +62,26 @@ class Declared:
     @property
     def image(self) -> bool:
         return self.type == "image"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Where a column's cells come from, and the user's markers of a missing one."""
+
+    where: str
+    folder: Path
+    markers: frozenset[str]
+
+    def is_marked(self, cell: Any) -> bool:
+        return (
+            isinstance(cell, str | int | float)
+            and str(as_level(cell) if cell == cell else "").strip().casefold() in self.markers
+        )
+
+    def is_present(self, cell: Any) -> bool:
+        if isinstance(cell, str):
+            return not (cell.strip().casefold() in BLANKS or is_placeholder(cell.strip()) or self.is_marked(cell))
+        return pd.isna(cell) is not True and not self.is_marked(cell)
 
 
 class ColumnType(ABC):
@@ -90,6 +115,11 @@ class ColumnType(ABC):
     def recognise(cls, cells: pd.Series) -> str | None:
         """The name of this type, if undeclared `cells` are plainly of it. Labels and numbers are what is left."""
         return None
+
+    @classmethod
+    def clean(cls, cells: pd.Series, declared: Declared, reading: Reading) -> pd.Series:
+        """Of a type that is `wide`: cells that can be hashed, or None where one is missing."""
+        raise NotImplementedError
 
     @classmethod
     def assemble(cls, parts: Mapping[str, pd.Series], declared: Declared, site: str) -> pd.Series:
@@ -135,6 +165,10 @@ class ColumnType(ABC):
     @abstractmethod
     def encode(self, series: pd.Series) -> np.ndarray:
         """The cells as float32, NaN where one is missing."""
+
+    def encode_table(self, table: pd.DataFrame) -> np.ndarray:
+        """The same from a table that has its `source`."""
+        return self.encode(table[self.source])
 
     @abstractmethod
     def decode(self, encoded: np.ndarray) -> pd.Series:

@@ -53,3 +53,8 @@ def declared_type(name: str, types: Types) -> Declared:
 def image_columns(types: Types) -> list[str]:
     """The columns that are declared as images, as `types` spells them."""
     return [name for name in types if declared_type(name, types).image] if isinstance(types, Mapping) else []
+
+
+def wide_columns(types: Types) -> dict[str, Declared]:
+    declared = {name: declared_type(name, types) for name in types} if isinstance(types, Mapping) else {}
+    return {name: each for name, each in declared.items() if each.wide}

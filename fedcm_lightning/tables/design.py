@@ -8,14 +8,12 @@ import pandas as pd
 
 from fedcm_lightning.config.settings import Dataset
 from fedcm_lightning.errors import ConfigError, DataError
-from fedcm_lightning.tables.columns import COLUMN_TYPES, Declared
+from fedcm_lightning.tables.columns import COLUMN_TYPES, DESIGN, MARK, PERSON, UNIT, WEIGHT, Declared
 from fedcm_lightning.tables.declared import Types, declared_type, entry_for
 from fedcm_lightning.tables.episodes import as_people
 from fedcm_lightning.tables.labels import level_key, name_key
 from fedcm_lightning.tables.visits import while_followed
 
-# No user's column has these names. A mark tells a row from all others, in this study and in later ones.
-UNIT, WEIGHT, PERSON, MARK = DESIGN = "\0unit", "\0weight", "\0person", "\0mark"
 _WHO = "a person or a cluster"
 
 

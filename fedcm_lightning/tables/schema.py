@@ -10,6 +10,7 @@ import pandas as pd
 from fedcm_lightning.tables.columns import COLUMN_TYPES, ColumnType
 from fedcm_lightning.tables.types.discrete import Discrete
 from fedcm_lightning.tables.types.image import Image
+from fedcm_lightning.tables.types.scores import Score
 from fedcm_lightning.tables.visits import as_recorded
 
 
@@ -35,12 +36,16 @@ class Schema(Mapping[str, ColumnType]):
     def images(self) -> dict[str, Image]:
         return {name: column for name, column in self.items() if isinstance(column, Image)}
 
+    @property
+    def scores(self) -> dict[str, Score]:
+        return {name: column for name, column in self.items() if isinstance(column, Score)}
+
     def encode(self, table: pd.DataFrame) -> np.ndarray:
         """`table` as float32 (rows, columns); missing cells and absent columns are NaN."""
         encoded = np.full((len(table), len(self)), np.nan, dtype=np.float32)
         for position, column in enumerate(self.values()):
             if column.source in table:
-                encoded[:, position] = column.encode(table[column.source])
+                encoded[:, position] = column.encode_table(table)
         return encoded
 
     def admitted(self, table: pd.DataFrame) -> dict[str, pd.Series]:

@@ -11,6 +11,7 @@ from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.tables.cleaning import clean
 from fedcm_lightning.tables.declared import declared_type, require_known
 from fedcm_lightning.tables.folders import site_files
+from fedcm_lightning.tables.gathering import gathered
 from fedcm_lightning.tables.labels import BLANKS, as_level, in_order, is_placeholder, level_key, listing, name_key
 from fedcm_lightning.tables.layout import RawTable, from_frame, header_names, read_table, select
 from fedcm_lightning.tables.limits import enforce_sites
@@ -76,6 +77,7 @@ def clean_sites(
         (table,) = raw.values()
         raw = _split_at_random(table, settings.sites, seed) if settings.sites else _split_by(table, settings, columns)
     own = for_sites(settings, raw)
+    raw = {site: gathered(table, own[site], columns or ()) for site, table in raw.items()}
     headers = {site: header_names(table, own[site]) for site, table in raw.items()}
     chosen = {site: select(table, own[site], columns) for site, table in raw.items()}
     _require_columns(chosen, headers, columns or ())
@@ -173,6 +175,8 @@ def _codes_beside_numbers(
 def _blank_placeholders(tables: Mapping[str, pd.DataFrame], settings: TableSettings) -> None:
     """Make a site's column of nothing but "NA" missing, unless another site shows that the column holds labels."""
     for name in {name for table in tables.values() for name in table.columns}:
+        if declared_type(name, settings.types).wide:
+            continue
         text = [table for table in tables.values() if name in table and table[name].dtype.kind == "O"]
         labels = (label for table in text for label in table[name].dropna().unique())
         if all(map(is_placeholder, labels)) and not declared_type(name, settings.types).levels:

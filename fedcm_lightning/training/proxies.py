@@ -21,8 +21,8 @@ from fedcm_lightning.models.rows import Grouped, Rows, join_sites, side_by_side,
 from fedcm_lightning.models.structure import Conditional, informative, proxy_conditionals
 from fedcm_lightning.tables import Numeric
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.columns import MARK, PERSON, UNIT, WEIGHT
 from fedcm_lightning.tables.declared import declared_type
-from fedcm_lightning.tables.design import MARK, PERSON, UNIT, WEIGHT
 from fedcm_lightning.tables.people import People
 from fedcm_lightning.tables.types.survival import Survival
 from fedcm_lightning.training.copies import IMPUTATIONS, Copies

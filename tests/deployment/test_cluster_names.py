@@ -6,7 +6,7 @@ import pytest
 
 from fedcm_lightning.api import fitting as pipeline
 from fedcm_lightning.deployment.launching import launch
-from fedcm_lightning.tables.design import UNIT
+from fedcm_lightning.tables.columns import UNIT
 
 pytestmark = pytest.mark.filterwarnings("error::fedcm_lightning.FedcmWarning")
 

@@ -10,7 +10,7 @@ from fedcm_lightning.deployment.launching import launch
 from fedcm_lightning.deployment.messages import Message
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.errors import ConfigError
-from fedcm_lightning.tables.design import MARK
+from fedcm_lightning.tables.columns import MARK
 
 TABLE = "columns: all\nsecure_aggregation: false\ndataset:\n  path: table.csv\n"
 

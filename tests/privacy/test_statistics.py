@@ -18,7 +18,7 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate import small_counts
 from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.gate.statistic import STATISTICS, Blurred, Counts, CrossProducts, Described, Sum, Tally
-from fedcm_lightning.tables.design import PERSON
+from fedcm_lightning.tables.columns import PERSON
 from fedcm_lightning.training.images import stage_name
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")

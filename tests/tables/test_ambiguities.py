@@ -20,7 +20,7 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.study import Study
 from fedcm_lightning.tables import write_table
-from fedcm_lightning.tables.design import UNIT
+from fedcm_lightning.tables.columns import UNIT
 from fedcm_lightning.tables.files import as_frame
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")

@@ -1,7 +1,8 @@
 """Pictures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pandas as pd
 
@@ -10,16 +11,21 @@ from fedcm_lightning.tables.labels import listing
 from fedcm_lightning.tables.pictures import outline
 from fedcm_lightning.tables.summary import ColumnSummary
 from fedcm_lightning.tables.types.discrete import Discrete
+from fedcm_lightning.tables.types.text import Text
 
 
 @dataclass(frozen=True)
 class Image(Discrete):
     """A column of pictures. Its levels are the kinds that the encoder sorts them into, in order."""
 
-    declared_as = dict.fromkeys(["image"], ())
+    declared_as = {"image": ("encoder",)}  # noqa: RUF012
 
     channels: int
     side: int  # the longest of any picture, in pixels
+
+    @classmethod
+    def declare(cls, kind: str, options: Mapping[str, Any], where: str) -> Declared:
+        return Text.declare(kind, options, where) if "encoder" in options else Declared(kind)
 
     @classmethod
     def summarise(cls, cells: pd.Series, declared: Declared) -> ColumnSummary:

@@ -1,0 +1,131 @@
+"""Vectors, codes and notes as a confounder or a mediator, beside double machine learning on the pooled rows."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.special import expit
+from sklearn.base import clone
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import Lasso, Ridge
+from sklearn.model_selection import KFold, cross_val_predict
+
+from benchmarks.harness import Bench, main, peak_memory, show, timed
+
+Random = np.random.Generator
+Drawn = tuple[list[Any], Any, np.ndarray, str]  # the cells, their matrix, the confounding that they hold, and the type
+GRAPH, ROWS = "x -> t -> y\nx -> y", 3000
+
+
+def embedding(random: Random, rows: int = ROWS, width: int = 512, curved: bool = False) -> Drawn:
+    """Twelve factors, mixed, squashed and blurred."""
+    factors = random.normal(size=(rows, 12))
+    x = np.tanh(factors @ random.normal(size=(12, width)) / 3) + 0.3 * random.normal(size=(rows, width))
+    ill = np.abs(factors[:, 0]) + factors[:, 1] * factors[:, 2] / 2 if curved else factors[:, :3].sum(1)
+    return [*x], x, ill, "vector"
+
+
+def independent(random: Random) -> Drawn:
+    """512 unrelated numbers that all matter a little, which no learner can get right from so few rows."""
+    return [*(x := random.normal(size=(ROWS, 512)))], x, x @ random.normal(size=512), "vector"
+
+
+def diagnoses(random: Random, rows: int = ROWS, codes: int = 5000) -> Drawn:
+    """About ten codes each, by Zipf's law. Forty of the commonest 400 matter."""
+    chances, owners = 1 / np.arange(5, codes + 5), np.repeat(np.arange(rows), random.poisson(10, rows))
+    drawn = random.choice(codes, len(owners), p=chances / chances.sum())
+    x = (sparse.csr_array((np.ones(len(drawn)), (owners, drawn)), shape=(rows, codes)) > 0).astype(float)
+    cells = [";".join(f"D{code}" for code in each) for each in np.split(x.indices, x.indptr[1:-1])]
+    return (
+        cells,
+        x,
+        x @ (np.isin(np.arange(codes), random.choice(400, 40, False)) * random.uniform(0.5, 1.5, codes)),
+        "codes",
+    )
+
+
+def study(random: Random, drawn: Drawn) -> pd.DataFrame:
+    """The effect is 1."""
+    cells, _, ill, _ = drawn
+    t = random.binomial(1, expit(ill := (ill - ill.mean()) / ill.std()))
+    return pd.DataFrame({"x": cells, "t": t, "y": t + 1.5 * ill + random.normal(size=len(t))})
+
+
+def double_ml(x: Any, table: pd.DataFrame) -> float:
+    """The partially linear model, with whichever learner predicts each column best."""
+    learners = [Ridge(each) for each in (10, 100, 1000, 10_000)]
+    if sparse.issparse(x):
+        x = sparse.csr_matrix((x.data, x.indices.astype(np.int32), x.indptr.astype(np.int32)), x.shape)
+        learners += [Lasso(each) for each in (0.001, 0.002, 0.004)]
+    else:
+        x = x / x.std()
+        learners += [
+            KernelRidge(alpha, kernel="rbf", gamma=gamma / x.shape[1]) for alpha, gamma in ((0.3, 0.3), (3, 1))
+        ]
+
+    def left(values: np.ndarray) -> np.ndarray:
+        found = (values - cross_val_predict(clone(each), x, values, cv=KFold(5)) for each in learners)
+        return min(found, key=np.var)
+
+    t, y = (left((table[name] - table[name].mean()).to_numpy()) for name in "ty")
+    return float(t @ y / (t @ t))
+
+
+def confounder(draw: Callable[[Random], Drawn], bench: Bench) -> None:
+    found = []
+    for seed in bench.seeds(10):
+        table = study(np.random.default_rng(seed), drawn := draw(np.random.default_rng([seed, 1])))
+        run, seconds = timed(partial(bench.fit, table, GRAPH, 3, [f"dataset.types={{x:{drawn[3]}}}"], seed=seed))
+        effect = run.effect("t", "y")
+        covered = effect.interval[0] <= 1 <= effect.interval[1]
+        found.append(
+            [
+                effect.estimate - 1,
+                double_ml(drawn[1], table) - 1,
+                covered,
+                bool(effect.warnings),
+                np.diff(effect.interval)[0],
+                seconds,
+            ]
+        )
+    ours, theirs, *rest = np.array(found).T
+    figures = dict(zip(("covered", "warned", "width", "seconds"), np.mean(rest, 1), strict=True))
+    show(f"{len(found)} draws", bias=ours.mean(), error=np.abs(ours).mean(), double_ml=np.abs(theirs).mean(), **figures)
+
+
+def mediator(bench: Bench) -> None:
+    """A front door through 384 numbers, whose effect is 1; and the same vector as a confounder."""
+    for seed in bench.seeds(3):
+        random, hidden = np.random.default_rng(seed), np.random.default_rng([seed, 1]).binomial(1, 0.5, 4000)
+        t, factors = random.binomial(1, 0.2 + 0.6 * hidden), random.normal(size=(4000, 12))
+        factors[:, 0] += t
+        x = np.tanh(factors @ random.normal(size=(12, 384)) / 3) + 0.3 * random.normal(size=(4000, 384))
+        table = pd.DataFrame({"x": [*x], "t": t, "y": factors[:, :2].sum(1) + 2 * hidden + random.normal(size=4000)})
+
+        def answer(graph: str, table: pd.DataFrame = table, seed: int = seed) -> Any:
+            return bench.fit(table, graph, 3, ["dataset.types={x:vector}"], seed=seed).effect("t", "y")
+
+        (effect, own), (_, other) = (timed(partial(answer, each)) for each in ("t -> x -> y\nt <-> y", GRAPH))
+        show(f"seed {seed}", estimate=effect.estimate, interval=effect.interval, time_ratio=own / other)
+
+
+def many_people(bench: Bench) -> None:
+    for rows in (10_000, 100_000):
+        table = study(random := np.random.default_rng(0), diagnoses(random, rows, 20_000))
+        work = partial(bench.fit, table, GRAPH, 5, ["dataset.types={x:codes}"])
+        (effect, seconds), megabytes = peak_memory(partial(timed, lambda work=work: work().effect("t", "y")))
+        show(f"{rows} people", estimate=effect.estimate, interval=effect.interval, seconds=seconds, megabytes=megabytes)
+
+
+if __name__ == "__main__":
+    kinds = {
+        "embedding": embedding,
+        "curved": partial(embedding, curved=True),
+        "independent": independent,
+        "codes": diagnoses,
+    }
+    cases = {name: partial(confounder, draw) for name, draw in kinds.items()}
+    main(__doc__, cases | {"mediator": mediator, "many_people": many_people})

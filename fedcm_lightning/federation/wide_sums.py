@@ -1,0 +1,247 @@
+"""The sums from which a wide column's scores are learned. Under secure aggregation only the leading site reads them."""
+
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import Field
+
+from fedcm_lightning.data.sources import configured_graph
+from fedcm_lightning.errors import PolicyError
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.gate.statistic import Blurred, Computed, CrossProducts, Statistic, Sum, Tally
+from fedcm_lightning.graph import agree_on_share
+from fedcm_lightning.models.hazards import SurvivalVariable
+from fedcm_lightning.models.variables import Variable, variables_of
+from fedcm_lightning.tables import Schema
+from fedcm_lightning.tables.declared import declared_type
+from fedcm_lightning.tables.people import People
+from fedcm_lightning.tables.types.codes import exploded
+from fedcm_lightning.tables.types.scores import CLIP, FOLDS, Dictionary, as_array, folds_of
+from fedcm_lightning.tables.types.vector import unpacked
+
+MOST_CHANNELS, MOST_LEARNERS = 3, 3  # of one column; and of each channel
+
+
+def channels_of(variable: Variable) -> int:
+    """The numbers that stand for a column: its value, its commonest labels, or each cause of an event."""
+    if isinstance(variable, SurvivalVariable):
+        return min(MOST_CHANNELS, len(variable.column.causes))
+    return 1 if variable.dense_width else min(MOST_CHANNELS, variable.levels - 1)
+
+
+def _channels(variable: Variable, values: np.ndarray) -> np.ndarray:
+    code, count = variable.code(torch.from_numpy(np.nan_to_num(values))), channels_of(variable)
+    if isinstance(variable, SurvivalVariable):  # martingale residuals
+        events, exposure, _ = variable.head.observed(code)
+        found = (events - exposure[:, None] * (events.sum(-1) / exposure.sum(-1, True).clamp(min=1))[..., None]).sum(0)
+        return 2 * found[:count].T.numpy()
+    if variable.dense_width:
+        return variable.features(code)[:1].clamp(-CLIP, CLIP).T.numpy()
+    return 2 * code[np.argsort(variable.shares)[::-1][:count].copy()].T.numpy()  # type: ignore[attr-defined]
+
+
+class OfWide(Statistic):
+    consent, precedes_agreement = "study", True
+
+    column: str
+
+    def cells(self, sites: Sites, site: str) -> tuple[pd.DataFrame, People]:
+        """The rows that have the column. Without a pool, a site with few such people has none."""
+        if not declared_type(self.column, sites.settings.dataset.types).wide:
+            raise PolicyError(f'"{self.column}" is no vector, text or set of codes')
+        table = sites.tables[site].assign(**sites.design[site].reset_index(drop=True))
+        table = table if self.column in table else table.assign(**{self.column: None})
+        people = sites.people_at[site][present := table[self.column].notna().to_numpy()]
+        kept = slice(None) if sites.gate.pools or people.are_enough else slice(0)
+        return table[present][kept].reset_index(drop=True), people[kept]
+
+
+class CodeCounts(OfWide):
+    """The people who have each code."""
+
+    name, leaves_as = "code_counts", "labels"
+
+    def __call__(self, sites: Sites) -> Computed:
+        found = []
+        for table, people in (self.cells(sites, site) for site in sites.names):
+            rows, codes = exploded(table[self.column])
+            numbers, distinct = pd.factorize(codes)
+            found.append(dict(zip(distinct, people[rows].in_groups(numbers, len(distinct)).tolist(), strict=True)))
+        return {self.column: Tally(found)}
+
+
+class VectorMoments(OfWide):
+    name = "vector_moments"
+
+    def __call__(self, sites: Sites) -> Computed:
+        own = [self.cells(sites, site) for site in sites.names]
+        cells = [cell for table, _ in own for cell in table[self.column]]
+        values = unpacked(cells, self.width).astype(np.float64)
+        people = torch.tensor([sum(each.count for _, each in own)])
+        sums = {"rows": np.array(len(values)), "sums": values.sum(0), "squares": np.square(values).sum(0)}
+        return {name: Sum(torch.tensor(each)[None], people) for name, each in sums.items()}
+
+    width: Annotated[int, Field(gt=0)]
+
+
+class Design(NamedTuple):
+    """A site's rows that have the wide column."""
+
+    features: Any  # (rows, size), dense or sparse
+    channels: np.ndarray  # (rows, channels) of the other columns, less their means at the site, and 0 where missing
+    seen: np.ndarray  # the same shape
+    folds: np.ndarray  # (rows, folds), one-hot
+    people: int
+
+
+class Neighbours(OfWide):
+    """The products of the other `columns` with each other and with the wide column's features."""
+
+    name = "neighbours"
+
+    dictionary: Dictionary
+    columns: dict[str, Any]  # a schema
+    shares: dict[str, list[float]]
+
+    def __call__(self, sites: Sites) -> Computed:
+        own = self.designs(sites)
+        across = sum((each.features.T @ each.channels).astype(np.float64) for each in own)
+        squares = sum(np.asarray((each.features * each.features).sum(0), np.float64) for each in own)
+        return {
+            "products": self.sealed_sum(own, sum(each.channels.T.astype(np.float64) @ each.channels for each in own)),
+            "across": self.blurred(own, across),
+            "squares": self.sealed_sum(own, squares),
+        }
+
+    @staticmethod
+    def sealed_sum(own: list[Design], value: Any) -> CrossProducts:
+        return CrossProducts(
+            torch.from_numpy(np.asarray(value, np.float64)), torch.tensor([each.people for each in own])
+        )
+
+    @staticmethod
+    def blurred(own: list[Design], value: Any, share: float = 1.0) -> Blurred:
+        steps = torch.full((len(own), *[1] * value.ndim), share**0.5)
+        return Blurred(torch.from_numpy(value), torch.tensor([each.people for each in own]), steps)
+
+    def designs(self, sites: Sites) -> list[Design]:
+        key = self.column, self.dictionary, self.columns, self.shares
+        return sites.cached("wide", key, lambda: [self._design(sites, site) for site in sites.names])
+
+    def _design(self, sites: Sites, site: str) -> Design:
+        (table, people), schema, settings = self.cells(sites, site), Schema.from_dict(self.columns), sites.settings
+        _require_shared(sites, [self.column, *(each.source for each in schema.values())])
+        model = settings.model.model_copy(update={"mechanisms": None, "networks": None})
+        encoded, variables = (
+            schema.encode(table.assign(**schema.admitted(table))).T,
+            variables_of(schema, self.shares, model),
+        )
+        parts = [_channels(variable, values) for variable, values in zip(variables.values(), encoded, strict=True)]
+        seen = np.repeat(~np.isnan(encoded.T), [each.shape[1] for each in parts], 1)
+        channels, features = np.hstack(parts), self.dictionary(table[self.column])
+        if not sites.gate.pools:  # nothing may set a few of this one site's people apart
+            for at, each in enumerate(channels.T):
+                apart = people[seen[:, at] & (each != np.median(each[seen[:, at]]) if seen[:, at].any() else False)]
+                seen[:, at] &= apart.are_enough
+            if not self.dictionary.width:
+                rows, places = features.nonzero()
+                features = (features * (people[rows].in_groups(places, self.dictionary.size) >= people.fewest)).tocsr()
+        return Design(features, centred(channels, seen), seen, np.eye(FOLDS, dtype=bool)[folds_of(table)], people.count)
+
+
+def centred(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    return ((values - (values * seen).sum(0) / seen.sum(0).clip(min=1)) * seen).astype(np.float32)
+
+
+def _require_shared(sites: Sites, names: list[str]) -> None:
+    if (stated := configured_graph(sites.settings)) is None:
+        raise PolicyError("a study without a graph learns no scores")
+    graph, federation = stated.extension(), sites.settings.federation
+    if not {*agree_on_share(graph, federation.share, federation.accept_offer)} >= {*map(graph.node_of, names)}:
+        raise PolicyError("scores are learned from shared mechanisms alone")
+
+
+class Gradients(Neighbours):
+    """Of the least squares of some channels, the `targets`, less what the `others` explain: for each fold, without it."""
+
+    name = "wide_gradients"
+
+    targets: list[int]
+    others: str  # (channels, targets): the coefficients of the other channels
+
+    def __call__(self, sites: Sites) -> Computed:
+        own = self.designs(sites)
+        residuals = [self.residuals(each)[:, :, None] * each.folds[:, None] for each in own]
+        found = sum(
+            each.features.T @ left.reshape(len(left), len(self.targets) * FOLDS)
+            for each, left in zip(own, residuals, strict=True)
+        )
+        squares = sum(np.square(each).sum((0, 2), dtype=np.float64) for each in residuals)
+        rows = sum(each.seen[:, self.targets].sum(0) for each in own)
+        return {
+            "by_fold": self.blurred(own, found, 1 / FOLDS),
+            "squares": self.sealed_sum(own, np.stack([squares, rows])),
+        }
+
+    def residuals(self, design: Design) -> np.ndarray:
+        others = as_array(self.others, design.channels.shape[1], len(self.targets))
+        return centred(design.channels[:, self.targets] - design.channels @ others, design.seen[:, self.targets])
+
+
+class Fits(Gradients):
+    """How the scores with these `weights` predict the folds that they didn't learn from, and how the folds differ."""
+
+    name = "wide_fits"
+
+    learners: Annotated[int, Field(gt=0, le=MOST_LEARNERS)]
+    weights: str  # (features, then channels; targets; learners; folds)
+
+    def __call__(self, sites: Sites) -> Computed:
+        own, found = self.designs(sites), list[dict[str, np.ndarray]]()
+        for each in own:
+            raw, left = self.predicted(each, self.weights)
+            scores, folds = (raw * each.folds[:, None, None]).sum(-1), raw - raw.mean(-1, keepdims=True)
+            both = np.concatenate([(left * each.folds[:, None, None]).sum(-1), self.residuals(each)[..., None]], -1)
+            found.append(
+                {
+                    "products": np.einsum("rta,rtb->tab", both, both, dtype=np.float64),
+                    "rows": np.array(len(raw)),
+                    "sums": scores.sum(0, dtype=np.float64),
+                    "squares": np.einsum("rta,rtb->tab", scores, scores, dtype=np.float64),
+                    "folds": np.einsum(
+                        "rtaf,rtbf->tab", *[folds - folds.sum(0) / max(1, len(raw))] * 2, dtype=np.float64
+                    ),
+                }
+            )
+        return {name: self.sealed_sum(own, sum(each[name] for each in found)) for name in found[0]}
+
+    def predicted(self, design: Design, weights: str) -> tuple[np.ndarray, np.ndarray]:
+        """`(rows, targets, learners, folds)`: the scores, and what is left of them within the site beside the others."""
+        size, shape = self.dictionary.size, (len(self.targets), self.learners, FOLDS)
+        both = as_array(weights, size + design.channels.shape[1], int(np.prod(shape)))
+        raw = (design.features @ both[:size]).reshape(len(design.channels), *shape)
+        return raw, centred(
+            raw + (design.channels @ both[size:]).reshape(raw.shape), design.seen[:, self.targets, None, None]
+        )
+
+
+class Curvatures(Fits):
+    """The Gram matrix without each fold, times that fold's `directions`; and the held-out loss of the `weights`."""
+
+    name = "wide_curvatures"
+
+    directions: str
+
+    def __call__(self, sites: Sites) -> Computed:
+        own, products, losses = self.designs(sites), np.zeros(()), np.zeros(())
+        for each in own:
+            fitted = (self.predicted(each, self.weights)[1] * each.folds[:, None, None]).sum(-1)
+            losses = losses + np.square(self.residuals(each)[..., None] - fitted).sum(0, dtype=np.float64)
+            moved = self.predicted(each, self.directions)[1] * ~each.folds[:, None, None]
+            moved = centred(moved, each.seen[:, self.targets, None, None]).reshape(
+                len(moved), int(np.prod(moved.shape[1:]))
+            )
+            products = products + np.vstack([each.features.T @ moved, each.channels.T @ moved])
+        return {"products": self.sealed_sum(own, products), "losses": self.sealed_sum(own, losses)}

@@ -1,0 +1,121 @@
+"""The continuous columns through which the proxies read a wide one. `federation.representation` learns them."""
+
+import base64
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from fedcm_lightning.errors import DataError, QueryError
+from fedcm_lightning.tables.columns import MARK, UNIT
+from fedcm_lightning.tables.types.codes import exploded
+from fedcm_lightning.tables.types.numeric import Numeric
+from fedcm_lightning.tables.types.vector import unpacked
+
+FOLDS, WAVES, CLIP = 6, 1024, 8.0
+
+
+def as_text(array: np.ndarray) -> str:
+    """Large arrays travel in JSON as their bytes."""
+    return base64.b64encode(zlib.compress(np.asarray(array, "<f4").tobytes(), 1)).decode()
+
+
+def as_array(text: str, *shape: int) -> np.ndarray:
+    size = 4 * int(np.prod(shape))
+    return np.frombuffer(zlib.decompressobj().decompress(base64.b64decode(text), size + 1), "<f4").reshape(shape)
+
+
+def folds_of(table: pd.DataFrame) -> np.ndarray:
+    """By cluster, or else by the row's mark."""
+    return (pd.util.hash_array(table[UNIT if UNIT in table else MARK].to_numpy(np.int64)) % FOLDS).astype(int)
+
+
+@dataclass(frozen=True)
+class Dictionary:
+    """The features of a wide column's cells.
+
+    A vector has its standardised numbers, and random waves of them for what is curved (Rahimi and Recht, 2007). A set has
+    an indicator for each code that enough people have, and the number of its other codes.
+    """
+
+    width: int = 0  # of a vector
+    moments: str = ""  # its means and standard deviations
+    codes: str = ""  # between semicolons
+
+    @property
+    def lines(self) -> int:
+        return self.width or self.codes.count(";") + bool(self.codes) + 1
+
+    @property
+    def size(self) -> int:
+        return self.lines + WAVES * bool(self.width)
+
+    def __call__(self, cells: pd.Series) -> Any:
+        """`(cells, size)`, dense or sparse. No cell may be missing."""
+        if not self.width:
+            rows, codes = exploded(cells)
+            places = pd.Index(self.codes.split(";") if self.codes else [], dtype=object).get_indexer(codes) % self.lines
+            values = np.where(places == self.lines - 1, 0.25, 1).astype(np.float32)
+            return sparse.csr_array((values, (rows, places)), shape=(len(cells), self.lines))
+        if len(cells) and (found := len(cells.iloc[0]) // 4) != self.width:
+            raise DataError(
+                f'The vectors of "{cells.name}" have {found:,} numbers, and the study\'s have {self.width:,}.'
+            )
+        means, spreads = as_array(self.moments, 2, self.width)
+        lines = ((unpacked([*cells], self.width) - means) / spreads).clip(-CLIP, CLIP)
+        random = np.random.RandomState(0)  # whose stream never changes
+        axes = random.standard_normal((self.width, WAVES)) * random.choice([0.7, 1.4], WAVES) / self.width**0.5
+        phases = random.uniform(0, 2 * np.pi, WAVES)
+        return np.hstack(
+            [lines, np.cos(lines @ axes.astype(np.float32) + phases.astype(np.float32)) * np.float32(2**0.5)]
+        )
+
+
+@dataclass(frozen=True)
+class Score(Numeric):
+    """What the wide column `of` tells about the column `target`: a sum of its features, less `mean`, over `std`.
+
+    Each of the study's rows is scored by weights that were learned without its fold. Other rows get the folds' mean.
+    """
+
+    declared_as = {"score": ()}  # noqa: RUF012
+
+    of: str = ""
+    target: str = ""
+    precedes: bool = False  # whether the target comes before the wide column
+    declared: dict[str, Any] = field(default_factory=dict, hash=False)  # its entry of `dataset.types`
+    described: str = ""
+    dictionary: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
+    weights: str = field(default="", repr=False)  # (features, folds)
+    explained: float = 0.0  # the share of what is left of the target's variance that it predicts in other folds
+    noise: float = 0.0  # the share of its own variance that is the error of its weights
+
+    @classmethod
+    def declare(cls, kind: str, options: Any, where: str) -> Any:
+        raise DataError(f"{where}: a score is learned from a vector, codes or a text. Declare one of those.")
+
+    @property
+    def source(self) -> str:
+        return self.of
+
+    def encode_table(self, table: pd.DataFrame) -> np.ndarray:
+        dictionary, present = Dictionary(**self.dictionary), table[self.of].notna().to_numpy()
+        by_fold = dictionary(table[self.of][present]) @ as_array(self.weights, dictionary.size, FOLDS)
+        own = by_fold[np.arange(len(by_fold)), folds_of(table)[present]] if MARK in table else by_fold.mean(1)
+        encoded = np.full(len(table), np.nan, np.float32)
+        encoded[present] = (own - self.mean) / self.std
+        return encoded
+
+    def encode_value(self, value: Any) -> float:
+        raise QueryError(f'"{self.of}" is {self.described}, which can be neither set nor be a condition.')
+
+    def spell(self, code: float) -> str:
+        return f"{code:.2g} standard deviations"
+
+    spell_limit = spell
+
+    def describe(self) -> str:
+        return f"what {self.of}, {self.described}, tells about {self.target}"
