@@ -64,7 +64,7 @@ def _sent(task: Task, settings: Settings, policy: Policy) -> Iterator[str]:
     yield "the number of rows, and for each column its labels, counts, moments, groups of quantiles and missing cells"
     yield "sums of random signs over the rows or clusters, and a digest of the table, to find those that sites share"
     for name in wide_columns(settings.dataset.types):
-        yield f"for {name}: any codes that enough people have, and sums of its features times its neighbours in the graph"
+        yield f"for {name}: its common codes, and sums of its features times its neighbours in the graph"
     if task.graph is None:
         yield "the covariances of the columns"
     if shared := task.shared if task.graph else settings.federation.share:

@@ -11,7 +11,7 @@ from fedcm_lightning.findings import Finding
 from fedcm_lightning.tables.types.scores import Score
 
 FOUND = 6.0  # the squared z-score of a score that found something
-MOST_MISSED = 0.5
+MOST_MISSED, CURVED = 0.5, 0.25
 
 
 def allowing_for_scores(
@@ -45,6 +45,12 @@ def allowing_for_scores(
                 )
                 notes.append(Finding("blind_scores", text, [name]))
             continue
+        if min(each.curved for each in best) > CURVED:
+            text = (
+                f'Much of what "{name}" tells lies in curves, which its scores follow only in part. Richer scores may '
+                "move this answer further, beyond its interval. An encoder that shows those things plainly can help."
+            )
+            notes.append(Finding("curved_scores", text, [name]))
         missed = min(MOST_MISSED, best[0].noise * best[1].noise)
         moved = found.results[:1] - (0 if mediates or crude is None else crude.results)
         more = more + (own := moved * missed / (1 - missed))

@@ -39,9 +39,15 @@ def require_possible(effect: Effect, estimand: Estimand) -> None:
 def unexplained(federation: Federation, estimand: Estimand, found: Estimate, crude: Estimate | None) -> list[Finding]:
     """Adjustment can move an answer only as far as its weights differ from the crude ones (Cauchy and Schwarz).
 
-    That holds where both read the same rows, and the arms' means are compared.
+    That holds where both read the same rows, and the arms' means are compared. The weights don't balance scores.
     """
-    if crude is None or crude.leverage is None or found.leverage is None or not found.influence:
+    if (
+        federation.agreement.schema.scores
+        or crude is None
+        or crude.leverage is None
+        or found.leverage is None
+        or not found.influence
+    ):
         return []
     formula, agreement = Formula.of(estimand, federation.variables), federation.agreement
     whole = estimand.population is None and not (estimand.given or estimand.mediators or estimand.treatments[1:])

@@ -1,27 +1,27 @@
 """Learning what a wide column tells about each of its neighbours in the graph, without pooling its cells.
 
 An effect is right if the scores hold all that the column tells about its children, or about its parents. So there is a
-score for each, as there is a prognostic score and a propensity score. It is a regression on the column's features, beside
-the neighbour's other causes and within each site. Conjugate gradients solve it, and stopping them early shrinks it, as in
-partial least squares (Wold, 1975). One learner reads all the lines, one a growing few, and one the waves. They are
-stacked by how well they predict the folds that they didn't see.
+score for each, as there is a prognostic score and a propensity score. It is a regression on the column's features,
+beside the neighbour's other causes and within each site. Conjugate gradients solve it, and stopping them early shrinks
+it, as in partial least squares (Wold, 1975). One learner reads all the lines, one a growing few, and one the curves.
+They are stacked by how well they predict the folds that they didn't see.
 """
 
 import math
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from itertools import chain
 
 import numpy as np
 from scipy.optimize import nnls
 
 from fedcm_lightning.errors import ConfigError, DataError, some
 from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.federation.gradients import WideRegressions
 from fedcm_lightning.federation.wide_sums import (
+    SPARE_AXES,
     CodeCounts,
-    Curvatures,
     Fits,
-    Gradients,
-    Neighbours,
+    VectorAxes,
     VectorMoments,
     channels_of,
 )
@@ -31,13 +31,11 @@ from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.declared import entry_for
 from fedcm_lightning.tables.limits import MAX_CODES, enforce
 from fedcm_lightning.tables.representation import with_scores
-from fedcm_lightning.tables.types.scores import FOLDS, Dictionary, Score, as_text
+from fedcm_lightning.tables.types.scores import AXES, FOLDS, Dictionary, Score, as_text
 from fedcm_lightning.tables.types.wide import Wide
 
 FEWEST_PEOPLE = 10  # of a code that is a feature
-MOST_PASSES, PATIENCE, GAIN = 30, 3, 1e-3  # the least share of the held-out loss that counts as a gain
 MOST_OTHERS, MOST_TARGETS = 24, 16  # columns
-LEAST_Z, RELAXING = 2.0, 0.15  # the z-score at which a line joins the sparse learner, and its fall in each pass
 
 
 def represented(federation: Federation, agreement: Agreement) -> Agreement:
@@ -99,25 +97,36 @@ def _dictionary(federation: Federation, column: Wide) -> Dictionary:
         raise DataError(f'Too few people have a value of "{column.name}". Leave it out.')
     means = sums["sums"] / sums["rows"]
     spreads = np.sqrt((sums["squares"] / sums["rows"] - means**2).clip(min=0))
-    # A number that is nearly constant mustn't be blown up.
     spreads = np.where(spreads > 1e-6 * np.abs(means), spreads, np.inf)
-    return Dictionary(column.width, as_text(np.stack([means, spreads])))
+    lines = Dictionary(column.width, as_text(np.stack([means, spreads])))
+    return replace(lines, axes=as_text(_axes(federation, column.name, lines, float(sums["rows"]))))
+
+
+def _axes(federation: Federation, name: str, lines: Dictionary, rows: float) -> np.ndarray:
+    """The main axes by subspace iteration, scaled to unit variance. Those that hardly stand out are damped."""
+    count = AXES + SPARE_AXES
+    products = np.random.default_rng(0).normal(size=(lines.width, count))
+    for _ in range(3):
+        axes = np.linalg.qr(products)[0]
+        axes = np.pad(axes, ((0, 0), (0, count - axes.shape[1])))
+        products = federation.total(VectorAxes(column=name, dictionary=lines, axes=as_text(axes)))["products"].numpy()
+    variances, turns = (each[..., ::-1] for each in np.linalg.eigh(axes.T @ products / rows))
+    signal = (variances[:AXES] - variances[AXES]).clip(min=0)
+    return axes @ turns[:, :AXES] * np.sqrt(signal) / variances[:AXES].clip(min=1e-2)
 
 
 def _scores(federation: Federation, agreement: Agreement, name: str) -> list[Score]:
     (targets, before), column = _neighbours(agreement, name), agreement.schema[name]
     assert isinstance(column, Wide)
-    schema = Schema(agreement.schema[each] for each in dict.fromkeys([*targets, *sum(targets.values(), [])]))
-    shares, dictionary = (
-        {each: agreement.shares[each] for each in schema if each in agreement.shares},
-        _dictionary(federation, column),
-    )
+    schema = Schema(agreement.schema[each] for each in dict.fromkeys([*targets, *chain(*targets.values())]))
+    shares = {each: agreement.shares[each] for each in schema if each in agreement.shares}
+    dictionary = _dictionary(federation, column)
     model = federation.settings.model.model_copy(update={"mechanisms": None, "networks": None})
     owners = [
         each for each, variable in variables_of(schema, shares, model).items() for _ in range(channels_of(variable))
     ]
     chosen = [at for at, each in enumerate(owners) if each in targets]
-    problem = _Problem(
+    problem = WideRegressions(
         federation,
         {"column": name, "dictionary": dictionary, "columns": schema.to_dict(), "shares": shares},
         chosen,
@@ -128,19 +137,15 @@ def _scores(federation: Federation, agreement: Agreement, name: str) -> list[Sco
     found, rows = [], max(1.0, float(sums["rows"]))
     for index, at in enumerate(chosen):
         mixture, explained = _stacked(sums["products"][index])
-        mean = float(sums["sums"][index] @ mixture) / rows
-        variance = float(mixture @ sums["squares"][index] @ mixture) / rows - mean**2
+        offsets = mixture @ sums["sums"][index] / rows
+        variance = float(mixture @ sums["squares"][index] @ mixture) / rows - offsets.mean() ** 2
         doubt = float(mixture @ sums["folds"][index] @ mixture) / rows * (FOLDS - 1) / FOLDS
         target, number = owners[at], owners[: at + 1].count(owners[at])
+        of_lines = _stacked(sums["products"][index][[0, 1, -1]][:, [0, 1, -1]])[1]
         found.append(
             Score(
-                *(
-                    f"{name} for {target}{f' {number}' * (number > 1)}",
-                    "score",
-                    mean,
-                    math.sqrt(variance) if variance > 1e-12 else 1.0,
-                ),
-                *(None, None, False, False),
+                f"{name} for {target}" + f" {number}" * (number > 1),
+                std=math.sqrt(variance) if variance > 1e-12 else 1.0,
                 of=name,
                 target=target,
                 precedes=target in before,
@@ -148,8 +153,10 @@ def _scores(federation: Federation, agreement: Agreement, name: str) -> list[Sco
                 described=column.describe(),
                 dictionary=asdict(dictionary),
                 weights=as_text(mixture @ weights[:, index]),
+                offsets=tuple(offsets.tolist()),
                 explained=explained,
-                noise=min(1.0, doubt / variance) if variance > 1e-12 else 1.0,
+                curved=1 - of_lines / explained if explained else 0.0,
+                noise=min(1.0, float(doubt / variance)) if variance > 1e-12 else 1.0,
             )
         )
     return found
@@ -162,70 +169,3 @@ def _stacked(products: np.ndarray) -> tuple[np.ndarray, float]:
     mixture = nnls(root, np.linalg.solve(root.T, across))[0]
     mixture = mixture if mixture.any() else np.eye(len(gram))[0]  # a score must vary
     return mixture, max(0.0, float((2 * across - gram @ mixture) @ mixture / max(products[-1, -1], 1e-12)))
-
-
-class _Problem:
-    """The regressions of all the targets, learners and folds at once. Weights are `(features, targets, learners, folds)`."""
-
-    def __init__(
-        self, federation: Federation, arguments: dict[str, Any], targets: list[int], others: np.ndarray
-    ) -> None:
-        """`others` marks the channels that each target is adjusted for."""
-        self.federation, self.arguments, self.dictionary = federation, arguments, arguments["dictionary"]
-        sums = self.total(Neighbours)
-        inverses = np.linalg.pinv(sums["products"] * others[:, None] * others[:, :, None], 1e-8, hermitian=True)
-        self.beside = (inverses @ sums["across"].T).astype(np.float32)  # (targets, channels, features)
-        explained = np.einsum("tab,bt->at", inverses, sums["products"][:, targets])
-        self.arguments = arguments | {"targets": targets, "others": as_text(explained)}
-        self.sizes = sums["squares"].astype(np.float32)[:, None, None] * (FOLDS - 1) / FOLDS
-
-    def total(self, kind: type[Neighbours], **more: Any) -> dict[str, np.ndarray]:
-        return {name: each.numpy() for name, each in self.federation.total(kind(**self.arguments, **more)).items()}
-
-    def packed(self, weights: np.ndarray) -> str:
-        """With the coefficients that take out of each score what its target's other causes explain."""
-        return as_text(np.concatenate([weights, -np.einsum("tcp,ptlf->ctlf", self.beside, weights, optimize=True)]))
-
-    def solved(self) -> np.ndarray:
-        """For each learner, its weights at the pass where they predicted the other folds best."""
-        sums, size, lines = self.total(Gradients), self.dictionary.size, self.dictionary.lines
-        by_fold, (squares, rows) = sums["by_fold"].reshape(size, -1, FOLDS).astype(np.float32), sums["squares"]
-        is_line = (np.arange(size) < lines)[:, None, None]
-        reads = [is_line, is_line / (self.sizes + FEWEST_PEOPLE), *[~is_line] * (size > lines)]
-        gradient = np.repeat((by_fold.sum(-1, keepdims=True) - by_fold)[:, :, None], len(reads), 2)
-        weights, best, direction, last = np.zeros((4, *gradient.shape), np.float32)
-        scales, active = np.stack(reads, 2).astype(np.float32), np.zeros(by_fold.shape, bool)
-        least, stale = np.full(gradient.shape[1:3], np.inf), np.zeros(gradient.shape[1:3])
-        left, slope = squares[:, None] + np.zeros(len(reads)), np.ones(gradient.shape[1:], np.float32)
-        for number in range(MOST_PASSES):
-            # The blur of the sums counts as so many more people.
-            z = (
-                np.abs(gradient[:, :, 1])
-                * is_line
-                / np.sqrt((self.sizes + FEWEST_PEOPLE) * (left[:, 1] / rows.clip(min=1) + 1e-9)[:, None])
-            )
-            limit = np.maximum(
-                max(LEAST_Z, math.sqrt(2 * math.log(lines + 1)) - RELAXING * number), (z * ~active).max(0) / 2
-            )
-            active |= z >= np.minimum(limit, z.max(0) + active.any(0))
-            steepest = gradient * scales
-            steepest[:, :, 1] *= active
-            turn = ((gradient * (steepest - last)).sum(0) / slope).clip(min=0)  # Polak and Ribière's
-            direction, last, slope = steepest + turn * direction, steepest, (gradient * steepest).sum(0) + 1e-30
-            lengths = np.sqrt(np.square(direction).sum(0)) + 1e-30
-            sums = self.total(
-                Curvatures,
-                learners=len(reads),
-                weights=self.packed(weights),
-                directions=self.packed(direction / lengths),
-            )
-            better = (left := sums["losses"]) < least if number else np.zeros(least.shape, bool)
-            stale = np.where(left < least * (1 - GAIN), 0, stale + 1)
-            best, least = np.where(better[..., None], weights, best), np.where(better, left, least)
-            if (stale >= PATIENCE).all():
-                break
-            own, others = np.split(sums["products"].astype(np.float32).reshape(-1, *gradient.shape[1:]), [size])
-            curved = own - np.einsum("tcp,ctlf->ptlf", self.beside, others, optimize=True)
-            step = (gradient * direction).sum(0) / (curved * direction).sum(0).clip(min=1e-30)
-            weights, gradient = weights + step * direction / lengths, gradient - step * curved
-        return best

@@ -18,10 +18,11 @@ from fedcm_lightning.tables import Schema
 from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.tables.people import People
 from fedcm_lightning.tables.types.codes import exploded
-from fedcm_lightning.tables.types.scores import CLIP, FOLDS, Dictionary, as_array, folds_of
+from fedcm_lightning.tables.types.scores import AXES, CLIP, FOLDS, Dictionary, as_array, folds_of
 from fedcm_lightning.tables.types.vector import unpacked
 
 MOST_CHANNELS, MOST_LEARNERS = 3, 3  # of one column; and of each channel
+SPARE_AXES = 16  # beyond those that are kept, so that those converge
 
 
 def channels_of(variable: Variable) -> int:
@@ -75,6 +76,8 @@ class CodeCounts(OfWide):
 class VectorMoments(OfWide):
     name = "vector_moments"
 
+    width: Annotated[int, Field(gt=0)]
+
     def __call__(self, sites: Sites) -> Computed:
         own = [self.cells(sites, site) for site in sites.names]
         cells = [cell for table, _ in own for cell in table[self.column]]
@@ -83,7 +86,27 @@ class VectorMoments(OfWide):
         sums = {"rows": np.array(len(values)), "sums": values.sum(0), "squares": np.square(values).sum(0)}
         return {name: Sum(torch.tensor(each)[None], people) for name, each in sums.items()}
 
-    width: Annotated[int, Field(gt=0)]
+
+class VectorAxes(OfWide):
+    """The covariance of the standardised vectors, times some `axes`."""
+
+    name = "vector_axes"
+
+    dictionary: Dictionary
+    axes: str
+
+    def __call__(self, sites: Sites) -> Computed:
+        own, axes = (
+            [self.cells(sites, site) for site in sites.names],
+            as_array(self.axes, self.dictionary.width, AXES + SPARE_AXES),
+        )
+        lines = (self.dictionary(table[self.column]) for table, _ in own)
+        products = sum((each.T @ (each @ axes)).astype(np.float64) for each in lines)
+        return {
+            "products": CrossProducts(
+                torch.from_numpy(np.asarray(products)), torch.tensor([each.count for _, each in own])
+            )
+        }
 
 
 class Design(NamedTuple):
@@ -164,7 +187,7 @@ def _require_shared(sites: Sites, names: list[str]) -> None:
 
 
 class Gradients(Neighbours):
-    """Of the least squares of some channels, the `targets`, less what the `others` explain: for each fold, without it."""
+    """Each fold's part of the gradient of least squares, for the `targets` less what the `others` explain."""
 
     name = "wide_gradients"
 
@@ -202,13 +225,13 @@ class Fits(Gradients):
         own, found = self.designs(sites), list[dict[str, np.ndarray]]()
         for each in own:
             raw, left = self.predicted(each, self.weights)
-            scores, folds = (raw * each.folds[:, None, None]).sum(-1), raw - raw.mean(-1, keepdims=True)
+            scores, folds = raw.mean(-1), raw - raw.mean(-1, keepdims=True)
             both = np.concatenate([(left * each.folds[:, None, None]).sum(-1), self.residuals(each)[..., None]], -1)
             found.append(
                 {
                     "products": np.einsum("rta,rtb->tab", both, both, dtype=np.float64),
                     "rows": np.array(len(raw)),
-                    "sums": scores.sum(0, dtype=np.float64),
+                    "sums": raw.sum(0, dtype=np.float64),
                     "squares": np.einsum("rta,rtb->tab", scores, scores, dtype=np.float64),
                     "folds": np.einsum(
                         "rtaf,rtbf->tab", *[folds - folds.sum(0) / max(1, len(raw))] * 2, dtype=np.float64
@@ -218,7 +241,7 @@ class Fits(Gradients):
         return {name: self.sealed_sum(own, sum(each[name] for each in found)) for name in found[0]}
 
     def predicted(self, design: Design, weights: str) -> tuple[np.ndarray, np.ndarray]:
-        """`(rows, targets, learners, folds)`: the scores, and what is left of them within the site beside the others."""
+        """`(rows, targets, learners, folds)`: the scores, and what the site and the other channels leave of them."""
         size, shape = self.dictionary.size, (len(self.targets), self.learners, FOLDS)
         both = as_array(weights, size + design.channels.shape[1], int(np.prod(shape)))
         raw = (design.features @ both[:size]).reshape(len(design.channels), *shape)

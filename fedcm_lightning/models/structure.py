@@ -58,8 +58,8 @@ def conditional(graph: ADMG, variables: Variables, column: str, nodes: Iterable[
 def _is_for(cause: ColumnType, column: str) -> bool:
     """A column reads its own scores, and not its siblings'.
 
-    Two scores that measure one confounder with noise would leave more of it in an effect than each alone does in its own
-    regression, where the two errors multiply.
+    Two scores that measure one confounder with noise would leave more of it in an effect than each alone does in its
+    own regression, where the two errors multiply.
     """
     return not isinstance(cause, Score) or cause.precedes or cause.target == column
 

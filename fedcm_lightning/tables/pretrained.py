@@ -1,4 +1,4 @@
-"""Frozen models of the Hugging Face hub, or of a folder, that turn texts and pictures into vectors. No remote code runs."""
+"""Frozen models of the Hugging Face hub, or of a folder, that turn texts and pictures into vectors."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor

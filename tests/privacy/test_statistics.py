@@ -62,6 +62,14 @@ def gaps(fit, folder):
     fit(gapped, "W -> T -> Y\nW -> Y", "dataset.person=id").effect("T", "Y")
 
 
+def wide(fit, folder):
+    def widened(each):
+        return each.assign(V=[*np.c_[each.W, each.W**2, each.days]], C=each.G + ";" + (each.id % 2).astype(str))
+
+    types = "dataset.types={V:vector,C:codes}"
+    fit({site: widened(each) for site, each in tables().items()}, "V -> T -> Y\nC -> Y", "dataset.person=id", types)
+
+
 def latents(fit, folder):
     binary = {site: each.assign(W=each.W > 0) for site, each in tables().items()}
     run = fit(binary, "G -> W -> T -> died\nG <-> T\nG <-> died", "dataset.person=id")
@@ -107,7 +115,7 @@ def private_discovery(fit, folder):
 
 
 PRIVATE = ["privacy.epsilon=8", "privacy.delta=1e-5"]
-STUDIES = [effects, survival, gaps, latents, doses, pictures, discovery, budget, private_discovery]
+STUDIES = [effects, survival, gaps, wide, latents, doses, pictures, discovery, budget, private_discovery]
 
 
 class Open(Gate):

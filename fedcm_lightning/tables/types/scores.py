@@ -15,7 +15,7 @@ from fedcm_lightning.tables.types.codes import exploded
 from fedcm_lightning.tables.types.numeric import Numeric
 from fedcm_lightning.tables.types.vector import unpacked
 
-FOLDS, WAVES, CLIP = 6, 1024, 8.0
+FOLDS, AXES, WAVES, CLIP = 6, 24, 512, 8.0
 
 
 def as_text(array: np.ndarray) -> str:
@@ -37,12 +37,14 @@ def folds_of(table: pd.DataFrame) -> np.ndarray:
 class Dictionary:
     """The features of a wide column's cells.
 
-    A vector has its standardised numbers, and random waves of them for what is curved (Rahimi and Recht, 2007). A set has
-    an indicator for each code that enough people have, and the number of its other codes.
+    A vector has its standardised numbers. For what is curved, it also has the products of its main axes, and random
+    waves of them (Rahimi and Recht, 2007). A set has an indicator for each code that enough people have, and the number
+    of its other codes.
     """
 
     width: int = 0  # of a vector
     moments: str = ""  # its means and standard deviations
+    axes: str = ""  # (width, AXES): its principal axes, of which the weak ones are damped
     codes: str = ""  # between semicolons
 
     @property
@@ -51,7 +53,7 @@ class Dictionary:
 
     @property
     def size(self) -> int:
-        return self.lines + WAVES * bool(self.width)
+        return self.lines + (AXES * (AXES + 1) // 2 + WAVES) * bool(self.axes)
 
     def __call__(self, cells: pd.Series) -> Any:
         """`(cells, size)`, dense or sparse. No cell may be missing."""
@@ -66,23 +68,34 @@ class Dictionary:
             )
         means, spreads = as_array(self.moments, 2, self.width)
         lines = ((unpacked([*cells], self.width) - means) / spreads).clip(-CLIP, CLIP)
-        random = np.random.RandomState(0)  # whose stream never changes
-        axes = random.standard_normal((self.width, WAVES)) * random.choice([0.7, 1.4], WAVES) / self.width**0.5
-        phases = random.uniform(0, 2 * np.pi, WAVES)
-        return np.hstack(
-            [lines, np.cos(lines @ axes.astype(np.float32) + phases.astype(np.float32)) * np.float32(2**0.5)]
-        )
+        if not self.axes:
+            return lines
+        main, random = (
+            lines @ as_array(self.axes, self.width, AXES),
+            np.random.RandomState(0),
+        )  # its stream never changes
+        first, second = np.triu_indices(AXES)
+        waves = (random.standard_normal((AXES, WAVES)) * random.choice([0.2, 0.4], WAVES)).astype(np.float32)
+        angles = main @ waves + random.uniform(0, 2 * np.pi, WAVES).astype(np.float32)
+        return np.hstack([lines, (main[:, first] * main[:, second]).clip(-3 * CLIP, 3 * CLIP), np.cos(angles) / 2])
 
 
 @dataclass(frozen=True)
 class Score(Numeric):
-    """What the wide column `of` tells about the column `target`: a sum of its features, less `mean`, over `std`.
+    """What the wide column `of` tells about the column `target`: a sum of its features, standardised.
 
     Each of the study's rows is scored by weights that were learned without its fold. Other rows get the folds' mean.
     """
 
     declared_as = {"score": ()}  # noqa: RUF012
 
+    kind: str = "score"
+    mean: float = 0.0
+    std: float = 1.0
+    low: float | None = None
+    high: float | None = None
+    integer: bool = False
+    zero_spike: bool = False
     of: str = ""
     target: str = ""
     precedes: bool = False  # whether the target comes before the wide column
@@ -90,7 +103,9 @@ class Score(Numeric):
     described: str = ""
     dictionary: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
     weights: str = field(default="", repr=False)  # (features, folds)
+    offsets: tuple[float, ...] = ()  # each fold's weights give another mean
     explained: float = 0.0  # the share of what is left of the target's variance that it predicts in other folds
+    curved: float = 0.0  # the share of that which it would lose without its curves
     noise: float = 0.0  # the share of its own variance that is the error of its weights
 
     @classmethod
@@ -103,10 +118,10 @@ class Score(Numeric):
 
     def encode_table(self, table: pd.DataFrame) -> np.ndarray:
         dictionary, present = Dictionary(**self.dictionary), table[self.of].notna().to_numpy()
-        by_fold = dictionary(table[self.of][present]) @ as_array(self.weights, dictionary.size, FOLDS)
+        by_fold = dictionary(table[self.of][present]) @ as_array(self.weights, dictionary.size, FOLDS) - self.offsets
         own = by_fold[np.arange(len(by_fold)), folds_of(table)[present]] if MARK in table else by_fold.mean(1)
         encoded = np.full(len(table), np.nan, np.float32)
-        encoded[present] = (own - self.mean) / self.std
+        encoded[present] = own / self.std
         return encoded
 
     def encode_value(self, value: Any) -> float:

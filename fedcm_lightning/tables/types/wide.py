@@ -11,7 +11,7 @@ from fedcm_lightning.tables.columns import ColumnType
 
 @dataclass(frozen=True)
 class Wide(ColumnType):
-    """A column of too many dimensions to have a density. It stands in an agreement only until its scores are learned."""
+    """A column of too many dimensions to have a density. It stands in an agreement until its scores are learned."""
 
     levels = ()
 

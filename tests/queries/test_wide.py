@@ -1,0 +1,197 @@
+"""Vectors, codes, texts and encoded pictures as confounders and mediators, on studies whose effect is 1."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import expit
+
+import fedcm_lightning as fedcm
+from fedcm_lightning.tables.files import as_frame
+from tests.deployment.conftest import Consortium
+
+pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
+
+GRAPH, QUICK = "x -> t -> y\nx -> y", ["objective=likelihood", "trainer.progress_bar=false"]
+
+
+def confounded(cells, ill, seed=0):
+    random, ill = np.random.default_rng([seed, 1]), (ill - ill.mean()) / ill.std()
+    t = random.binomial(1, expit(ill))
+    return pd.DataFrame({"x": cells, "t": t, "y": t + 1.5 * ill + random.normal(size=len(t))})
+
+
+def embedded(random, factors, width):
+    return np.tanh(factors @ random.normal(size=(factors.shape[1], width)) / 2) + 0.2 * random.normal(
+        size=(len(factors), width)
+    )
+
+
+def fit(table, kind, graph=GRAPH, *more):
+    return fedcm.fit(table, graph, overrides=[*QUICK, "dataset.sites=3", f"dataset.types={{x:{kind}}}", *more])
+
+
+def assert_right(effect, width=0.35):
+    assert effect.interval[0] < 1 < effect.interval[1] < effect.interval[0] + width and effect.crude.estimate > 1.6
+
+
+@pytest.fixture(scope="module")
+def vectors():
+    random = np.random.default_rng(0)
+    factors = random.normal(size=(1500, 6))
+    table = confounded([*embedded(random, factors, 128)], factors[:, :3].sum(1))
+    return table, fit(table, "vector")
+
+
+def test_a_vector_confounds_and_its_run_answers_again_from_its_folder(vectors, tmp_path):
+    table, run = vectors
+    assert_right(effect := run.effect("t", "y"))
+    assert not effect.warnings and not run.warnings and run.types["x"] == "vector (128 numbers)"
+    run.save(tmp_path / "run")
+    again = fedcm.load(tmp_path / "run")
+    assert again.effect("t", "y").interval == pytest.approx(effect.interval)
+    assert again.individual_effects("t", "y", table[:50]).estimate.mean() == pytest.approx(1, abs=0.2)
+    assert again.effect("t", "y", population=table[["x"]][:500]).estimate == pytest.approx(1, abs=0.2)
+    with pytest.warns(fedcm.FedcmWarning, match='Samples leave out "x"'):
+        assert list(again.sample(5)) == ["t", "y"]
+    fedcm.write_report(run, tmp_path / "report.html", [effect])
+    for question in ({"treatment": "x"}, {"treatment": "t", "given": {"x": 1}}):
+        with pytest.raises(fedcm.FedcmError, match="can confound or mediate"):
+            run.effect(outcome="y", **question)
+
+
+def test_a_vector_is_read_alike_however_it_is_saved(vectors, tmp_path):
+    table = vectors[0][:20]
+    numbers = pd.DataFrame([*table.x]).add_prefix("e")
+    table.assign(x=[str(each.tolist()) for each in table.x]).to_csv(tmp_path / "lists.csv")
+    numbers.iloc[:, ::-1].assign(event=1).to_csv(tmp_path / "columns.csv", sep=";", decimal=",", index=False)
+    table.to_parquet(tmp_path / "arrays.parquet")
+    types, expected = (
+        {"x": {"type": "vector", "columns": "e*"}},
+        [each.astype(np.float32).tobytes() for each in table.x],
+    )
+    for name in ("lists.csv", "columns.csv", "arrays.parquet"):
+        assert as_frame(tmp_path / name, ["x", "event"], types=types).x.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        (np.ones(3), "row 7 has 3 numbers"),
+        ("[1, 2, ...]", "cut short"),
+        (np.r_[np.nan, np.ones(127)], "missing or infinite"),
+        (np.ones((2, 64)), "shape"),
+    ],
+)
+def test_a_faulty_vector_is_refused_with_its_row(vectors, cell, message):
+    table = vectors[0].copy()
+    table.at[7, "x"] = cell
+    with pytest.raises(fedcm.FedcmError, match=message):
+        fedcm.fit([table[:900], table[900:]], GRAPH, overrides=["dataset.types={x:vector}"])
+
+
+def test_sites_with_vectors_of_different_lengths_are_refused(vectors):
+    table = vectors[0]
+    with pytest.raises(fedcm.FedcmError, match='128 at "a" but 64 at "b"'):
+        fedcm.fit(
+            {"a": table[:900], "b": table[900:].assign(x=[each[:64] for each in table.x[900:]])},
+            GRAPH,
+            overrides=["dataset.types={x:vector}"],
+        )
+
+
+def test_a_vector_is_the_mediator_of_a_front_door():
+    random = np.random.default_rng(0)
+    hidden, factors = random.binomial(1, 0.5, 2000), random.normal(size=(2000, 6))
+    factors[:, 0] += (t := random.binomial(1, 0.2 + 0.6 * hidden))
+    table = pd.DataFrame(
+        {"x": [*embedded(random, factors, 96)], "t": t, "y": factors[:, 0] + 2 * hidden + random.normal(size=2000)}
+    )
+    assert_right(fit(table, "vector", "t -> x -> y\nt <-> y", "latents.steps=1").effect("t", "y"))
+
+
+def diagnoses(rows):
+    random = np.random.default_rng(0)
+    sets = [{*random.zipf(1.3, random.poisson(6)) % 3000} for _ in range(rows)]
+    cells = [";".join(f"D{code}" for code in each) for each in sets]
+    return confounded(cells, np.array([len(each & {2, 3, 5, 8, 13}) for each in sets], float))
+
+
+def test_codes_confound_in_any_spelling_beside_gaps_and_a_holdout():
+    table = diagnoses(2000)
+    table["x"] = [each.lower().split(";") if at % 2 else each or None for at, each in enumerate(table.x)]
+    table.loc[::100, "x"] = "unknown"
+    assert_right(fit(table, "codes", GRAPH, "dataset.missing=[unknown]", "holdout=0.1").effect("t", "y"))
+
+
+def test_across_machines_no_rare_code_leaves_and_no_column_is_gathered_past_the_policy(tmp_path):
+    table = diagnoses(1200).assign(e1=np.arange(1200) % 7, e2=np.arange(1200) % 5, esecret="Ann")
+    table.loc[:2, "x"] += ";RAREMARK"
+    columns = ["x", "t", "y", "v", "e1", "e2"]
+    sites = Consortium(
+        tmp_path, {"north": table[:600], "south": table[600:]}, secure=True, answers=True, columns=columns
+    )
+    transcript = sites.record()
+    sites.launch(
+        f"{GRAPH}\nv -> y",
+        "dataset.types={x:codes,v:{type:vector,columns:'e*'}}",
+        "federation.rounds=10",
+        "federation.tuning_rounds=0",
+    )
+    assert_right(sites.finished().effect("t", "y"), 0.45)
+    sent = b"".join(message.to_bytes() for own in transcript.values() for pair in own for message in pair)
+    assert b"D13" in sent and b"RAREMARK" not in sent
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+def test_notes_confound_through_a_pretrained_encoder(transformers):
+    try:
+        transformers.AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    except OSError as error:
+        pytest.skip(f"the default encoder can't be downloaded: {error}")
+    random, states = np.random.default_rng(0), ["feels well", "has a mild cough", "is short of breath", "is in shock"]
+    state, day = random.integers(4, size=1500), random.integers(1, 20, 1500)
+    notes = [f"Day {a}: the patient {states[b]}." for a, b in zip(day, state, strict=True)]
+    assert_right(fit(confounded(notes, state**2.0), "text").effect("t", "y"))
+
+
+def test_pictures_confound_through_a_frozen_model_with_batch_norms(transformers, tmp_path):
+    torch.manual_seed(0)
+    stated = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    transformers.ResNetModel(stated).save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 16}}')
+    random = np.random.default_rng(0)
+    shade = random.uniform(40, 200, 1200)
+    pictures = [np.uint8(random.normal(each, 10, (16, 16)).clip(0, 255)) for each in shade]
+    kind = f"{{type:image,encoder:'{tmp_path}'}}"
+    assert_right(fit(table := confounded(pictures, shade), kind).effect("t", "y"))
+    for encoder, message in ((tmp_path / "absent", "can't be loaded"), (tmp_path, "reads no text")):
+        with pytest.raises(fedcm.FedcmError, match=message):
+            fit(table.assign(x="a note"), f"{{type:text,encoder:'{encoder}'}}")
+
+
+def test_a_site_loads_only_the_encoders_that_its_policy_names(tmp_path):
+    table = diagnoses(100)
+    sites = Consortium(tmp_path, {"north": table[:50], "south": table[50:]})
+    with pytest.raises(fedcm.FedcmError, match="encoders"):
+        sites.launch(GRAPH, "dataset.types={x:text}")
+
+
+def test_an_image_run_for_effects_only_draws_nothing(tmp_path):
+    shade = np.random.default_rng(0).integers(2, size=300)
+    table = confounded([np.full((8, 8), 50 + 150 * each, np.uint8) for each in shade], shade * 1.0)
+    run = fit(
+        table,
+        "image",
+        GRAPH,
+        "images.generator.rounds=0",
+        "images.encoder.rounds=3",
+        "images.kinds=3",
+        f"output_dir={tmp_path}",
+    )
+    assert {each["stage"] for each in run._history}.isdisjoint({"image_1_generator", "image_1_styles"})
+    assert run.effect("t", "y").estimate == pytest.approx(1, abs=0.5) and list(run.sample(5)) == ["t", "y"]
