@@ -146,7 +146,9 @@ class Neighbours(OfWide):
 
     @staticmethod
     def blurred(own: list[Design], value: Any, share: float = 1.0) -> Blurred:
-        steps = torch.full((len(own), *[1] * value.ndim), share**0.5)
+        """A person adds each of their rows to a cell."""
+        rows = torch.tensor([len(each.channels) / max(1, each.people) for each in own]).clamp(min=1)
+        steps = share**0.5 * rows.reshape(-1, *[1] * value.ndim)
         return Blurred(torch.from_numpy(value), torch.tensor([each.people for each in own]), steps)
 
     def designs(self, sites: Sites) -> list[Design]:

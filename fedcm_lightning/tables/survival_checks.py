@@ -48,7 +48,7 @@ def coding_ambiguities(event: str, parts: Parts, sites: Extents, alpha: float) -
         unshared = not part.withheld and special.comb(events + elsewhere, events) * alpha > 1
         another = own - others.keys() or (part.withheld and censored > elsewhere)
         if not part.zeros and sites[site].blank >= (0.1 if censored else FEWEST_BLANKS) and len(own) == 1:
-            ticked += [site] * (uncensored or not censored)
+            ticked += [site] * bool(uncensored or not censored)
         elif (apart and (spelt or unshared)) or (uncensored and another):
             odd.append(site)
     if ticked:
