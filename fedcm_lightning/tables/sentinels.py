@@ -10,7 +10,8 @@ from fedcm_lightning.tables.labels import as_level, listing
 
 _CODE = re.compile(r"-?(9+[678]?|(7{2,}|8{2,}))(\.9+)?")
 _SMALL_CODES = (7, 8, *range(-9, 0))  # of surveys: refused, doesn't know, not asked
-SMALLEST_HEAP = 0.005  # of a site's values
+SMALLEST_HEAP = 0.005  # of a site's values, and of all the sites'
+_CLEAR_HEAP = 0.02  # of a site's values, which is enough by itself
 _MOST_NEAR = 0.05  # of the other values, which may lie beside a heap in their tail
 _ABRUPT = 8  # values that a smooth tail would have had one step further out; none has a chance of 1 in 3,000
 
@@ -44,7 +45,9 @@ def _above(distinct: np.ndarray, counts: np.ndarray, coded: np.ndarray) -> np.nd
             continue
         steps, size = np.diff(distinct[below][-4:]), counts[heap].mean()
         is_scale = (steps == 1).all()
-        step = 1.5 if is_scale else 3.5 * steps.max()
+        # In a thin tail, a whole number or two may be absent by chance.
+        absent = _ABRUPT / counts[below][-4:].mean() if abs(start) >= 10 else 0
+        step = max(1.5, absent) if is_scale else 3.5 * steps.max()
         reach = max(step, (start - median) / 5)
         beside, near = (counts[~heap & (distinct > start - each)].sum() for each in (step, reach))
         in_tail = not (is_scale and abs(start) < 10) and near <= min(size / 3 - 1, _MOST_NEAR * counts[~heap].sum())
@@ -84,6 +87,9 @@ def _only_negatives(distinct: np.ndarray, counts: np.ndarray, coded: np.ndarray)
 def heap_ambiguities(name: str, parts: Parts, sites: Extents) -> Iterator[str]:
     """Where each site has too few such cells to tell their value, many sites must have some."""
     heaped = {site: part for site, part in parts.items() if part.heaped}
+    clear = {site for site, part in heaped.items() if part.heaped >= _CLEAR_HEAP * part.observed}
+    if not clear and sum(p.heaped for p in heaped.values()) < SMALLEST_HEAP * sum(p.observed for p in parts.values()):
+        return  # among many sites and columns, some tail looks like a small heap by chance
     tails = [each for site, part in parts.items() if site not in heaped for each in part.means]
     told = {
         site: [code for code in part.sentinels if not any(each / code > 1 for each in tails)]
@@ -95,7 +101,7 @@ def heap_ambiguities(name: str, parts: Parts, sites: Extents) -> Iterator[str]:
             f"has a heap at {listing(codes)}, outside its other values, at {listing(where)}. If that "
             f"stands for a missing cell, set dataset.missing_in={{{name}:[{','.join(map(str, codes))}]}}."
         )
-    few = [site for site, part in heaped.items() if not part.sentinels and part.heaped >= 0.02 * sites[site].rows]
+    few = [site for site, part in heaped.items() if not part.sentinels and part.heaped >= _CLEAR_HEAP * sites[site].rows]
     if not codes and len(few) >= max(3, len(parts) / 4):
         yield (
             f"has a number such as -1 or 99, outside its other values, at {listing(few)}. If that stands for a missing "

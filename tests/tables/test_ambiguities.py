@@ -280,3 +280,9 @@ def test_written_labels_are_read_back(tmp_path):
     assert "'+ve" in path.read_text()
     for source in (path, pd.read_csv(path)):
         assert as_frame(source, [*table]).to_dict() == table.to_dict()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_measure_that_is_capped_at_a_code_is_no_heap_however_the_rows_are_dealt(seed):
+    values = np.random.default_rng(seed).gamma(16, 3.7, 4800).round().clip(max=98)
+    assert not settled(deal(trial(4800, x=values), 5 + seed))[1].incomplete
