@@ -93,7 +93,10 @@ def scores(
     """With `held_out`, a fifth of the rows is kept from every fit, and only those are scored."""
     x, t, y, truth = problem
     scored = np.arange(len(x)) % 5 == 0 if held_out else np.ones(len(x), bool)
-    fitted, truth = ~scored if held_out else scored, truth[scored]
+    fitted = ~scored if held_out else scored
+    for _, values in x.loc[:, x.nunique() <= 20].items():  # a label that the fit never saw has no answer
+        scored = scored & values.isin(values[fitted]).to_numpy()
+    truth = truth[scored]
 
     def ours() -> tuple[float, pd.DataFrame]:
         run = bench.fit(x.assign(t=t, y=y)[fitted], adjusted(list(x), "t", "y"), 5, seed=bench.first_seed)

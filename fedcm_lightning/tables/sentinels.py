@@ -101,7 +101,9 @@ def heap_ambiguities(name: str, parts: Parts, sites: Extents) -> Iterator[str]:
             f"has a heap at {listing(codes)}, outside its other values, at {listing(where)}. If that "
             f"stands for a missing cell, set dataset.missing_in={{{name}:[{','.join(map(str, codes))}]}}."
         )
-    few = [site for site, part in heaped.items() if not part.sentinels and part.heaped >= _CLEAR_HEAP * sites[site].rows]
+    few = [
+        site for site, part in heaped.items() if not part.sentinels and part.heaped >= _CLEAR_HEAP * sites[site].rows
+    ]
     if not codes and len(few) >= max(3, len(parts) / 4):
         yield (
             f"has a number such as -1 or 99, outside its other values, at {listing(few)}. If that stands for a missing "
