@@ -38,9 +38,13 @@ def configured_graph(settings: Inputs) -> PartialGraph | None:
     return PartialGraph.parse(graph.edges or "") if graph.path is None else read_partial_graph(graph.path)
 
 
+def _stated_graph(settings: Inputs) -> PartialGraph | None:
+    return configured_graph(settings) if settings.graph.edges or settings.graph.path else None
+
+
 def possible_outcomes(settings: Inputs) -> list[str] | None:
     """The columns that may have a cause in the graph. None, for all, where that isn't stated."""
-    if not (settings.graph.edges or settings.graph.path) or (partial := configured_graph(settings)) is None:
+    if (partial := _stated_graph(settings)) is None:
         return None
     graph, undirected = partial.known, {node for edge in partial.undirected_edges for node in edge}
     return [name for node in graph.nodes if graph.parents(node) or node in undirected for name in graph.columns(node)]
@@ -48,7 +52,7 @@ def possible_outcomes(settings: Inputs) -> list[str] | None:
 
 def final_outcomes(settings: Inputs) -> list[str]:
     """The columns of a stated graph that have causes and no effects."""
-    if not (settings.graph.edges or settings.graph.path) or (partial := configured_graph(settings)) is None:
+    if (partial := _stated_graph(settings)) is None:
         return []
     graph = partial.known
     return [

@@ -13,7 +13,7 @@ from fedcm_lightning.config.settings import Section, Settings
 from fedcm_lightning.deployment.kits import POLICY, TEMPLATE
 from fedcm_lightning.errors import ConfigError, PolicyError, closest
 from fedcm_lightning.tables import TableSettings
-from fedcm_lightning.tables.declared import wide_columns
+from fedcm_lightning.tables.declared import encoders
 from fedcm_lightning.tables.labels import listing, name_key
 
 _SET_BY_THE_STUDY = ("name", "site_column", "sites", "types", "per_site", "cluster", "lenient")
@@ -96,8 +96,7 @@ class Policy(Section):
     def admit_classes(self, settings: Settings) -> None:
         if refused := unlisted(settings.classes, self.allow):
             raise PolicyError(f"it doesn't let a study name the class {listing(refused)} (`allow`)")
-        named = (each.options.get("encoder") for each in wide_columns(settings.dataset.types).values())
-        if refused := [each for each in named if each and each not in self.encoders]:
+        if refused := [each for each in encoders(settings.dataset.types) if each not in self.encoders]:
             raise PolicyError(f"it doesn't let a study load the model {listing(refused)} (`encoders`)")
 
     def admit_aggregation(self, secure: bool) -> None:

@@ -34,7 +34,7 @@ from fedcm_lightning.privacy.encryption import write_key
 from fedcm_lightning.storage.folder import OWNER_ONLY, subfolders
 from fedcm_lightning.storage.format import gather
 from fedcm_lightning.study import Study
-from fedcm_lightning.tables.declared import declared_type, wide_columns
+from fedcm_lightning.tables.declared import declared_type, encoders
 from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.trained import Trained
 
@@ -106,9 +106,7 @@ def _write_site(kit: Path, table: pd.DataFrame, settings: Settings, key: Path | 
     dataset: dict = {"path": "table.parquet", "keep_case": list(table.select_dtypes(exclude="number"))}
     dataset |= {"person": settings.dataset.person}
     policy = {"dataset": dataset, "share": "all", "discovery": True, "allow": [*filter(None, settings.classes)]}
-    policy["encoders"] = [
-        *filter(None, (each.options.get("encoder") for each in wide_columns(settings.dataset.types).values()))
-    ]
+    policy["encoders"] = encoders(settings.dataset.types)
     policy |= {"columns": "all", "approval": "none", "smallest_count": settings.privacy.smallest_count}
     policy |= {"answers": settings.private, "key": key and str(key), "secure_aggregation": key is not None}
     (kit / POLICY).write_text(yaml.safe_dump(policy), encoding="utf-8")

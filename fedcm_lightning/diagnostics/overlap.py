@@ -123,7 +123,7 @@ class Overlap(Statistic):
 def overlap_warnings(federation: Federation, graph: ADMG, estimand: Estimand) -> list[Finding]:
     """A warning if, among a sizeable share of the rows that meet the condition, hardly any has a compared value."""
     variables, schema = federation.variables, federation.agreement.schema
-    given = tuple(each for each in estimand.given if each.column not in estimand.treatments)
+    given = estimand.given_in_both_arms
     among = tuple(each for each in estimand.given if each.column in estimand.treatments)
     covariates, learners = _covariates(graph, estimand)
     by_site = not federation.agreement.shared.issuperset(learners)  # then a site can't lean on the others' rows

@@ -118,7 +118,7 @@ class Estimand:
     @property
     def points(self) -> dict[str, float]:
         """The conditions that name one value of something other than a treatment."""
-        others = (each for each in self.given if each.column not in self.treatments)
+        others = self.given_in_both_arms
         return {each.column: each.point for each in others if each.point is not None}
 
     @property
@@ -131,6 +131,11 @@ class Estimand:
         """Whether `settings` and `points` say it all."""
         more = self.consulted or self.instrument or self.mediators or self.uptake or self.scale == "hazard_ratio"
         return len(self.points) == len(self.given) and self.population is None and not more
+
+    @property
+    def given_in_both_arms(self) -> tuple[Condition, ...]:
+        """The conditions, without any on a treatment."""
+        return tuple(each for each in self.given if each.column not in self.treatments)
 
     @property
     def is_risk(self) -> bool:

@@ -227,7 +227,7 @@ def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Esti
         if not encoded:
             raise QueryError("The population has no column on which the answer depends.")
         estimand = replace(estimand, population={name: values.tolist() for name, values in encoded.items()})
-    others = [each.column for each in estimand.given if each.column not in estimand.treatments]
+    others = [each.column for each in estimand.given_in_both_arms]
     identify(agreement.graph, estimand.treatments, column.name, others)  # refuses a malformed question
     return estimand
 

@@ -54,10 +54,7 @@ class CrudeSums(OfEstimand):
         estimand, trained, variables = self.estimand, sites.trained, sites.trained.dcm.variables
         if len(estimand.worlds) != 2 or not applies(estimand, variables):
             raise PolicyError("a crude answer compares two fixed settings")
-        seen, given = (
-            replace(trained.rows, values=trained.seen),
-            [c for c in estimand.given if c.column not in estimand.treatments],
-        )
+        seen, given = replace(trained.rows, values=trained.seen), estimand.given_in_both_arms
         known = [~seen[each.column].isnan() for each in given]
         weights = torch.stack([meeting(trained.rows, variables, given), *known]).prod(0) * trained.design[:, 1:].float()
         name, worth = estimand.outcome.column, estimand.outcome.worth

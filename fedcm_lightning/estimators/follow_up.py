@@ -50,7 +50,7 @@ class FollowUp(Statistic):
 
     @classmethod
     def of(cls, estimand: Estimand) -> "FollowUp":
-        given = tuple(each for each in estimand.given if each.column not in estimand.treatments)
+        given = estimand.given_in_both_arms
         settings = [estimand.settings[0], estimand.settings[-1]]
         return cls(column=estimand.outcome.column, times=estimand.times, settings=settings, given=given)
 

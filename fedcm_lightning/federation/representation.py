@@ -24,8 +24,8 @@ from fedcm_lightning.federation.wide_sums import (
     VectorAxes,
     VectorMoments,
     channels_of,
+    plain_variables,
 )
-from fedcm_lightning.models.variables import variables_of
 from fedcm_lightning.tables import Schema
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.declared import entry_for
@@ -121,10 +121,8 @@ def _scores(federation: Federation, agreement: Agreement, name: str) -> list[Sco
     schema = Schema(agreement.schema[each] for each in dict.fromkeys([*targets, *chain(*targets.values())]))
     shares = {each: agreement.shares[each] for each in schema if each in agreement.shares}
     dictionary = _dictionary(federation, column)
-    model = federation.settings.model.model_copy(update={"mechanisms": None, "networks": None})
-    owners = [
-        each for each, variable in variables_of(schema, shares, model).items() for _ in range(channels_of(variable))
-    ]
+    variables = plain_variables(schema, shares, federation.settings)
+    owners = [each for each, variable in variables.items() for _ in range(channels_of(variable))]
     chosen = [at for at, each in enumerate(owners) if each in targets]
     problem = WideRegressions(
         federation,

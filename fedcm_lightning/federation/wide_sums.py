@@ -7,13 +7,14 @@ import pandas as pd
 import torch
 from pydantic import Field
 
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.data.sources import configured_graph
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Blurred, Computed, CrossProducts, Statistic, Sum, Tally
 from fedcm_lightning.graph import agree_on_share
 from fedcm_lightning.models.hazards import SurvivalVariable
-from fedcm_lightning.models.variables import Variable, variables_of
+from fedcm_lightning.models.variables import Variable, Variables, variables_of
 from fedcm_lightning.tables import Schema
 from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.tables.people import People
@@ -23,6 +24,11 @@ from fedcm_lightning.tables.types.vector import unpacked
 
 MOST_CHANNELS, MOST_LEARNERS = 3, 3  # of one column; and of each channel
 SPARE_AXES = 16  # beyond those that are kept, so that those converge
+
+
+def plain_variables(schema: Schema, shares: dict[str, list[float]], settings: Settings) -> Variables:
+    """Without the user's own mechanisms and networks, which may name other columns."""
+    return variables_of(schema, shares, settings.model.model_copy(update={"mechanisms": None, "networks": None}))
 
 
 def channels_of(variable: Variable) -> int:
@@ -158,11 +164,8 @@ class Neighbours(OfWide):
     def _design(self, sites: Sites, site: str) -> Design:
         (table, people), schema, settings = self.cells(sites, site), Schema.from_dict(self.columns), sites.settings
         _require_shared(sites, [self.column, *(each.source for each in schema.values())])
-        model = settings.model.model_copy(update={"mechanisms": None, "networks": None})
-        encoded, variables = (
-            schema.encode(table.assign(**schema.admitted(table))).T,
-            variables_of(schema, self.shares, model),
-        )
+        encoded = schema.encode(table.assign(**schema.admitted(table))).T
+        variables = plain_variables(schema, self.shares, settings)
         parts = [_channels(variable, values) for variable, values in zip(variables.values(), encoded, strict=True)]
         seen = np.repeat(~np.isnan(encoded.T), [each.shape[1] for each in parts], 1)
         channels, features = np.hstack(parts), self.dictionary(table[self.column])

@@ -47,7 +47,7 @@ def effect(federation: Federation, estimand: Estimand) -> Effect:
 
 
 def _crude(federation: Federation, estimand: Estimand, measure: Measure, found: Estimate | None) -> Effect | None:
-    given = tuple(each for each in estimand.given if each.column not in estimand.treatments)
+    given = estimand.given_in_both_arms
     estimand, measure = replace(crude.plain(estimand), given=given), replace(measure, pairs=((0, 1),))
     effect = found and line(federation.agreement.schema, estimand, measure, found, kind="Crude association")
     return replace(effect, e_value=None) if effect and effect.estimate is not None else None
@@ -183,7 +183,7 @@ def settled_graph(federation: Federation, estimand: Estimand, what: str) -> ADMG
 def _read(estimand: Estimand) -> list[str]:
     return [
         estimand.outcome.column,
-        *(each.column for each in estimand.given if each.column not in estimand.treatments),
+        *(each.column for each in estimand.given_in_both_arms),
     ]
 
 

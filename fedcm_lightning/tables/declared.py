@@ -58,3 +58,8 @@ def image_columns(types: Types) -> list[str]:
 def wide_columns(types: Types) -> dict[str, Declared]:
     declared = {name: declared_type(name, types) for name in types} if isinstance(types, Mapping) else {}
     return {name: each for name, each in declared.items() if each.wide}
+
+
+def encoders(types: Types) -> list[str]:
+    """The pretrained models that these types load."""
+    return [each.options["encoder"] for each in wide_columns(types).values() if "encoder" in each.options]
