@@ -1,4 +1,4 @@
-"""Vectors, codes and notes as a confounder or a mediator, beside double machine learning on the pooled rows."""
+"""Vectors, codes, pictures and notes as a confounder or a mediator, beside pooled double machine learning."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,15 +9,19 @@ import pandas as pd
 from scipy import sparse
 from scipy.special import expit
 from sklearn.base import clone
+from sklearn.datasets import load_digits
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Lasso, Ridge
 from sklearn.model_selection import KFold, cross_val_predict
 
 from benchmarks.harness import Bench, main, peak_memory, show, timed
+from fedcm_lightning.tables import pretrained
+from fedcm_lightning.tables.types.text import DEFAULT_ENCODER
 
 Random = np.random.Generator
 Drawn = tuple[list[Any], Any, np.ndarray, str]  # the cells, their matrix, the confounding that they hold, and the type
 GRAPH, ROWS = "x -> t -> y\nx -> y", 3000
+UNDRAWN = "images.generator.rounds=0"
 
 
 def embedding(random: Random, rows: int = ROWS, width: int = 512, curved: bool = False) -> Drawn:
@@ -45,6 +49,33 @@ def diagnoses(random: Random, rows: int = ROWS, codes: int = 5000) -> Drawn:
         x @ (np.isin(np.arange(codes), random.choice(400, 40, False)) * random.uniform(0.5, 1.5, codes)),
         "codes",
     )
+
+
+def pictures(random: Random, kinds: int, rows: int = ROWS) -> Drawn:
+    """Scikit-learn's digits, light or dark, and with 40 kinds also upside down. Each kind has its own risk."""
+    digits, (dark, turned) = load_digits(), random.integers((2, kinds // 20), size=(rows, 2)).T
+    chosen = random.integers(len(digits.target), size=rows)
+    shown = (np.abs(16 * b - digits.images[a][:: 1 - 2 * c]) for a, b, c in zip(chosen, dark, turned, strict=True))
+    cells = [
+        np.uint8((14 * np.kron(each, np.ones((2, 2))) + random.normal(12, 4, (16, 16))).clip(0, 255)) for each in shown
+    ]
+    ill = random.normal(size=kinds)[digits.target[chosen] + 10 * dark + 20 * turned]
+    return cells, np.array(cells, float).reshape(rows, -1) - 128, ill, "image"
+
+
+def notes(random: Random) -> Drawn:
+    """Three of twelve findings, each with a risk of its own, among words that don't matter."""
+    findings = (
+        "fever,a cough,chest pain,dizziness,a rash,nausea,back pain,a headache,swollen ankles,fatigue,wheezing,jaundice"
+    )
+    chosen, days = random.random((ROWS, 12)).argsort(1)[:, :3], random.integers(1, 30, ROWS)
+    listed = np.array(findings.split(","))[chosen]
+    cells = [
+        f"Day {day}. The patient has {a} and {b}, and mentions {c}."
+        for day, (a, b, c) in zip(days, listed, strict=True)
+    ]
+    vectors = pretrained.of_texts(DEFAULT_ENCODER, cells)
+    return cells, vectors - vectors.mean(0), random.normal(size=12)[chosen].sum(1), "text"
 
 
 def study(random: Random, drawn: Drawn) -> pd.DataFrame:
@@ -78,7 +109,9 @@ def confounder(draw: Callable[[Random], Drawn], bench: Bench) -> None:
     found = []
     for seed in bench.seeds(10):
         table = study(np.random.default_rng(seed), drawn := draw(np.random.default_rng([seed, 1])))
-        run, seconds = timed(partial(bench.fit, table, GRAPH, 3, [f"dataset.types={{x:{drawn[3]}}}"], seed=seed))
+        run, seconds = timed(
+            partial(bench.fit, table, GRAPH, 3, [f"dataset.types={{x:{drawn[3]}}}", UNDRAWN], seed=seed)
+        )
         effect = run.effect("t", "y")
         covered = effect.interval[0] <= 1 <= effect.interval[1]
         found.append(
@@ -112,6 +145,19 @@ def mediator(bench: Bench) -> None:
         show(f"seed {seed}", estimate=effect.estimate, interval=effect.interval, time_ratio=own / other)
 
 
+def small_sites(bench: Bench) -> None:
+    """Ten sites of 100 pictures, together and each alone."""
+    settings, errors = ["dataset.types={x:image}", UNDRAWN], []
+    for seed in bench.seeds(3):
+        table = study(random := np.random.default_rng(seed), pictures(random, 20, 1000))
+        parts = [(table, 10), *((table[start : start + 100], 1) for start in range(0, 1000, 100))]
+        errors.append(
+            [bench.fit(own, GRAPH, sites, settings, seed=seed).effect("t", "y").estimate - 1 for own, sites in parts]
+        )
+    together, *alone = np.abs(errors).mean(0)
+    show(f"{len(errors)} draws", together=together, best_site=min(alone), mean_site=np.mean(alone))
+
+
 def many_people(bench: Bench) -> None:
     for rows in (10_000, 100_000):
         table = study(random := np.random.default_rng(0), diagnoses(random, rows, 20_000))
@@ -126,6 +172,8 @@ if __name__ == "__main__":
         "curved": partial(embedding, curved=True),
         "independent": independent,
         "codes": diagnoses,
+        "notes": notes,
+        **{f"pictures_{kinds}": partial(pictures, kinds=kinds) for kinds in (20, 40)},
     }
     cases = {name: partial(confounder, draw) for name, draw in kinds.items()}
-    main(__doc__, cases | {"mediator": mediator, "many_people": many_people})
+    main(__doc__, cases | {"mediator": mediator, "small_sites": small_sites, "many_people": many_people})

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
 
 import anchored
 from fedcm_lightning.config.settings import Settings
@@ -42,23 +41,18 @@ def checked_graph(settings: Settings) -> PartialGraph | None:
     if (graph := configured_graph(settings)) is not None:
         agree_on_share(graph.extension(), settings.federation.share, settings.federation.accept_offer)
         _randomised(settings, graph.extension())
-    obstacles = {
-        "a graph that is discovered or has undirected edges": graph is None or graph.undirected_edges,
-        "privacy.epsilon": settings.private,
-        "holdout, since a picture has no likelihood": settings.holdout,
-    }
-    for image, hindrance in product(image_columns(settings.dataset.types), filter(obstacles.get, obstacles)):
-        raise ConfigError(f'"{image}" is an image, and images can\'t be trained with {hindrance}.')
     later = {name_key(name) for name, time in (settings.dataset.measured_at or {}).items() if time}
-    for name in wide_columns(settings.dataset.types):
+    for name in (*image_columns(settings.dataset.types), *wide_columns(settings.dataset.types)):
         obstacles = {
             "a graph that is discovered or has undirected edges": graph is None or graph.undirected_edges,
             "privacy.epsilon": settings.private,
-            "a later time in dataset.measured_at": name_key(name) in later,
+            "a later time in dataset.measured_at": name_key(name) in later
+            and name in wide_columns(settings.dataset.types),
         }
         for hindrance in filter(obstacles.get, obstacles):
             raise ConfigError(
-                f'"{name}" is a vector, a text or a set of codes, and can\'t be trained with {hindrance}.'
+                f'"{name}" is an image, a vector, a text or a set of codes, and those can\'t be trained with '
+                f"{hindrance}."
             )
     require_coverable(settings, graph.all_columns if graph else settings.graph.columns)
     return graph

@@ -21,7 +21,9 @@ from fedcm_lightning.errors import ConfigError
 
 KIT_MANIFEST = "kit.json"
 
-_TRUSTED = re.compile(r"torch\.optim\.(lr_scheduler\.)?[A-Z]\w*|fedcm_lightning\.images\.networks\.Conv(En|De)coder")
+_TRUSTED = re.compile(
+    r"torch\.optim\.(lr_scheduler\.)?[A-Z]\w*|fedcm_lightning\.images\.(networks\.Conv(En|De)coder|adapters\.Pretrained)"
+)
 _PACKAGE = Path(__file__).parents[1]
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), str(_PACKAGE))
 _LOADERS = (

@@ -164,6 +164,15 @@ class Images(Section):
     critic: ImageCritic
     styles: ImageStyles
 
+    @property
+    def networks(self) -> list[Target]:
+        return [each.network for each in (self.encoder, self.generator, self.critic, self.styles)]
+
+    @property
+    def pretrained(self) -> list[str]:
+        """The models that its networks load."""
+        return [str(each.arguments.get("model")) for each in self.networks if str(each.target).endswith("Pretrained")]
+
 
 class Hardware(Section):
     accelerator: Literal["cpu", "gpu"]
@@ -316,6 +325,17 @@ class Settings(Inputs):
         needed = watched or (stated.get("model") or {}).get("networks")
         return stated | {"federation": federation | {"tuning_rounds": ROUNDS if needed else 0}}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _encodes_without_kinds(cls, stated: Any) -> Any:
+        """A picture that a pretrained model reads needs kinds only to be drawn."""
+        types = (dataset := stated.get("dataset") or {}).get("types")
+        if not isinstance(types, dict) or ((stated.get("images") or {}).get("generator") or {}).get("rounds") != 0:
+            return stated
+        read = (name for name, each in types.items() if isinstance(each, dict) and "encoder" in each)
+        undrawn = {name: {"draw": False} | types[name] for name in read if types[name].get("type") == "image"}
+        return stated | {"dataset": dataset | {"types": types | undrawn}}
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if not isinstance(self.holdout, int | float) or not 0 <= self.holdout <= MOST_HELD_OUT:
@@ -342,13 +362,7 @@ class Settings(Inputs):
     @property
     def classes(self) -> list[str | None]:
         """Those that training imports at a site."""
-        images = (self.images.encoder, self.images.generator, self.images.critic, self.images.styles)
-        named = [
-            *(self.model.networks or {}).values(),
-            *(each.network for each in images),
-            self.optimizer,
-            self.scheduler,
-        ]
+        named = [*(self.model.networks or {}).values(), *self.images.networks, self.optimizer, self.scheduler]
         return [each.target for each in named]
 
     @property

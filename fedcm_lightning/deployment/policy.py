@@ -96,7 +96,8 @@ class Policy(Section):
     def admit_classes(self, settings: Settings) -> None:
         if refused := unlisted(settings.classes, self.allow):
             raise PolicyError(f"it doesn't let a study name the class {listing(refused)} (`allow`)")
-        if refused := [each for each in encoders(settings.dataset.types) if each not in self.encoders]:
+        models = [*encoders(settings.dataset.types), *settings.images.pretrained]
+        if refused := [each for each in models if each not in self.encoders]:
             raise PolicyError(f"it doesn't let a study load the model {listing(refused)} (`encoders`)")
 
     def admit_aggregation(self, secure: bool) -> None:

@@ -20,6 +20,7 @@ def allowing_for_scores(
     """A score misses about as large a share of its signal as is noise in it. An effect misses the product of the
     treatment's share and the outcome's: of a confounder's pull, or of what passes through a mediator.
 
+    What lines can't follow, both scores miss alike. They are taken to miss as much of it again as their curves found.
     The interval is stretched that far in the direction in which richer scores would move the answer.
     """
     agreement, graph, notes = federation.agreement, federation.agreement.graph, []
@@ -28,13 +29,13 @@ def allowing_for_scores(
     for name, score in agreement.schema.scores.items():
         if graph.node_of(name) in relevant:
             by_column.setdefault(score.of, []).append(score)
-    more = torch.zeros_like(found.results[:1])
+    more = torch.zeros_like(found.results)
     for name, scores in by_column.items():
         sides = [[each for each in scores if (each.target in estimand.treatments) == side] for side in (True, False)]
         mediates = graph.node_of(scores[0].name) in follows
-        if not all(sides) or (
-            mediates and not any(graph.siblings(graph.node_of(each)) for each in estimand.treatments)
-        ):
+        is_via = scores[0].name in estimand.mediators
+        confounded = any(graph.siblings(graph.node_of(each)) for each in estimand.treatments)
+        if not all(sides) or (mediates and not (confounded or is_via)):
             continue  # it confounds nothing, or a total effect doesn't rest on it
         best = [max(side, key=lambda each: each.explained) for side in sides]
         if blind := [each.target for each in best if each.explained * agreement.rows < FOUND]:
@@ -51,13 +52,16 @@ def allowing_for_scores(
                 "move this answer further, beyond its interval. An encoder that shows those things plainly can help."
             )
             notes.append(Finding("curved_scores", text, [name]))
-        missed = min(MOST_MISSED, best[0].noise * best[1].noise)
-        moved = found.results[:1] - (0 if mediates or crude is None else crude.results)
+        missed = min(MOST_MISSED, best[0].noise * best[1].noise + max(0.0, min(each.curved for each in best)))
+        moved = found.results[-1] - (0 if mediates or crude is None else crude.results[0])
+        if estimand.mediators:  # the direct, the indirect and the total effect
+            moved = found.results[1] * torch.tensor([-1, 1, 0]) if is_via else moved * torch.tensor([1, 0, 1])
         more = more + (own := moved * missed / (1 - missed))
-        if own.abs() > found.margin()[0]:
+        if (own.abs() > found.margin()).any():
             text = (
                 f'"{name}" has more in it than these rows can teach, so richer scores would move this answer further, '
-                f"by about {float(own.abs()):.2g}. The interval allows for that much, and not for what no score found."
+                f"by about {float(own.abs().max()):.2g}. The interval allows for that much, and not for what no score "
+                "found."
             )
             notes.append(Finding("noisy_scores", text, [name]))
     if not more.any():

@@ -3,26 +3,23 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, get_args
 
 import numpy as np
-import pandas as pd
 
 from fedcm_lightning.config.settings import Query
-from fedcm_lightning.errors import SMALLEST_COUNT, DataError, QueryError, closest, some
+from fedcm_lightning.errors import SMALLEST_COUNT, QueryError, closest, some
 from fedcm_lightning.estimands.estimand import NEAR, Assignment, Condition, Estimand, Outcome
 from fedcm_lightning.estimands.measures import Scale
+from fedcm_lightning.estimands.rows import covariates_in, read_rows
 from fedcm_lightning.graph import identify
 from fedcm_lightning.tables import ColumnType, Discrete, Numeric, Schema
 from fedcm_lightning.tables.agreement import Agreement
-from fedcm_lightning.tables.files import as_frame
-from fedcm_lightning.tables.limits import enforce
-from fedcm_lightning.tables.representation import sources
 from fedcm_lightning.tables.types.survival import Survival
 from fedcm_lightning.tables.visits import edges_across
 
 CURVE_POINTS = 11
-MOST_ROWS = 10**6  # of a table in a question
 
 Setting = dict[str, Any]
 
@@ -160,45 +157,6 @@ def default_doses(column: ColumnType) -> list[Any]:
     return column.decode(np.linspace(-1.5, 1.5, CURVE_POINTS)).drop_duplicates().tolist()
 
 
-def read_rows(agreement: Agreement, table: Any, what: str) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
-    """A table in a question, and its encoded columns, NaN where a cell is missing."""
-    schema = agreement.schema
-    names = sources(schema, (name for name, column in schema.items() if column.kind not in ("image", "survival")))
-    types = {name: entry for each in schema.scores.values() for name, entry in each.declared.items()}
-    try:
-        frame = as_frame(table, names, what, types)
-        enforce(len(frame), MOST_ROWS, "rows", what, "Ask about them in parts.")
-        if frame.empty:
-            raise QueryError(f"{what} has no rows, or none of the columns {some(names)}.")
-        plain = {name: _encoded(agreement, name, frame[name]) for name in map(str, frame) if name in schema}
-        return frame[[*plain]], plain | {
-            name: each.encode_table(frame) for name, each in schema.scores.items() if each.of in frame
-        }
-    except DataError as error:
-        raise QueryError(str(error)) from error
-
-
-def _encoded(agreement: Agreement, name: str, cells: pd.Series) -> np.ndarray:
-    """Where the study's rows had labels too rare to name, any unknown label may be one of those.
-
-    If the model has no level for them, they count as the commonest.
-    """
-    if not getattr(column := agreement.schema[name], "coarse", False):
-        return column.encode(cells)
-    found = column.encode(column.admitted(cells))
-    return np.where(np.isnan(found) & cells.notna(), np.argmax(agreement.shares[name]), found).astype(found.dtype)
-
-
-def covariates_in(agreement: Agreement, encoded: Mapping[str, np.ndarray], estimand: Estimand) -> dict[str, np.ndarray]:
-    """The columns that the treatments don't change, and that bear on the outcome or the condition."""
-    graph = agreement.graph
-    treated = [graph.node_of(name) for name in estimand.treatments]
-    named = [estimand.outcome.column, *estimand.treatments, *(each.column for each in estimand.given)]
-    kept = graph.ancestors(map(graph.node_of, named)) - graph.descendants(treated) - {graph.node_of(named[0])}
-    kept |= {graph.node_of(each.column) for each in estimand.given}
-    return {name: values for name, values in encoded.items() if graph.node_of(name) in kept}
-
-
 def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Estimand:
     """`settings` stand in the place of the query's treatments and values."""
     column = column_of(agreement, str(query.outcome))
@@ -235,8 +193,9 @@ def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Esti
 def _mediators(agreement: Agreement, via: Any) -> tuple[str, ...]:
     """A wide column mediates through its scores."""
     named, scores = [*map(str, via)] if isinstance(via, list | tuple) else [str(via)], agreement.schema.scores
-    columns = ([score for score, each in scores.items() if each.of == name] or [name] for name in named)
-    return treatment_names(agreement, [name for each in columns for name in each])
+    columns = {name: [score for score, each in scores.items() if each.of == name] for name in named}
+    kept = (name for name in named if name in agreement.schema or not columns[name])
+    return treatment_names(agreement, [*kept, *chain(*columns.values())])
 
 
 def _untimed(estimand: Estimand, column: ColumnType, query: Query) -> Estimand:

@@ -23,11 +23,18 @@ class WideRegressions:
         """`others` marks the channels that each target is adjusted for."""
         self.federation, self.arguments, self.dictionary = federation, arguments, arguments["dictionary"]
         sums = self.total(Neighbours)
-        inverses = np.linalg.pinv(sums["products"] * others[:, None] * others[:, :, None], 1e-8, hermitian=True)
+        inverses = np.linalg.pinv(sums["causes"] * others[:, None] * others[:, :, None], 1e-8, hermitian=True)
         self.beside = (inverses @ sums["across"].T).astype(np.float32)  # (targets, channels, features)
         explained = np.einsum("tab,bt->at", inverses, sums["products"][:, targets])
-        self.arguments = arguments | {"targets": targets, "others": as_text(explained)}
+        self.arguments = arguments | {"targets": targets}
         self.sizes = sums["squares"].astype(np.float32)[:, None, None] * (FOLDS - 1) / FOLDS
+        sums = self.total(Gradients, others=as_text(explained))
+        self.by_fold = sums["by_fold"].reshape(self.dictionary.size, -1, FOLDS).astype(np.float32)
+        self.squares, self.rows = sums["squares"].clip(min=1.0), sums["rows"]
+
+    def with_targets(self, weights: np.ndarray) -> np.ndarray:
+        """Each learner's held-out predictions times its target, `(targets, learners)`."""
+        return np.einsum("ptlf,ptf->tl", weights, self.by_fold, dtype=np.float64)
 
     def total(self, kind: type[Neighbours], **more: Any) -> dict[str, np.ndarray]:
         return {name: each.numpy() for name, each in self.federation.total(kind(**self.arguments, **more)).items()}
@@ -38,8 +45,8 @@ class WideRegressions:
 
     def solved(self) -> np.ndarray:
         """For each learner, its weights at the pass where they predicted the other folds best."""
-        sums, size, lines = self.total(Gradients), self.dictionary.size, self.dictionary.lines
-        by_fold, (squares, rows) = sums["by_fold"].reshape(size, -1, FOLDS).astype(np.float32), sums["squares"]
+        size, lines = self.dictionary.size, self.dictionary.lines
+        by_fold, squares, rows = self.by_fold, self.squares, self.rows
         is_line = (np.arange(size) < lines)[:, None, None]
         reads = [is_line, is_line / (self.sizes + BLUR), *[~is_line] * (size > lines)]
         gradient = np.repeat((by_fold.sum(-1, keepdims=True) - by_fold)[:, :, None], len(reads), 2)
@@ -68,7 +75,10 @@ class WideRegressions:
                 weights=self.packed(weights),
                 directions=self.packed(direction / lengths),
             )
-            better = (left := sums["losses"]) < least if number else np.zeros(least.shape, bool)
+            left = (squares[:, None] - 2 * self.with_targets(weights) + sums["squares"]).clip(
+                min=1e-3 * squares[:, None]
+            )
+            better = left < least if number else np.zeros(least.shape, bool)
             stale = np.where(left < least * (1 - GAIN), 0, stale + 1)
             best, least = np.where(better[..., None], weights, best), np.where(better, left, least)
             if (stale >= PATIENCE).all():

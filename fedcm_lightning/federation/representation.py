@@ -26,12 +26,13 @@ from fedcm_lightning.federation.wide_sums import (
     channels_of,
     plain_variables,
 )
-from fedcm_lightning.tables import Schema
+from fedcm_lightning.tables import Schema, pretrained
 from fedcm_lightning.tables.agreement import Agreement
-from fedcm_lightning.tables.declared import entry_for
+from fedcm_lightning.tables.declared import declared_type, encoder_of, entry_for
 from fedcm_lightning.tables.limits import MAX_CODES, enforce
 from fedcm_lightning.tables.representation import with_scores
 from fedcm_lightning.tables.types.scores import AXES, FOLDS, Dictionary, Score, as_text
+from fedcm_lightning.tables.types.vector import Vector
 from fedcm_lightning.tables.types.wide import Wide
 
 FEWEST_PEOPLE = 10  # of a code that is a feature
@@ -39,10 +40,27 @@ MOST_OTHERS, MOST_TARGETS = 24, 16  # columns
 
 
 def represented(federation: Federation, agreement: Agreement) -> Agreement:
-    """With scores for each wide column, in the order of the graph."""
-    for name in [name for name, each in agreement.schema.items() if isinstance(each, Wide)]:
-        agreement = with_scores(agreement, name, _scores(federation, agreement, name))
+    """With scores for each wide column, and for each picture that has effects, in the order of the graph."""
+    for name, column in [*agreement.schema.items()]:
+        if isinstance(column, Wide):
+            agreement = with_scores(agreement, name, _scores(federation, agreement, column))
+        elif name in agreement.schema.images and (encoder := _picture_encoder(federation, agreement, name)):
+            read = Vector(name, "image", pretrained.width(encoder))
+            scores = [replace(each, encoder=encoder) for each in _scores(federation, agreement, read)]
+            agreement = with_scores(agreement, name, scores)
     return agreement
+
+
+def _picture_encoder(federation: Federation, agreement: Agreement, name: str) -> str | None:
+    """Unless one is named, none where the picture links no two columns, or where the sites may not learn together."""
+    declared, graph = declared_type(name, federation.settings.dataset.types), agreement.graph
+    if "encoder" not in declared.options:
+        try:
+            if len(_neighbours(agreement, name)[0]) < 2 or not graph.children(graph.node_of(name)):
+                return None
+        except ConfigError:
+            return None
+    return encoder_of(declared)
 
 
 def _neighbours(agreement: Agreement, name: str) -> tuple[dict[str, list[str]], list[str]]:
@@ -99,11 +117,13 @@ def _dictionary(federation: Federation, column: Wide) -> Dictionary:
     spreads = np.sqrt((sums["squares"] / sums["rows"] - means**2).clip(min=0))
     spreads = np.where(spreads > 1e-6 * np.abs(means), spreads, np.inf)
     lines = Dictionary(column.width, as_text(np.stack([means, spreads])))
-    return replace(lines, axes=as_text(_axes(federation, column.name, lines, float(sums["rows"]))))
+    loadings, variances = _axes(federation, column.name, lines, float(sums["rows"]))
+    drawn = as_text(loadings) if column.kind == "vector" else ""
+    return replace(lines, axes=as_text(loadings / variances.clip(min=1e-2)), loadings=drawn)
 
 
-def _axes(federation: Federation, name: str, lines: Dictionary, rows: float) -> np.ndarray:
-    """The main axes by subspace iteration, scaled to unit variance. Those that hardly stand out are damped."""
+def _axes(federation: Federation, name: str, lines: Dictionary, rows: float) -> tuple[np.ndarray, np.ndarray]:
+    """The main axes by subspace iteration, each as long as it stands out from the rest; and their variances."""
     count = AXES + SPARE_AXES
     products = np.random.default_rng(0).normal(size=(lines.width, count))
     for _ in range(3):
@@ -112,12 +132,11 @@ def _axes(federation: Federation, name: str, lines: Dictionary, rows: float) -> 
         products = federation.total(VectorAxes(column=name, dictionary=lines, axes=as_text(axes)))["products"].numpy()
     variances, turns = (each[..., ::-1] for each in np.linalg.eigh(axes.T @ products / rows))
     signal = (variances[:AXES] - variances[AXES]).clip(min=0)
-    return axes @ turns[:, :AXES] * np.sqrt(signal) / variances[:AXES].clip(min=1e-2)
+    return axes @ turns[:, :AXES] * np.sqrt(signal), variances[:AXES]
 
 
-def _scores(federation: Federation, agreement: Agreement, name: str) -> list[Score]:
-    (targets, before), column = _neighbours(agreement, name), agreement.schema[name]
-    assert isinstance(column, Wide)
+def _scores(federation: Federation, agreement: Agreement, column: Wide) -> list[Score]:
+    targets, before = _neighbours(agreement, name := column.name)
     schema = Schema(agreement.schema[each] for each in dict.fromkeys([*targets, *chain(*targets.values())]))
     shares = {each: agreement.shares[each] for each in schema if each in agreement.shares}
     dictionary = _dictionary(federation, column)
@@ -132,14 +151,14 @@ def _scores(federation: Federation, agreement: Agreement, name: str) -> list[Sco
     )
     weights = problem.solved()
     sums = problem.total(Fits, learners=weights.shape[2], weights=problem.packed(weights))
-    found, rows = [], max(1.0, float(sums["rows"]))
+    found, rows, across = [], max(1.0, float(sums["rows"])), problem.with_targets(weights)
     for index, at in enumerate(chosen):
-        mixture, explained = _stacked(sums["products"][index])
+        mixture, explained = _stacked(sums["products"][index], across[index], problem.squares[index])
         offsets = mixture @ sums["sums"][index] / rows
         variance = float(mixture @ sums["squares"][index] @ mixture) / rows - offsets.mean() ** 2
         doubt = float(mixture @ sums["folds"][index] @ mixture) / rows * (FOLDS - 1) / FOLDS
         target, number = owners[at], owners[: at + 1].count(owners[at])
-        of_lines = _stacked(sums["products"][index][[0, 1, -1]][:, [0, 1, -1]])[1]
+        of_lines = _stacked(sums["products"][index][:2, :2], across[index][:2], problem.squares[index])[1]
         found.append(
             Score(
                 f"{name} for {target}" + f" {number}" * (number > 1),
@@ -160,10 +179,9 @@ def _scores(federation: Federation, agreement: Agreement, name: str) -> list[Sco
     return found
 
 
-def _stacked(products: np.ndarray) -> tuple[np.ndarray, float]:
+def _stacked(gram: np.ndarray, across: np.ndarray, squares: float) -> tuple[np.ndarray, float]:
     """From the products of the learners' predictions and the target: their weights, and the share that they explain."""
-    gram, across = products[:-1, :-1], products[:-1, -1]
     root = np.linalg.cholesky(gram + (1e-6 * gram.trace() + 1e-12) * np.eye(len(gram))).T
     mixture = nnls(root, np.linalg.solve(root.T, across))[0]
     mixture = mixture if mixture.any() else np.eye(len(gram))[0]  # a score must vary
-    return mixture, max(0.0, float((2 * across - gram @ mixture) @ mixture / max(products[-1, -1], 1e-12)))
+    return mixture, max(0.0, float((2 * across - gram @ mixture) @ mixture / squares))

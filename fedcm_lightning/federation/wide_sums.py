@@ -1,25 +1,29 @@
 """The sums from which a wide column's scores are learned. Under secure aggregation only the leading site reads them."""
 
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from pydantic import Field
+from torch import Tensor
 
 from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.data.sources import configured_graph
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Blurred, Computed, CrossProducts, Statistic, Sum, Tally
-from fedcm_lightning.graph import agree_on_share
+from fedcm_lightning.graph import ADMG, agree_on_share
 from fedcm_lightning.models.hazards import SurvivalVariable
 from fedcm_lightning.models.variables import Variable, Variables, variables_of
 from fedcm_lightning.tables import Schema
-from fedcm_lightning.tables.declared import declared_type
+from fedcm_lightning.tables.declared import declared_type, encoder_of
+from fedcm_lightning.tables.limits import MAX_WIDTH
 from fedcm_lightning.tables.people import People
 from fedcm_lightning.tables.types.codes import exploded
 from fedcm_lightning.tables.types.scores import AXES, CLIP, FOLDS, Dictionary, as_array, folds_of
+from fedcm_lightning.tables.types.text import encoded_pictures
 from fedcm_lightning.tables.types.vector import unpacked
 
 MOST_CHANNELS, MOST_LEARNERS = 3, 3  # of one column; and of each channel
@@ -56,10 +60,13 @@ class OfWide(Statistic):
 
     def cells(self, sites: Sites, site: str) -> tuple[pd.DataFrame, People]:
         """The rows that have the column. Without a pool, a site with few such people has none."""
-        if not declared_type(self.column, sites.settings.dataset.types).wide:
-            raise PolicyError(f'"{self.column}" is no vector, text or set of codes')
+        if not ((declared := declared_type(self.column, sites.settings.dataset.types)).wide or declared.image):
+            raise PolicyError(f'"{self.column}" is no vector, text, picture or set of codes')
         table = sites.tables[site].assign(**sites.design[site].reset_index(drop=True))
         table = table if self.column in table else table.assign(**{self.column: None})
+        if declared.image:
+            vectors = partial(encoded_pictures, table[self.column], encoder_of(declared))
+            table = table.assign(**{self.column: sites.cached(f"pictures at {site}", self.column, vectors)})
         people = sites.people_at[site][present := table[self.column].notna().to_numpy()]
         kept = slice(None) if sites.gate.pools or people.are_enough else slice(0)
         return table[present][kept].reset_index(drop=True), people[kept]
@@ -82,7 +89,7 @@ class CodeCounts(OfWide):
 class VectorMoments(OfWide):
     name = "vector_moments"
 
-    width: Annotated[int, Field(gt=0)]
+    width: Annotated[int, Field(gt=0, le=MAX_WIDTH)]
 
     def __call__(self, sites: Sites) -> Computed:
         own = [self.cells(sites, site) for site in sites.names]
@@ -120,6 +127,7 @@ class Design(NamedTuple):
 
     features: Any  # (rows, size), dense or sparse
     channels: np.ndarray  # (rows, channels) of the other columns, less their means at the site, and 0 where missing
+    causes: np.ndarray  # the same, with zeros for the columns on which nothing depends. Only these enter exact sums.
     seen: np.ndarray  # the same shape
     folds: np.ndarray  # (rows, folds), one-hot
     people: int
@@ -139,10 +147,15 @@ class Neighbours(OfWide):
         across = sum((each.features.T @ each.channels).astype(np.float64) for each in own)
         squares = sum(np.asarray((each.features * each.features).sum(0), np.float64) for each in own)
         return {
-            "products": self.sealed_sum(own, sum(each.channels.T.astype(np.float64) @ each.channels for each in own)),
-            "across": self.blurred(own, across),
+            "causes": self.sealed_sum(own, sum(each.causes.T.astype(np.float64) @ each.causes for each in own)),
+            "products": self.blurred(own, sum(each.channels.T.astype(np.float64) @ each.channels for each in own)),
+            "across": self.blurred(own, across, sizes=feature_sizes(own)),
             "squares": self.sealed_sum(own, squares),
         }
+
+    def blur_key(self) -> str:
+        """Other coefficients or features get the same noise, so it can't be averaged away."""
+        return repr((self.name, self.column))
 
     @staticmethod
     def sealed_sum(own: list[Design], value: Any) -> CrossProducts:
@@ -151,10 +164,10 @@ class Neighbours(OfWide):
         )
 
     @staticmethod
-    def blurred(own: list[Design], value: Any, share: float = 1.0) -> Blurred:
+    def blurred(own: list[Design], value: Any, share: float = 1.0, sizes: Tensor | float = 1.0) -> Blurred:
         """A person adds each of their rows to a cell."""
         rows = torch.tensor([len(each.channels) / max(1, each.people) for each in own]).clamp(min=1)
-        steps = share**0.5 * rows.reshape(-1, *[1] * value.ndim)
+        steps = share**0.5 * rows.reshape(-1, *[1] * value.ndim) * sizes
         return Blurred(torch.from_numpy(value), torch.tensor([each.people for each in own]), steps)
 
     def designs(self, sites: Sites) -> list[Design]:
@@ -163,7 +176,7 @@ class Neighbours(OfWide):
 
     def _design(self, sites: Sites, site: str) -> Design:
         (table, people), schema, settings = self.cells(sites, site), Schema.from_dict(self.columns), sites.settings
-        _require_shared(sites, [self.column, *(each.source for each in schema.values())])
+        graph = _shared_graph(sites, [self.column, *(each.source for each in schema.values())])
         encoded = schema.encode(table.assign(**schema.admitted(table))).T
         variables = plain_variables(schema, self.shares, settings)
         parts = [_channels(variable, values) for variable, values in zip(variables.values(), encoded, strict=True)]
@@ -176,19 +189,31 @@ class Neighbours(OfWide):
             if not self.dictionary.width:
                 rows, places = features.nonzero()
                 features = (features * (people[rows].in_groups(places, self.dictionary.size) >= people.fewest)).tocsr()
-        return Design(features, centred(channels, seen), seen, np.eye(FOLDS, dtype=bool)[folds_of(table)], people.count)
+        read = {each for node in graph.nodes for each in graph.pillow(node)}
+        is_cause = np.repeat(
+            [graph.node_of(each.source) in read for each in schema.values()], [each.shape[1] for each in parts]
+        )
+        channels, folds = centred(channels, seen), np.eye(FOLDS, dtype=bool)[folds_of(table)]
+        return Design(features, channels, channels * is_cause, seen, folds, people.count)
+
+
+def feature_sizes(own: list[Design]) -> Tensor:
+    """What a row adds to a feature's sum, `(sites, features, 1)`, so that stretching a feature stretches its noise."""
+    squares = [np.asarray((each.features * each.features).sum(0)) / max(1, len(each.folds)) for each in own]
+    return torch.from_numpy(np.stack(squares)).sqrt().clamp(min=1)[..., None]
 
 
 def centred(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
     return ((values - (values * seen).sum(0) / seen.sum(0).clip(min=1)) * seen).astype(np.float32)
 
 
-def _require_shared(sites: Sites, names: list[str]) -> None:
+def _shared_graph(sites: Sites, names: list[str]) -> ADMG:
     if (stated := configured_graph(sites.settings)) is None:
         raise PolicyError("a study without a graph learns no scores")
     graph, federation = stated.extension(), sites.settings.federation
     if not {*agree_on_share(graph, federation.share, federation.accept_offer)} >= {*map(graph.node_of, names)}:
         raise PolicyError("scores are learned from shared mechanisms alone")
+    return graph
 
 
 class Gradients(Neighbours):
@@ -201,7 +226,10 @@ class Gradients(Neighbours):
 
     def __call__(self, sites: Sites) -> Computed:
         own = self.designs(sites)
-        residuals = [self.residuals(each)[:, :, None] * each.folds[:, None] for each in own]
+        residuals = [
+            centred(self.residuals(each)[:, :, None] * each.folds[:, None], each.seen[:, self.targets, None])
+            for each in own
+        ]
         found = sum(
             each.features.T @ left.reshape(len(left), len(self.targets) * FOLDS)
             for each, left in zip(own, residuals, strict=True)
@@ -209,20 +237,25 @@ class Gradients(Neighbours):
         squares = sum(np.square(each).sum((0, 2), dtype=np.float64) for each in residuals)
         rows = sum(each.seen[:, self.targets].sum(0) for each in own)
         return {
-            "by_fold": self.blurred(own, found, 1 / FOLDS),
-            "squares": self.sealed_sum(own, np.stack([squares, rows])),
+            "by_fold": self.blurred(own, found, 1 / FOLDS, feature_sizes(own)),
+            "squares": self.blurred(own, squares),
+            "rows": self.sealed_sum(own, rows),
         }
 
     def residuals(self, design: Design) -> np.ndarray:
         others = as_array(self.others, design.channels.shape[1], len(self.targets))
-        return centred(design.channels[:, self.targets] - design.channels @ others, design.seen[:, self.targets])
+        return centred(design.channels[:, self.targets] - design.causes @ others, design.seen[:, self.targets])
 
 
-class Fits(Gradients):
-    """How the scores with these `weights` predict the folds that they didn't learn from, and how the folds differ."""
+class Fits(Neighbours):
+    """The scores that these `weights` give the folds that they didn't learn from, and how the folds differ.
+
+    Their products with the targets follow from the blurred `Gradients`, so these sums hold no outcome.
+    """
 
     name = "wide_fits"
 
+    targets: list[int]
     learners: Annotated[int, Field(gt=0, le=MOST_LEARNERS)]
     weights: str  # (features, then channels; targets; learners; folds)
 
@@ -231,10 +264,10 @@ class Fits(Gradients):
         for each in own:
             raw, left = self.predicted(each, self.weights)
             scores, folds = raw.mean(-1), raw - raw.mean(-1, keepdims=True)
-            both = np.concatenate([(left * each.folds[:, None, None]).sum(-1), self.residuals(each)[..., None]], -1)
+            held_out = (left * each.folds[:, None, None]).sum(-1)
             found.append(
                 {
-                    "products": np.einsum("rta,rtb->tab", both, both, dtype=np.float64),
+                    "products": np.einsum("rta,rtb->tab", held_out, held_out, dtype=np.float64),
                     "rows": np.array(len(raw)),
                     "sums": raw.sum(0, dtype=np.float64),
                     "squares": np.einsum("rta,rtb->tab", scores, scores, dtype=np.float64),
@@ -251,25 +284,25 @@ class Fits(Gradients):
         both = as_array(weights, size + design.channels.shape[1], int(np.prod(shape)))
         raw = (design.features @ both[:size]).reshape(len(design.channels), *shape)
         return raw, centred(
-            raw + (design.channels @ both[size:]).reshape(raw.shape), design.seen[:, self.targets, None, None]
+            raw + (design.causes @ both[size:]).reshape(raw.shape), design.seen[:, self.targets, None, None]
         )
 
 
 class Curvatures(Fits):
-    """The Gram matrix without each fold, times that fold's `directions`; and the held-out loss of the `weights`."""
+    """The Gram matrix without each fold, times that fold's `directions`; and the `weights`' held-out squares."""
 
     name = "wide_curvatures"
 
     directions: str
 
     def __call__(self, sites: Sites) -> Computed:
-        own, products, losses = self.designs(sites), np.zeros(()), np.zeros(())
+        own, products, squares = self.designs(sites), np.zeros(()), np.zeros(())
         for each in own:
             fitted = (self.predicted(each, self.weights)[1] * each.folds[:, None, None]).sum(-1)
-            losses = losses + np.square(self.residuals(each)[..., None] - fitted).sum(0, dtype=np.float64)
+            squares = squares + np.square(fitted).sum(0, dtype=np.float64)
             moved = self.predicted(each, self.directions)[1] * ~each.folds[:, None, None]
             moved = centred(moved, each.seen[:, self.targets, None, None]).reshape(
                 len(moved), int(np.prod(moved.shape[1:]))
             )
-            products = products + np.vstack([each.features.T @ moved, each.channels.T @ moved])
-        return {"products": self.sealed_sum(own, products), "losses": self.sealed_sum(own, losses)}
+            products = products + np.vstack([each.features.T @ moved, each.causes.T @ moved])
+        return {"products": self.sealed_sum(own, products), "squares": self.sealed_sum(own, squares)}

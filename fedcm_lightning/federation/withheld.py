@@ -227,9 +227,7 @@ def _remainder(
     counts = np.rint(sums["levels"][: len(named)]).clip(min=0).astype(int)
     flags, (cells, _, first, second) = dict(zip(_FLAGS, sums["flags"].tolist(), strict=True)), sums["moments"][:4]
     fields: dict = {
-        "observed": max(
-            round(cells), int(counts.sum()), bool(noise), behind[0].type in ("image", "vector", "text", "codes")
-        ),
+        "observed": max(round(cells), int(counts.sum()), bool(noise), declared.image or declared.wide),
         "levels": [*named],
         "counts": counts.tolist(),
         "merged": 0 if noise or not named else round(sums["levels"][len(named)]),

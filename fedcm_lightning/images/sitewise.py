@@ -1,6 +1,7 @@
 """Any torch module, with one set of weights per site."""
 
 from copy import deepcopy
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -19,20 +20,35 @@ class SiteWise(nn.Module):
         """Unless it is `batched`, the module is called once for each site."""
         super().__init__()
         self.module, self.batched = module, batched
+        for part in module.modules():  # what is frozen is held once, and isn't sent
+            for name, frozen in [each for each in part.named_parameters(recurse=False) if not each[1].requires_grad]:
+                delattr(part, name)
+                part.register_buffer(name, frozen.data)
         for parameter in module.parameters():
             parameter.data = parameter.data.expand(sites, *parameter.shape).clone(memory_format=torch.contiguous_format)
 
+    def train(self, mode: bool = True) -> Self:
+        """A frozen batch norm keeps its statistics."""
+        super().train(mode)
+        _rest_norms(self)
+        return self
+
     def forward(self, x: Tensor) -> Tensor:
-        """The sites' convolutions run as one, in groups; in bfloat16 on a GPU that has it."""
+        """The sites' convolutions run as one, in groups."""
         names, weights = [name for name, _ in self.module.named_parameters()], [*self.module.parameters()]
 
         def one(rows: Tensor, *own: Tensor) -> Tensor:
             return functional_call(self.module, dict(zip(names, own, strict=True)), (rows,))
 
-        with torch.autocast("cuda", torch.bfloat16, enabled=x.is_cuda and torch.cuda.is_bf16_supported(False)):
-            if self.batched and len(x) > 1:
-                return vmap(one, randomness="different")(x, *weights).float()
-            return torch.stack([one(*own) for own in zip(x, *weights, strict=True)]).float()
+        if self.batched and len(x) > 1:
+            return vmap(one, randomness="different")(x, *weights).float()
+        return torch.stack([one(*own) for own in zip(x, *weights, strict=True)]).float()
+
+
+def _rest_norms(module: nn.Module) -> None:
+    for each in module.modules():
+        if isinstance(each, _BatchNorm):
+            each.eval()
 
 
 def build(
@@ -42,6 +58,7 @@ def build(
     options, target, kind = network.arguments, network.target, resolve(key, network.target, nn.Module)
     try:
         module = kind(**sizes, **{name: each for name, each in options.items() if each is not None})
+        _rest_norms(module)
         found = tuple(module(torch.zeros(2, *takes)).shape[1:])
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise ConfigError(
@@ -49,8 +66,12 @@ def build(
         ) from error
     if found != gives:
         raise ConfigError(f"{key}: {target} must turn each input of shape {takes} into {gives}, not {found}.")
-    if any(isinstance(each, _BatchNorm) for each in module.modules()):
-        raise ConfigError(f"{key}: {target} has a batch norm, whose statistics would mix the sites. Use a GroupNorm.")
+    norms = (each for each in module.modules() if isinstance(each, _BatchNorm))
+    if any(not (each.affine and each.track_running_stats) or each.weight.requires_grad for each in norms):
+        raise ConfigError(
+            f"{key}: {target} has a batch norm that learns, whose statistics would mix the sites. Freeze it with "
+            "requires_grad_(False), or use a GroupNorm."
+        )
     return SiteWise(module, sites, _can_be_batched(module, takes))
 
 

@@ -26,8 +26,11 @@ def wire(agreement: Agreement, variables: Variables, column: str) -> tuple[Wirin
     """
     graph, node, order = agreement.graph, agreement.graph.node_of(column), agreement.graph.all_columns
     involved = [each for each in proxy_conditionals(graph, variables) if column in (each.column, *each.inputs)]
+    scores = {name for name, each in agreement.schema.scores.items() if each.of == column}
+    involved = [each for each in involved if each.column not in scores]
     shared = [each for each in involved if each.column in agreement.shared]
     unsorted = agreement.schema.images.keys() & order[order.index(column) :]  # they have no kinds yet
+    unsorted |= {name for name, each in agreement.schema.scores.items() if each.of in unsorted}
     conditionals = []
     for each in shared or involved:
         known = tuple(name for name in each.inputs if name not in unsorted)

@@ -124,13 +124,15 @@ def mediation(federation: Federation, estimand: Estimand) -> Mediation:
     estimand = replace(estimand, worlds=(estimand.worlds[0], crossed, estimand.worlds[1]))
     measure = replace(measure_of(federation, estimand), pairs=((0, 1), (1, 2), (0, 2)))
     found, notes = _estimated(federation, as_stated(federation, estimand.under(graph)), measure)
+    unadjusted = crude.crude(federation, estimand, measure)
+    found, doubts = allowing_for_scores(federation, estimand, found, unadjusted)
     via = ", ".join(sources(federation.agreement.schema, estimand.mediators))
     kinds = (f"Direct effect, not through {via},", f"Indirect effect, through {via},", "Total effect")
     formula = "The natural effects are identifiable, by the g-formula with the mediators under the other treatment."
     parts = (reported(federation, estimand, measure, found, index, kind) for index, kind in enumerate(kinds))
-    parts = (replace(each, identification=formula, warnings=tuple(notes)) for each in parts)
+    parts = (replace(each, identification=formula, warnings=(*notes, *doubts)) for each in parts)
     direct, indirect, total = (alternative_graphs.covering(federation, estimand, each) for each in parts)
-    counted = _crude(federation, estimand, measure, crude.crude(federation, estimand, measure))
+    counted = _crude(federation, estimand, measure, unadjusted)
     return Mediation(direct, indirect, replace(total, crude=counted))
 
 

@@ -10,7 +10,7 @@ from fedcm_lightning.diagnostics.support import population_support
 from fedcm_lightning.errors import QueryError
 from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula, NoFormula
-from fedcm_lightning.estimands.questions import covariates_in
+from fedcm_lightning.estimands.rows import covariates_in
 from fedcm_lightning.estimators.batches import other_rows
 from fedcm_lightning.estimators.estimate import copies_of
 from fedcm_lightning.estimators.follow_up import measure_of

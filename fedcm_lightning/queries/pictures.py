@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
 from fedcm_lightning.config.randomness import derive, seeded
@@ -55,8 +54,10 @@ def _pixels(model: ImageModel, value: Any) -> np.ndarray:
 
 
 @torch.no_grad()
-def sample(trained: Trained, rows: int, do: Mapping[str, Any], encoded: Mapping[str, float], seed: int) -> pd.DataFrame:
-    """Rows with an array in each image's cell. Each site paints its own; a picture in `do` stays as it is."""
+def sample(
+    trained: Trained, rows: int, do: Mapping[str, Any], encoded: Mapping[str, float], seed: int
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Encoded rows, and each image's arrays. Each site paints its own; a picture in `do` stays as it is."""
     schema, models, counts = trained.agreement.schema, trained.images.models, trained.counts.numpy()
     if rows > (most := MOST_BYTES // sum(math.prod(each.shape) for each in models.values())):
         raise QueryError(f"At most {most:,} rows with pictures of this size fit in one call. Draw them in parts.")
@@ -73,7 +74,7 @@ def sample(trained: Trained, rows: int, do: Mapping[str, Any], encoded: Mapping[
                     arrays = _generate(site, model, values[positions])
             for position, array in zip(positions, arrays, strict=True):
                 cells[name][position] = array
-    return schema.decode(values).assign(**cells)
+    return values, cells
 
 
 def _generate(site: Trained, model: ImageModel, values: np.ndarray) -> list[np.ndarray]:
@@ -100,6 +101,12 @@ def question_warnings(federation: Federation, question: Estimand) -> list[Findin
                     [name],
                 )
             )
+        if not named and wiring.taught[1:] and all(each.of != name for each in agreement.schema.scores.values()):
+            text = (
+                f'"{name}" is read by its kind alone, which may be too coarse for this answer. It gets scores too if '
+                "the sites share its mechanism and its neighbours': see federation.share."
+            )
+            notes.append(Finding("picture_kind", text, [name]))
         mediates = not named and graph.node_of(name) in caused and name in agreement.shared
         if (untaught := [each for each in wiring.untaught if each in relevant]) and not mediates:
             notes.append(

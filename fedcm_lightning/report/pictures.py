@@ -45,8 +45,8 @@ def real_pictures(site: Trained) -> list[PageSection]:
 def _generated(trained: Trained, name: str) -> Iterator[Strip]:
     for do in [{}, *_interventions(trained, name)][: 1 + MOST_INTERVENTIONS]:
         encoded = encode_setting(trained.agreement, do, "do")
-        table = pictures.sample(trained, SHOWN, do, encoded, trained.settings.seed)
-        yield f"do({spell(trained.agreement.schema, encoded)})" if do else "generated", table[name].tolist()
+        _, cells = pictures.sample(trained, SHOWN, do, encoded, trained.settings.seed)
+        yield f"do({spell(trained.agreement.schema, encoded)})" if do else "generated", cells[name].tolist()
 
 
 def _interventions(trained: Trained, name: str) -> Iterator[dict[str, Any]]:

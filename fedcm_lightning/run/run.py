@@ -14,8 +14,9 @@ from fedcm_lightning.diagnostics import subgroups
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.estimands import questions
 from fedcm_lightning.estimands.results import Effect, Mediation
+from fedcm_lightning.estimands.rows import read_rows
 from fedcm_lightning.findings import Finding
-from fedcm_lightning.queries import counterfactuals, effects, individuals, pictures, sampling
+from fedcm_lightning.queries import counterfactuals, effects, individuals, pictures, sampling, vectors
 from fedcm_lightning.queries.dispatch import Answering, Sites, warn
 from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.storage.folder import claim
@@ -40,7 +41,7 @@ class Run(Answering):
     def types(self) -> dict[str, str]:
         """Each column's agreed type."""
         schema = self._agreement.schema
-        wide = {each.of: each.described for each in schema.scores.values()}
+        wide = {each.of: each.described for each in schema.scores.values() if each.of not in schema}
         return {name: wide.get(name) or schema[name].describe() for name in sources(schema, schema)}
 
     @property
@@ -62,6 +63,7 @@ class Run(Answering):
 
         Returns:
             A column for each variable. A picture is an array of bytes: (size, size) if grey, or else (size, size, 3).
+            A vector is an array of numbers.
         """
         trained = self._part(site)
         schema, most = trained.agreement.schema, MOST_CELLS // len(trained.agreement.schema)
@@ -71,15 +73,16 @@ class Run(Answering):
             raise QueryError(f"seed must be a whole number from 0 up, not {seed!r}.")
         encoded = questions.encode_setting(trained.agreement, pictures.as_kinds(trained, do), "do")
         warn(sampling.sampling_warnings(trained, encoded))
-        if wide := sources(schema, schema.scores):
-            warn([f"Samples leave out {some(wide)}: no vector, text or set of codes is generated."])
+        if wide := [name for name in sources(schema, schema.scores) if name not in (*schema, *vectors.drawn(schema))]:
+            warn([f"Samples leave out {some(wide)}: no text, set of codes or picture without kinds is generated."])
         undrawn = [] if trained.settings.images.generator.rounds else [*schema.images]
         warn([f"Samples leave out {some(undrawn)}, since images.generator.rounds was 0."] * bool(undrawn))
         seed = secrets.randbits(63) if seed is None else int(seed)
         if schema.images and not undrawn:
-            table = pictures.sample(trained, int(n), do or {}, encoded, seed)
+            values, cells = pictures.sample(trained, int(n), do or {}, encoded, seed)
         else:
-            table = schema.decode(sampling.sample(trained, int(n), encoded, seed)).drop(columns=undrawn)
+            values, cells = sampling.sample(trained, int(n), encoded, seed), {}
+        table = schema.decode(values).drop(columns=undrawn).assign(**cells, **vectors.sample(schema, values, seed))
         for name, value in (do or {}).items():
             if schema[str(name)].kind == "continuous":  # as it was given, not rounded by its encoding
                 table[str(name)] = pd.Series(float(value), table.index, table[str(name)].dtype)
@@ -180,7 +183,7 @@ class Run(Answering):
         if stray := options.keys() - {"level", "scale", "at", "cause"}:
             raise QueryError(f"individual_effects takes no {some(stray)}.")
         request = self._ask(site, treatment, outcome, values, **options)
-        frame, encoded = questions.read_rows(self._agreement, rows, "rows")
+        frame, encoded = read_rows(self._agreement, rows, "rows")
         with self._federation(Inquiry.of(request, len(frame))) as federation:
             table, notes = individuals.individual_effects(self._among(federation, site), request, encoded)
         warn(notes)
@@ -228,7 +231,7 @@ class Run(Answering):
         Returns:
             A line for each row, with each number's expected value and the likeliest of each column's labels.
         """
-        frame, encoded = questions.read_rows(self._agreement, rows, "rows")
+        frame, encoded = read_rows(self._agreement, rows, "rows")
         if not (setting := questions.encode_setting(self._agreement, do, "do")):
             raise QueryError("do must set at least one variable, as in {X: 1}.")
         with self._federation(Inquiry(do=setting, rows=len(frame))) as federation:

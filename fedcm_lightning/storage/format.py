@@ -55,7 +55,9 @@ def _write(trained: Trained, config: Config, notes: Sequence[Finding], folder: P
     write_json(folder / "schema.json", trained.agreement.to_dict())
     write_json(folder / "model.json", _structure(trained))
     write_json(folder / "history.json", trained.history)
-    weights = _modules(trained.dcm, trained.proxies.values(), trained.images.models.values()).state_dict()
+    modules = _modules(trained.dcm, trained.proxies.values(), trained.images.models.values())
+    weights = modules.state_dict()
+    weights |= {key: each.expand(len(trained.sites), *each.shape) for key, each in _frozen(modules).items()}
     names = subfolders(trained.sites)
     for index, site in enumerate(trained.sites):
         home = folder / "sites" / names[site]
@@ -179,6 +181,9 @@ def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Tr
         if stored.shape[2:] != parameter.shape[2:]:
             raise ValueError(f"the shape of {key} doesn't match config.yaml and schema.json")
         parameter.data = stored
+    for key, frozen in _frozen(modules).items():
+        if weights[0][key].shape[1:] == frozen.shape:  # before format 3, a network's own buffers weren't kept whole
+            frozen.copy_(weights[0][key][0])
     for generator in (*proxies, *(each for component in dcm.components for each in component.generators)):
         generator.network.rest_if_unused()
         if "curves" not in structure["proxies"][0]:
@@ -255,6 +260,12 @@ def _untrained(structure: Mapping[str, Any], agreement: Agreement, settings: Set
 
 def _modules(dcm: DCM, proxies: Iterable[Generator], images: Iterable[ImageModel]) -> nn.Module:
     return nn.ModuleDict({"dcm": dcm, "proxies": nn.ModuleList(proxies), "images": nn.ModuleList(images)})
+
+
+def _frozen(modules: nn.Module) -> dict[str, Tensor]:
+    """What the images' networks have without a site axis."""
+    kept = modules.state_dict()
+    return {key: each for key, each in modules.named_buffers() if key.startswith("images.") and key in kept}
 
 
 def installed_version() -> str | None:

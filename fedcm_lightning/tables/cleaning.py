@@ -26,7 +26,7 @@ from fedcm_lightning.tables.value_labels import labelled, stray_codes
 _NOTES = "reading_notes"  # in a cleaned table's `attrs`
 _PADDED_CODE = re.compile(r"0\d+")
 _LIKE_A_NUMBER = re.compile(r"\W{0,3}\d")
-_PICTURE = re.compile(r".+\.(png|jpe?g)", re.IGNORECASE)
+_PICTURE = re.compile(r".+\.(png|jpe?g|dcm)", re.IGNORECASE)
 _IS_PICTURE = "names a picture. Declare the column in dataset.types as image, or as categorical"
 _SIGNS = ("%", "‰", *CURRENCIES, "USD", "EUR", "GBP", "CHF")
 _MOST_UNITS = 4

@@ -6,6 +6,7 @@ from typing import Any
 from fedcm_lightning.errors import ConfigError, closest
 from fedcm_lightning.tables.columns import COLUMN_TYPES, Declared
 from fedcm_lightning.tables.labels import listing, name_key
+from fedcm_lightning.tables.pretrained import BUILT_IN
 
 Types = Mapping[str, Any] | None
 
@@ -60,6 +61,11 @@ def wide_columns(types: Types) -> dict[str, Declared]:
     return {name: each for name, each in declared.items() if each.wide}
 
 
+def encoder_of(declared: Declared) -> str:
+    return str(declared.options.get("encoder", BUILT_IN))
+
+
 def encoders(types: Types) -> list[str]:
     """The pretrained models that these types load."""
-    return [each.options["encoder"] for each in wide_columns(types).values() if "encoder" in each.options]
+    declared = (declared_type(name, types) for name in types) if isinstance(types, Mapping) else ()
+    return [name for each in declared if (name := encoder_of(each)) != BUILT_IN]

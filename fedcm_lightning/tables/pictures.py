@@ -12,6 +12,7 @@ import pandas as pd
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedcm_lightning.errors import DataError, closest
+from fedcm_lightning.tables import dicom
 from fedcm_lightning.tables.labels import BLANKS, is_placeholder
 from fedcm_lightning.tables.limits import MAX_PIXELS
 
@@ -42,7 +43,7 @@ def as_picture(cell: Any, folder: Path, where: str) -> Picture:
     except Image.DecompressionBombError as error:
         raise DataError(too_large) from error
     except (OSError, SyntaxError, ValueError) as error:
-        reason = "it is no PNG or JPEG picture" if isinstance(error, UnidentifiedImageError) else error
+        reason = "it is no PNG, JPEG or DICOM picture" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(f"{where}: {path} can't be read: {reason}. Export it again, or empty the cell.") from error
     return str(path)
 
@@ -119,6 +120,12 @@ def _as_png(array: np.ndarray, where: str) -> bytes:
 def _open(picture: Picture) -> Iterator[Image.Image]:
     with (
         warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),  # our limit is lower
-        Image.open(picture if isinstance(picture, str) else io.BytesIO(picture), formats=("PNG", "JPEG")) as opened,
+        _as_saved(picture) as opened,
     ):
         yield opened
+
+
+def _as_saved(picture: Picture) -> Image.Image:
+    if isinstance(picture, str) and dicom.holds(picture):
+        return dicom.read(picture)
+    return Image.open(picture if isinstance(picture, str) else io.BytesIO(picture), formats=("PNG", "JPEG"))

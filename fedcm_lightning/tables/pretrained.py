@@ -1,22 +1,31 @@
-"""Frozen models of the Hugging Face hub, or of a folder, that turn texts and pictures into vectors."""
+"""Frozen models that turn texts and pictures into vectors: from the Hugging Face hub or a folder, or built in."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+import platformdirs
 
 from fedcm_lightning.errors import ConfigError
-from fedcm_lightning.tables.pictures import Picture, read_picture
+from fedcm_lightning.tables.pictures import Picture, as_picture, read_picture
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 BATCH, WORKERS = 32, 4
 MOST_TOKENS, SIDE = 256, 224
+BUILT_IN = "built-in"
 
 
 @lru_cache(maxsize=2)
-def _loaded(name: str, reads: str) -> tuple[Any, Any]:
+def loaded(name: str, reads: str) -> tuple[Any, Any]:
     """The model, with its tokenizer or the settings of its pictures."""
     try:
         import transformers
@@ -39,11 +48,42 @@ def _loaded(name: str, reads: str) -> tuple[Any, Any]:
         ) from error
 
 
+def width(name: str) -> int:
+    """Of a picture's vector."""
+    return _of_pictures(name, [as_picture(np.zeros((8, 8), np.uint8), Path(), "")]).shape[1]
+
+
 def of_texts(name: str, texts: Sequence[str]) -> np.ndarray:
+    return _kept(name, "input_ids", (each.encode() for each in texts), partial(_of_texts, name, texts))
+
+
+def of_pictures(name: str, pictures: Sequence[Picture]) -> np.ndarray:
+    work = partial(_of_pictures, name, pictures)
+    contents = (each if isinstance(each, bytes) else Path(each).read_bytes() for each in pictures)
+    return work() if name == BUILT_IN else _kept(name, "pixel_values", contents, work)
+
+
+def _kept(name: str, reads: str, contents: Iterable[bytes], work: Callable[[], np.ndarray]) -> np.ndarray:
+    """A column's vectors wait in the user's cache, under a hash of its cells and of the model's weights."""
+    model, stated = loaded(name, reads)
+    key = hashlib.sha256(repr(stated if isinstance(stated, dict) else len(stated)).encode())
+    for each in chain((weight.numpy().tobytes() for weight in model.state_dict().values()), contents):
+        key.update(hashlib.sha256(each).digest())
+    path = platformdirs.user_cache_path("fedcm-lightning") / "encoded" / f"{key.hexdigest()}.npy"
+    with suppress(OSError, ValueError, EOFError):  # absent, or cut short
+        return np.load(path)
+    vectors = work()
+    with suppress(OSError):  # a home that can't be written to
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        np.save(path, vectors)
+    return vectors
+
+
+def _of_texts(name: str, texts: Sequence[str]) -> np.ndarray:
     """The mean over a text's tokens. A long one is read in pieces, so that none of it is lost."""
     import torch
 
-    (model, tokenizer), (codes, distinct) = _loaded(name, "input_ids"), pd.factorize(np.array(texts, object))
+    (model, tokenizer), (codes, distinct) = loaded(name, "input_ids"), pd.factorize(np.array(texts, object))
     length = min(MOST_TOKENS, tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", MOST_TOKENS))
     pieces = tokenizer([*distinct], truncation=True, max_length=length, return_overflowing_tokens=True)
     owners, tokens = torch.tensor(pieces["overflow_to_sample_mapping"]), pieces["input_ids"]
@@ -59,20 +99,32 @@ def of_texts(name: str, texts: Sequence[str]) -> np.ndarray:
     return (sums / counts.clamp(min=1)).numpy()[codes]
 
 
-def of_pictures(name: str, pictures: Sequence[Picture]) -> np.ndarray:
-    """The model's pooled output. A picture is squeezed to a square and not cropped, since its edges may matter."""
+def _of_pictures(name: str, pictures: Sequence[Picture]) -> np.ndarray:
+    """A picture is squeezed to a square and not cropped, since its edges may matter."""
     import torch
 
-    (model, stated), (codes, distinct) = _loaded(name, "pixel_values"), pd.factorize(np.array(pictures, object))
-    size = stated.get("crop_size") or stated.get("size") or SIDE
-    read = partial(read_picture, size=min(size.values()) if isinstance(size, dict) else size, channels=3)
-    mean, std = (torch.tensor(stated.get(key, 0.5)).view(-1, 1, 1) for key in ("image_mean", "image_std"))
-    found = []
+    from fedcm_lightning.tables import random_features
+
+    codes, distinct = pd.factorize(np.array(pictures, object))
+    encode, size = (
+        (random_features.encode, random_features.SIDE)
+        if name == BUILT_IN
+        else (partial(pooled, *(pair := loaded(name, "pixel_values"))), side(pair[1]))
+    )
+    read, found = partial(read_picture, size=size, channels=3), []
     with torch.no_grad(), ThreadPoolExecutor(WORKERS) as workers:
         for start in range(0, len(distinct), BATCH):
-            pixels = torch.from_numpy(np.stack([*workers.map(read, distinct[start : start + BATCH])]))
-            output = model(pixel_values=((pixels + 1) / 2 - mean) / std)
-            states = output.last_hidden_state
-            # A transformer's first token is its summary. Its pooler may be untrained.
-            found.append(states[:, 0] if states.dim() == 3 else states.mean((2, 3)))
+            found.append(encode(torch.from_numpy(np.stack([*workers.map(read, distinct[start : start + BATCH])]))))
     return torch.cat(found).numpy()[codes]
+
+
+def side(stated: Mapping[str, Any]) -> int:
+    size = stated.get("crop_size") or stated.get("size") or SIDE
+    return min(size.values()) if isinstance(size, dict) else size
+
+
+def pooled(model: Any, stated: Mapping[str, Any], pixels: "Tensor") -> "Tensor":
+    """Of colour pictures from -1 to 1. A transformer's first token is its summary; its pooler may be untrained."""
+    mean, std = (pixels.new_tensor(stated.get(key, 0.5)).view(-1, 1, 1) for key in ("image_mean", "image_std"))
+    states = model(pixel_values=((pixels + 1) / 2 - mean) / std).last_hidden_state
+    return states[:, 0] if states.dim() == 3 else states.mean((2, 3))

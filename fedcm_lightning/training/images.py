@@ -1,4 +1,4 @@
-"""The stages of an image column. They come first, and leave tables in which each picture has become its kind."""
+"""The stages of an image column. They come first, and leave tables that have each picture's kind."""
 
 import math
 import tempfile
@@ -143,14 +143,14 @@ class ImageTraining(ImageNetworks):
         self, tables: Mapping[str, pd.DataFrame], centres: Tensor | None, evidence: float
     ) -> dict[str, pd.DataFrame]:
         """`tables` with each picture's kind. Without shared `centres`, each site finds its own."""
-        model, present, column = self.model, self.dataset.present, self.agreement.schema[self.name]
+        model, present, column = self.model, self.dataset.present, self.agreement.schema.images[self.name]
         model.evidence.copy_(in_standard_errors(*self.gains()[:2]) if centres is None else torch.tensor(evidence))
         for index, own in enumerate(zip(self.scores, present, strict=True)):
             model.centres[index] = self._own_centres(*own) if centres is None else centres
         kinds = nearest(self.scores, model.centres.cpu()).float().where(present, math.nan)
         self.values[:, 0, list(self.agreement.schema).index(self.name)] = kinds
         return {
-            site: table.assign(**{self.name: column.decode(own[: len(table)].numpy()).to_numpy()})
+            site: table.assign(**{column.kinds_column: column.decode(own[: len(table)].numpy()).to_numpy()})
             for (site, table), own in zip(tables.items(), kinds, strict=True)
         }
 

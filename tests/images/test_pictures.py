@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pydicom
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -43,8 +44,8 @@ def truncated(path):
     ("name", "write", "reason"),
     [
         ("good one.png", lambda path: None, 'exist \\(closest: "Good one.png"'),
-        ("text.png", lambda path: path.write_text("no picture"), "no PNG or JPEG"),
-        ("other.gif", Image.fromarray(GREY).save, "no PNG or JPEG"),
+        ("text.png", lambda path: path.write_text("no picture"), "no PNG, JPEG or DICOM"),
+        ("other.gif", Image.fromarray(GREY).save, "no PNG, JPEG or DICOM"),
         ("cut.png", truncated, "can't be read"),
         ("cut.jpg", truncated, "can't be read"),
         ("large.png", lambda path: Image.new("1", (7000, 6000)).save(path), "more than 40,000,000 pixels"),
@@ -107,3 +108,21 @@ def test_the_sites_agree_on_colour_and_the_check_flags_a_grey_site():
     schema = agree(summaries, ["scan"], TYPES, kinds=4)
     assert (schema["scan"].channels, schema["scan"].side) == (3, 20)
     assert 'is grey at "north"' in check(summaries, schema).flags[0]
+
+
+def test_a_dicom_file_is_read_as_a_viewer_shows_it(tmp_path):
+    def saved(stored, interpretation="MONOCHROME2", **tags):
+        file = pydicom.Dataset()
+        file.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+        file.set_pixel_data(stored.astype(np.uint16), interpretation, 12)
+        file.update(tags)
+        file.save_as(tmp_path / "scan", enforce_file_format=True)
+        return read_picture(as_picture("scan", tmp_path, "Row 1"), 8, 1)[0]
+
+    ramp = np.linspace(0, 4095, 64).reshape(8, 8).round()
+    assert saved(ramp) == pytest.approx(ramp / 4095 * 2 - 1, abs=1e-3)
+    assert saved(ramp, "MONOCHROME1") == pytest.approx(1 - ramp / 4095 * 2, abs=1e-3)
+    windowed = saved(ramp, RescaleSlope=1, RescaleIntercept=-1024, WindowCenter=40, WindowWidth=400)
+    assert windowed == pytest.approx(((ramp - 1024 - 40) / 200).clip(-1, 1), abs=0.01)
+    with pytest.raises(DataError, match="2 frames"):
+        saved(np.stack([ramp, ramp]))

@@ -7,12 +7,18 @@ import torch
 from scipy.special import expit
 
 import fedcm_lightning as fedcm
+from fedcm_lightning.federation.batched import Batched
+from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.federation.wide_sums import Neighbours
+from fedcm_lightning.gate.statistic import Blurred
 from fedcm_lightning.tables.files import as_frame
+from fedcm_lightning.tables.types.scores import FOLDS, Dictionary, as_text
 from tests.deployment.conftest import Consortium
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
 GRAPH, QUICK = "x -> t -> y\nx -> y", ["objective=likelihood", "trainer.progress_bar=false"]
+UNDRAWN = "images.generator.rounds=0"
 
 
 def confounded(cells, ill, seed=0):
@@ -52,8 +58,12 @@ def test_a_vector_confounds_and_its_run_answers_again_from_its_folder(vectors, t
     assert again.effect("t", "y").interval == pytest.approx(effect.interval)
     assert again.individual_effects("t", "y", table[:50]).estimate.mean() == pytest.approx(1, abs=0.2)
     assert again.effect("t", "y", population=table[["x"]][:500]).estimate == pytest.approx(1, abs=0.2)
-    with pytest.warns(fedcm.FedcmWarning, match='Samples leave out "x"'):
-        assert list(again.sample(5)) == ["t", "y"]
+    drawn, real = again.sample(4000, seed=0), np.stack(table.x)
+    for own, other in (
+        (np.stack(drawn.x).T @ (drawn.y - drawn.y.mean()), real.T @ (table.y - table.y.mean())),
+        (np.cov(np.stack(drawn.x).T), np.cov(real.T)),
+    ):
+        assert np.corrcoef(own.ravel(), other.ravel())[0, 1] > 0.95
     fedcm.write_report(run, tmp_path / "report.html", [effect])
     for question in ({"treatment": "x"}, {"treatment": "t", "given": {"x": 1}}):
         with pytest.raises(fedcm.FedcmError, match="can confound or mediate"):
@@ -107,7 +117,19 @@ def test_a_vector_is_the_mediator_of_a_front_door():
     table = pd.DataFrame(
         {"x": [*embedded(random, factors, 96)], "t": t, "y": factors[:, 0] + 2 * hidden + random.normal(size=2000)}
     )
-    assert_right(fit(table, "vector", "t -> x -> y\nt <-> y", "latents.steps=1").effect("t", "y"))
+    assert_right((run := fit(table, "vector", "t -> x -> y\nt <-> y", "latents.steps=1")).effect("t", "y"))
+    moved = np.diff([np.stack(run.sample(4000, {"t": each}, seed=each).x).mean(0) for each in (0, 1)], axis=0)[0]
+    assert np.corrcoef(moved, np.stack(table.x).T @ (t - t.mean()))[0, 1] > 0.95
+
+
+def test_the_parts_of_a_mediation_allow_for_what_the_scores_miss():
+    random = np.random.default_rng(0)
+    t, vectors = random.binomial(1, 0.5, 2000), random.normal(size=(2000, 200))
+    vectors += t[:, None] * 200**-0.5
+    table = pd.DataFrame({"x": [*vectors], "t": t, "y": t + vectors.sum(1) * 200**-0.5 + random.normal(size=2000)})
+    parts = fit(table, "vector", "t -> x -> y\nt -> y").mediation("t", "y", via="x")
+    for each in (parts.direct, parts.indirect):
+        assert each.interval[0] < 1 < each.interval[1] < each.interval[0] + 0.5
 
 
 def diagnoses(rows):
@@ -156,22 +178,94 @@ def test_notes_confound_through_a_pretrained_encoder(transformers):
     random, states = np.random.default_rng(0), ["feels well", "has a mild cough", "is short of breath", "is in shock"]
     state, day = random.integers(4, size=1500), random.integers(1, 20, 1500)
     notes = [f"Day {a}: the patient {states[b]}." for a, b in zip(day, state, strict=True)]
-    assert_right(fit(confounded(notes, state**2.0), "text").effect("t", "y"))
+    assert_right((run := fit(confounded(notes, state**2.0), "text")).effect("t", "y"))
+    with pytest.warns(fedcm.FedcmWarning, match='Samples leave out "x": no text'):
+        assert list(run.sample(5)) == ["t", "y"]
 
 
-def test_pictures_confound_through_a_frozen_model_with_batch_norms(transformers, tmp_path):
+@pytest.fixture(scope="module")
+def resnet(transformers, tmp_path_factory):
     torch.manual_seed(0)
     stated = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
-    transformers.ResNetModel(stated).save_pretrained(tmp_path)
-    (tmp_path / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 16}}')
+    transformers.ResNetModel(stated).save_pretrained(folder := tmp_path_factory.mktemp("resnet"))
+    (folder / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 16}}')
+    return folder
+
+
+def shaded(rows):
     random = np.random.default_rng(0)
-    shade = random.uniform(40, 200, 1200)
-    pictures = [np.uint8(random.normal(each, 10, (16, 16)).clip(0, 255)) for each in shade]
-    kind = f"{{type:image,encoder:'{tmp_path}'}}"
-    assert_right(fit(table := confounded(pictures, shade), kind).effect("t", "y"))
-    for encoder, message in ((tmp_path / "absent", "can't be loaded"), (tmp_path, "reads no text")):
+    shade = random.uniform(40, 200, rows)
+    return confounded([np.uint8(random.normal(each, 10, (16, 16)).clip(0, 255)) for each in shade], shade)
+
+
+def test_pictures_confound_through_a_frozen_model_that_reads_them_once(resnet, monkeypatch):
+    table, kind = shaded(1200), f"{{type:image,encoder:'{resnet}'}}"
+    assert_right(effect := (run := fit(table, kind, GRAPH, UNDRAWN)).effect("t", "y"))
+    assert not any(each["stage"].startswith("image") for each in run._history)
+    with monkeypatch.context() as patch:
+        patch.delattr("fedcm_lightning.tables.pretrained.pooled")
+        assert fit(table, kind, GRAPH, UNDRAWN).effect("t", "y") == effect
+    for encoder, message in ((resnet / "absent", "can't be loaded"), (resnet, "reads no text")):
         with pytest.raises(fedcm.FedcmError, match=message):
             fit(table.assign(x="a note"), f"{{type:text,encoder:'{encoder}'}}")
+
+
+def test_pictures_with_an_encoder_are_still_drawn(resnet):
+    brief = [f"images.{each}.rounds=1" for each in ("encoder", "generator", "styles")]
+    run = fit(shaded(1200), f"{{type:image,encoder:'{resnet}'}}", GRAPH, *brief)
+    assert_right(run.effect("t", "y"))
+    assert run.sample(3).x[0].shape == (16, 16) and run.types["x"] == "image (grey)"
+
+
+def test_only_a_head_or_adapters_travel_and_the_run_reopens(transformers, resnet, tmp_path):
+    stated = transformers.ViTConfig(
+        hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32, image_size=16, patch_size=8
+    )
+    transformers.ViTModel(stated).save_pretrained(tmp_path / "vit")
+    (tmp_path / "vit" / "preprocessor_config.json").write_text('{"size": 16}')
+    table, sent = shaded(300), {}
+    for model, rank in ((resnet, 0), (tmp_path / "vit", 0), (tmp_path / "vit", 2)):
+        network = [f"images.encoder.network.model='{model}'", f"images.encoder.network.rank={rank}"]
+        run = fit(table, "image", "x -> y", "images=pretrained", "images.encoder.rounds=2", "images.kinds=3", *network)
+        sent[model.name, rank] = run._history[0]["bytes_sent"]
+        run.save(tmp_path / "run", overwrite=True)
+        kinds = (
+            each._trained.images.models["x"].scores(torch.ones(3, 1, 1, 16, 16))
+            for each in (run, fedcm.load(tmp_path / "run"))
+        )
+        assert torch.equal(*kinds)
+    # A weight travels with its two moments and its best value so far, in four bytes each.
+    assert (
+        sent["vit", 0] - sent[resnet.name, 0] == 16 * (32 - 16) and sent["vit", 2] - sent["vit", 0] == 16 * 6 * 2 * 64
+    )
+
+
+def test_pictures_of_many_kinds_confound_by_default_and_a_holdout_scores_them(tmp_path):
+    random = np.random.default_rng(0)
+    patterns, kind = random.uniform(30, 220, (30, 8, 8)), random.integers(30, size=1500)
+    pictures = [np.uint8(random.normal(patterns[each], 10).clip(0, 255)) for each in kind]
+    table = confounded(pictures, random.normal(size=30)[kind])
+    run = fit(table, "image", GRAPH, UNDRAWN, "images.encoder.rounds=3", "holdout=0.1", f"output_dir={tmp_path}")
+    assert_right(fedcm.load(tmp_path).effect("t", "y"))
+    assert {each["stage"] for each in run._history}.isdisjoint({"image_1_generator", "image_1_styles"})
+    assert list(run.sample(5)) == ["t", "y"]
+    # The entropies of a unit normal and of the treatment, which only a model that reads the pictures comes near
+    assert pd.read_csv(tmp_path / "metrics.csv")["holdout/loss"].max() == pytest.approx(1.42 + 0.6, abs=0.2)
+
+
+def test_no_exact_sum_of_a_wide_column_depends_on_the_outcome(monkeypatch):
+    table, asked, total = diagnoses(600), [], Batched.total
+    monkeypatch.setattr(Batched, "total", lambda self, each: asked.append((self, each)) or total(self, each))
+    fit(table, "codes", GRAPH, "federation.rounds=1")
+    wide = {each.name: (own.local, each) for own, each in asked if isinstance(each, Neighbours)}
+    assert len(wide) == 4
+    for sites, statistic in wide.values():
+        if hasattr(statistic, "weights"):  # as a changed coordinator could choose them
+            size = (Dictionary(codes=statistic.dictionary.codes).size + 2) * 2 * statistic.learners * FOLDS
+            statistic = statistic.model_copy(update=dict.fromkeys(("weights", "directions"), as_text(np.ones(size))))
+        other = Sites({site: own.assign(y=-own.y) for site, own in sites.tables.items()}, sites.settings)
+        before, after = statistic(sites), statistic(other)
+        assert all(isinstance(each, Blurred) or each.value.equal(after[name].value) for name, each in before.items())
 
 
 def test_a_site_loads_only_the_encoders_that_its_policy_names(tmp_path):
@@ -179,19 +273,3 @@ def test_a_site_loads_only_the_encoders_that_its_policy_names(tmp_path):
     sites = Consortium(tmp_path, {"north": table[:50], "south": table[50:]})
     with pytest.raises(fedcm.FedcmError, match="encoders"):
         sites.launch(GRAPH, "dataset.types={x:text}")
-
-
-def test_an_image_run_for_effects_only_draws_nothing(tmp_path):
-    shade = np.random.default_rng(0).integers(2, size=300)
-    table = confounded([np.full((8, 8), 50 + 150 * each, np.uint8) for each in shade], shade * 1.0)
-    run = fit(
-        table,
-        "image",
-        GRAPH,
-        "images.generator.rounds=0",
-        "images.encoder.rounds=3",
-        "images.kinds=3",
-        f"output_dir={tmp_path}",
-    )
-    assert {each["stage"] for each in run._history}.isdisjoint({"image_1_generator", "image_1_styles"})
-    assert run.effect("t", "y").estimate == pytest.approx(1, abs=0.5) and list(run.sample(5)) == ["t", "y"]

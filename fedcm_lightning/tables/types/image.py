@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.tables.columns import Declared, Parts
 from fedcm_lightning.tables.labels import listing
 from fedcm_lightning.tables.pictures import outline
+from fedcm_lightning.tables.pretrained import BUILT_IN
 from fedcm_lightning.tables.summary import ColumnSummary
 from fedcm_lightning.tables.types.discrete import Discrete
 from fedcm_lightning.tables.types.text import Text
@@ -18,14 +21,17 @@ from fedcm_lightning.tables.types.text import Text
 class Image(Discrete):
     """A column of pictures. Its levels are the kinds that the encoder sorts them into, in order."""
 
-    declared_as = {"image": ("encoder",)}  # noqa: RUF012
+    declared_as = {"image": ("encoder", "draw")}  # noqa: RUF012
 
     channels: int
     side: int  # the longest of any picture, in pixels
 
     @classmethod
     def declare(cls, kind: str, options: Mapping[str, Any], where: str) -> Declared:
-        return Text.declare(kind, options, where) if "encoder" in options else Declared(kind)
+        if not isinstance(draw := options.get("draw", True), bool):
+            raise ConfigError(f"{where}: draw must be true or false.")
+        read = Text.declare(kind, {"encoder": BUILT_IN, **options}, where)
+        return Declared(kind, options=options) if draw else read
 
     @classmethod
     def summarise(cls, cells: pd.Series, declared: Declared) -> ColumnSummary:
@@ -41,6 +47,14 @@ class Image(Discrete):
     def with_kinds(self, kinds: int) -> "Image":
         levels = tuple(f"kind {number}" for number in range(1, kinds + 1))
         return replace(self, levels=levels, scores=tuple(map(float, range(kinds))))
+
+    @property
+    def kinds_column(self) -> str:
+        """Of a site's table, once the pictures are sorted. They stay beside it, since their scores read them."""
+        return f"\0kind of {self.name}"
+
+    def encode_table(self, table: pd.DataFrame) -> np.ndarray:
+        return self.encode(table.reindex(columns=[self.kinds_column])[self.kinds_column])
 
     def flags(self, parts: Parts, alpha: float) -> Iterator[str]:
         if self.channels > 1 and (grey := [site for site, part in parts.items() if not part.colour]):

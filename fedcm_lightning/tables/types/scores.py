@@ -13,6 +13,7 @@ from fedcm_lightning.errors import DataError, QueryError
 from fedcm_lightning.tables.columns import MARK, UNIT
 from fedcm_lightning.tables.types.codes import exploded
 from fedcm_lightning.tables.types.numeric import Numeric
+from fedcm_lightning.tables.types.text import encoded_pictures
 from fedcm_lightning.tables.types.vector import unpacked
 
 FOLDS, AXES, WAVES, CLIP = 6, 24, 512, 8.0
@@ -46,6 +47,7 @@ class Dictionary:
     moments: str = ""  # its means and standard deviations
     axes: str = ""  # (width, AXES): its principal axes, of which the weak ones are damped
     codes: str = ""  # between semicolons
+    loadings: str = ""  # (width, AXES) of a vector that can be drawn: those of its factor model
 
     @property
     def lines(self) -> int:
@@ -101,6 +103,7 @@ class Score(Numeric):
     precedes: bool = False  # whether the target comes before the wide column
     declared: dict[str, Any] = field(default_factory=dict, hash=False)  # its entry of `dataset.types`
     described: str = ""
+    encoder: str = ""  # of a column whose cells stay pictures
     dictionary: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
     weights: str = field(default="", repr=False)  # (features, folds)
     offsets: tuple[float, ...] = ()  # each fold's weights give another mean
@@ -117,12 +120,17 @@ class Score(Numeric):
         return self.of
 
     def encode_table(self, table: pd.DataFrame) -> np.ndarray:
-        dictionary, present = Dictionary(**self.dictionary), table[self.of].notna().to_numpy()
-        by_fold = dictionary(table[self.of][present]) @ as_array(self.weights, dictionary.size, FOLDS) - self.offsets
+        present = table[self.of].notna().to_numpy()
+        cells = table[self.of][present]
+        by_fold = self.by_fold(encoded_pictures(cells, self.encoder) if self.encoder else cells)
         own = by_fold[np.arange(len(by_fold)), folds_of(table)[present]] if MARK in table else by_fold.mean(1)
         encoded = np.full(len(table), np.nan, np.float32)
-        encoded[present] = own / self.std
+        encoded[present] = own
         return encoded
+
+    def by_fold(self, cells: pd.Series) -> np.ndarray:
+        dictionary = Dictionary(**self.dictionary)
+        return (dictionary(cells) @ as_array(self.weights, dictionary.size, FOLDS) - self.offsets) / self.std
 
     def encode_value(self, value: Any) -> float:
         raise QueryError(f'"{self.of}" is {self.described}, which can be neither set nor be a condition.')

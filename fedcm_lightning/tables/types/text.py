@@ -19,7 +19,7 @@ class Text(Vector):
 
     @classmethod
     def declare(cls, kind: str, options: Mapping[str, Any], where: str) -> Declared:
-        """Also of an image with an encoder."""
+        """Also of an image that isn't drawn."""
         if not isinstance(encoder := options.get("encoder", DEFAULT_ENCODER), str) or not encoder:
             raise ConfigError(f"{where}: encoder must be a model of the Hugging Face hub, or a folder.")
         return Declared("text", options={"encoder": encoder, "shown": kind}, wide=True)
@@ -34,3 +34,10 @@ class Text(Vector):
             return [as_picture(cell, reading.folder, f"{reading.where}, row {row}") for row, cell in own.items()]
 
         return packed(cells, reading, lambda own: pretrained.of_pictures(encoder, pictures(own)))
+
+
+def encoded_pictures(pictures: pd.Series, encoder: str) -> pd.Series:
+    """The clean cells of an image column, as those of a vector."""
+    present = pictures.dropna()
+    vectors = pretrained.of_pictures(encoder, [*present]) if len(present) else []
+    return pd.Series([each.tobytes() for each in vectors], present.index, object, pictures.name).reindex(pictures.index)
