@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -18,11 +17,13 @@ from benchmarks.accuracy import FRONT_DOOR
 from benchmarks.harness import Bench, adjusted, main, show, timed
 from benchmarks.trust import COVARIATES, confounded_rows
 from fedcm_lightning.api import fitting as pipeline
+from fedcm_lightning.api.preparing import Prepared
 from fedcm_lightning.config.composing import compose_config
 from fedcm_lightning.data.synthetic import front_door_example
 from fedcm_lightning.models.pair import Losses, Pair
 from fedcm_lightning.run.loggers import open_loggers
-from fedcm_lightning.training.stages import Stage, Stages
+from fedcm_lightning.training.stage import Stage
+from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.trained import Trained
 
 WANDB = ["logger=wandb", "logger.offline=true"]
@@ -36,9 +37,9 @@ class BareLoop(Stages):
         pair, optimizers = stage.pair.train(), stage.pair.configure_optimizers()
         for number in range(pair.schedule.rounds):
             round_ = stage.round(number, self.seed)
-            losses = pair.local_update(round_.batches, optimizers, number)
-            for aggregation in callbacks:
-                aggregation.on_train_batch_end(SimpleNamespace(optimizers=optimizers), pair, losses, round_, 0)
+            pair.local_update(round_.batches, optimizers, number)
+            for loop in callbacks:
+                loop.average(stage, optimizers, number, self.ranks)
         return pair.schedule.rounds
 
 
@@ -49,19 +50,19 @@ def studies() -> dict[str, tuple[pd.DataFrame, str, int]]:
     }
 
 
-def prepare(table: pd.DataFrame, graph: str, sites: int, overrides: Sequence[str] = ()) -> pipeline.Prepared:
+def prepare(table: pd.DataFrame, graph: str, sites: int, overrides: Sequence[str] = ()) -> Prepared:
     config = compose_config(["dataset=csv", f"dataset.sites={sites}", "trainer.progress_bar=false", *overrides])
     return pipeline.prepare(config | {"graph": {"edges": graph, "path": None}}, table)
 
 
-def train(prepared: pipeline.Prepared, stages: Callable[..., Stages], *arguments: Any) -> Trained:
+def train(prepared: Prepared, stages: Callable[..., Stages], *arguments: Any) -> Trained:
     """All the stages, without the checks that follow them. A prepared study can be trained once."""
     with patch("fedcm_lightning.study.diagnose", return_value=[]):
         prepared.study.run(stages(prepared.settings.trainer, prepared.settings.seed, *arguments))
     return prepared.sites.trained
 
 
-def framed(prepared: pipeline.Prepared) -> Trained:
+def framed(prepared: Prepared) -> Trained:
     with tempfile.TemporaryDirectory() as name, open_loggers(prepared.settings, prepared.config, Path(name)) as loggers:
         return train(prepared, Stages, loggers, Path(name))
 

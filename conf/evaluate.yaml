@@ -3,7 +3,8 @@ defaults:
   - _self_
   - quiet_hydra
 
-run: ???              # the run folder
+run: ???              # the run folder, or a checkpoint
+device: cpu           # or cuda, for effects and samples
 allow: []             # the classes of your own that the run may import: [mine.Net]
 site: null            # one site, or a list; by default all, mixed by row count
 out: null             # .json for an effect; .csv, .tsv or .parquet for anything else

@@ -12,10 +12,12 @@ defaults:
   - experiment: null
   - search: null
   - launcher: null
+  - debug: null
 
 seed: 0
 output_dir: null    # the run folder; by default a new one under runs/, and none from Python
 overwrite: false    # replace the run that output_dir holds
+start_from: null    # a finished run or a checkpoint of the same study, whose weights go on training
 check_only: false   # stop after the check of the tables
 report: true        # write report.html into the run folder
 holdout: 0.0        # the share of each site's rows that is kept from training, to score the run on
@@ -57,7 +59,7 @@ federation:
   proximal: 0.1       # fedprox only: the pull toward the last average
   server_lr: 1.0      # fedopt only: the coordinator's step along the sites' mean change
   server_momentum: 0.5
-  tuning_rounds: null # that choose each network's decay on held-out rows; null is 0, or 40 for your own or for val_loss
+  tuning_rounds: null # that choose each network's decay on held-out rows; null is 0, or 40 for your own networks
   rounds: null        # that fit the proxies; null is 10 if all start solved, 60 if many cells are drawn, or else 40
   local_steps: 5
   site_fraction: 1.0  # the share of sites that take part in a round

@@ -7,9 +7,12 @@ from fedcm_lightning.errors import FedcmError, FedcmWarning
 from fedcm_lightning.findings import Finding
 
 if TYPE_CHECKING:
+    from fedcm_lightning.api.data import SitesDataModule
     from fedcm_lightning.api.fitting import fit
     from fedcm_lightning.api.loading import load
+    from fedcm_lightning.api.module import FederatedDCM
     from fedcm_lightning.estimands.results import Effect, Mediation
+    from fedcm_lightning.federation.callback import FederatedLoop
     from fedcm_lightning.graph import identify
     from fedcm_lightning.report.standalone import write_report
     from fedcm_lightning.run.run import Run
@@ -18,9 +21,12 @@ __all__ = [
     "Effect",
     "FedcmError",
     "FedcmWarning",
+    "FederatedDCM",
+    "FederatedLoop",
     "Finding",
     "Mediation",
     "Run",
+    "SitesDataModule",
     "fit",
     "identify",
     "load",
@@ -30,6 +36,9 @@ __all__ = [
 # Importing torch and Lightning takes seconds, which `--help`, `identify` and discovery shouldn't pay.
 _HOMES = {
     "Effect": "estimands.results",
+    "FederatedDCM": "api.module",
+    "FederatedLoop": "federation.callback",
+    "SitesDataModule": "api.data",
     "Mediation": "estimands.results",
     "Run": "run.run",
     "fit": "api.fitting",

@@ -19,7 +19,7 @@ from fedcm_lightning.estimands.questions import check_question
 from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.estimators.private import answer
 from fedcm_lightning.federation.base import Federation
-from fedcm_lightning.federation.callback import Aggregation
+from fedcm_lightning.federation.callback import FederatedLoop
 from fedcm_lightning.federation.decisions import Agreed, Ended, Grown, Pooled, Sorted, Tuned
 from fedcm_lightning.federation.growth import GrowthSums, shared_growth
 from fedcm_lightning.federation.private_moments import discover_privately
@@ -49,6 +49,8 @@ class Study:
         self.federation, self.settings, self.graph = federation, settings, graph
         federation.columns = graph.all_columns if graph else settings.graph.columns
         self.notes: list[Finding] = []
+        self.loop = FederatedLoop()
+        self.keeps_kinds = False  # those of an earlier run's pictures
         self.scores: dict[str, float] = {}
         self.effect: Effect | None = None  # of a private study, within its budget
 
@@ -69,6 +71,13 @@ class Study:
         return represented(self.federation, agreement), [*left_out, *notes]
 
     def run(self, stages: Stages) -> None:
+        self.start(stages)
+        # Section 4.3: the proxies of equation 9, one for each column. Those of the shared set are averaged.
+        self._train("proxies", stages)
+        self.finish(stages)
+
+    def start(self, stages: Stages) -> None:
+        """All that comes before the proxies' stage."""
         federation, agreement = self.federation, self.federation.agreement
         for column in agreement.schema.images:
             self._learn_image(column, stages)
@@ -82,14 +91,16 @@ class Study:
         if tunes(agreement, federation.settings):
             self._tune(stages)
 
-        # Section 4.3: the proxies of equation 9, one for each column. Those of the shared set are averaged.
-        self._train("proxies", stages)
-        if agreement.answers and (question := self.settings.question):
+    def finish(self, stages: Stages) -> None:
+        """All that comes after it."""
+        federation = self.federation
+        if federation.agreement.answers and (question := self.settings.question):
             self._answer_privately(question)
 
         # Algorithm 2, at each site alone: its DCM learns from its own rows, and from the proxies' samples of each
         # c-factor, against the observational and the interventional critics of equation 7.
-        federation.finish(stages, self.notes)
+        federation.finish(stages, [*self.notes, *stages.notes])
+        self.notes += stages.notes
 
         if not self.settings.private:  # no budget covers the checks, so each site then runs them for itself
             self.notes += diagnose(federation, stages.history)
@@ -107,7 +118,7 @@ class Study:
     def _train(self, name: str, stages: Stages) -> None:
         """Algorithm 1: in each round the sites take local steps, and the shared networks become their aggregate."""
         stage = self.federation.stage(name)
-        rounds = stages.run(stage, [Aggregation(stage, self.settings)])
+        rounds = stages.run(stage, [self.loop])
         self.federation.announce(Ended(stage=name, rounds=rounds, plateau=stage.pair.schedule.plateau))
 
     def _answer_privately(self, question: Query) -> None:
@@ -133,7 +144,7 @@ class Study:
         """An encoder sorts the pictures into kinds, which the proxies take for a discrete column."""
         federation, agreement = self.federation, self.federation.agreement
         wiring, taught = wire(agreement, federation.variables, column)
-        if taught:
+        if taught and not self.keeps_kinds:
             self._train(stage_name(agreement, column, "encoder"), stages)
 
         def moments(centres: Tensor) -> Moments:
@@ -141,7 +152,7 @@ class Study:
             return Moments(**{name: each.to(torch.float32) for name, each in sums.items()})
 
         kinds = Sorted(column=column)
-        if wiring.common:
+        if wiring.common and not self.keeps_kinds:
             centres = find_centres(moments, len(score_units(wiring, federation.variables)), self.settings.images.kinds)
             evidence = in_standard_errors(**federation.total(EncoderGains(column=column)))
             kinds = Sorted(column=column, centres=centres.tolist(), evidence=float(evidence))

@@ -3,7 +3,8 @@ name: wandb
 project: fedcm-lightning
 entity: null
 group: null     # by default, the sweep
-run_name: null
+run_name: null  # by default, the overrides
+tags: []
 offline: false
 artifact: false     # upload the trained model, without the sites' rows
 real_images: false  # upload the real pictures of each site's report too

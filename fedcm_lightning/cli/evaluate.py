@@ -42,7 +42,7 @@ def main(config: Config) -> None:
         from fedcm_lightning.run.queries import effect_of
         from fedcm_lightning.tables import write_table
 
-    run = load(str(config["run"]), config["allow"] or ())
+    run = load(str(config["run"]), config["allow"] or (), str(config["device"]))
     images = [name for name, kind in run.types.items() if samples and kind.startswith("image")]
     folder = out.with_name(f"{out.stem}_pictures") if out and images else None
     if folder and folder.exists() and not config["overwrite"]:

@@ -6,8 +6,9 @@ from pathlib import Path
 from fedcm_lightning.cli.command import command
 from fedcm_lightning.config.classes import shun_kits
 from fedcm_lightning.config.composing import compose_config
-from fedcm_lightning.config.settings import Config, Settings
+from fedcm_lightning.config.settings import Config, Hardware, Settings
 from fedcm_lightning.deployment import require_flare
+from fedcm_lightning.errors import ConfigError
 
 
 @command("site")
@@ -33,6 +34,10 @@ def main(config: Config) -> None:
     own = compose_config(["dataset=csv"]) | config
     find_device((settings := Settings.of(own)).trainer)
     require_usable(settings)
+    for key in settings.trainer.stated.keys() - Hardware.STEPPING - Hardware.PASSED_ON - Hardware.SHOWN:
+        raise ConfigError(
+            f"trainer.{key} is not for a site, which has one device and trains as long as the study does."
+        )
     if policy.key:
         print(f"The sites' key has the fingerprint {Key(Path(policy.key)).fingerprint}.", flush=True)
     site = Site(name, kit.folder, own, state, f"the coordinator at {kit.address}")

@@ -1,7 +1,10 @@
 """`fedcm-train`."""
 
+import io
 import secrets
 import time
+import warnings
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,19 +13,23 @@ from hydra.core.hydra_config import HydraConfig
 
 from fedcm_lightning.cli.command import command, importing, in_sweep, warn
 from fedcm_lightning.cli.job import finished_before, sweep_job
+from fedcm_lightning.config.composing import name_for_wandb
 from fedcm_lightning.config.settings import HELD_OUT_LOSS, Config
-from fedcm_lightning.errors import DataError
+from fedcm_lightning.errors import ConfigError, DataError
 from fedcm_lightning.findings import abridged
 
 if TYPE_CHECKING:
-    from fedcm_lightning.api.fitting import Prepared
+    from fedcm_lightning.api.preparing import Prepared
 
 
 @command("train")
 def main(config: Config) -> float | None:
     """Returns the held-out loss, for a search to minimise."""
+    name_for_wandb(config, HydraConfig.get().overrides.task)
     if config["check_only"] or not in_sweep():
         return _train(config)
+    if config["trainer"].get("devices") not in (None, 1) or (config["trainer"].get("num_nodes") or 1) > 1:
+        raise ConfigError("Each job of a sweep has one device. launcher=joblib runs them side by side on several.")
     config["output_dir"] = run_folder(config)
     if not config["overwrite"] and finished_before(folder := Path(config["output_dir"])):
         from fedcm_lightning.sweeps.summary import logged_results
@@ -35,8 +42,14 @@ def main(config: Config) -> float | None:
 
 def _train(config: Config) -> float | None:
     with importing():
+        from lightning.pytorch.utilities import rank_zero_only
+
         from fedcm_lightning.api import fitting
 
+    if rank_zero_only.rank and config["trainer"].get("devices"):  # the first process says it all
+        with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            fitting.train(fitting.prepare(config))
+        return None
     try:
         prepared = fitting.prepare(config)
     except DataError as error:

@@ -14,10 +14,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from fedcm_lightning.config.settings import Config
+from fedcm_lightning.config.trainer import REFUSED, refusal
 from fedcm_lightning.errors import ConfigError, closest
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or in a checkout
+LONGEST_NAME = 128
+_UNTELLING = r"\+*(logger|output_dir|overwrite|report|hydra|trainer\.progress_bar|dataset\.path|graph\.(path|edges))\b"
 
 
 def compose_config(overrides: Sequence[str]) -> Config:
@@ -34,11 +37,20 @@ def compose_config(overrides: Sequence[str]) -> Config:
         GlobalHydra.instance().hydra = outer
 
 
+def name_for_wandb(config: Config, overrides: Sequence[str]) -> None:
+    """Unless it has a name, a W&B run is called after the overrides that set its study apart."""
+    if config["logger"].get("name") == "wandb" and not config["logger"].get("run_name"):
+        telling = (each.lstrip("+") for each in overrides if not re.match(_UNTELLING, each))
+        config["logger"]["run_name"] = " ".join(telling)[:LONGEST_NAME] or None
+
+
 def explained(error: HydraException) -> str:
     """Hydra advises adding an unknown key with a plus, after which nothing would read it."""
     if not (unknown := re.match(r"Could not override '(?!hydra)(.+)'\.\s+To append", str(error))):
         return str(error).split("Config search path")[0].strip()
     key, homes = unknown[1], _homes()
+    if key.startswith("trainer.") and (argument := key.removeprefix("trainer.")) in REFUSED:
+        return refusal(argument)
     if choices := [each for each in homes.get(key, ()) if each]:
         return f"{key} is a setting of {' or '.join(choices)}. Choose that too."
     if (parent := key.rpartition(".")[0]) in homes:
@@ -51,7 +63,7 @@ def _homes() -> dict[str, list[str]]:
     homes: dict[str, list[str]] = {}
     for path in sorted(CONF.rglob("*.yaml")):
         text, group = path.read_text(encoding="utf-8"), "" if path.parent == CONF else path.parent.name
-        if not text.startswith("# @package _global_"):
+        if not text.startswith("# @package _global_") and path.stem != "wandb_sweep":
             for key in _leaves(yaml.safe_load(text), group):
                 homes.setdefault(key, []).append(group and f"{group}={path.stem}")
     return homes

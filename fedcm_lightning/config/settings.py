@@ -11,11 +11,11 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
-    field_validator,
     model_serializer,
     model_validator,
 )
 
+from fedcm_lightning.config.trainer import CHOICES, REFUSED, refusal
 from fedcm_lightning.errors import ConfigError, closest
 
 MOST_HELD_OUT = 0.9
@@ -25,6 +25,7 @@ REPLICAS = 15
 HELD_OUT_LOSS = "holdout/loss"  # the score that `holdout` adds, by its name in the logs
 
 Config = dict[str, Any]
+TimeUnit = Literal["weeks", "days", "hours", "minutes", "seconds", "milliseconds"]
 Reading = Literal["random", "informative"]
 Widths = Annotated[list[Annotated[int, Field(gt=0, le=4096)]], Field(min_length=1)]
 
@@ -175,17 +176,79 @@ class Images(Section):
 
 
 class Hardware(Section):
-    accelerator: Literal["cpu", "gpu"]
+    """Ours, then the arguments of Lightning's `Trainer`. None stands for Lightning's default."""
+
+    # Those that change what a site's steps compute; what is shown or kept; and those that Lightning reads by itself.
+    STEPPING: ClassVar[set[str]] = {"gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches"}
+    SHOWN: ClassVar[set[str]] = {"enable_checkpointing", "enable_progress_bar", "enable_model_summary"}
+    PASSED_ON: ClassVar[set[str]] = {
+        *("check_val_every_n_epoch", "log_every_n_steps", "deterministic", "benchmark"),
+        *("inference_mode", "profiler", "detect_anomaly"),
+    }
+
+    accelerator: str
     device: NonNegativeInt
-    precision: Literal["32-true", "bf16-mixed"] = "32-true"  # as it was for a file that has no such key
+    precision: str = "32-true"  # as it was for a file that has no such key
     jobs_per_gpu: Annotated[int, Field(ge=1, le=MOST_JOBS_PER_GPU)] = 1
     progress_bar: bool
     checkpoint_seconds: NonNegativeFloat
 
-    @field_validator("precision", mode="before")
+    devices: int | list[NonNegativeInt] | Literal["auto"] | None = None
+    num_nodes: PositiveInt | None = None
+    strategy: str | None = None
+    max_epochs: PositiveInt | None = None
+    max_steps: PositiveInt | None = None
+    min_epochs: NonNegativeInt | None = None
+    min_steps: NonNegativeInt | None = None
+    max_time: Annotated[str, Field(pattern=r"^\d+:\d+:\d+:\d+$")] | dict[TimeUnit, NonNegativeFloat] | None = None
+    fast_dev_run: bool | NonNegativeInt | None = None
+    gradient_clip_val: NonNegativeFloat | None = None
+    gradient_clip_algorithm: Literal["norm", "value"] | None = None
+    accumulate_grad_batches: PositiveInt | None = None
+    check_val_every_n_epoch: PositiveInt | None = None
+    log_every_n_steps: PositiveInt | None = None
+    enable_checkpointing: bool | None = None
+    enable_progress_bar: bool | None = None
+    enable_model_summary: bool | None = None
+    deterministic: bool | Literal["warn"] | None = None
+    benchmark: bool | None = None
+    inference_mode: bool | None = None
+    profiler: Literal["simple", "advanced", "pytorch"] | None = None
+    detect_anomaly: bool | None = None
+
+    @model_validator(mode="before")
     @classmethod
-    def _in_lightnings_short_spelling(cls, stated: object) -> object:
-        return {"32": "32-true", "bf16": "bf16-mixed"}.get(str(stated), stated)
+    def _in_one_spelling(cls, stated: Any) -> Any:
+        if not isinstance(stated, dict):
+            return stated
+        for key in stated.keys() & REFUSED.keys():
+            raise ConfigError(refusal(key))
+        short = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed", "cuda": "gpu"}
+        chosen = {key: short.get(str(each), each) for key, each in stated.items() if key in CHOICES and each}
+        for key, each in chosen.items():
+            if each not in (choices := CHOICES[key])[0]:
+                raise ConfigError(
+                    f"trainer.{key}={each} can't be used, since {choices[1]}. Choose {', '.join(choices[0])}."
+                )
+        return stated | chosen | {key: None for key in ("max_epochs", "max_steps") if stated.get(key) == -1}
+
+    @property
+    def stated(self) -> Config:
+        """Lightning's arguments that are set."""
+        return {key: each for key, each in self if each is not None and type(self).model_fields[key].default is None}
+
+    @classmethod
+    def plain(cls) -> "Hardware":
+        return cls(accelerator="cpu", device=0, progress_bar=False, checkpoint_seconds=0)
+
+    @property
+    def fewest_rounds(self) -> int:
+        return max(self.min_epochs or 0, self.min_steps or 0)
+
+    def rounds(self, stated: int | None) -> int | None:
+        """`federation.rounds` within the limits on epochs and steps, each of which is a round."""
+        most = min(filter(None, (stated, self.max_epochs, self.max_steps)), default=None)
+        return most or (max(ROUNDS, self.fewest_rounds) if self.fewest_rounds else None)
 
 
 class Privacy(Section):
@@ -294,6 +357,7 @@ class Settings(Inputs):
 
     output_dir: str | None
     overwrite: bool
+    start_from: str | None = None
     check_only: bool
     report: bool
     holdout: Any
@@ -321,9 +385,20 @@ class Settings(Inputs):
         if (federation := stated.get("federation") or {}).get("tuning_rounds", 0) is not None:
             return stated
         callbacks = [each for each in (stated.get("callbacks") or {}).values() if isinstance(each, dict)]
-        watched = any(str(each.get("monitor")).startswith(("val_loss", "tuning/")) for each in callbacks)
+        watched = any(str(each.get("monitor")).startswith("tuning/") for each in callbacks)
         needed = watched or (stated.get("model") or {}).get("networks")
         return stated | {"federation": federation | {"tuning_rounds": ROUNDS if needed else 0}}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _counts_epochs_as_rounds(cls, stated: Any) -> Any:
+        try:
+            rounds = Hardware.model_validate(stated["trainer"]).rounds(stated["federation"]["rounds"])
+        except (KeyError, TypeError, ValidationError):  # the fields' own checks say what is wrong
+            return stated
+        return stated | {
+            "federation": stated["federation"] | ({"rounds": rounds} if stated["federation"]["rounds"] != 0 else {})
+        }
 
     @model_validator(mode="before")
     @classmethod
@@ -350,6 +425,11 @@ class Settings(Inputs):
         if self.private and (any((self.dataset.measured_at or {}).values()) or self.dataset.missingness):
             raise ConfigError(
                 "privacy.epsilon covers no later visit in dataset.measured_at, and no dataset.missingness."
+            )
+        if self.private and (self.start_from or (self.trainer.accumulate_grad_batches or 1) > 1):
+            raise ConfigError(
+                "privacy.epsilon pays for one run with one noisy gradient in each step, so it covers neither "
+                "start_from nor trainer.accumulate_grad_batches."
             )
         if (self.query.treatment is None or self.query.outcome is None) and self.query.arguments:
             raise ConfigError("Set both query.treatment and query.outcome, or no key of query.")

@@ -12,7 +12,7 @@ import yaml
 from fedcm_lightning import planning
 from fedcm_lightning.config.composing import CONF
 from fedcm_lightning.config.logs import captured
-from fedcm_lightning.config.settings import Config, Settings
+from fedcm_lightning.config.settings import Config, Hardware, Settings
 from fedcm_lightning.config.threads import one_thread
 from fedcm_lightning.data.sources import table_settings
 from fedcm_lightning.deployment import checkpoint
@@ -28,7 +28,7 @@ from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.privacy.encryption import require_tenseal
 from fedcm_lightning.privacy.secure import require_all_sites
-from fedcm_lightning.run.loggers import open_loggers, require_usable, wants
+from fedcm_lightning.run.loggers import WANDB_ID, open_loggers, require_usable, wants
 from fedcm_lightning.run.recording import answer, report, stages_for
 from fedcm_lightning.storage import answers, checksums
 from fedcm_lightning.storage.checksums import read_if_whole
@@ -56,6 +56,12 @@ def launch(config: Config, connect: Connect = over_flare) -> tuple[list[Finding]
     if settings.privacy.secure_aggregation:
         require_tenseal()
         require_all_sites(settings)
+    for key in settings.trainer.stated.keys() & {*Hardware.STEPPING, "devices", "num_nodes", "strategy"}:
+        raise ConfigError(
+            f"trainer.{key} isn't for a launch: each site steps on its own machine, as fedcm-site is told."
+        )
+    if settings.start_from:
+        raise ConfigError("start_from is for simulations. Across machines, each site keeps its own model.")
     if wants(settings, "artifact"):
         raise ConfigError("logger.artifact is for fedcm-train. Here, each site keeps its own model.")
     graph = planning.checked_graph(settings)
@@ -68,15 +74,15 @@ def launch(config: Config, connect: Connect = over_flare) -> tuple[list[Finding]
         study = agreed_study(remote, graph)
         if settings.check_only:
             return [], None
-        with open_loggers(settings, config, folder) as loggers:
+        with open_loggers(settings, config, folder, work=folder / CHECKPOINTS) as loggers:
             stages = stages_for(settings, loggers, folder / CHECKPOINTS)
             notes = run_study(study, remote, stages)
             _write_record(folder, config, study, remote, stages, notes)
             log.info(
                 "%s finished: each has runs/%s in its kit. The record is in %s", ", ".join(remote.sites), name, folder
             )
-            for logger in loggers if study.scores else ():
-                logger.log_metrics(study.scores, step=len(stages.history))
+            for logger in loggers:
+                logger.log_metrics(study.scores | {"warnings": len(notes)}, step=len(stages.history))
             run, effect = LaunchedRun(folder, lambda settings: nullcontext(roster), launching=True), None
             if settings.private:
                 effect = study.effect
@@ -171,5 +177,5 @@ def _prepare_folder(folder: Path, overwrite: bool) -> None:
         )
     folder.mkdir(parents=True, exist_ok=True)
     if overwrite:
-        for each in (*(folder / CHECKPOINTS).glob("*.ckpt"), *reversed(saved)):
+        for each in (*(folder / CHECKPOINTS).glob("*.ckpt"), folder / CHECKPOINTS / WANDB_ID, *reversed(saved)):
             each.unlink(missing_ok=True)

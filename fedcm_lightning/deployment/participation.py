@@ -40,7 +40,8 @@ from fedcm_lightning.tables.people import People
 from fedcm_lightning.tables.representation import without_scores
 from fedcm_lightning.tables.visits import in_periods, joined
 from fedcm_lightning.training.callbacks import log_records
-from fedcm_lightning.training.stages import Stage, Stages
+from fedcm_lightning.training.stage import Stage
+from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.trained import Record, Trained
 
 log = logging.getLogger(__name__)

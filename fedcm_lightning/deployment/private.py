@@ -18,7 +18,7 @@ from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.federation.sums import TableCounts
 from fedcm_lightning.privacy.reading import require_declared
 from fedcm_lightning.tables.agreement import Agreement
-from fedcm_lightning.training.stages import Stage
+from fedcm_lightning.training.stage import Stage
 
 _SITE_TERMS = "site_terms"
 

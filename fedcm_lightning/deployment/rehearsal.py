@@ -18,7 +18,7 @@ import pandas as pd
 import yaml
 
 from fedcm_lightning.config.logs import captured
-from fedcm_lightning.config.settings import Settings
+from fedcm_lightning.config.settings import Hardware, Settings
 from fedcm_lightning.deployment.flare.processes import running
 from fedcm_lightning.deployment.kits import COORDINATOR, POLICY, Kit, provision
 from fedcm_lightning.deployment.launched import flare_roster
@@ -106,7 +106,7 @@ def _write_site(kit: Path, table: pd.DataFrame, settings: Settings, key: Path | 
     dataset: dict = {"path": "table.parquet", "keep_case": list(table.select_dtypes(exclude="number"))}
     dataset |= {"person": settings.dataset.person}
     policy = {"dataset": dataset, "share": "all", "discovery": True, "allow": [*filter(None, settings.classes)]}
-    policy["encoders"] = encoders(settings.dataset.types)
+    policy["encoders"] = [*encoders(settings.dataset.types), *settings.images.pretrained]
     policy |= {"columns": "all", "approval": "none", "smallest_count": settings.privacy.smallest_count}
     policy |= {"answers": settings.private, "key": key and str(key), "secure_aggregation": key is not None}
     (kit / POLICY).write_text(yaml.safe_dump(policy), encoding="utf-8")
@@ -114,7 +114,10 @@ def _write_site(kit: Path, table: pd.DataFrame, settings: Settings, key: Path | 
 
 @contextmanager
 def _services(kits: Mapping[str, Path], settings: Settings, scratch: str) -> Iterator[dict[Path, Popen[bytes]]]:
-    hardware = [f"trainer.{key}={json.dumps(value)}" for key, value in settings.trainer if key != "jobs_per_gpu"]
+    own = {"accelerator", "device", "precision", "progress_bar", "checkpoint_seconds", *Hardware.STEPPING}
+    hardware = [
+        f"trainer.{key}={json.dumps(value)}" for key, value in settings.trainer if key in own and value is not None
+    ]
     path = os.pathsep.join([*(str(Path(each).resolve()) for each in sys.path), str(Path(__file__).parents[2])])
     with ExitStack() as stack:
         services = {}

@@ -34,7 +34,8 @@ from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.run.recording import digest
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.callbacks import LARGEST_LOSS
-from fedcm_lightning.training.stages import Stage, Stages
+from fedcm_lightning.training.stage import Stage
+from fedcm_lightning.training.stages import Stages
 
 log = logging.getLogger(__name__)
 

@@ -14,13 +14,13 @@ from torch import Tensor
 from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import PolicyError, TrainingError
 from fedcm_lightning.privacy.training import PrivateProxies
-from fedcm_lightning.training.stages import Stage
+from fedcm_lightning.training.stage import Stage
 
 
 class Rounds:
     def __init__(self, stage: Stage, settings: Settings) -> None:
         self.stage, self.seed, self.done, self.losses = stage, settings.seed, 0, dict[str, float]()
-        stage.pair.precision = settings.trainer.precision
+        stage.pair.hardware = settings.trainer
         self._optimizers = stage.pair.configure_optimizers()
 
     def train(self, number: int, plateau: int | None, aggregate: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -30,7 +30,7 @@ class TotalVariation(Metric):
     generated: Tensor
 
     def __init__(self, levels: int, **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(sync_on_compute=False, **options)  # a process has whole sites
         self.levels = levels
         for name in ("real", "generated"):
             self.add_state(name, torch.zeros(levels), dist_reduce_fx="sum")
@@ -57,7 +57,7 @@ class Wasserstein(Metric):
     weights: list[Tensor]
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(sync_on_compute=False, **options)  # a process has whole sites
         for name in ("real", "generated", "weights"):
             self.add_state(name, [], dist_reduce_fx="cat")
 

@@ -37,7 +37,7 @@ class Estimate:
     no_events: bool = False  # whether half an event stands in for none
 
     def quantile(self) -> Tensor:
-        return torch.from_numpy(stdtrit(self.freedom.clamp(min=1).numpy(), 0.975))
+        return torch.from_numpy(stdtrit(self.freedom.clamp(min=1).cpu().numpy(), 0.975)).to(self.freedom.device)
 
     def margin(self) -> Tensor:
         """Half the width of each 95% interval."""

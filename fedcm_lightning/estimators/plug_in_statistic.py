@@ -10,7 +10,6 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Computed, Statistic, Subject, Sum
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM
-from fedcm_lightning.models.rows import Grouped
 from fedcm_lightning.training.trained import Trained
 
 
@@ -51,14 +50,6 @@ def _model(trained: Trained, graph: ADMG) -> DCM:
     """Another orientation's model is put together from the proxies, which were trained for all of them."""
     if graph == trained.agreement.graph:
         return trained.dcm
-    from fedcm_lightning.training.causal_model import CausalModelTraining
-    from fedcm_lightning.training.stages import Stages
+    from fedcm_lightning.training.causal_model import from_proxies
 
-    settings = trained.settings
-    training = CausalModelTraining(
-        trained.agreement, graph, trained.dcm.variables, trained.proxies, Grouped.of(trained.rows), settings
-    )
-    with torch.enable_grad():
-        return training.by_likelihood(
-            Stages(settings.trainer.model_copy(update={"accelerator": "cpu"}), settings.seed)
-        ).eval()
+    return from_proxies(trained, graph)

@@ -24,7 +24,7 @@ Listed = list[list[list[list[float]]] | None]  # `Coefficients`, as they travel
 
 
 class OfEstimand(Statistic):
-    consent = "answers"
+    consent, on_device = "answers", True
 
     estimand: Estimand
 
@@ -226,12 +226,10 @@ class Projections(Influences):
     count: Annotated[int, Field(gt=0, le=MOST_PROJECTIONS)]
 
     def __call__(self, sites: Sites) -> Computed:
-        influences, units = self.influences(sites).by_row, sites.trained.design[:, 0].long().numpy().astype(np.uint64)
+        influences, units = self.influences(sites).by_row, sites.trained.design[:, 0].long()
         # Multiply-shift hashing of the clusters' numbers, which the sites' common secret made.
-        factors = np.random.default_rng(0).integers(2**63, size=self.count, dtype=np.uint64) * np.uint64(2) + np.uint64(
-            1
-        )
-        signs = (torch.from_numpy(2.0 * (units * each >> np.uint64(63)) - 1) for each in factors)
+        factors = (np.random.default_rng(0).integers(2**63, size=self.count, dtype=np.uint64) * 2 + 1).view(np.int64)
+        signs = (2.0 * (units * each < 0) - 1 for each in factors.tolist())
         sums = torch.stack([(influences * each[:, None]).sum(-1) for each in signs], -1)
         equations = max(0, PEOPLE_PER_PROJECTION * self.count - sites.gate.smallest_count)
         found = {"sums": sums, "squares": sums.square().sum(-1)}

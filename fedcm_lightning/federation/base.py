@@ -16,7 +16,8 @@ from fedcm_lightning.tables.agreement import Agreement
 
 if TYPE_CHECKING:  # a finished run answers questions without Lightning
     from fedcm_lightning.study import Study
-    from fedcm_lightning.training.stages import Stage, Stages
+    from fedcm_lightning.training.stage import Stage
+    from fedcm_lightning.training.stages import Stages
 
 
 class Federation(ABC):

@@ -13,7 +13,8 @@ from fedcm_lightning.gate.statistic import BySite, Statistic, Sums, Tallied
 from fedcm_lightning.training.trained import Trained
 
 if TYPE_CHECKING:  # a finished run answers questions without Lightning
-    from fedcm_lightning.training.stages import Stage, Stages
+    from fedcm_lightning.training.stage import Stage
+    from fedcm_lightning.training.stages import Stages
 
 
 class Batched(Federation):

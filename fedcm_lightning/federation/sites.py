@@ -40,7 +40,8 @@ if TYPE_CHECKING:  # what trains is imported where it is built, so that a finish
     from fedcm_lightning.training.images import ImageNetworks, ImageTraining
     from fedcm_lightning.training.networks import ProxyNetworks
     from fedcm_lightning.training.proxies import LocalTraining
-    from fedcm_lightning.training.stages import Stage, Stages
+    from fedcm_lightning.training.stage import Stage
+    from fedcm_lightning.training.stages import Stages
 
 T = TypeVar("T")
 
@@ -77,6 +78,7 @@ class Party:
 
     def stage(self, name: str) -> Stage:
         """`federation.algorithm` is for the proxies. The networks of images are plainly averaged."""
+        from fedcm_lightning.federation.callback import rows_taking_part
         from fedcm_lightning.training.images import stage_name
 
         images = {stage_name(self.agreement, each, part): (each, part) for each in self.images for part in IMAGE_STAGES}
@@ -84,6 +86,11 @@ class Party:
         stage = self.images[images[name][0]].stage(images[name][1]) if name in images else self.proxies.stage(name)
         strategy = Strategy if name in images else STRATEGIES[self.settings.federation.algorithm]
         stage.pair.strategy = strategy(stage.weights(), self.settings.federation)
+        stage.taking_part = lambda rows, round_: rows_taking_part(rows, self.settings, round_)
+        everyone, privacy = [*self.agreement.sites], self.settings.privacy
+        stage.named = () if privacy.secure_aggregation or self.settings.private else everyone
+        if 0 < len(self.names) < len(everyone):
+            stage.held = [*map(everyone.index, self.names)]
         return stage
 
     def _build(self, device: torch.device) -> None:
@@ -104,6 +111,7 @@ class Sites(Party):
     proxies: LocalTraining
     images: Mapping[str, ImageTraining]
     trained: Trained
+    earlier: Trained | None = None  # a finished run of the study, whose weights go on training
 
     def __init__(self, tables: Mapping[str, pd.DataFrame], settings: Settings, gate: Gate | None = None) -> None:
         super().__init__(list(tables), settings)
@@ -161,6 +169,18 @@ class Sites(Party):
             centres = None if decision.centres is None else torch.tensor(decision.centres)
             self.tables = self.image(decision.column).sort(self.tables, centres, decision.evidence)
 
+    def start_from(self, earlier: Trained) -> None:
+        self.earlier = earlier
+        for name, model in earlier.among(self.names).images.models.items():
+            self.images[name].take_weights(model)
+
+    def stage(self, name: str) -> Stage:
+        stage = super().stage(name)
+        if self.earlier and name in ("covariates", "proxies"):
+            self.proxies.take_weights(self.earlier.proxies)
+            stage.after_restoring()
+        return stage
+
     @property
     def sketch_key(self) -> str:
         """Other declarations may change a few cells, so their sketches mustn't be comparable."""
@@ -189,6 +209,10 @@ class Sites(Party):
 
     def computed(self, statistic: Statistic) -> dict[str, Entry]:
         """Each group works out its sums alone, as each site of a deployment does, so that little is padded."""
+        if statistic.on_device and hasattr(self, "trained") and (device := self.trained.device).type != "cpu":
+            with device:
+                there = self.cached("placed", None, lambda: Sites.of(self.trained.placed, self.gate))
+                return {name: cast(Sum, each).cpu() for name, each in there.computed(statistic).items()}
         groups = similar_sizes(self.trained.counts.tolist()) if statistic.by_group and hasattr(self, "trained") else []
         if len(groups) < 2:
             return dict(statistic(self))

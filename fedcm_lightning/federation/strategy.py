@@ -36,6 +36,10 @@ class Strategy:
 
         `rows`, `(conditionals, sites)`, is zero for a site that took no part.
         """
-        shares = rows / rows.sum(1, keepdim=True)
-        mean = shares.unsqueeze(1) @ updates.reshape(*rows.shape, updates[0, 0].numel())
-        return mean.view(len(updates), 1, *updates.shape[2:])
+        return weighted(updates, rows / rows.sum(1, keepdim=True))
+
+
+def weighted(updates: Tensor, shares: Tensor) -> Tensor:
+    """The sum over the sites, which keeps their axis."""
+    total = shares.unsqueeze(1) @ updates.reshape(*shares.shape, updates[0, 0].numel())
+    return total.view(len(updates), 1, *updates.shape[2:])

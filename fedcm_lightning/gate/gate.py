@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
@@ -148,13 +148,13 @@ class Gate:
             raise PolicyError(f"under secure aggregation only the total of {statistic.name} is read")
         return self.alone(self.entries(statistic, sites), sites)
 
-    def total(self, statistic: Statistic, sites: Sites) -> Sums:
-        """A deployment takes these same steps, and adds under encryption."""
+    def total(self, statistic: Statistic, sites: Sites, add: Callable[[Sums], Sums] = dict) -> Sums:
+        """A deployment takes these same steps, and adds under encryption. `add` brings in other processes' sites."""
         entries = self.entries(statistic, sites)
         if not self.pools or self.smallest_count == 1:
-            return self.alone(entries, sites).total()
-        sums, cleared = small_counts.opened(_added(self.terms(entries)), self.smallest_count)
-        pools = _added(self.pool(entries, cleared))
+            return add(self.alone(entries, sites).total())
+        sums, cleared = small_counts.opened(add(_added(self.terms(entries))), self.smallest_count)
+        pools = add(_added(self.pool(entries, cleared)))
         return {name: each + pools.get(name, 0.0) for name, each in sums.items()}
 
     def tally(self, statistic: Statistic, sites: Sites) -> dict[str, Tallied]:

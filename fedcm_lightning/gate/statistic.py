@@ -5,7 +5,7 @@ A statistic computes and declares. It releases nothing: `gate.Gate` reads the de
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -46,6 +46,9 @@ class Sum:
     share: float | None = None
     equations: Tensor | float = 0.0
     rows: Tensor | None = None
+
+    def cpu(self) -> "Sum":
+        return replace(self, **{name: each.cpu() for name, each in vars(self).items() if isinstance(each, Tensor)})
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,7 @@ class Statistic(BaseModel, extra="forbid"):
     sealed: ClassVar[bool] = False  # whether even its total is read by that site alone
     precedes_agreement: ClassVar[bool] = False
     by_group: ClassVar[bool] = True  # whether a finished run works it out for sites of similar size at a time
+    on_device: ClassVar[bool] = False  # whether it does so on its device, since the networks' products are the work
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

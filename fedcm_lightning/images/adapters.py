@@ -36,6 +36,8 @@ class Pretrained(nn.Module):
             raise ValueError(f"{model} has no linear layers to adapt, so set rank=0")
         for name, each in linear if rank else ():
             self.backbone.set_submodule(name, LowRank(each, rank))
+        # Frozen weights become buffers, and the model reads its device and type off a parameter.
+        self.backbone.anchor = nn.Parameter(torch.zeros(0))
         self.head = nn.Linear(pretrained.width(model), outputs)
 
     def forward(self, pictures: Tensor) -> Tensor:

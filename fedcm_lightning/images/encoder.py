@@ -49,6 +49,7 @@ def shifted(pictures: Tensor) -> Tensor:
 class EncoderTraining(Pair):
     """The encoder adds its scores to a regression of each taught column on its other inputs."""
 
+    member_axes = 1
     held_out: EncoderBatch
     least: Tensor
     latest: Tensor

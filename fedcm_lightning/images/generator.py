@@ -31,11 +31,14 @@ class GeneratorBatch(NamedTuple):
 def noise_level(residuals: Tensor) -> Tensor:
     """Each site's spread of white noise, from the finest diagonal detail (Donoho and Johnstone, 1994)."""
     detail = residuals.diff(dim=-1).diff(dim=-2)[..., ::2, ::2] / 2
-    return detail.abs().flatten(2).median(2).values.mean(1, keepdim=True) / 0.6745
+    sizes = detail.abs().flatten(2).sort().values  # `median` has no deterministic kernel in CUDA
+    return sizes[..., (sizes.shape[-1] - 1) // 2].mean(1, keepdim=True) / 0.6745
 
 
 class GeneratorTraining(Pair):
     """The convolutional generator and its critic. The `inverse` finds a real picture's style."""
+
+    member_axes = 1
 
     def __init__(self, model: ImageModel, settings: Images, adversarial: bool) -> None:
         super().__init__()
@@ -65,8 +68,8 @@ class GeneratorTraining(Pair):
     def start_round(self, round_: int) -> None:
         self.judging = round_ >= WARM_UP * self.schedule.rounds
 
-    def step(self, batch: GeneratorBatch, optimizers: Sequence[Optimizer]) -> Losses:
-        return super().step(batch, optimizers if self.judging else optimizers[:1])
+    def moving(self, optimizers: Sequence[Optimizer]) -> Sequence[Optimizer]:
+        return optimizers if self.judging else optimizers[:1]
 
     def styles(self, pictures: Tensor) -> Tensor:
         return self.inverse(pictures).chunk(2, -1)[0]

@@ -1,6 +1,6 @@
 """The Wasserstein critics."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,8 +14,21 @@ TABLE_GAIN = 30.0  # a cell has one weight to move its score with, where a perce
 REAL_SHARE = 0.2  # of a table's penalty: more lets generators drop rare levels, and none leaves the scores unbounded
 
 
+def critic_loss(scores: Tensor, real: bool) -> Tensor:
+    return -scores if real else scores
+
+
+class Game(NamedTuple):
+    """What each side pays for a row's score. As it stands, it is Wasserstein's."""
+
+    critic: Callable[[Tensor, bool], Tensor] = critic_loss
+    generator: Callable[[Tensor], Tensor] = torch.neg
+
+
 class Critic(nn.Module):
     """Scores rows of features, `(sites, copies, width, rows)`, high where they look real (FeDCM, equation 1)."""
+
+    game = Game()
 
     def __init__(self, width: int, hidden: Sequence[int]) -> None:
         super().__init__()
@@ -60,9 +73,12 @@ def adversarial_loss(batches: Sequence[CriticBatch], weight: float = 1.0) -> dic
     )
     between = torch.lerp(real, fake.detach(), torch.rand(real.shape[-1], device=real.device)).requires_grad_()
     (slope,) = torch.autograd.grad(score(between).sum(), between, create_graph=True)
+    game = batches[0].critic.game
     by_row = {
-        "generator": -weight * score(fake),
-        "critic": score(fake.detach()) - score(real) + PENALTY * slope.square().sum(2),
+        "generator": weight * game.generator(score(fake)),
+        "critic": game.critic(score(fake.detach()), False)
+        + game.critic(score(real), True)
+        + PENALTY * slope.square().sum(2),
     }
     weights = joined(each.weights for each in batches)
     return {side: (weights * loss).sum(-1).view(-1, *members).sum(0) for side, loss in by_row.items()}
@@ -84,7 +100,8 @@ class TableCritic(Critic):
         fake = generated * real.sum(2, keepdim=True)
         fixed, fake_mean = fake.detach(), (generated.detach() * scores).sum(2, keepdim=True)
         squared_slope = 2 * torch.lerp(fixed, real, REAL_SHARE) * (scores - fake_mean).square()
+        paid = fixed * self.game.critic(scores, False) + real * self.game.critic(scores, True)
         return {
-            "generator": -weight * (fake * scores.detach()).sum((2, 3)),
-            "critic": ((fixed - real) * scores + PENALTY * squared_slope).sum((2, 3)),
+            "generator": weight * (fake * self.game.generator(scores.detach())).sum((2, 3)),
+            "critic": (paid + PENALTY * squared_slope).sum((2, 3)),
         }

@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fedcm_lightning.config.settings import Objective
 from fedcm_lightning.models.cells import Cells
@@ -116,6 +117,15 @@ class DCMPair(JudgedPair):
         self.add_critic(self.given, hidden, members)
         for pair in (each for each in self.pairs if each.component.columns[0] in shared):
             pair.add_critic(pair.component.parents, hidden, members)
+
+    @torch.no_grad()
+    def surprise(self, targets: Sequence[Rows]) -> Tensor:
+        """At each site, the negative log-likelihood of some samples of the learners' c-factors."""
+        variables, pairs = self.dcm.variables, zip(self.learners, targets, strict=True)
+        found = (
+            rows.shares * each.component.log_prob(Features(variables, rows.codes(variables))) for each, rows in pairs
+        )
+        return -torch.stack([each.sum(-1)[:, 0] for each in found]).sum(0)
 
     def losses(self, batch: DCMBatch) -> Losses:
         parts, weight = [component_losses(self.learners, batch.targets, self.objective)], self.objective.observational

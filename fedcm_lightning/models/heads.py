@@ -27,10 +27,17 @@ def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.float32, device=device)[:, None]
 
 
+def _running_sums(probabilities: Tensor) -> Tensor:
+    """Over the levels. `cumsum` has no deterministic kernel in CUDA."""
+    if probabilities.is_cpu or not torch.are_deterministic_algorithms_enabled():
+        return probabilities.cumsum(-2)
+    return probabilities.new_ones([probabilities.shape[-2]] * 2).tril() @ probabilities
+
+
 def choose(probabilities: Tensor, uniform: Tensor) -> Tensor:
     """A one-hot draw along axis -2 by the inverse distribution function, with the straight-through gradient."""
     levels = probabilities.shape[-2]
-    index = (probabilities.detach().cumsum(-2) < uniform).sum(-2, keepdim=True).clamp(max=levels - 1)
+    index = (_running_sums(probabilities.detach()) < uniform).sum(-2, keepdim=True).clamp(max=levels - 1)
     one_hot = (index == torch.arange(levels, device=index.device)[:, None]).to(probabilities.dtype)
     return one_hot + (probabilities - probabilities.detach()) if probabilities.requires_grad else one_hot
 

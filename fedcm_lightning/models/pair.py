@@ -1,7 +1,7 @@
 """What every generator/critic pair has in common: one training step, with or without Lightning's trainer."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ from lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
-from fedcm_lightning.config.settings import Objective
+from fedcm_lightning.config.settings import Hardware, Objective
 from fedcm_lightning.models.critic import Critic
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Losses = dict[str, Tensor]
 
 COOLING = 20  # rounds after a plateau: weights that stopped at a high learning rate would keep its noise
+LOSS_SCALE = 256.0  # in float16, where small gradients would vanish
 LIKELIHOOD = Objective(name="likelihood", likelihood=1.0, observational=0.0, interventional=0.0)
 
 
@@ -73,7 +74,8 @@ class Pair(LightningModule):
     objective = LIKELIHOOD
     schedule: Schedule
     sites: int  # of a pair that is averaged
-    precision = "32-true"
+    hardware = Hardware.plain()  # its precision, clipping and accumulation
+    member_axes = 2  # that its parameters lead with: the sites, and the copies
     optimizer: Callable[[list[nn.Parameter], float], Optimizer] | None = None  # the generators', if it isn't Adam
     strategy: "Strategy | None" = None
     validate: Callable[[int], Tensor] | None = None  # each site's loss on rows that the pair doesn't learn from
@@ -120,47 +122,95 @@ class Pair(LightningModule):
             self.strategy.start_round()
         self.set_rates(optimizers, round_)
         held_out = {"held_out": self.validate(round_)} if self.validate else {}
-        steps = [self.step(batch, optimizers) for batch in batches]
+        steps, optimizers, every = list[Losses](), self.moving(optimizers), self.hardware.accumulate_grad_batches or 1
+        for batch in batches:
+            steps.append(self._add_gradients(batch, optimizers, afresh=not len(steps) % every))
+            if not len(steps) % every:
+                self._step(optimizers, every)
+        if len(steps) % every:
+            self._step(optimizers, len(steps) % every)
         return {name: torch.stack([losses[name] for losses in steps]).mean(0) for name in steps[0]} | held_out
 
     def set_rates(self, optimizers: Sequence[Optimizer], round_: int) -> None:
         for optimizer, lr in zip(optimizers, (self.schedule.lr, self.schedule.critic_lr), strict=False):
             optimizer.param_groups[0]["lr"] = lr * self.schedule.decay(round_)
 
-    def step(self, batch: Any, optimizers: Sequence[Optimizer]) -> Losses:
-        """Generators and critics move at once, from one forward pass."""
+    def moving(self, optimizers: Sequence[Optimizer]) -> Sequence[Optimizer]:
+        """Those that step in this round."""
+        return optimizers
+
+    def clipped_together(self) -> Sequence[nn.Module]:
+        """The parts whose gradients have one norm for each member."""
+        return [self]
+
+    def _add_gradients(self, batch: Any, optimizers: Sequence[Optimizer], afresh: bool) -> Losses:
+        """Those of generators and critics, from one forward pass."""
         with self._autocast(True):
             losses = self.losses(batch)
         for name, optimizer in zip(("generator", "critic"), optimizers, strict=False):
-            self._tell("on_before_zero_grad", optimizer)
-            optimizer.zero_grad()
+            if afresh:
+                self._tell("on_before_zero_grad", optimizer)
+                optimizer.zero_grad()
             self._tell("on_before_backward", loss := losses[name].sum())
-            loss.backward(inputs=optimizer.param_groups[0]["params"])
+            (loss * LOSS_SCALE if self._is_scaled else loss).backward(inputs=optimizer.param_groups[0]["params"])
             self._tell("on_after_backward")
+        return {name: loss.detach()[:, 0] for name, loss in losses.items()}
+
+    def _step(self, optimizers: Sequence[Optimizer], batches: int) -> None:
+        if batches > 1 or self._is_scaled:  # a cell that overflowed sits this step out
+            for gradient in (each for own in optimizers for each in _gradients(own)):
+                gradient.div_(batches * LOSS_SCALE**self._is_scaled)
+                if self._is_scaled:
+                    gradient.nan_to_num_(0.0, 0.0, 0.0)
         self.regularise()
         if self.strategy:
             self.strategy.regularise()
         for optimizer in optimizers:
             self._tell("on_before_optimizer_step", optimizer)
+            for part in self.clipped_together() if self.hardware.gradient_clip_val else ():
+                clip(_gradients(optimizer, {*part.parameters()}), self.hardware, self.member_axes)
             optimizer.step()
-        return {name: loss.detach()[:, 0] for name, loss in losses.items()}
+
+    @property
+    def _is_scaled(self) -> bool:
+        return self.hardware.precision == "16-mixed"
 
     def training_step(self, batch: Round) -> Losses:
         with self._autocast(False):  # Lightning's would reach the priors and the imputation too
             return self.local_update(batch.batches, self.trainer.optimizers, batch.number)
 
-    def validation_step(self, batch: object) -> None:
-        """A round brings its own held-out loss. Lightning's loop runs for the callbacks that wait for it."""
-
     def _tell(self, hook: str, *arguments: object) -> None:
         """The callbacks' hooks within a step. Lightning sees only whole rounds, and so can't call them."""
-        for callback in self._trainer.callbacks if self._trainer else ():  # type: ignore[attr-defined]
-            getattr(callback, hook)(self._trainer, self, *arguments)
+        if trainer := self._trainer:
+            for callback in trainer.callbacks:  # type: ignore[attr-defined]
+                getattr(callback, hook)(trainer, trainer.lightning_module, *arguments)
+            getattr(trainer.lightning_module, hook)(*arguments)
 
     def _autocast(self, enabled: bool) -> AbstractContextManager[object]:
-        if self.precision == "32-true":
+        if self.hardware.precision == "32-true":
             return nullcontext()
-        return torch.autocast(next(self.parameters()).device.type, torch.bfloat16, enabled)
+        kind = torch.float16 if self._is_scaled else torch.bfloat16
+        return torch.autocast(next(self.parameters()).device.type, kind, enabled)
+
+
+def _gradients(optimizer: Optimizer, among: Container[Tensor] | None = None) -> list[Tensor]:
+    own = (each for each in optimizer.param_groups[0]["params"] if among is None or each in among)
+    return [each.grad for each in own if each.grad is not None and each.numel()]
+
+
+def clip(gradients: Sequence[Tensor], hardware: Hardware, member_axes: int) -> None:
+    """As Lightning does, but for each member apart. One norm over all would let a site's rows shape another's step."""
+    limit, alike = hardware.gradient_clip_val or math.inf, dict[torch.Size, list[Tensor]]()
+    for each in gradients:
+        if hardware.gradient_clip_algorithm == "value":
+            each.clamp_(-limit, limit)
+        else:
+            alike.setdefault(each.shape[:member_axes], []).append(each)
+    for members, own in alike.items():
+        norms = torch.cat([each.reshape(*members, -1) for each in own], -1).norm(dim=-1)
+        factors = (limit / (norms + 1e-6)).clamp(max=1)
+        for each in own:
+            each.mul_(factors.view(*members, *[1] * (each.dim() - len(members))))
 
 
 def _with_moments(optimizer: Optimizer) -> Optimizer:

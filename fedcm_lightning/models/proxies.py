@@ -304,6 +304,10 @@ class Proxies(Pair):
             for stack, rows in zip(active, batch, strict=True)
         )
 
+    def clipped_together(self) -> Sequence[nn.Module]:
+        """Each proxy by itself, so that one that stays at home leaves no trace in a shared one."""
+        return self.active
+
     def start_round(self, round_: int) -> None:
         for stack in self.active:
             stack.start_round(round_)

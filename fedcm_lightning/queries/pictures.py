@@ -66,7 +66,7 @@ def sample(
     for index in np.unique(origin):
         site, positions = trained.site(trained.sites[index]), np.flatnonzero(origin == index)
         values[positions] = sampling.sample(site, len(positions), encoded, derive(seed, "site", site.sites))
-        for name, model in site.images.models.items():
+        for name, model in site.placed.images.models.items():
             if name in do and not (isinstance(do[name], str) and do[name] in schema.images[name].levels):
                 arrays = [as_array(_pixels(model, do[name]))] * len(positions)
             else:
@@ -79,10 +79,12 @@ def sample(
 
 def _generate(site: Trained, model: ImageModel, values: np.ndarray) -> list[np.ndarray]:
     variables, arrays = site.dcm.variables, list[np.ndarray]()
-    for chunk in torch.from_numpy(values.T).split(max(1, PIXELS_AT_ONCE // math.prod(model.shape[1:])), 1):
+    for chunk in (
+        torch.from_numpy(values.T).to(site.device).split(max(1, PIXELS_AT_ONCE // math.prod(model.shape[1:])), 1)
+    ):
         columns = dict(zip(variables, chunk[:, None, None], strict=True))
         codes = {name: variables[name].code(columns[name]) for name in (model.wiring.column, *model.wiring.parents)}
-        arrays.extend(as_array(model.generate(Features(variables, codes))[0].numpy()))
+        arrays.extend(as_array(model.generate(Features(variables, codes))[0].cpu().numpy()))
     return arrays
 
 

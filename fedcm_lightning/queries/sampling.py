@@ -1,6 +1,7 @@
 """Samples from the DCM, with or without interventions."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import identify
 from fedcm_lightning.models.layers import main_copy, one_site
-from fedcm_lightning.training.trained import Trained
+from fedcm_lightning.training.trained import CPU, Trained
 
 CHUNK = 2**14
 
@@ -20,17 +21,19 @@ CHUNK = 2**14
 def sample(trained: Trained, rows: int, do: Mapping[str, float], seed: int) -> np.ndarray:
     """Encoded `(rows, columns)`. Each row comes from a site drawn by row count; none is a real row."""
     variables, counts = trained.dcm.variables, trained.counts.numpy()
-    fixed = {name: variables[name].code(torch.full((1, 1, 1), value)) for name, value in do.items()}
     origin = np.random.default_rng(seed).choice(len(counts), rows, p=counts / counts.sum())
-    encoded, main = np.empty((len(variables), rows), dtype=np.float32), main_copy(trained.dcm)
-    for index, site in enumerate(trained.sites):
-        dcm, positions = one_site(main, index), np.flatnonzero(origin == index)
-        with seeded(seed, "sample", site):
-            for start in range(0, len(positions), CHUNK):
-                chunk = positions[start : start + CHUNK]
-                codes = dcm.sample(fixed, len(chunk)).codes
-                for column, (name, variable) in enumerate(variables.items()):
-                    encoded[column, chunk] = variable.possible_value(codes[name])[0, 0].numpy()
+    encoded, main = np.empty((len(variables), rows), dtype=np.float32), main_copy(trained.dcm).to(trained.device)
+    with trained.device if trained.device != CPU else nullcontext():
+        fixed = {name: variables[name].code(torch.full((1, 1, 1), value)) for name, value in do.items()}
+        for index, site in enumerate(trained.sites):
+            dcm, positions = one_site(main, index), np.flatnonzero(origin == index)
+            with seeded(seed, "sample", site):
+                for start in range(0, len(positions), CHUNK):
+                    codes = dcm.sample(fixed, len(chunk := positions[start : start + CHUNK])).codes
+                    values = (
+                        each.possible_value(codes[name])[0, 0].expand(len(chunk)) for name, each in variables.items()
+                    )
+                    encoded[:, chunk] = torch.stack([*values]).cpu().numpy()
     return encoded.T
 
 

@@ -58,17 +58,23 @@ def record(
         if unfinished and has_checkpoints(unfinished):
             log.info("Resuming the unfinished run in %s.", folder)
         aside = unfinished if folder and (folder / MANIFEST).exists() else None
-        loggers = stack.enter_context(open_loggers(settings, config, folder, aside))
+        loggers = stack.enter_context(open_loggers(settings, config, folder, aside, unfinished))
         trained, notes = work(stages_for(settings, loggers, None if settings.private else unfinished))
         config = config | trained.settings.model_dump(include={"federation", "intervals"})
         run = Run(trained, config, list(dict.fromkeys(notes)))
         if folder:
             write(trained, config, run.warnings, folder)
         effect = released() or answer(run, settings)
-        for logger in loggers if score and (scores := score(trained, effect)) else ():
-            logger.log_metrics(dict(scores), step=len(trained.history))
+        scores = {
+            **(score(trained, effect) if score else {}),
+            "warnings": len({*run.warnings, *(effect.warnings if effect else ())}),
+        }
+        for logger in loggers:
+            logger.log_metrics(scores, step=len(trained.history))
         if folder and wants(settings, "artifact"):
-            upload_model(folder, loggers)
+            upload_model(
+                folder, loggers, scores | {"sites": len(run.sites), "graph": trained.agreement.partial.to_text()}
+            )
         report(run, settings, effect, loggers)
     return run, effect
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
+import torch
 
 from fedcm_lightning.config.threads import one_thread
 from fedcm_lightning.diagnostics import subgroups
@@ -48,6 +49,18 @@ class Run(Answering):
     def warnings(self) -> list[Finding]:
         """What the check of the tables and the diagnostics found."""
         return list(self._notes)
+
+    def to(self, device: "str | torch.device") -> Self:
+        """Work out effects and samples on `device` from now on. A run starts on the one that it was trained on."""
+        try:
+            found = torch.zeros(0, dtype=torch.float64, device=device).device
+        except (AssertionError, RuntimeError, TypeError) as error:
+            raise QueryError(f"The device {device} can't be used: {str(error).splitlines()[0]}") from error
+        if hasattr(self, "_trained"):
+            self._trained = self._trained if found == self._trained.device else replace(self._trained, device=found)
+        elif found.type != "cpu":
+            raise QueryError("The sites of a launched study answer on their own machines, so it takes no device.")
+        return self
 
     @one_thread()
     def sample(

@@ -131,7 +131,7 @@ def _make_room(folder: Path, overwrite: bool, fingerprint: Mapping[str, str], re
         _remove(work / name for name in (_DRAFT, _INSTALLED))
         return
     elif finished and not overwrite:
-        raise RunFolderError(f"{folder} already holds a run. {advice}")
+        raise RunFolderError(f"{folder} already holds a run. {advice} start_from={folder} goes on from its weights.")
     elif not overwrite and "overwrite" not in earlier and has_checkpoints(work):
         why = "of format 1, whose checkpoints this release can't read" if earlier else f"whose {_BEGAN} is damaged"
         warnings.warn(f"{folder} holds an unfinished run {why}, so it starts afresh.", FedcmWarning, stacklevel=2)

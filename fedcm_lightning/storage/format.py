@@ -20,7 +20,7 @@ from fedcm_lightning.config.randomness import seeded
 from fedcm_lightning.config.settings import Config, Settings
 from fedcm_lightning.errors import RunFolderError
 from fedcm_lightning.findings import Finding, released
-from fedcm_lightning.graph import read_partial_graph
+from fedcm_lightning.graph import PartialGraph, read_partial_graph
 from fedcm_lightning.images.model import ImageModel, TrainedImages
 from fedcm_lightning.images.wiring import Wiring
 from fedcm_lightning.models.dcm import DCM, Component
@@ -40,7 +40,10 @@ from fedcm_lightning.training.trained import Trained
 
 FORMAT = 3
 BY_ROW = ("values", "weights", "seen", "design", "identity", "draws", "causes")
+MODEL, _JSON = "model.safetensors", ("schema", "model", "history")
 OWN_FINDINGS = "findings.json"  # of a site: those that quote its cells
+
+Contents = dict[str, Any]  # a run's "graph", its JSON files, and by site the tensors of each of the site's files
 
 
 def write(trained: Trained, config: Config, notes: Sequence[Finding], folder: Path) -> None:
@@ -51,25 +54,39 @@ def write(trained: Trained, config: Config, notes: Sequence[Finding], folder: Pa
 
 def _write(trained: Trained, config: Config, notes: Sequence[Finding], folder: Path) -> None:
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
-    (folder / "graph.txt").write_text(graph_text(trained.agreement, trained.settings), encoding="utf-8")
-    write_json(folder / "schema.json", trained.agreement.to_dict())
-    write_json(folder / "model.json", _structure(trained))
-    write_json(folder / "history.json", trained.history)
-    modules = _modules(trained.dcm, trained.proxies.values(), trained.images.models.values())
-    weights = modules.state_dict()
-    weights |= {key: each.expand(len(trained.sites), *each.shape) for key, each in _frozen(modules).items()}
-    names = subfolders(trained.sites)
-    for index, site in enumerate(trained.sites):
-        home = folder / "sites" / names[site]
-        home.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
-        _write_tensors(home / "model.safetensors", {key: each[index : index + 1] for key, each in weights.items()})
-        _write_tensors(home / ROWS, trained.own[index])
-        if real := trained.images.real:
-            _write_tensors(home / PICTURES, {key: each[index : index + 1] for key, each in real.items()})
+    contents, names = contents_of(trained), subfolders(trained.sites)
+    (folder / "graph.txt").write_text(contents["graph"], encoding="utf-8")
+    for name in _JSON:
+        write_json(folder / f"{name}.json", contents[name])
+    for site, files in contents["sites"].items():
+        (home := folder / "sites" / names[site]).mkdir(OWNER_ONLY, parents=True, exist_ok=True)
+        for name, tensors in files.items():
+            save_file(tensors, home / name)
         if own := [each.to_dict() for each in notes if each.public is not None and site in each.sites]:
             write_json(home / OWN_FINDINGS, own)
     manifest = {"format": FORMAT, "written_by": installed_version(), "sites": names}
     write_json(folder / MANIFEST, manifest | listed(notes))
+
+
+def contents_of(trained: Trained, with_rows: bool = True) -> Contents:
+    modules = _modules(trained.dcm, trained.proxies.values(), trained.images.models.values())
+    weights, sites = modules.state_dict(), {}
+    weights |= {key: each.expand(len(trained.sites), *each.shape) for key, each in _frozen(modules).items()}
+    for index, site in enumerate(trained.sites):
+        files = {MODEL: {key: each[index : index + 1] for key, each in weights.items()}}
+        if with_rows:
+            pictures = {key: each[index : index + 1] for key, each in trained.images.real.items()}
+            files |= {ROWS: trained.own[index]} | ({PICTURES: pictures} if pictures else {})
+        sites[site] = {
+            name: {key: each.cpu().clone(memory_format=torch.contiguous_format) for key, each in own.items()}
+            for name, own in files.items()
+        }
+    described = (trained.agreement.to_dict(), _structure(trained), trained.history)
+    return {
+        "graph": graph_text(trained.agreement, trained.settings),
+        "sites": sites,
+        **dict(zip(_JSON, described, strict=True)),
+    }
 
 
 def listed(notes: Iterable[Finding]) -> dict[str, Any]:
@@ -106,7 +123,7 @@ def read(folder: Path, allow: Collection[str] = ()) -> tuple[Trained, Config, li
         config = migrations.config(
             yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")), manifest["format"]
         )
-        _require_allowed(folder, Settings.of(config), allow, manifest["format"])
+        require_allowed(folder, Settings.of(config), allow, manifest["format"])
         homes = {site: folder / "sites" / Path(name).name for site, name in manifest["sites"].items()}
         if not (homes := {site: home for site, home in homes.items() if home.is_dir()}):
             raise RunFolderError(f"{folder / 'sites'} holds no site's subfolder.")
@@ -141,7 +158,7 @@ def graph_text(agreement: Agreement, settings: Settings) -> str:
     return agreement.partial.to_text() + as_comment(noise_settings(settings, noise) if settings.graph.discover else "")
 
 
-def _require_allowed(folder: Path, settings: Settings, allow: Collection[str], format_: int) -> None:
+def require_allowed(folder: Path | str, settings: Settings, allow: Collection[str], format_: int) -> None:
     """Image networks opened unasked in format 1, and still do there, or where the caller has imported their module."""
     images = [settings.images.encoder.network.target, settings.images.generator.network.target]
     foreign = [each for each in images if format_ > 1 and re.split(r"[:.](?=\w+$)", str(each))[0] not in sys.modules]
@@ -157,13 +174,25 @@ def read_agreement(folder: Path) -> Agreement:
 
 
 def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Trained:
-    settings = Settings.of(config)
-    agreement = read_agreement(folder)
-    structure = read_json(folder / "model.json")
+    sites = {
+        site: {
+            name: load_file(home / name) for name in (MODEL, ROWS, PICTURES) if name == MODEL or (home / name).exists()
+        }
+        for site, home in homes.items()
+    }
+    contents = {name: read_json(folder / f"{name}.json") for name in _JSON}
+    graph = (folder / "graph.txt").read_text(encoding="utf-8")
+    return from_contents(contents | {"graph": graph, "sites": sites}, Settings.of(config))
+
+
+def from_contents(contents: Contents, settings: Settings) -> Trained:
+    """Generated rows stand in for those of a site that has none."""
+    agreement = Agreement.from_dict(PartialGraph.parse(contents["graph"]), contents["schema"])
+    structure, homes = contents["model"], contents["sites"]
     with seeded(0):
         dcm, proxies = _untrained(structure, agreement, settings)
         images = _read_images(structure.get("images", ()), dcm.variables, settings, homes.values())
-    weights = [load_file(home / "model.safetensors") for home in homes.values()]
+    weights = [dict(files[MODEL]) for files in homes.values()]
     for path, each in [*dcm.named_modules(prefix="dcm")]:
         if isinstance(each, Generator) and any(f"{path}.critic.coefficients" in site for site in weights):
             each.critic = RankCritic(input_width(dcm.variables, each.inputs))
@@ -189,26 +218,23 @@ def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Tr
         if "curves" not in structure["proxies"][0]:
             migrations.network(generator.network)
     sites = [
-        load_file(home / ROWS)
-        if (home / ROWS).exists()
-        else stand_in_rows(one_site(dcm, index), agreement.sites[site].rows, settings)
-        for index, (site, home) in enumerate(homes.items())
+        files.get(ROWS) or stand_in_rows(one_site(dcm, index), agreement.sites[site].rows, settings)
+        for index, (site, files) in enumerate(homes.items())
     ]
     own = [{key: site[key] for key in BY_ROW if key in site or key != "causes"} for site in map(migrations.rows, sites)]
     by_conditional = {Conditional(each.column, each.inputs): each for each in proxies}
-    history = read_json(folder / "history.json")
     for module in (dcm, *proxies):
         module.eval()
-    return Trained(agreement, settings, tuple(homes), dcm, by_conditional, own, history, images)
+    return Trained(agreement, settings, tuple(homes), dcm, by_conditional, own, contents["history"], images)
 
 
 def _read_images(
-    wirings: Sequence[Mapping[str, Any]], variables: Variables, settings: Settings, homes: Iterable[Path]
+    wirings: Sequence[Mapping[str, Any]], variables: Variables, settings: Settings, homes: Iterable[Mapping[str, Any]]
 ) -> TrainedImages:
     """With their real pictures, and with networks that await their weights."""
     if not wirings:
         return TrainedImages()
-    real = [load_file(home / PICTURES) if (home / PICTURES).exists() else {} for home in homes]
+    real = [files.get(PICTURES, {}) for files in homes]
     return TrainedImages(
         {each["column"]: ImageModel(Wiring(**each), variables, settings.images, 1).eval() for each in wirings},
         {name: torch.cat([site[name] for site in real]) for name in real[0] if all(real)},
@@ -273,10 +299,6 @@ def installed_version() -> str | None:
         return version("fedcm-lightning")
     except PackageNotFoundError:  # a checkout that was never installed
         return None
-
-
-def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    save_file({key: each.clone(memory_format=torch.contiguous_format) for key, each in tensors.items()}, path)
 
 
 def write_json(path: Path, content: object) -> None:

@@ -24,7 +24,7 @@ def stand_in_rows(dcm: DCM, rows: int, settings: Settings) -> dict[str, Tensor]:
 def stand_in_note(sites: list[str]) -> Finding:
     return Finding(
         "stand_in_rows",
-        f"The folder lacks the rows of {', '.join(sites)}, so generated rows stand in for them. Effects that average "
-        "over covariates are less exact than their intervals say, and overlap is judged on generated rows.",
+        f"The model came without the rows of {', '.join(sites)}, so generated rows stand in for them. Effects that "
+        "average over covariates are less exact than their intervals say, and overlap is judged on generated rows.",
         sites=sites,
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from fedcm_lightning.config.randomness import seeded
-from fedcm_lightning.config.settings import Settings
+from fedcm_lightning.config.settings import Hardware, Settings
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.dcm_pairs import DCMBatch, DCMPair
@@ -20,13 +20,15 @@ from fedcm_lightning.models.variables import Features, Variables
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.loader import SMALLEST_BATCH
 from fedcm_lightning.training.proxies import LocalTraining, batch_size
-from fedcm_lightning.training.stages import Stage, Stages
+from fedcm_lightning.training.stage import Stage
+from fedcm_lightning.training.stages import Stages
 from fedcm_lightning.training.trained import Trained
 
 STEPS_PER_ROUND = 10
 FEWEST_SAMPLES, MOST_SAMPLES = 2**13, 2**16
 MOST_JUDGED = 2**13  # of a site's rows
 MOST_POLISHED = 2**12  # samples in a step at all the sites, each of which draws as many as the largest
+HELD_OUT = 256  # samples
 
 Proxies = Mapping[Conditional, Generator]
 
@@ -113,7 +115,12 @@ class CausalModelTraining:
         return [spread(each, sites, copies).to(device) for each in components]
 
     def targets(
-        self, components: Sequence[Component], main: bool, any_level: float = 0.05, most: int = MOST_SAMPLES
+        self,
+        components: Sequence[Component],
+        main: bool,
+        any_level: float = 0.05,
+        most: int = MOST_SAMPLES,
+        use: str = "targets",
     ) -> list[Rows]:
         """Enough samples of each c-factor that their own noise is small beside that of the real rows."""
         size = min(most, MOST_SAMPLES, max(FEWEST_SAMPLES, 2 ** math.ceil(math.log2(self.agreement.rows))))
@@ -124,7 +131,7 @@ class CausalModelTraining:
         drawn = []
         for group, rows in zip(self.rows.groups, self.rows.parts, strict=True):
             own = {key: some_sites(each, group) for key, each in proxies.items()}
-            with seeded(self.settings.seed, "targets"), torch.no_grad():
+            with seeded(self.settings.seed, use), torch.no_grad():
                 drawn.append([c_factor(self.graph, each, own, rows, size, any_level) for each in components])
         return [Grouped(self.rows.groups, each).joined() for each in zip(*drawn, strict=True)]
 
@@ -140,7 +147,18 @@ class CausalModelTraining:
             first = round_ * STEPS_PER_ROUND
             return (dcm_batch(own, targets, step, size) for step in range(first, first + STEPS_PER_ROUND))
 
-        return Stage(name, pair, batches)
+        if drawn:  # an exact table has no noise that could be learned by heart
+            exact = all(len(each) <= SMALL_TABLE for each in drawn)
+            others = (
+                drawn
+                if exact
+                else self.targets(
+                    [each.component for each in pair.learners], True, most=SMALL_TABLE + 1, use="held out"
+                )
+            )
+            held_out = dcm_batch(None, others, 0, HELD_OUT).targets
+            pair.validate = lambda round_: pair.surprise(held_out)
+        return Stage(name, pair, batches, validates=bool(drawn))
 
 
 def fit_rank_critics(dcm: DCM, rows: Grouped, seed: int) -> None:
@@ -152,14 +170,27 @@ def fit_rank_critics(dcm: DCM, rows: Grouped, seed: int) -> None:
             generator.fit_critic(features, judged.weights)
 
 
-def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
-    """What the sites of `local` do on their own, once their proxies are fitted."""
-    agreement, settings = local.agreement, local.settings
-    rows, draws = local.imputed_rows()
+@torch.enable_grad()
+def from_proxies(trained: Trained, graph: ADMG) -> DCM:
+    """A causal model of `graph` from a run's proxies, by likelihood alone."""
+    rows, settings = Grouped.of(trained.rows), trained.settings
+    training = CausalModelTraining(trained.agreement, graph, trained.dcm.variables, trained.proxies, rows, settings)
+    return training.by_likelihood(Stages(Hardware.plain(), settings.seed)).eval()
+
+
+def finished_proxies(local: LocalTraining) -> dict[Conditional, Generator]:
+    """Copies of them as they stand."""
     proxies = {key: map_members(each) for key, each in local.proxies.generators().items()}
     for each in proxies.values():
         each.network.absorb_site_term()
         each.network.rest_if_unused()
+    return proxies
+
+
+def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
+    """What the sites of `local` do on their own, once their proxies are fitted."""
+    agreement, settings = local.agreement, local.settings
+    (rows, draws), proxies = local.imputed_rows(), finished_proxies(local)
     dcm = CausalModelTraining(agreement, agreement.graph, local.variables, proxies, rows, settings).train(stages)
     at_home = {key: each.cpu().eval() for key, each in proxies.items()}
     if settings.objective.likelihood and settings.objective.observational and not settings.private:
@@ -171,4 +202,6 @@ def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
         draws=draws,
         causes=local.causes,
     )
-    return Trained(agreement, settings, tuple(local.sites), dcm.cpu().eval(), at_home, own, stages.history)
+    return Trained(
+        agreement, settings, tuple(local.sites), dcm.cpu().eval(), at_home, own, stages.history, device=local.device
+    )

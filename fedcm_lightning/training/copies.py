@@ -41,6 +41,12 @@ class Copies:
         drawn = np.random.default_rng(seed).poisson(1.0, (self.replicas, len(distinct)))[:, which]
         return np.vstack([np.ones(len(units)), ~in_fold * self.folds / max(1, self.folds - 1), drawn])
 
+    def left_out(self, weights: Tensor) -> Tensor:
+        """From the copies' `weights`, those of each fold's own rows. A mean over the copies then counts a row once."""
+        found = torch.zeros_like(weights)
+        found[:, 1 : 1 + self.folds] = (weights[:, 1 : 1 + self.folds] == 0) * weights[:, :1] * len(self)
+        return found
+
     def error(self, values: Tensor) -> Tensor:
         """The standard error from the last axis: the bootstrap's, or without replicas the folds' jackknife."""
         if self.replicas:

@@ -24,7 +24,7 @@ from fedcm_lightning.models.pair import Pair, Schedule
 from fedcm_lightning.models.rows import side_by_side, take
 from fedcm_lightning.models.variables import Features, variables_for
 from fedcm_lightning.tables.agreement import Agreement
-from fedcm_lightning.training.stages import Stage
+from fedcm_lightning.training.stage import Stage
 
 SMALLEST_BATCH = 8  # per site
 STYLES_PER_PICTURE = 4  # a style is so much cheaper that its batches are larger
@@ -93,6 +93,12 @@ class ImageTraining(ImageNetworks):
         super().__init__(agreement, name, settings, sites, device)
         self.secret, floor = gate.secret, max(SMALLEST_BATCH, gate.smallest_count)
         self.batch_size = max(floor, math.ceil(settings.images.batch_size / len(agreement.sites)))
+        self.is_sorted = False
+
+    def take_weights(self, earlier: ImageModel) -> None:
+        """Those of a finished run at the same sites. Its kinds stay, so that only the drawing goes on learning."""
+        self.model.load_state_dict(earlier.state_dict())
+        self.is_sorted = True
 
     def load(self, tables: Mapping[str, pd.DataFrame]) -> None:
         """The image columns from this one on have no kinds yet."""
@@ -127,7 +133,7 @@ class ImageTraining(ImageNetworks):
     @cached_property
     def scores(self) -> Tensor:
         """The trained encoder's, of every picture, `(sites, rows, width)`."""
-        if self.taught:
+        if self.taught and not self.is_sorted:
             self.encoder.keep_best()
         self.model.encoder.eval().requires_grad_(False)
         return self.dataset.apply(self.model.scores, self.device)[:, 0].mT.cpu()
@@ -144,9 +150,10 @@ class ImageTraining(ImageNetworks):
     ) -> dict[str, pd.DataFrame]:
         """`tables` with each picture's kind. Without shared `centres`, each site finds its own."""
         model, present, column = self.model, self.dataset.present, self.agreement.schema.images[self.name]
-        model.evidence.copy_(in_standard_errors(*self.gains()[:2]) if centres is None else torch.tensor(evidence))
-        for index, own in enumerate(zip(self.scores, present, strict=True)):
-            model.centres[index] = self._own_centres(*own) if centres is None else centres
+        if not self.is_sorted:
+            model.evidence.copy_(in_standard_errors(*self.gains()[:2]) if centres is None else torch.tensor(evidence))
+            for index, own in enumerate(zip(self.scores, present, strict=True)):
+                model.centres[index] = self._own_centres(*own) if centres is None else centres
         kinds = nearest(self.scores, model.centres.cpu()).float().where(present, math.nan)
         self.values[:, 0, list(self.agreement.schema).index(self.name)] = kinds
         return {

@@ -9,6 +9,7 @@ from torch import Tensor
 from fedcm_lightning.config.randomness import seeded
 from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import ConfigError
+from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.pair import Pair
 from fedcm_lightning.models.proxies import Proxies, ProxyStack, Signature, group
 from fedcm_lightning.models.structure import (
@@ -26,7 +27,7 @@ from fedcm_lightning.training.copies import Copies, has_many_gaps
 from fedcm_lightning.training.growth.paths import path_of
 from fedcm_lightning.training.growth.regression import MOST_LEVELS, Fit, Regression
 from fedcm_lightning.training.optimizers import proxy_optimizer, proxy_schedule
-from fedcm_lightning.training.stages import Stage
+from fedcm_lightning.training.stage import Stage
 from fedcm_lightning.training.tuning import PARTS, STRENGTHS, UNTUNED
 
 DRAWING_ROUNDS, DRAWING_PACE = 60, 8
@@ -160,7 +161,26 @@ class ProxyNetworks:
         shared: dict[Pair, Tensor] = {stack: self.site_rows(stack) for stack in self.proxies.shared_stacks}
         # The loss is no measure of fit against critics, nor while hidden cells are redrawn, and privacy hides it.
         stops = not (tuning or self.hidden or settings.private) and settings.objective.likelihood
-        return Stage(name, self.proxies, shared=shared, stopping=settings.stopping if stops else None, validates=tuning)
+        crossed = (
+            name == "proxies" and self.copies.folds and any(each.signature.replicated for each in self.proxies.active)
+        )
+        validates = tuning or bool(crossed and settings.objective.likelihood)
+        return Stage(
+            name, self.proxies, shared=shared, stopping=settings.stopping if stops else None, validates=validates
+        )
+
+    @torch.no_grad()
+    def take_weights(self, earlier: Mapping[Conditional, Generator]) -> None:
+        """For the stacks that are about to train, from a finished run of all the study's sites."""
+        own = [[*self.agreement.sites].index(site) for site in self.sites]
+        for conditional, generator in (each for stack in self.proxies.active for each in stack.generators().items()):
+            network, stored = generator.network, dict(earlier[conditional].network.named_parameters())
+            for name, each in network.named_parameters():
+                if name in stored and stored[name].shape[1:] == each.shape[1:]:
+                    each.copy_(stored[name][own])
+            if network.site_term is not None:  # a finished run has it in the bias
+                network.site_term.copy_(stored["bias"][own] - stored["bias"].mean(0))
+                network.bias -= network.site_term
 
     def start_from(self, fits: Sequence[Fit]) -> None:
         """Unless tuning is to decide, a proxy whose terms leave nothing to learn has its perceptron switched off."""

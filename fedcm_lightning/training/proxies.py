@@ -31,7 +31,7 @@ from fedcm_lightning.training.growth.search import grow_alone
 from fedcm_lightning.training.imputation import Imputation
 from fedcm_lightning.training.loader import Loader
 from fedcm_lightning.training.networks import ProxyNetworks, tunes
-from fedcm_lightning.training.stages import Stage
+from fedcm_lightning.training.stage import Stage
 from fedcm_lightning.training.tuning import PARTS, STRENGTHS, choose_strength, is_held_out, split_weights
 
 MOST_GROWN_FROM = 2**16  # rows of all sites
@@ -193,9 +193,11 @@ class LocalTraining(ProxyNetworks):
         self.rows = self._weighted(weights)
         self._loaders = self._loaders_of(self.proxies.active, self.rows)
         self._chain = self._views(copies) if self.hidden else []
-        self.proxies.validate = self._validate if tuning else None
-        if tuning:
-            self._held_out = self._loaders_of(self.tuned, self._weighted(self._split(held_out=True)))
+        self.proxies.validate = (lambda round_: self._validate(round_ * tuning)) if stage.validates else None
+        if stage.validates:
+            self._scored = self.tuned if tuning else [each for each in self.proxies.active if each.signature.replicated]
+            unseen = self._split(held_out=True) if tuning else [*map(self.copies.left_out, weights)]
+            self._held_out = self._loaders_of(self._scored, self._weighted(unseen))
         return replace(stage, batches=self.batches, after_restoring=self.settle_draws)
 
     def _split(self, held_out: bool) -> list[Tensor]:
@@ -236,16 +238,16 @@ class LocalTraining(ProxyNetworks):
     @torch.no_grad()
     def _losses(self, first: int, steps: int) -> list[Tensor]:
         losses = [
-            [stack.losses(each)["generator"] for stack, each in zip(self.tuned, batch, strict=True)]
+            [stack.losses(each)["generator"] for stack, each in zip(self._scored, batch, strict=True)]
             for batch in self._steps(self._held_out, first, steps)
         ]
         return [torch.stack(own).mean(0) for own in zip(*losses, strict=True)]
 
-    def _validate(self, round_: int) -> Tensor:
+    def _validate(self, batch: int) -> Tensor:
         """Each site's loss on one batch, which each copy scores in the rows that it doesn't learn from."""
         if self.hidden:
             self._held_out[0].forget()
-        return torch.cat([each.mean(1).view(-1, len(self.sites)) for each in self._losses(round_, 1)]).sum(0)
+        return torch.cat([each.mean(1).view(-1, len(self.sites)) for each in self._losses(batch, 1)]).sum(0)
 
     def batches(self, round_: int) -> Iterator[Sequence[Batch | GroupedBatch]]:
         if self.hidden and (self.draws_cells or round_ % SWEEPS == SWEEPS - 1):

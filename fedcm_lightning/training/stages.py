@@ -1,86 +1,38 @@
 """Running a stage of training through Lightning's trainer."""
 
 import logging
+import math
 import signal
+import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, Trainer
+from lightning import Callback, LightningDataModule, Trainer
 from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ModelSummary, ProgressBar, Timer
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.profilers import AdvancedProfiler, PyTorchProfiler, SimpleProfiler
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch import Tensor
-from torch.optim import Optimizer
 
-from fedcm_lightning.config.randomness import seeded
-from fedcm_lightning.config.settings import Hardware, Stopping
+from fedcm_lightning.config.settings import Hardware
 from fedcm_lightning.errors import ConfigError
-from fedcm_lightning.models.pair import Pair, Round
+from fedcm_lightning.findings import Finding
 from fedcm_lightning.training.callbacks import History, Record, Resumable, RoundBar, metric_names
 from fedcm_lightning.training.checkpoints import last_whole
-
-Batches = Callable[[int], Iterable[Any]]
-
-
-@dataclass
-class Stage:
-    """A pair on its schedule. `shared` has, for each part that is averaged, its `(conditionals, sites)` rows."""
-
-    name: str
-    pair: Pair
-    batches: Batches = lambda round_: ()
-    shared: dict[Pair, Tensor] = field(default_factory=dict)
-    stopping: Stopping | None = None
-    validates: bool = False
-    after_restoring: Callable[[], None] = lambda: None
-
-    def weights(self) -> dict[str, Tensor]:
-        """The shared tensors, named by the number of their part and their path in it."""
-        named = (
-            (f"{index}.{path}", each)
-            for index, part in enumerate(self.shared)
-            for path, each in part.shared_tensors().items()
-        )
-        return {name: each for name, each in named if each.numel()}
-
-    def update(self, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
-        """All that a site sends after a round, as `(conditionals, sites, ...)` views that can be written back to.
-
-        The optimiser's moments travel with the weights. Left at home, they make each site rescale its steps in its own
-        way, and the average then settles away from the pooled fit.
-        """
-        found: dict[str, Tensor] = {}
-        for name, weight in self.weights().items():
-            states = (state for each in optimizers for state in each.state.get(weight, {}).items())
-            moments = {
-                f"{name}/{key}": each for key, each in states if torch.is_tensor(each) and each.shape == weight.shape
-            }
-            found |= {name: weight.detach(), **moments}
-        return {name: each.unflatten(0, (len(self.rows(name)), -1)) for name, each in found.items()}
-
-    def rows(self, name: str) -> Tensor:
-        """Those that weigh the sites in the average of one tensor of the `update`."""
-        return [*self.shared.values()][int(name.partition(".")[0])]
-
-    def round(self, number: int, seed: int) -> Round:
-        """Each round has its own seed, so resuming is exact, and a site steps alike wherever it runs."""
-
-        def batches() -> Iterator[Any]:
-            with seeded(seed, self.name, number):
-                yield from self.batches(number)
-
-        return Round(number, batches())
+from fedcm_lightning.training.module import StageModule
+from fedcm_lightning.training.ranks import Ranks
+from fedcm_lightning.training.stage import Stage
 
 
 def find_device(hardware: Hardware) -> torch.device:
-    if hardware.accelerator == "cpu":
+    if hardware.accelerator == "cpu" or (hardware.accelerator == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if hardware.device >= (found := torch.cuda.device_count()):
         reason = (
@@ -101,47 +53,99 @@ class Stages:
     callbacks: Callable[[], list[Callback]] = list  # the user's, made anew for each stage
     folder: Path | None = None
     history: list[Record] = field(default_factory=list)
+    ranks: Ranks = field(default_factory=Ranks)
+    module: StageModule = field(default_factory=StageModule)
+    data: LightningDataModule | None = None
+    notes: list[Finding] = field(default_factory=list)
     _passed: list[Path] = field(default_factory=list, init=False)
+    _savers: list[ModelCheckpoint] = field(default_factory=list, init=False)  # of the stage before
+
+    def __post_init__(self) -> None:
+        self._deadline = time.monotonic() + _seconds(self.hardware.max_time)
 
     def run(self, stage: Stage, callbacks: Sequence[Callback] = ()) -> int:
         """Train until the schedule ends or something stops it, and give the number of rounds."""
-        path, hardware = self.checkpoints and self.checkpoints / f"{stage.name}.ckpt", self.hardware
-        history = History(stage.name, stage.stopping, self.history)
-        names = (None, *metric_names(stage.name, stage.validates))
-        own = [each for each in self.callbacks() if getattr(each, "monitor", None) in names]
-        if hardware.progress_bar and not any(isinstance(each, ProgressBar) for each in own):
-            own.append(RoundBar(stage.name))
-        stage.pair.precision = hardware.precision
-        resumed = path and last_whole(path, self._passed)
+        hardware, rounds = self.hardware, stage.pair.schedule.rounds
+        kept = self.checkpoints and hardware.enable_checkpointing is not False
+        path = self.checkpoints / f"{stage.name}.ckpt" if self.checkpoints and kept else None
+        resumed = self.ranks.first(last_whole(path, self._passed) if path and not self.ranks.rank else None)
         self._passed += [path] if path else []
-        with _quiet_lightning(), _interruptible():
+        own, history = self._own_callbacks(stage), self.begin(stage, self.module)
+        resumable = [Resumable(path, hardware.checkpoint_seconds, self.ranks)] if path else []
+        with quiet_lightning(), _interruptible(), _torch_flags_kept():
             trainer = Trainer(
-                accelerator=hardware.accelerator,
-                devices=[hardware.device] if hardware.accelerator == "gpu" else 1,
-                strategy=_Resident(find_device(hardware)),
-                precision=hardware.precision,
-                max_epochs=stage.pair.schedule.rounds,
-                callbacks=[
-                    *callbacks,
-                    history,
-                    *own,
-                    *([Resumable(path, hardware.checkpoint_seconds)] if path else []),
-                ],
-                plugins=[LightningEnvironment()],
+                **self._placement(),
+                precision="32-true",  # the pair casts its own products
+                max_epochs=min(rounds, int(hardware.fast_dev_run or rounds)),
+                min_epochs=min(rounds, hardware.fewest_rounds),
+                callbacks=[*callbacks, history, *own, *resumable],
                 logger=list(self.loggers) or False,
-                log_every_n_steps=1,
                 num_sanity_val_steps=0,
                 limit_val_batches=int(stage.validates and any(not isinstance(each, RoundBar) for each in own)),
                 default_root_dir=self.folder,
                 enable_checkpointing=any(isinstance(each, Checkpoint) for each in own),
                 enable_progress_bar=any(isinstance(each, ProgressBar) for each in own),
-                enable_model_summary=any(isinstance(each, ModelSummary) for each in own),
+                enable_model_summary=hardware.enable_model_summary
+                or any(isinstance(each, ModelSummary) for each in own),
+                **self._passed_on(stage),
             )
-            rounds = _Rounds(stage, self.seed, history, restored=bool(resumed))
-            trainer.fit(stage.pair.train(), rounds, [0], ckpt_path=resumed, weights_only=True)
-        rounds.settle()
-        stage.pair.trainer = None
-        return len(history.records)
+            trainer.fit(self.module, datamodule=self.data, ckpt_path=resumed, weights_only=True)
+        return self.end(self.module)
+
+    def begin(self, stage: Stage, module: StageModule) -> History:
+        """Ready `module` for a trainer's fit, which needs the callback that this gives."""
+        stage.pair.hardware = self.hardware
+        module.begin(stage, history := History(stage, self.history, self.ranks, self._deadline), self.seed)
+        return history
+
+    def end(self, module: StageModule) -> int:
+        module.settle()
+        module.pair.trainer, done = None, len(module.history.records)
+        timers = (each for each in module.trainer.callbacks if isinstance(each, Timer))  # type: ignore[attr-defined]
+        late = module.history.timed_out or self.ranks.first(any((each.time_remaining() or 0) < 0 for each in timers))
+        limit = "trainer.fast_dev_run" if self.hardware.fast_dev_run else "its time limit" if late else None
+        if limit and done < module.pair.schedule.end:
+            text = f"Training was cut short by {limit}, so the model and its answers may be far off."
+            self.notes.append(Finding("cut_short", text))
+        return done
+
+    def _own_callbacks(self, stage: Stage) -> list[Callback]:
+        """The user's, but for those that wait for a metric that this stage lacks."""
+        names, hardware = (None, *metric_names(stage.name, stage.validates)), self.hardware
+        own = [each for each in self.callbacks() if getattr(each, "monitor", None) in names]
+        savers = [each for each in own if isinstance(each, ModelCheckpoint)]
+        for each, earlier in zip_longest(savers, self._savers[: len(savers)]):
+            each.filename = f"{stage.name}-{each.filename or '{epoch}-{step}'}"
+            each.last_model_path = earlier.last_model_path if earlier else ""  # all stages share one `last.ckpt`
+        self._savers = savers or self._savers
+        shown = hardware.progress_bar if hardware.enable_progress_bar is None else hardware.enable_progress_bar
+        if shown and not self.ranks.rank and not any(isinstance(each, ProgressBar) for each in own):
+            own.append(RoundBar(stage.name))
+        return own
+
+    def _placement(self) -> dict[str, Any]:
+        device, hardware = find_device(self.hardware), self.hardware
+        if self.ranks.size > 1:
+            nodes = hardware.num_nodes or 1
+            several = {"devices": hardware.devices or "auto", "num_nodes": nodes, "strategy": _ResidentRanks()}
+            return {"accelerator": device.type} | several
+        return {
+            "accelerator": device.type,
+            "devices": [device.index] if device.type == "cuda" else 1,
+            "strategy": _Resident(device),
+            "plugins": [LightningEnvironment()],
+        }
+
+    def _passed_on(self, stage: Stage) -> dict[str, Any]:
+        stated = {key: each for key, each in self.hardware.stated.items() if key in Hardware.PASSED_ON}
+        if name := stated.get("profiler"):
+            kind = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}[name]
+            stated["profiler"] = kind(self.folder, f"profile-{stage.name}") if self.folder else kind()
+        return {"log_every_n_steps": 1} | stated
+
+
+def _seconds(limit: str | Mapping[Any, float] | None) -> float:
+    return math.inf if limit is None else Timer(limit).time_remaining() or 0.0  # type: ignore[arg-type]
 
 
 class _Resident(SingleDeviceStrategy):
@@ -151,24 +155,30 @@ class _Resident(SingleDeviceStrategy):
         pass
 
 
-class _Rounds:
-    """An epoch of one item: the next round."""
+class _ResidentRanks(DDPStrategy):
+    """The same in several processes. They have different sites, so no gradient is shared between them."""
 
-    def __init__(self, stage: Stage, seed: int, history: History, restored: bool) -> None:
-        self.stage, self.seed, self.history, self.restored = stage, seed, history, restored
+    def configure_ddp(self) -> None:
+        pass
 
-    def __len__(self) -> int:
-        return 1
+    def teardown(self) -> None:
+        pass
 
-    def __iter__(self) -> Iterator[Round]:
-        self.settle()
-        yield self.stage.round(len(self.history.records), self.seed)
 
-    def settle(self) -> None:
-        if self.restored:
-            with seeded(self.seed, self.stage.name, "restored"):
-                self.stage.after_restoring()
-        self.restored = False
+@contextmanager
+def _torch_flags_kept() -> Iterator[None]:
+    """A trainer's `deterministic` and `benchmark` would outlast it, into a sweep's next job."""
+    strict, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark = torch.backends.cudnn.benchmark
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+        if (strict, warns) != (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        ):
+            torch.use_deterministic_algorithms(strict, warn_only=warns)
 
 
 @contextmanager
@@ -189,7 +199,7 @@ def _interruptible() -> Iterator[None]:
 
 
 @contextmanager
-def _quiet_lightning() -> Iterator[None]:
+def quiet_lightning() -> Iterator[None]:
     """Lightning announces the hardware, and advertises, at each of our stages."""
     loggers = [
         logging.getLogger(name)
@@ -197,6 +207,7 @@ def _quiet_lightning() -> Iterator[None]:
             "lightning.pytorch.utilities.rank_zero",
             "lightning.pytorch.accelerators.cuda",
             "lightning.pytorch.callbacks.early_stopping",
+            "lightning.fabric.utilities.distributed",
         )
     ]
     levels = [logger.level for logger in loggers]

@@ -13,11 +13,13 @@ from fedcm_lightning.errors import QueryError, closest
 from fedcm_lightning.images.model import TrainedImages
 from fedcm_lightning.models.dcm import DCM
 from fedcm_lightning.models.generator import Generator
-from fedcm_lightning.models.layers import some_sites
+from fedcm_lightning.models.layers import M, map_members, some_sites
 from fedcm_lightning.models.rows import Rows, side_by_side
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.copies import Copies, folds_of
+
+CPU = torch.device("cpu")
 
 Record = dict[str, Any]  # one round of a stage: its number and its losses
 
@@ -34,6 +36,25 @@ class Trained:
     own: Sequence[dict[str, Tensor]]  # each site's `(1, ..., rows)` part of the tensors below, as it is stored
     history: list[Record]
     images: TrainedImages = field(default_factory=TrainedImages)
+    device: torch.device = CPU  # where effects and samples are worked out
+
+    @cached_property
+    def placed(self) -> "Trained":
+        """With its networks and rows on its `device`. Work on them belongs in a `with device` block."""
+        if self.device == CPU:
+            return self
+
+        def moved(module: M) -> M:
+            return map_members(module).to(self.device)
+
+        return replace(
+            self,
+            dcm=moved(self.dcm),
+            proxies={key: moved(each) for key, each in self.proxies.items()},
+            own=[{name: each.to(self.device) for name, each in site.items()} for site in self.own],
+            images=TrainedImages({name: moved(each) for name, each in self.images.models.items()}),
+            device=CPU,
+        )
 
     @cached_property
     def counts(self) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import fedcm_lightning as fedcm
 from fedcm_lightning.config.composing import compose_config
 from fedcm_lightning.config.settings import Settings
-from fedcm_lightning.federation.callback import Aggregation, participants
+from fedcm_lightning.federation.callback import FederatedLoop, participants
 from fedcm_lightning.federation.decisions import Agreed
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.strategy import STRATEGIES, Strategy
@@ -60,7 +60,7 @@ def test_the_batched_rounds_equal_the_sites_stepped_one_by_one(objective):
     # Both runs must cut the same batches, also where the critics' noise is as long as a batch.
     agreement, settings = agreed(SITES, [*overrides, "federation.share=[X,Y,Z]", "federation.batch_size=60"])
     together, stage = fitting(agreement, settings, SITES)
-    Stages(settings.trainer, settings.seed).run(stage, [Aggregation(stage, settings)])
+    Stages(settings.trainer, settings.seed).run(stage, [FederatedLoop()])
 
     alone, stages = zip(*(fitting(agreement, settings, {name: table}) for name, table in SITES.items()), strict=True)
     optimizers = [each.pair.configure_optimizers() for each in stages]

@@ -168,7 +168,7 @@ def test_bfloat16_changes_the_arithmetic_but_not_the_answer(quick):
     [
         ("+sed=1", 'Nothing reads the setting "sed" .closest: "seed"'),
         ("+federation.round=1", '"federation.round" .closest: "rounds"'),
-        ("+trainer.max_epochs=1", '"trainer.max_epochs"'),
+        ("+trainer.max_epoch=1", '"trainer.max_epoch" .closest: "max_epochs"'),
         ("+dataset.mising=[1]", '"dataset.mising"'),
         ("+query.giben=1", '"query.giben"'),
         ("+logger.project=x", '"logger.project"'),
@@ -186,7 +186,7 @@ def test_bfloat16_changes_the_arithmetic_but_not_the_answer(quick):
         (f"+model.networks.Y._target_='{__name__}:Normed'", "batch norm"),
         ("+model.mechanisms.T=flow", "for continuous columns"),
         ("federation.algorithm=scaffold", "fedavg, fedopt, fedprox"),
-        ("trainer.precision=16-mixed", "bf16-mixed"),
+        ("trainer.precision=64-true", "bf16-mixed"),
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(quick, override, message):
