@@ -20,6 +20,7 @@ overwrite: false    # replace the run that output_dir holds
 start_from: null    # a finished run or a checkpoint of the same study, whose weights go on training
 check_only: false   # stop after the check of the tables
 report: true        # write report.html into the run folder
+title: null         # of the study, for its report
 holdout: 0.0        # the share of each site's rows that is kept from training, to score the run on
 
 dataset:
@@ -32,6 +33,15 @@ dataset:
   missingness: null     # random or informative, for all covariates or by column; null gives both answers if they differ
   randomised: null      # the treatments that were assigned at random: [arm]
   randomized: null      # the same
+  where: null           # who is eligible, as an SQL expression over the sites' columns: 'age >= 18 AND egfr > 30'
+  derive: null          # new columns, the same way: {bmi: 'kg / (m * m)'}
+  counts: null          # the column that says how many people a row stands for
+  negative_controls: null  # outcomes that the treatment can't cause: [a, b, c]
+  unit: null            # of a long table: the column of the person...
+  time: null            # ...and that of the time at which a row's period starts
+  stop: null            # of start and stop rows: the column of the time at which a row ends
+  period: null          # a period's length; by default the shortest step between two rows
+  time_unit: null       # days, weeks, months or years, for a report's axes and person-years
   as_is: null           # columns and sites to take as they stand, where the check finds two readings of them
 
 query:              # an effect to print, log and report after training; conf/evaluate.yaml explains the keys

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import anchored
 from fedcm_lightning.config.settings import Settings
-from fedcm_lightning.data.sources import configured_graph
+from fedcm_lightning.data.sources import configured_graph, stated_graph
 from fedcm_lightning.errors import SMALLEST_COUNT, ConfigError, closest, some
 from fedcm_lightning.estimands.private import obstacle
 from fedcm_lightning.federation.withheld import Summaries
 from fedcm_lightning.findings import Finding, joined
 from fedcm_lightning.graph import ADMG, PartialGraph, agree_on_share
+from fedcm_lightning.graph.lags import split
 from fedcm_lightning.privacy.coverage import require_coverable
 from fedcm_lightning.privacy.plan import Plan
 from fedcm_lightning.tables import Numeric, check
@@ -19,6 +20,7 @@ from fedcm_lightning.tables.agreement import Agreement, Noise, agree_on_model, w
 from fedcm_lightning.tables.ambiguities import require_one_reading
 from fedcm_lightning.tables.clusters import are_nested
 from fedcm_lightning.tables.declared import entry_for, image_columns, require_known, wide_columns
+from fedcm_lightning.tables.design import columns_to_read
 from fedcm_lightning.tables.discovery import (
     NO_CONFOUNDERS,
     described,
@@ -28,6 +30,7 @@ from fedcm_lightning.tables.discovery import (
     unheeded_advice,
 )
 from fedcm_lightning.tables.labels import name_key
+from fedcm_lightning.tables.periods import with_periods
 from fedcm_lightning.tables.settings import as_list
 
 log = logging.getLogger(__name__)  # under secure aggregation, a site sends these messages to the coordinator
@@ -46,6 +49,7 @@ def checked_graph(settings: Settings) -> PartialGraph | None:
         obstacles = {
             "a graph that is discovered or has undirected edges": graph is None or graph.undirected_edges,
             "privacy.epsilon": settings.private,
+            "a long table": settings.dataset.unit,
             "a later time in dataset.measured_at": name_key(name) in later
             and name in wide_columns(settings.dataset.types),
         }
@@ -54,6 +58,9 @@ def checked_graph(settings: Settings) -> PartialGraph | None:
                 f'"{name}" is an image, a vector, a text or a set of codes, and those can\'t be trained with '
                 f"{hindrance}."
             )
+    for name in (each for each in (graph.all_columns if graph else ()) if split(each)[1]):
+        raise ConfigError(f'"{name}" is a lag, which takes a long table. Set dataset.unit and dataset.time.')
+    columns_to_read(settings.dataset, graph.all_columns if graph else None)
     require_coverable(settings, graph.all_columns if graph else settings.graph.columns)
     return graph
 
@@ -115,9 +122,10 @@ def settle(
     if not settings.private:
         require_one_reading(summaries.sites, summaries.rest, as_read.schema, as_list(settings.dataset.as_is))
     if cluster := settings.dataset.cluster:
-        stated = settings.dataset.nested
-        nested, doubts = are_nested(summaries.sites, cluster) if stated is None else (stated, [])
+        nested, doubts = are_nested(summaries.sites, cluster) if dataset.nested is None else (dataset.nested, [])
         agreement, notes = replace(agreement, nested=nested), [*notes, *doubts]
+    if dataset.unit and (stated := stated_graph(settings)):
+        agreement = with_periods(agreement, stated, dataset, summaries.sites)
     shared = [node for node in agreement.graph.nodes if agreement.graph.columns(node)[0] in agreement.shared]
     log.info("Shared mechanisms: %s.", ", ".join(shared) or "none")
     if settings.holdout and agreement.noise:

@@ -11,12 +11,12 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from benchmarks.calibration import averages, questions, structure, survival
+from benchmarks.calibration import averages, long, questions, structure, survival
 from benchmarks.calibration.study import Study
 from benchmarks.harness import Bench, main, show, timed
 
 SEEDS = 20
-KINDS = {each.__name__: each for each in (*averages.KINDS, *structure.KINDS, *questions.KINDS, *survival.KINDS)}
+KINDS = {each.__name__: each for module in (averages, structure, questions, survival, long) for each in module.KINDS}
 RESULTS: list[pd.DataFrame] = []
 
 

@@ -6,6 +6,8 @@ sites: null         # ...or at random into this many sites
 types: null         # overrides inferred types: {age: continuous, pain: [mild, moderate, severe]}
 exclude: null       # columns to leave out where no graph picks them, as in discovery
 
+query: null         # the SELECT that gives a DuckDB file's table, or a .sql file that holds it
+
 names: null         # the column names of files that have no header
 header_row: null    # the header's row, counted from 1; found if null
 sheet: null         # a workbook's sheet, by name or counted from 1; needed if several hold data

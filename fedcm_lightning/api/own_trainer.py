@@ -15,13 +15,14 @@ UNSET_EPOCHS = 1000  # what Lightning takes when no limit is stated
 
 def hardware_of(trainer: Trainer) -> Hardware:
     strategy, callbacks = trainer.strategy, trainer.callbacks  # type: ignore[attr-defined]
+    trial = vars(trainer)["fast_dev_run"]
     if sum(isinstance(each, FederatedLoop) for each in callbacks) != 1:
         raise ConfigError("One callback must average the sites' proxies: Trainer(callbacks=[fedcm.FederatedLoop()]).")
     for each in callbacks:
         require_supported(type(each))
     stated = {
-        "overfit_batches": trainer.overfit_batches,
-        "limit_train_batches": trainer.limit_train_batches != 1.0 and not trainer.fast_dev_run,
+        "overfit_batches": vars(trainer)["overfit_batches"],
+        "limit_train_batches": trainer.limit_train_batches != 1.0 and not trial,
         "val_check_interval": trainer.val_check_interval != 1.0,
     }
     for key in filter(stated.get, stated):
@@ -45,9 +46,9 @@ def hardware_of(trainer: Trainer) -> Hardware:
         "max_steps": trainer.max_steps,
         "min_epochs": trainer.min_epochs,
         "min_steps": trainer.min_steps,
-        "fast_dev_run": trainer.fast_dev_run,
+        "fast_dev_run": trial,
         "gradient_clip_val": trainer.gradient_clip_val,
-        "gradient_clip_algorithm": algorithm and algorithm.value,  # type: ignore[attr-defined]
+        "gradient_clip_algorithm": algorithm and algorithm.value,
         "accumulate_grad_batches": trainer.accumulate_grad_batches,
     }
     try:

@@ -23,7 +23,7 @@ def main(config: Config) -> None:
     kit = Kit.open(str(config.pop("kit")), coordinates=False)
     (name,), policy = kit.sites, Policy.read(kit.folder)
     state = State.of(name, kit.folder, config.pop("state"))
-    state.serve(Path(policy.dataset["path"]))
+    state.serve(policy.origin if "://" in policy.origin else Path(policy.origin))
     kit.reaches_coordinator()  # a kit of another consortium is refused before the slow imports
 
     from fedcm_lightning.deployment.site import Site

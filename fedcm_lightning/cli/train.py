@@ -46,7 +46,7 @@ def _train(config: Config) -> float | None:
 
         from fedcm_lightning.api import fitting
 
-    if rank_zero_only.rank and config["trainer"].get("devices"):  # the first process says it all
+    if vars(rank_zero_only)["rank"] and config["trainer"].get("devices"):  # the first process says it all
         with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
             fitting.train(fitting.prepare(config))
         return None

@@ -319,6 +319,39 @@ class Dataset(Section, extra="allow"):
     nested: bool | None = None
     as_is: str | list[str] | None = None
     question: Query | None = None
+    where: str | list[str] | None = None
+    derive: dict[str, str] | None = None
+    counts: str | None = None
+    negative_controls: list[str] | None = None
+    unit: str | None = None
+    time: str | None = None
+    stop: str | None = None
+    period: PositiveFloat | None = None
+    time_unit: Literal["days", "weeks", "months", "years"] | None = None
+
+    @property
+    def exposures(self) -> dict[str, str]:
+        """The counts that are rates, each with the column of its person-time."""
+        entries = self.types.items() if isinstance(self.types, dict) else ()
+        return {name: str(each["exposure"]) for name, each in entries if isinstance(each, dict) and "exposure" in each}
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool(self.weights or self.counts or self.exposures)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_units_for_clusters(cls, stated: Any) -> Any:
+        """A long table's units are its clusters, and each site numbers its own."""
+        if not isinstance(stated, dict):
+            return stated
+        if stated.get("unit") is None or stated.get("time") is None:
+            for key in (each for each in ("unit", "time", "stop", "period") if stated.get(each) is not None):
+                raise ConfigError(f"dataset.{key} is for a long table, which needs both dataset.unit and dataset.time.")
+            return stated
+        if stated.get("cluster") not in (None, stated["unit"]):
+            raise ConfigError("A long table's clusters are its units. Unset dataset.cluster.")
+        return stated | {"cluster": stated["unit"], "nested": stated.get("nested") is not False}
 
     @model_validator(mode="before")
     @classmethod
@@ -347,6 +380,35 @@ class Inputs(Section):
             raise ConfigError(_fault(error, cls)) from error
 
 
+_DESIGNS = (
+    *("where", "derive", "counts", "negative_controls", "unit"),
+    *("cluster", "person", "weights", "measured_at", "noise_variance", "missingness"),
+)
+_NEEDS_SCORES = ("privacy.epsilon", "graph=discovered", "intervals without folds", "dataset.noise_variance")
+_INCOMPATIBLE = {
+    "dataset.where": ("privacy.epsilon",),
+    "dataset.derive": ("privacy.epsilon",),
+    "dataset.negative_controls": ("privacy.epsilon", "graph=discovered", "dataset.unit", "dataset.measured_at"),
+    "dataset.unit": (
+        *_NEEDS_SCORES,
+        "objective=wgan",
+        "dataset.measured_at",
+        "dataset.missingness",
+        "an exposure in dataset.types",
+    ),
+    "dataset.counts": (
+        *_NEEDS_SCORES,
+        "dataset.unit",
+        "dataset.cluster",
+        "dataset.person",
+        "dataset.weights",
+        "holdout",
+        "an exposure in dataset.types",
+    ),
+    "an exposure in dataset.types": ("privacy.epsilon", "graph=discovered"),
+}
+
+
 class Settings(Inputs):
     """Everything that a study needs to know besides the tables."""
 
@@ -360,6 +422,7 @@ class Settings(Inputs):
     start_from: str | None = None
     check_only: bool
     report: bool
+    title: str | None = None
     holdout: Any
     query: Query
     objective: Objective
@@ -417,6 +480,7 @@ class Settings(Inputs):
             raise ConfigError(
                 f"holdout={self.holdout!r} can't be used: it is a share of each site's rows, from 0 to {MOST_HELD_OUT}."
             )
+        self._require_compatible()
         if self.private and (self.dataset.cluster or self.dataset.weights or self.dataset.person):
             raise ConfigError(
                 "privacy.epsilon protects one row of weight one, so it doesn't cover dataset.cluster, "
@@ -434,6 +498,20 @@ class Settings(Inputs):
         if (self.query.treatment is None or self.query.outcome is None) and self.query.arguments:
             raise ConfigError("Set both query.treatment and query.outcome, or no key of query.")
         return self
+
+    def _require_compatible(self) -> None:
+        dataset = self.dataset
+        used = {f"dataset.{key}": getattr(dataset, key, None) for key in _DESIGNS} | {
+            "an exposure in dataset.types": dataset.exposures,
+            "privacy.epsilon": self.private,
+            "holdout": self.holdout,
+            "graph=discovered": self.graph.discover,
+            "objective=wgan": not self.objective.likelihood,
+            "intervals without folds": not self.intervals.folds or self.intervals.replicas == 0,
+        }
+        for feature in filter(used.get, _INCOMPATIBLE):
+            for other in filter(used.get, _INCOMPATIBLE[feature]):
+                raise ConfigError(f"{feature} can't be used with {other}. Unset one of the two.")
 
     @property
     def private(self) -> bool:

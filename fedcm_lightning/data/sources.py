@@ -7,13 +7,15 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from fedcm_lightning.config.settings import Config, Dataset, Inputs
+from fedcm_lightning.config.settings import Config, Dataset, Inputs, Settings
 from fedcm_lightning.data.drawn import scan_example, with_scans
 from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM, front_door_example
 from fedcm_lightning.errors import ConfigError, DataError, closest
 from fedcm_lightning.graph import ADMG, PartialGraph, read_partial_graph
+from fedcm_lightning.graph.controls import with_controls
+from fedcm_lightning.graph.lags import lags_in, within_period
 from fedcm_lightning.tables import TableSettings, prepare_sites, read_sites
-from fedcm_lightning.tables.design import assemble, columns_to_read, plain_types
+from fedcm_lightning.tables.design import assemble, columns_to_read, types_to_read
 
 Frames: TypeAlias = Mapping[str, pd.DataFrame] | Sequence[pd.DataFrame] | pd.DataFrame
 Truth = Callable[[str, str, tuple[Any, Any]], float | None]
@@ -28,14 +30,32 @@ class Source:
     as_read: dict[str, pd.DataFrame] = field(default_factory=dict)  # with the files' own columns
 
 
-def configured_graph(settings: Inputs) -> PartialGraph | None:
-    """None if the graph is to be discovered."""
+def stated_graph(settings: Inputs) -> PartialGraph | None:
+    """With any lags, and with the negative controls. None if the graph is to be discovered."""
     graph = settings.graph
     if graph.discover:
         return None
     if graph.path is None and graph.edges is None:
         raise ConfigError("The config names no graph. Set graph.path or graph.edges, or choose graph=discovered.")
-    return PartialGraph.parse(graph.edges or "") if graph.path is None else read_partial_graph(graph.path)
+    stated = PartialGraph.parse(graph.edges or "") if graph.path is None else read_partial_graph(graph.path)
+    return with_controls(stated, controls) if (controls := settings.dataset.negative_controls) else stated
+
+
+def configured_graph(settings: Inputs) -> PartialGraph | None:
+    """The graph over the tables' own columns: for a long table, that within one period."""
+    stated, dataset = stated_graph(settings), settings.dataset
+    return within_period(stated, dataset.time) if stated and dataset.time else stated
+
+
+def causes_in(settings: Inputs) -> frozenset[str]:
+    """The columns of a long table that have effects, in their own period or a later one."""
+    stated = stated_graph(settings) if settings.dataset.time else None
+    if stated is None or (partial := configured_graph(settings)) is None:
+        return frozenset()
+    graph = partial.known
+    return frozenset(
+        [*lags_in(stated), *(name for node in graph.nodes if graph.children(node) for name in graph.columns(node))]
+    )
 
 
 def _stated_graph(settings: Inputs) -> PartialGraph | None:
@@ -92,7 +112,10 @@ def read_source(inputs: Inputs, graph: PartialGraph | None, frames: Frames | Non
     """The caller's `frames`, or else what `dataset` says. Without a graph, all columns are read."""
     dataset, seed, settings = inputs.dataset.model_dump(), inputs.seed, table_settings(inputs.dataset)
     variables = graph.all_columns if graph else inputs.graph.columns
-    columns, settings = columns_to_read(inputs.dataset, variables), replace(settings, types=plain_types(settings.types))
+    columns, settings = (
+        columns_to_read(inputs.dataset, variables),
+        replace(settings, types=types_to_read(inputs.dataset)),
+    )
     truth: Truth | None = None
     if frames is None and dataset["name"] == "ihdp":
         frames, truth = _ihdp(dataset, seed)
@@ -106,9 +129,9 @@ def read_source(inputs: Inputs, graph: PartialGraph | None, frames: Frames | Non
         if dataset["name"] == "scans":
             frames = with_scans(frames, seed)
     tables = read_sites(settings, columns, seed) if frames is None else prepare_sites(frames, settings, columns, seed)
-    return Source(
-        {site: assemble(site, table, inputs.dataset, variables) for site, table in tables.items()}, truth, tables
-    )
+    causes, fewest = causes_in(inputs), inputs.privacy.smallest_count if isinstance(inputs, Settings) else 1
+    assembled = {site: assemble(site, table, inputs, variables, causes, fewest) for site, table in tables.items()}
+    return Source(assembled, truth, tables)
 
 
 def _total_rows(dataset: Config) -> int:

@@ -37,7 +37,10 @@ from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.columns import DESIGN
 from fedcm_lightning.tables.design import columns_to_read
 from fedcm_lightning.tables.people import People
+from fedcm_lightning.tables.periods import graph_with_past
+from fedcm_lightning.tables.protocol import behind
 from fedcm_lightning.tables.representation import without_scores
+from fedcm_lightning.tables.types.period import FIRST, period_of
 from fedcm_lightning.tables.visits import in_periods, joined
 from fedcm_lightning.training.callbacks import log_records
 from fedcm_lightning.training.stage import Stage
@@ -74,8 +77,12 @@ class Participation:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        found, self._reading_notes = table.read(self.site, self.policy, self.settings, self.task.columns)
+        found, self._reading_notes = table.read(self.site, self.policy, self.settings, self.task.columns, self._pinned)
         return found
+
+    @property
+    def _pinned(self) -> Path:
+        return self.gate.state.folder / "studies" / self.task.name / "rows.parquet"
 
     @cached_property
     def sites(self) -> Sites:
@@ -175,6 +182,7 @@ class Participation:
             log.warning("Warning: %s", note)
         if effect:
             log.info("%s", effect)
+        self._pinned.unlink(missing_ok=True)
         log.info("The run is in %s. It holds the rows.", self.folder)
 
     def _track(self, history: Sequence[Record]) -> None:
@@ -216,10 +224,16 @@ class Participation:
 
     def _admit(self, agreement: Agreement) -> None:
         dataset, sources = self.settings.dataset, {name: each.source for name, each in agreement.schema.items()}
-        shared = {sources[name] for name in agreement.shared}
-        self.policy.admit(columns_to_read(dataset, [*sources.values()]) or (), shared, self.settings.private)
+        if period := period_of(agreement.schema):
+            sources |= {name: source for name, (source, _) in period.lags.items()}
+            sources = {name: each for name, each in sources.items() if name not in (period.name, FIRST)}
+        shared = {sources[name] for name in agreement.shared if name in sources}
+        read = columns_to_read(dataset, [*dict.fromkeys(sources.values())]) or ()
+        self.policy.admit(read, behind(dataset, shared), self.settings.private)
         if self.task.graph:
             offered = PartialGraph.parse(self.task.graph)
+            if period:
+                offered = PartialGraph(graph_with_past(offered, period))
             if dataset.measured_at:
                 offered = in_periods(offered, joined(agreement.schema), dataset.measured_at)[0]
             if without_scores(agreement) != offered:

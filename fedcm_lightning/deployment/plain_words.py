@@ -9,6 +9,7 @@ from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.task import Task
 from fedcm_lightning.tables.declared import wide_columns
 from fedcm_lightning.tables.design import columns_to_read
+from fedcm_lightning.tables.settings import as_list
 
 _TABLES = "counts, means and effects by arm and by covariate, and this site's own answer"
 
@@ -21,13 +22,15 @@ def study(task: Task, settings: Settings, policy: Policy, defaults: Config) -> l
     columns = columns_to_read(settings.dataset, task.columns) or policy.columns
     held = f", of which {settings.holdout:.0%} are only scored" * bool(settings.holdout)
     weighted = f' that have a weight above 0 in "{settings.dataset.weights}"' * bool(settings.dataset.weights)
+    eligible = settings.dataset.where and f"those with {' AND '.join(as_list(settings.dataset.where))}"
     usual = {name: defaults[name] for name in (*task.settings, "anchored")} | {"dataset": dict.fromkeys(task.dataset)}
     engine = task.settings["federation"].get("engine")  # no site reads it
     usual["federation"] = usual["federation"] | {"engine": engine}
     changed = [*_changes(task.settings | {"dataset": task.dataset, "anchored": task.anchored}, usual)]
     return [
         f"Columns: {'all that the table has' if columns == 'all' else ', '.join(columns)}",
-        f"Rows: all of {policy.dataset['path']}{weighted}{held}",
+        f"Rows: {eligible or 'all'} of {policy.origin}{weighted}{held}",
+        *(f"Derived column: {name} = {text}" for name, text in (settings.dataset.derive or {}).items()),
         f"Graph: {'; '.join(task.graph.splitlines()) if task.graph else 'it is to be discovered'}",
         *(f"Will be sent: {each}" for each in _sent(task, settings, policy)),
         *_protection(settings, policy),
@@ -65,6 +68,10 @@ def _sent(task: Task, settings: Settings, policy: Policy) -> Iterator[str]:
     yield "sums of random signs over the rows or clusters, and a digest of the table, to find those that sites share"
     for name in wide_columns(settings.dataset.types):
         yield f"for {name}: its common codes, and sums of its features times its neighbours in the graph"
+    if settings.dataset.where and policy.checks:
+        yield "how many people each criterion removed"
+    if controls := settings.dataset.negative_controls:
+        yield f"with each question that is approved, the same sums for the negative controls {', '.join(controls)}"
     if task.graph is None:
         yield "the covariances of the columns"
     if shared := task.shared if task.graph else settings.federation.share:

@@ -1,5 +1,6 @@
 """A site's policy file: its table, and what it lets a study ask."""
 
+import re
 from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
@@ -15,6 +16,7 @@ from fedcm_lightning.errors import ConfigError, PolicyError, closest
 from fedcm_lightning.tables import TableSettings
 from fedcm_lightning.tables.declared import encoders
 from fedcm_lightning.tables.labels import listing, name_key
+from fedcm_lightning.tables.readers.databases import DUCKDB, is_server
 
 _SET_BY_THE_STUDY = ("name", "site_column", "sites", "types", "per_site", "cluster", "lenient")
 READING = [each.name for each in fields(TableSettings) if each.name not in _SET_BY_THE_STUDY]
@@ -66,11 +68,9 @@ class Policy(Section):
             raise ConfigError(f"{file} isn't YAML in UTF-8: {error}") from error
         except ValidationError as error:
             raise ConfigError(f"{file}: {_fault(error)}") from error
-        if unknown := [key for key in policy.dataset if key not in READING]:
+        if unknown := [key for key in policy.dataset if key not in (*READING, "database")]:
             raise ConfigError(f'{file}: dataset takes no "{unknown[0]}"{closest(unknown[0], READING)}.')
-        path = kit / Path(str(policy.dataset.get("path") or "")).expanduser()
-        if not path.is_file():
-            raise ConfigError(f"{file}: set dataset.path to this site's table. {path} is no file.")
+        dataset = _located(policy.dataset, kit, file)
         key = policy.key and (kit / Path(policy.key).expanduser()).resolve()
         advice = f"{file}: set key to the file that one of the sites made with fedcm-key."
         if policy.secure_aggregation and not key:
@@ -81,7 +81,22 @@ class Policy(Section):
             raise ConfigError(
                 f"{file}: keep the key outside the kit. The coordinator made the kit and all it came with."
             )
-        return policy.model_copy(update={"dataset": policy.dataset | {"path": str(path)}, "key": key and str(key)})
+        return policy.model_copy(update={"dataset": dataset, "key": key and str(key)})
+
+    @property
+    def origin(self) -> str:
+        """What the site serves, without any password."""
+        database = self.dataset.get("database")
+        return (
+            re.sub(r"//[^/]*@|\?.*", lambda found: "//" * found[0].startswith("/"), database)
+            if database
+            else self.dataset["path"]
+        )
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The entries of `dataset` that go into a run's config."""
+        return {key: each for key, each in self.dataset.items() if key not in ("database", "query")}
 
     def admit(self, columns: Collection[str], shared: Collection[str], private: bool) -> None:
         """Refuse a study that reads or shares too much. Mechanisms go by column: the study names the nodes."""
@@ -114,6 +129,27 @@ class Policy(Section):
     def consents(self, kind: str) -> bool:
         """To a kind of statistic: "study" is what training itself needs."""
         return {"study": True, "discovery": self.discovery, "checks": self.checks, "answers": self.answers}[kind]
+
+
+def _located(dataset: dict[str, Any], kit: Path, file: Path) -> dict[str, Any]:
+    def located(name: object) -> str:
+        return str(kit / Path(str(name or "")).expanduser())
+
+    path, database, query = (dataset.get(key) for key in ("path", "database", "query"))
+    if path and database:
+        raise ConfigError(f"{file}: set dataset.path or dataset.database, not both.")
+    if not database and str(path).lower().endswith(DUCKDB):
+        path, database = None, path
+    if bool(database) != bool(query):
+        raise ConfigError(
+            f"{file}: a dataset.database goes with a dataset.query, the SELECT that gives this site's table."
+        )
+    found = {"query": located(query) if str(query).lower().endswith(".sql") else query, "path": None} if query else {}
+    if database and is_server(str(database)):
+        return dataset | found
+    if not Path(own := located(database or path)).is_file():
+        raise ConfigError(f"{file}: set dataset.path to this site's table, or dataset.database. {own} is no file.")
+    return dataset | found | {"database" if database else "path": own}
 
 
 def _beyond(asked: Collection[str], allowed: Names) -> list[str]:

@@ -1,6 +1,8 @@
 # What this site will do. It is read again for every request, and it never leaves this machine.
 dataset:
   path: null          # this site's table, from this folder; the other reading settings (missing, rename, ...) go here too
+  database: null      # or else a DuckDB file, or a postgresql:// address, which is only read...
+  query: null         # ...with this SELECT, or the one in this .sql file
   person: null        # where a person may have several rows, the column that says whose each is
 columns: null         # the columns that a study may read and summarise: a list, or all. It has no default.
 approval: each        # each study and question waits for fedcm-approve; none approves whatever this policy allows

@@ -37,6 +37,7 @@ from fedcm_lightning.tables.columns import MARK, WEIGHT
 from fedcm_lightning.tables.design import columns_to_read, composites
 from fedcm_lightning.tables.labels import name_key
 from fedcm_lightning.tables.people import People
+from fedcm_lightning.tables.protocol import behind
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +49,17 @@ class SiteGate(Gate):
     """For one study under one policy. Making it refuses a study beyond that policy, and reads no row."""
 
     def __init__(self, site: str, task: Task, policy: Policy, state: State, own: Config) -> None:
-        self.site, self.task, self.policy, self.own = site, task, policy, own
+        self.site, self.task, self.policy, self.own, self.state = site, task, policy, own, state
         config = task.config(own)
-        self.config = config | {"dataset": config["dataset"] | policy.dataset}
+        self.config = config | {"dataset": config["dataset"] | policy.reading}
         self.settings = settings = Settings.of(self.config)
         secure, key = settings.privacy.secure_aggregation, Key(Path(policy.key)) if policy.key else None
         policy.admit_aggregation(secure)
-        policy.admit(columns_to_read(settings.dataset, task.columns) or (), task.shared, settings.private)
+        policy.admit(
+            columns_to_read(settings.dataset, task.columns) or (),
+            behind(settings.dataset, task.shared),
+            settings.private,
+        )
         policy.admit_classes(settings)
         require_coverable(settings, task.columns)
         super().__init__(
@@ -200,7 +205,9 @@ class SiteGate(Gate):
             inquiry = Inquiry(request_of(sites.agreement, query.without_files))
         else:
             inquiry = INQUIRY.validate_python(request.body.get("inquiry") or {})
-        if not (query or request.body.get("inquiry")) or not inquiry.covers(subject := statistic.subject()):
+        if not (query or request.body.get("inquiry")) or not inquiry.covers(
+            subject := statistic.subject(), self.settings.dataset.negative_controls or ()
+        ):
             raise PolicyError(f"the {statistic.name} that it was asked for is no part of the question")
         if subject.brings_rows:
             self._admit_mechanisms(subject, sites.agreement.graph)
@@ -213,7 +220,8 @@ class SiteGate(Gate):
         treated = {*map(graph.node_of, subject.treatments)}
         nodes = graph.descendants(treated) - treated
         nodes &= graph.ancestors(map(graph.node_of, subject.outcomes)) if subject.outcomes else nodes
-        self.policy.admit((), [column for node in nodes for column in graph.columns(node)], self.noisy)
+        read = behind(self.settings.dataset, [column for node in nodes for column in graph.columns(node)])
+        self.policy.admit((), read, self.noisy)
 
     def _selected(self, subject: Subject, sites: Sites) -> dict[str, np.ndarray]:
         """Sums are split by arm, so each arm that has enough people is a selection too."""

@@ -33,9 +33,9 @@ class State:
         """The seed of the site's splits, folds and batches."""
         return int(self.once(SECRET, str(secrets.randbits(128)).encode()))
 
-    def serve(self, table: Path) -> None:
+    def serve(self, table: Path | str) -> None:
         """A kit names its site, and under a new name the table would start with no memory and a whole budget."""
-        path = str(table.resolve())
+        path = str(table.resolve() if isinstance(table, Path) else table)
         for other in self.folder.parent.glob(f"*/{_TABLE}"):
             if other.parent != self.folder and other.read_text(encoding="utf-8") == path:
                 raise ConfigError(

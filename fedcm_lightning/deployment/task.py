@@ -6,11 +6,15 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fedcm_lightning.config.settings import Config, Query, Section, Settings
+from fedcm_lightning.data.sources import stated_graph
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.graph import PartialGraph, agree_on_share
 
 _DATASET = ("types", "noise_variance", "cluster", "weights")
-_IF_SET = ("measured_at", "missingness", "randomised", "nested", "as_is")  # a task without them keeps its digest
+_IF_SET = (  # a task without them keeps its digest
+    *("measured_at", "missingness", "randomised", "nested", "as_is"),
+    *("where", "derive", "counts", "negative_controls", "unit", "time", "stop", "period", "time_unit"),
+)
 
 
 class Task(Section):
@@ -28,11 +32,12 @@ class Task(Section):
     @classmethod
     def of(cls, name: str, sites: Sequence[str], settings: Settings, partial: PartialGraph | None) -> "Task":
         graph, federation = partial and partial.extension(), settings.federation
+        stated = stated_graph(settings) if settings.dataset.unit else partial  # with its lags
         nodes = agree_on_share(graph, federation.share, federation.accept_offer) if graph else ()
         return cls(
             name=name,
             sites=[*sites],
-            graph=partial.to_text() if partial else None,
+            graph=stated.to_text() if stated else None,
             columns=list(graph.all_columns) if graph else settings.graph.columns,
             shared=sorted(column for node in nodes for column in graph.columns(node)) if graph else [],
             settings=settings.model_dump(include=Settings.TRAINING, exclude={"privacy": {"smallest_count"}}),

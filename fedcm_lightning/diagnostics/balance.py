@@ -52,7 +52,8 @@ class Cohort(Statistic):
             {} if events is None else {"events": (events, torch.cat([events, arms - events], 1))}
         )
         return {
-            name: Counts(rows.sum(-1), sites.people(rows), sites.people(parts)) for name, (rows, parts) in found.items()
+            name: Counts((rows * trained.sizes).sum(-1), sites.people(rows), sites.people(parts))
+            for name, (rows, parts) in found.items()
         }
 
     def subject(self) -> Subject:
@@ -81,8 +82,10 @@ class Balance(OfEstimand):
             return Counts(counts, people := sites.people_at_least(sizes), people.flatten(1))
 
         sums: dict[str, Sum] = {
-            "overlap": counted((chance * OVERLAP_BINS).long().clamp(max=OVERLAP_BINS - 1)[:, None], OVERLAP_BINS, arms),
-            "weights": Sum(torch.stack([weights.sum(-1), weights.square().sum(-1)], -1), *behind),
+            "overlap": counted(
+                (chance * OVERLAP_BINS).long().clamp(max=OVERLAP_BINS - 1)[:, None], OVERLAP_BINS, arms * trained.sizes
+            ),
+            "weights": Sum(torch.stack([weights.sum(-1), (weights.square() / trained.sizes).sum(-1)], -1), *behind),
         }
         for name in covariates_of(self.estimand, variables):
             if _by_level(variables, name):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedcm_lightning.diagnostics.overlap import overlap_warnings
+from fedcm_lightning.diagnostics.plans import plan_warnings
 from fedcm_lightning.diagnostics.support import (
     OutsideRange,
     condition_support,
@@ -26,6 +27,12 @@ from fedcm_lightning.findings import Finding, abridged
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.tables import Numeric
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.declared import declared_type
+from fedcm_lightning.tables.expressions import columns_of
+from fedcm_lightning.tables.labels import name_key
+from fedcm_lightning.tables.protocol import behind, criteria
+from fedcm_lightning.tables.representation import sources
+from fedcm_lightning.tables.types.period import period_of
 
 MOST_NAMED = 5
 CLEAR = 3.0  # standard errors
@@ -43,7 +50,33 @@ def support_warnings(federation: Federation, graph: ADMG, estimand: Estimand) ->
     else:
         notes = population_support(federation, estimand.population)
     notes += outside_the_data(federation, settings)[:MOST_NAMED] if settings else []
-    return [*notes, *fixed_by_sites(federation, estimand), *overlap_warnings(federation, graph, estimand)]
+    period = period_of(federation.agreement.schema)
+    overlap = (
+        plan_warnings(federation, period, graph, estimand) if period else overlap_warnings(federation, graph, estimand)
+    )
+    return [*notes, *fixed_by_sites(federation, estimand), *overlap, *_selected_after(federation, graph, estimand)]
+
+
+def _selected_after(federation: Federation, graph: ADMG, estimand: Estimand) -> list[Finding]:
+    """The criteria that read what the treatment can affect. A long table's are judged in its first period."""
+    dataset, nodes = federation.settings.dataset, {*map(graph.node_of, estimand.treatments)}
+    affected = [name for node in graph.descendants(nodes) - nodes for name in graph.columns(node)]
+    affected = sources(federation.agreement.schema, affected)
+    parts = [each for name in affected for each in declared_type(name, dataset.types).sources or [name]]
+    parts += [dataset.exposures[name] for name in affected if name in dataset.exposures]
+    # A column that the treatment's causes or the treatment itself rest on was known before it.
+    known = [name for node in graph.ancestors(nodes) for name in graph.columns(node)]
+    after = {*map(name_key, behind(dataset, parts))} - {*map(name_key, behind(dataset, known))}
+    return [
+        Finding(
+            "selected_after_treatment",
+            f'The criterion "{each.sql("duckdb")}" reads what the treatment can affect. Choosing people by it can bias '
+            "the answer beyond its interval. Choose them by what was known before the treatment.",
+            estimand.treatments,
+        )
+        for each in criteria(dataset)
+        if not after.isdisjoint(map(name_key, behind(dataset, columns_of(each))))
+    ]
 
 
 def result_warnings(federation: Federation, estimand: Estimand, measure: Measure, found: Estimate) -> list[Finding]:

@@ -54,7 +54,8 @@ def unexplained(federation: Federation, estimand: Estimand, found: Estimate, cru
     adjusts = {*formula.sources}.isdisjoint(estimand.treatments) and not is_dose(estimand, federation.variables)
     if not (whole and adjusts) or formula.reduced(estimand, agreement).steps[1:] or agreement.incomplete & formula.read:
         return []
-    rows = sum(agreement.sites[site].rows for site in federation.sites)
+    counted = federation.settings.dataset.counts
+    rows = found.mass if counted else sum(agreement.sites[site].rows for site in federation.sites)
     distance = math.sqrt(rows * max(0.0, float(found.leverage[0] / crude.leverage[0].clamp(min=1e-300)) - 1))
     gap, error = float(found.results[0] - crude.results[0]), float(crude.variances[0].sqrt())
     if not abs(gap) > (CLEAR + distance) * error:

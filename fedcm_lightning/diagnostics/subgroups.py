@@ -35,7 +35,7 @@ def adjusts(estimand: Estimand, variables: Variables) -> bool:
     (name, *others), formula = estimand.treatments, Formula.of(estimand, variables)
     plain = (
         len(estimand.worlds) == 2
-        and not estimand.consulted
+        and not (estimand.consulted or estimand.periods)
         and estimand.population is None
         and not estimand.outcomes[1:]
         and not getattr(variables[estimand.outcome.column].column, "earlier", ())
@@ -124,12 +124,21 @@ class Subgroups(Influences):
         # A site that has none of the people whom the answer is for still adds its errors.
         counted = torch.where((mass > 0).any(-1, keepdim=True), mass > 0, scores != 0)
 
+        sizes = sites.trained.sizes
+
         def summed(inside: Tensor) -> Sum:
             by_group = []
             for each in inside.unsqueeze(2).unbind(1):
                 units = by_unit(sites, torch.cat([mass, scores], 1) * each, self.by_site)[0]
                 by_group.append(
-                    torch.cat([((mass > 0) * each).sum(-1), units.sum(-1), (units @ units.mT).flatten(1)], 1)
+                    torch.cat(
+                        [
+                            ((mass > 0) * each * sizes).sum(-1),
+                            units.sum(-1),
+                            (units @ (units / (1 if self.by_site else sizes)).mT).flatten(1),
+                        ],
+                        1,
+                    )
                 )
             return Sum(torch.stack(by_group, 1), sites.people(rows := counted & (inside > 0)), rows=rows)
 
@@ -166,6 +175,8 @@ def _owners(estimand: Estimand, variables: Variables) -> list[str]:
 
 def sensitivity(federation: Federation, found: Estimate, arguments: dict[str, Any]) -> Sensitivity | None:
     """The bias is at most the product of the outcome's error, the representer's size and the two shares' roots."""
+    if federation.settings.dataset.counts:
+        return None
     sums, estimand = federation.total(Adjustment(**arguments)), arguments["estimand"]
     representer, errors = sums["steps"].T  # a mediator's errors reach the outcome too
     if not (scale := float((errors * representer).sum().sqrt()) / found.mass):

@@ -17,10 +17,11 @@ from fedcm_lightning.models.dcm import DCM
 from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import M, view_members
 from fedcm_lightning.models.rows import Rows, tally
-from fedcm_lightning.models.structure import Conditional, input_width, proxy_conditionals
+from fedcm_lightning.models.structure import Conditional, input_width, proxy_conditionals, restarted
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.tables import Numeric
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.types.period import FIRST
 
 MOST_WORK, WORK_PER_COLUMN = 2**23, 32  # rows times the numbers that the networks read and write for each
 ROWS_IN_ALL, FEWEST_ROWS, MOST_ROWS = 2**15, 48, 4096
@@ -55,13 +56,19 @@ class Subsample:
         def first(values: Tensor) -> Rows:
             values, present = (each[:, :1, ..., :size] for each in (values, trained.rows.unweighted().weights))
             values, present = (pad(each, (0, size - each.shape[-1])) for each in (values, present))
+            if restarted(trained.dcm.variables):
+                present = present * (values[:, :, trained.rows.columns.index(FIRST)] == 0)
             return Rows(trained.rows.columns, values, present * (torch.arange(size) < counts[:, None, None]), counts)
 
         def main(module: M) -> M:
             return view_members(module, lambda p: p[:, :1])
 
         chain = proxy_conditionals(trained.agreement.graph, trained.dcm.variables)
-        proxies = {key: main(trained.proxies[key]) for key in chain}
+        proxies = {
+            key: main(trained.proxies[key])
+            for key in chain
+            if key.column not in (trained.settings.dataset.negative_controls or ())
+        }
         for path in (each.network.grown for each in proxies.values() if each.network.grown):
             path.own.data = path.own * (path.factors == 0).all(-1).unsqueeze(2)  # or sites that differ would seem alike
         rows, seen = first(trained.rows.values), first(trained.seen)
@@ -74,7 +81,7 @@ class Subsample:
     @property
     def has_design(self) -> bool:
         """Whether the rows have sampling weights or clusters, so that they tell less than their number suggests."""
-        return bool(self.source.settings.dataset.weights or self.source.settings.dataset.cluster)
+        return bool(self.source.settings.dataset.is_weighted or self.source.settings.dataset.cluster)
 
     @cached_property
     def weights(self) -> Tensor:

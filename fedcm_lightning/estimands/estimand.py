@@ -10,6 +10,7 @@ from torch import Tensor
 from fedcm_lightning.estimands.measures import Scale
 from fedcm_lightning.gate.statistic import Subject
 from fedcm_lightning.graph import ADMG
+from fedcm_lightning.graph.lags import lagged
 from fedcm_lightning.models.variables import Codes, Variables
 
 NEAR = 0.25  # standard deviations
@@ -58,13 +59,26 @@ def selected(given: Sequence[Condition], treatments: Collection[str]) -> tuple[t
 class Assignment:
     """A treatment is set to `value`; by a rule, only `when` some conditions hold, and `otherwise` to another.
 
-    For a natural effect, the paths through the mediators see the treatment at `for_mediators`.
+    For a natural effect, the paths through the mediators see the treatment at `for_mediators`. In a long table it is
+    set in every period. There a rule may `stay` once it has been met, the treatment may go its own way for `grace`
+    periods in a row before it is set, or its own value may get a `shift`.
     """
 
     value: float
     when: tuple[Condition, ...] = ()
     otherwise: float = 0.0
     for_mediators: float | None = None
+    stay: bool = False
+    grace: int = 0
+    shift: float | None = None
+
+    @property
+    def reads_natural(self) -> bool:
+        return bool(self.grace) or self.shift is not None
+
+    @property
+    def is_fixed(self) -> bool:
+        return not (self.when or self.reads_natural)
 
 
 @dataclass(frozen=True)
@@ -98,6 +112,7 @@ class Estimand:
         str, ...
     ] = ()  # the covariates whose being missing is adjusted for, in the place of their unseen values
     withheld: bool = False  # whether so few have the event that the study never saw it
+    periods: int = 0  # of a long table, over which the worlds run
 
     def under(self, graph: ADMG) -> "Estimand":
         return replace(self, graph=graph.to_text())
@@ -113,7 +128,7 @@ class Estimand:
     @property
     def settings(self) -> tuple[dict[str, float], ...]:
         """Without the treatments that follow a rule."""
-        return tuple({name: each.value for name, each in world.items() if not each.when} for world in self.worlds)
+        return tuple({name: each.value for name, each in world.items() if each.is_fixed} for world in self.worlds)
 
     @property
     def points(self) -> dict[str, float]:
@@ -127,9 +142,22 @@ class Estimand:
         return tuple({each.column: 0 for world in self.worlds for rule in world.values() for each in rule.when})
 
     @property
+    def adherent(self) -> tuple[Condition, ...]:
+        """In a long table, for each fixed setting: that the treatment had that value a period before."""
+        settings = (each for setting in self.settings for each in setting.items() if self.periods)
+        return tuple(Condition(lagged(name, 1), (value,)) for name, value in settings)
+
+    @property
     def is_plain(self) -> bool:
         """Whether `settings` and `points` say it all."""
-        more = self.consulted or self.instrument or self.mediators or self.uptake or self.scale == "hazard_ratio"
+        more = (
+            self.periods
+            or self.consulted
+            or self.instrument
+            or self.mediators
+            or self.uptake
+            or self.scale == "hazard_ratio"
+        )
         return len(self.points) == len(self.given) and self.population is None and not more
 
     @property

@@ -15,6 +15,7 @@ from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.structure import Conditional, proxy_conditionals
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.types.period import Period, period_of
 from fedcm_lightning.tables.visits import periods
 from fedcm_lightning.training.copies import has_many_gaps
 
@@ -43,6 +44,7 @@ class Formula:
     propensities: dict[str, Conditional]  # of each treatment
     through: tuple[Step, ...] = ()  # where it is `reduced` to one step: those that make that step's prediction
     cuts: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of a time to an event: see `Grid`
+    order: tuple[str, ...] = ()  # of a long table: a period's steps and treatments
 
     @property
     def read(self) -> frozenset[str]:
@@ -54,6 +56,8 @@ class Formula:
         The mediators' proxies then only help to predict, and needn't be right. They are needed where they may say who
         is lost to follow-up, or whose outcome is missing.
         """
+        if estimand.periods:
+            return self
         last, before = self.steps[-1], {each.column for each in self.steps[:-1]}
         confounders = {name for each in self.propensities.values() for name in each.inputs}
         natural = any({*estimand.treatments} & {*each.conditional.inputs} - {*each.sets} for each in self.steps)
@@ -72,6 +76,8 @@ class Formula:
         graph, treatments = ADMG.parse(estimand.graph), estimand.treatments
         chain = {each.column: each for each in proxy_conditionals(graph, variables)}
         columns = {name: each.column for name, each in variables.items()}
+        if period := period_of(columns):
+            return _over_time(graph, chain, period, estimand)
         cuts, own = cuts_of(columns, estimand), periods(columns, estimand.outcome.column)
         outcomes = [*cuts, *(each.column for each in estimand.outcomes[bool(cuts) :])]
         # Those who left before a visit have no cells of it, so the proxies supply these for everyone.
@@ -103,6 +109,27 @@ class Formula:
         )
         _require_supplied(graph, formula, moved.keys(), estimand)
         return formula
+
+
+def _over_time(graph: ADMG, chain: dict[str, Conditional], period: Period, estimand: Estimand) -> Formula:
+    """The steps of one period, with what the treatments don't change first. `estimators.plans` repeats them."""
+    treatments, past = estimand.treatments, graph.columns(graph.node_of(period.name))
+    natural = {name for world in estimand.worlds for name, each in world.items() if each.reads_natural}
+    needed, size = {estimand.outcome.column, *estimand.consulted}, 0
+    while len(needed) > size:
+        size = len(needed)
+        needed |= {period.lags[name][0] for name in needed if name in period.lags}
+        needed |= {each for name in needed - {*past} - ({*treatments} - natural) for each in chain[name].inputs}
+    changed = graph.descendants(graph.node_of(name) for name in treatments)
+    order = sorted((name for name in chain if name not in past), key=lambda name: graph.node_of(name) in changed)
+    drawn = (name for name in order if name in needed and (name in natural or name not in treatments))
+    steps = (
+        Step(chain[name], tuple(each for each in treatments if each in chain[name].inputs), False) for name in drawn
+    )
+    propensities = {name: chain[name] for name in treatments if name not in past}
+    return Formula(
+        tuple(steps), past, propensities, order=tuple(name for name in order if name in {*needed, *treatments})
+    )
 
 
 def _district(graph: ADMG, prefix: ADMG, treatment: str) -> frozenset[str]:

@@ -10,12 +10,14 @@ import numpy as np
 
 from fedcm_lightning.config.settings import Query
 from fedcm_lightning.errors import SMALLEST_COUNT, QueryError, closest, some
+from fedcm_lightning.estimands import plans
 from fedcm_lightning.estimands.estimand import NEAR, Assignment, Condition, Estimand, Outcome
 from fedcm_lightning.estimands.measures import Scale
 from fedcm_lightning.estimands.rows import covariates_in, read_rows
 from fedcm_lightning.graph import identify
 from fedcm_lightning.tables import ColumnType, Discrete, Numeric, Schema
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.types.period import period_of
 from fedcm_lightning.tables.types.survival import Survival
 from fedcm_lightning.tables.visits import edges_across
 
@@ -91,14 +93,18 @@ def _assignment(agreement: Agreement, name: str, stated: Any) -> Assignment:
     column = column_of(agreement, name)
     if not isinstance(stated, Mapping):
         return Assignment(column.encode_value(stated))
-    if {*stated} != {"if", "then", "else"} or not stated["if"]:
+    if (is_long := period_of(agreement.schema)) and "if" not in stated:
+        return plans.drifting(column, stated)
+    if {each for each in stated if not (is_long and each == "stay")} != {"if", "then", "else"} or not stated["if"]:
         raise QueryError(
             f'A rule for "{name}" reads {{"if": {{"L": {{"min": 200}}}}, "then": 1, "else": 0}}, not {dict(stated)!r}.'
         )
     when, graph = conditions(agreement, stated["if"], '"if"'), agreement.graph
     if late := [each.column for each in when if graph.node_of(each.column) in graph.descendants([graph.node_of(name)])]:
         raise QueryError(f"A rule for \"{name}\" can't read {some(late)}, which doesn't come before it.")
-    return Assignment(column.encode_value(stated["then"]), when, column.encode_value(stated["else"]))
+    return Assignment(
+        column.encode_value(stated["then"]), when, column.encode_value(stated["else"]), stay=bool(stated.get("stay"))
+    )
 
 
 def treatment_names(agreement: Agreement, treatment: str | Sequence[str]) -> tuple[str, ...]:
@@ -130,7 +136,7 @@ def contrast(schema: Schema, treatments: Sequence[str], values: Any) -> tuple[Se
 
 
 def _setting(treatments: Sequence[str], values: Any) -> Setting:
-    if isinstance(values, Mapping) and "if" not in values:
+    if isinstance(values, Mapping) and (plans.KEYS.isdisjoint(values) or values.keys() == {*treatments}):
         values = [values[name] for name in treatments] if values.keys() == set(treatments) else []
     return dict(zip(treatments, values if isinstance(values, list | tuple) else [values], strict=True))
 
@@ -169,11 +175,10 @@ def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Esti
     worlds = tuple({name: _assignment(agreement, name, value) for name, value in each.items()} for each in settings)
     scale: Scale = query.scale or "difference"
     estimand = Estimand(worlds, Outcome(column.name), conditions(agreement, query.given), scale=scale)
-    estimand = (
-        _timed(agreement, estimand, column, query)
-        if isinstance(column, Survival)
-        else _untimed(estimand, column, query)
-    )
+    if period := period_of(agreement.schema):
+        estimand = plans.over_time(agreement, period, estimand, query)
+        return estimand if estimand.times else _untimed(estimand, column, query.model_copy(update={"at": None}))
+    estimand = with_outcome(agreement, estimand, query)
     if query.via is not None:
         estimand = replace(estimand, mediators=_mediators(agreement, query.via))
     if query.instrument is not None:
@@ -188,6 +193,16 @@ def ask(agreement: Agreement, settings: Sequence[Setting], query: Query) -> Esti
     others = [each.column for each in estimand.given_in_both_arms]
     identify(agreement.graph, estimand.treatments, column.name, others)  # refuses a malformed question
     return estimand
+
+
+def with_outcome(agreement: Agreement, estimand: Estimand, query: Query) -> Estimand:
+    """With what the query says of its outcome: the times and the cause, the level, or the range."""
+    column = agreement.schema[estimand.outcome.column]
+    return (
+        _timed(agreement, estimand, column, query)
+        if isinstance(column, Survival)
+        else _untimed(estimand, column, query)
+    )
 
 
 def _mediators(agreement: Agreement, via: Any) -> tuple[str, ...]:

@@ -4,11 +4,15 @@ import math
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any
 
+from scipy.special import stdtrit
+
+from fedcm_lightning.estimands.pooling import Pooled, pooled
 from fedcm_lightning.findings import Finding
 
 Range = tuple[float, float]
 
 MOST_SITES_SHOWN = 12
+Z = 1.959963984540054
 
 SCALES = {
     "ratio": "ratio",
@@ -52,6 +56,23 @@ class Sensitivity:
 
 
 @dataclass(frozen=True)
+class RandomEffects:
+    """The mean of the sites' true effects, from their own evidence. A small site counts for more than its people do.
+
+    Attributes:
+        estimate: DerSimonian and Laird's (1986), on the effect's scale.
+        interval: Its 95% interval, by Knapp and Hartung (2003).
+        prediction_interval: Where the true effect at a new site lies, with 95% confidence. It takes three sites.
+        i2: The share of the variance between the sites' estimates that chance doesn't explain, from 0 to 1.
+    """
+
+    estimate: float
+    interval: Range
+    prediction_interval: Range | None
+    i2: float
+
+
+@dataclass(frozen=True)
 class Effect:
     """The outcome under one setting of the treatments against another.
 
@@ -82,6 +103,8 @@ class Effect:
         parts: For `query.via`, the direct and the indirect effect.
         crude: The same question with no adjustment, straight from the rows' counts and means.
         readings: Where it matters why cells are missing, the answer if that is "random" and if it is "informative".
+        calibrated: The answer, allowing for the bias that the negative controls show.
+        controls: The same question about each negative control, whose true answer is no effect.
     """
 
     query: str
@@ -107,8 +130,57 @@ class Effect:
     parts: dict[str, "Effect"] = field(default_factory=dict)
     crude: "Effect | None" = None
     readings: dict[str, "Effect"] = field(default_factory=dict)
+    calibrated: "Effect | None" = None
+    controls: dict[str, "Effect"] = field(default_factory=dict)
+    _null: Pooled | None = field(default=None, repr=False, compare=False)  # the controls' biases
     _estimand: Any = field(default=None, repr=False, compare=False)  # for the report, which asks further
     _answered_by: Any = field(default=None, repr=False, compare=False)  # the agreement, and the sites
+
+    @property
+    def standard_error(self) -> float | None:
+        """The one that the interval implies. For a ratio it is that of the logarithm."""
+        low, _, high = self.linked or (0.0, 0.0, 0.0)
+        return (high - low) / (2 * Z) if high > low else None
+
+    @property
+    def p_value(self) -> float | None:
+        """Two-sided, against no effect. It is below 0.05 exactly where the interval leaves that out."""
+        if self.standard_error is None or self.linked is None:
+            return None
+        low, value, high = self.linked
+        return math.erfc(abs(value) * Z / max(value - low if value > 0 else high - value, 1e-300) / math.sqrt(2))
+
+    @property
+    def random_effects(self) -> RandomEffects | None:
+        """Over the `evidence`, if two sites or more have any."""
+        told = [
+            (each.linked[1], error) for each in self.evidence.values() if each.linked and (error := each.standard_error)
+        ]
+        if len(told) < 2:
+            return None
+        found = pooled(*zip(*told, strict=True))
+
+        def around(spread: float, freedom: int) -> Range:
+            margin = float(stdtrit(freedom, 0.975)) * spread
+            return self.unlinked(found.mean - margin), self.unlinked(found.mean + margin)
+
+        new = around(found.spread, found.size - 2) if found.size > 2 else None
+        return RandomEffects(
+            self.unlinked(found.mean), around(math.sqrt(found.variance), found.size - 1), new, found.i2
+        )
+
+    @property
+    def linked(self) -> tuple[float, float, float] | None:
+        """The interval's low end, the estimate and the high end; of a ratio, their logarithms."""
+        if self.estimate is None or self.interval is None:
+            return None
+        found = self.interval[0], self.estimate, self.interval[1]
+        if not self.scale.endswith("ratio"):
+            return found
+        return (math.log(found[0]), math.log(found[1]), math.log(found[2])) if found[0] > 0 else None
+
+    def unlinked(self, value: float) -> float:
+        return math.exp(min(value, 700)) if self.scale.endswith("ratio") else value
 
     def to_dict(self) -> dict[str, Any]:
         """The effect as plain containers, as in `effect.json`."""
@@ -122,7 +194,8 @@ class Effect:
                 return [str(each) if isinstance(each, Finding) else each for each in value]
             return asdict(value) if is_dataclass(value) else value  # type: ignore[arg-type]
 
-        return {each.name: plain(getattr(self, each.name)) for each in fields(self) if each.repr}
+        names = (*(each.name for each in fields(self) if each.repr), "standard_error", "p_value", "random_effects")
+        return {name: plain(getattr(self, name)) for name in names}
 
     @property
     def summary(self) -> str:
@@ -138,6 +211,11 @@ class Effect:
         lines = [f"{self.query}: {self.summary}", *(f"  {name}: {each.summary}" for name, each in parts.items())]
         if parts is self.sites and len(parts) > MOST_SITES_SHOWN:
             lines[1:] = [f"  {len(parts)} sites: {_range_of(parts)}. The effect's `sites` has each."]
+        lines += (
+            [f"  calibrated by {len(self.controls)} negative controls: {self.calibrated.summary}"]
+            if self.calibrated
+            else []
+        )
         return "\n".join([*lines, self.reading] if self.reading else lines)
 
 

@@ -4,9 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 
 from fedcm_lightning.errors import some
-from fedcm_lightning.estimands.estimand import Condition, Estimand, World
+from fedcm_lightning.estimands.estimand import Assignment, Condition, Estimand, World
+from fedcm_lightning.estimands.plans import causes_in
 from fedcm_lightning.tables import Schema
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.types.period import period_of
+from fedcm_lightning.tables.types.rate import Rate
 from fedcm_lightning.tables.types.survival import Survival
 from fedcm_lightning.tables.visits import edges_across
 
@@ -29,24 +32,41 @@ def spell_conditions(schema: Schema, conditions: Sequence[Condition]) -> str:
 
 
 def spell_world(schema: Schema, world: World) -> str:
-    return ", ".join(
-        spell(schema, {name: each.value})
-        + (
-            f" if {spell_conditions(schema, each.when)}, or else {schema[name].spell(each.otherwise)}"
-            if each.when
-            else ""
-        )
-        for name, each in world.items()
-    )
+    period = period_of(schema)
+
+    def one(name: str, each: Assignment) -> str:
+        column = schema[name]
+        if each.shift is not None:
+            moved = each.shift * getattr(column, "std", 1.0)
+            return f"{name} shifted by {moved:.6g}" if moved else f"{name} as observed"
+        setting = spell(schema, {name: each.value})
+        if each.when:
+            condition = f"{'from when' if each.stay else 'if'} {spell_conditions(schema, each.when)}"
+            return f"{setting} {condition}, or else {column.spell(each.otherwise)}"
+        grace = f", but for up to {each.grace} period{'s' * (each.grace > 1)} in a row" * bool(each.grace)
+        return f"{setting} throughout{grace}" if period and name not in period.baseline else setting
+
+    return ", ".join(one(name, each) for name, each in world.items())
+
+
+def event_of(schema: Schema, estimand: Estimand) -> str:
+    if estimand.cause is None:
+        return estimand.outcome.column
+    column = schema[estimand.outcome.column]
+    causes = column.causes if isinstance(column, Survival) else [column.levels[at] for at in causes_in(column)]
+    return f"{column.name} from cause {causes[estimand.cause]}"
 
 
 def measured(schema: Schema, estimand: Estimand) -> str:
-    name, worth = estimand.outcome.column, estimand.outcome.worth
-    if isinstance(column := schema[name], Survival):
-        event = name if estimand.cause is None else f"{name} from cause {column.causes[estimand.cause]}"
+    name, worth, period = estimand.outcome.column, estimand.outcome.worth, period_of(schema)
+    if estimand.times:
         forms = {"rmst": "the mean time without {} up to {:g}", "hazard_ratio": "the hazard of {} up to {:g}"}
-        return forms.get(estimand.scale, "the risk of {} by {:g}").format(event, estimand.times[0])
-    return f"P({spell(schema, {name: worth.index(1)})})" if sorted(worth)[-2:] == [0, 1] and sum(worth) == 1 else name
+        return forms.get(estimand.scale, "the risk of {} by {:g}").format(event_of(schema, estimand), estimand.times[0])
+    if isinstance(column := schema[name], Rate):
+        return f"the rate of {name} for each unit of {column.exposure}"
+    when = f" at {period.edges[estimand.periods]:g}" if period else ""
+    is_level = sorted(worth)[-2:] == [0, 1] and sum(worth) == 1
+    return (f"P({spell(schema, {name: worth.index(1)})})" if is_level else name) + when
 
 
 def describe(schema: Schema, estimand: Estimand, kind: str = "Effect") -> str:
@@ -59,7 +79,11 @@ def describe(schema: Schema, estimand: Estimand, kind: str = "Effect") -> str:
 
 def reading(schema: Schema, estimand: Estimand, means: Sequence[float]) -> str:
     what = measured(schema, estimand).replace("the hazard of", "the risk of")
-    what = f"The mean of {what}" if what == estimand.outcome.column else what[0].upper() + what[1:]
+    what = (
+        f"The mean of {what}"
+        if what.partition(" at ")[0] == estimand.outcome.column.partition(" at ")[0]
+        else what[0].upper() + what[1:]
+    )
     before, after = (spell_world(schema, each) for each in (estimand.worlds[0], estimand.worlds[-1]))
     if estimand.scale == "hazard_ratio":
         what = f"If that ratio holds throughout, {what[0].lower()}{what[1:]}".replace(" up to ", " by ")
@@ -67,7 +91,7 @@ def reading(schema: Schema, estimand: Estimand, means: Sequence[float]) -> str:
 
 
 def assumptions(agreement: Agreement, estimand: Estimand, site_effects: bool) -> tuple[str, ...]:
-    start = edges_across(agreement.schema, estimand.outcome.column)[0] if estimand.times else 0
+    start = edges_across(agreement.schema, estimand.outcome.column)[0] if estimand.times and not estimand.periods else 0
     gapped = any(map(agreement.gaps, agreement.incomplete))
     randomised = [name for name in (*estimand.treatments, estimand.instrument) if name in agreement.randomised]
     by_design = agreement.randomised.issuperset(estimand.treatments)
@@ -82,7 +106,9 @@ def assumptions(agreement: Agreement, estimand: Estimand, site_effects: bool) ->
         "Whether a cell is missing depends only on what its row does show.": gapped,
         f"The unseen values of {some(estimand.marked)} had no part in choosing the treatment.": estimand.marked,
         f"Risks are for those free of the event at {start:.6g}, before which hardly anyone was at risk.": start,
-        "Censoring and late entry depend only on the outcome's causes in the graph and on the site.": estimand.times,
+        "Censoring and late entry depend only on the outcome's causes in the graph and on the site.": estimand.times
+        and not estimand.periods,
+        "Each period, and leaving the study, depend on the past only through the graph's lags.": estimand.periods,
         "The other population differs in its covariates alone.": estimand.population is not None,
         "The instrument moves nobody's treatment the opposite way.": estimand.instrument,
         "The mediator's noise under one treatment is independent of the outcome's under the other.": estimand.mediators,

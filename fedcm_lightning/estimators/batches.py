@@ -37,6 +37,11 @@ class Block:
         self.variables = self.trained.dcm.variables
         self.features = Features(self.variables, LazyCodes(self.variables, self.values))
 
+    @property
+    def sizes(self) -> Tensor:
+        """The people whom each row stands for. Their errors are independent, where a sampling weight's are one."""
+        return self.weights.clamp(min=1) if self.trained.settings.dataset.counts else torch.ones(1, 1, 1)
+
     def generator(self, conditional: Conditional) -> Generator:
         if conditional not in self._generators:
             whole = self.trained.proxies[conditional]
@@ -63,11 +68,17 @@ class Block:
 
 
 def own_rows(
-    trained: Trained, width: int, cross_fitted: bool, draw: int | None = None, marked: Sequence[str] = ()
+    trained: Trained,
+    width: int,
+    cross_fitted: bool,
+    draw: int | None = None,
+    marked: Sequence[str] = (),
+    only: Tensor | None = None,
 ) -> Iterator[Block]:
     """Each row with its fold's copy, or else with every copy and that copy's weight. `draw` picks an imputation.
 
     The `marked` columns have one value in all their missing cells, since a draw depends on the row's outcome.
+    `only`, `(sites, rows)`, leaves the other rows out.
     """
     rows, folds = trained.rows, max(1, trained.copies.folds) if cross_fitted else 1
     values, names = rows.values[:, 0] if draw is None else trained.draws[:, draw], rows.columns
@@ -80,12 +91,13 @@ def own_rows(
     for sites in ((sizes == size).nonzero()[:, 0] for size in sizes.unique()):
         units, sampling = trained.design[sites, :, : int(rows.counts[sites].max())].unbind(1)
         member = (units[:, None] % folds == torch.arange(folds)[:, None]) & (sampling[:, None] > 0)
+        member = member if only is None else member & only[sites, None, : member.shape[-1]]
         order = member.argsort(dim=-1, descending=True, stable=True)[..., : int(member.sum(-1).max())]
         if cross_fitted:
             weights = member * sampling[:, None].float()
         else:
             scale = (sampling.sum(-1) / rows.counts[sites]).float()
-            weights = rows.weights[sites, :, : member.shape[-1]] * scale[:, None, None]
+            weights = rows.weights[sites, :, : member.shape[-1]] * scale[:, None, None] * member
         for part, positions in _pieces(order, width * weights.shape[1]):
             own = take(values[sites[part]], positions.flatten(1)).unflatten(-1, positions.shape[1:])
             held = weights[part].gather(-1, positions.expand(-1, weights.shape[1], -1))

@@ -12,11 +12,13 @@ from torch import Tensor
 from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula, Step
 from fedcm_lightning.estimators.batches import Block, other_rows, own_rows
-from fedcm_lightning.estimators.interventions import Particles, Shift, Worlds
+from fedcm_lightning.estimators.interventions import Particles, Shift
+from fedcm_lightning.estimators.plans import worlds_of
 from fedcm_lightning.estimators.riesz import COVARIATE, Regression, Residuals, Terms
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.models.structure import informative, proxy_conditionals
 from fedcm_lightning.models.variables import Features
+from fedcm_lightning.tables.types.period import FIRST
 
 Coefficients = Sequence[Tensor | None]  # of each step's regression; None where it is the site's own
 UNUSED = 1e6
@@ -48,14 +50,20 @@ class Correction:
         self.source, self.estimand, self.trained = sites, estimand, (trained := sites.trained)
         variables = trained.dcm.variables
         self.formula = Formula.of(estimand, variables).reduced(estimand, trained.agreement)
-        self.worlds = Worlds(estimand, self.formula, variables, trained.agreement.rows)
+        self.worlds = worlds_of(estimand, self.formula, trained)
         self.terms = {step.column: Terms(step, self.formula, estimand, sites) for step in self.formula.steps}
-        self.blocks = self.people = [*own_rows(trained, self.worlds.width, True, draw, estimand.marked)]
+        self.blocks = self.people = [
+            *own_rows(trained, self.worlds.width, True, draw, estimand.marked, self.worlds.starts)
+        ]
+        if self.worlds.starts is not None:
+            self.blocks = [*own_rows(trained, self.worlds.width // estimand.periods, True, draw)]
         if estimand.population is not None:
             self.people = [*other_rows(trained, estimand.population, self.worlds.width, True)]
         seen = replace(trained.rows, values=trained.seen)
         chain = proxy_conditionals(trained.agreement.graph, variables)
         counted = {name: each[:, 0] for name, each in informative(seen, chain, trained.agreement.incomplete).items()}
+        for name in self.worlds.as_recorded:  # in the first period
+            counted[name] = (trained.rows[FIRST][:, 0] == 0) & counted.get(name, True)
         self.residuals = [
             [each.residuals(block, counted.get(name), self.worlds) for block in self.blocks]
             for name, each in self.terms.items()
@@ -143,7 +151,7 @@ class Correction:
 
     def influences(self, regressions: Sequence[Regression], slopes: Slopes, common: Coefficients) -> Scores:
         results = slopes.corrections.shape[1]
-        parts = [*slopes.spreads] if self.estimand.population is None else [torch.zeros(())] * len(self.blocks)
+        parts = [torch.zeros(())] * len(self.blocks)
         expected, prior, leverage, reach = torch.zeros(4, len(self.trained.sites), results, dtype=torch.float64)
         steps = zip(self.formula.steps, regressions, self.residuals, slopes.steps, common, strict=True)
         for step, regression, residuals, slope, shared in steps:
@@ -155,14 +163,22 @@ class Correction:
                 levels = self.worlds.variables[step.column].levels
                 if step.column in self.worlds.outcomes:
                     weights = representer.amax(3) - representer.amin(3) if levels else representer.abs().amax(3)
-                    for total, power in ((reach, weights), (leverage, weights.square())):
+                    for total, power in (
+                        (reach, weights),
+                        (leverage, weights.square() / block.sizes[:, :, None, None]),
+                    ):
                         total.index_add_(0, block.sites, (power * each.exposure.unsqueeze(3)).sum((1, 2, 4)).double())
                 if levels > 1:  # their errors sum to zero
                     representer = representer * (levels / (levels - 1)) ** 0.5
                 expected.index_add_(
-                    0, block.sites, (representer.square() * each.variances.unsqueeze(4)).sum((1, 2, 3, 5)).double()
+                    0,
+                    block.sites,
+                    (representer.square() * (each.variances / block.sizes[:, :, None, None]).unsqueeze(4))
+                    .sum((1, 2, 3, 5))
+                    .double(),
                 )
-        return Scores(self.by_row(parts), expected, prior, leverage, reach)
+        spreads = self.by_row(slopes.spreads, self.people) if self.estimand.population is None else 0.0
+        return Scores(self.by_row(parts) + spreads, expected, prior, leverage, reach)
 
     @staticmethod
     def representer(block: Block, residuals: Residuals, coefficients: Tensor) -> Tensor:
@@ -170,11 +186,11 @@ class Correction:
         found = torch.einsum("sjbcq,sfbr->sfjcqr", coefficients[block.sites].float(), residuals.terms)
         return found * residuals.weights[:, :, :, None, None]
 
-    def by_row(self, parts: Sequence[Tensor]) -> Tensor:
+    def by_row(self, parts: Sequence[Tensor], blocks: Sequence[Block] = ()) -> Tensor:
         """From each block's `(sites, folds, any, rows)` to `(sites, any, rows)` in the rows' own order."""
         size = len(self.trained.rows)
         found = torch.zeros(len(self.trained.sites) * size, parts[0].shape[2], dtype=torch.float64)
-        for block, part in zip(self.blocks, parts, strict=True):
+        for block, part in zip(blocks or self.blocks, parts, strict=True):
             places = (block.sites[:, None, None] * size + block.positions).flatten()
             found.index_add_(0, places, (part * (block.weights > 0).unsqueeze(2)).mT.flatten(0, 2).double())
         return found.view(-1, size, found.shape[1]).mT
@@ -212,5 +228,7 @@ def _centred(block: Block, residuals: Residuals, regression: Regression) -> Tens
         return residuals.errors
     total = regression.gram[block.sites, None, :, 0, :1].float().clamp(min=1e-9)
     mean = regression.scores[block.sites, None, :, 0].float() / total
-    leverage = (residuals.weights * residuals.exposure / total).clamp(max=0.75).unsqueeze(3)
+    leverage = (
+        (residuals.weights * residuals.exposure / (total * block.sizes.unsqueeze(2))).clamp(max=0.75).unsqueeze(3)
+    )
     return (residuals.errors - residuals.exposure.unsqueeze(3) * mean[..., None]) / (1 - leverage).sqrt()

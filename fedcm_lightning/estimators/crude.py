@@ -17,7 +17,7 @@ from fedcm_lightning.estimators.follow_up import follow_up
 from fedcm_lightning.estimators.riesz import has_arms
 from fedcm_lightning.estimators.score_intervals import jumps_of, on_scale
 from fedcm_lightning.estimators.selection import meeting
-from fedcm_lightning.estimators.statistics import OfEstimand, by_unit, jacobian
+from fedcm_lightning.estimators.statistics import OfEstimand, by_unit, jacobian, powers
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Computed, Sum
@@ -35,7 +35,7 @@ def is_dose(estimand: Estimand, variables: Variables) -> bool:
 def applies(estimand: Estimand, variables: Variables) -> bool:
     """Nobody is known to have followed a rule, and a line gives neither several doses' effect nor a dose's ratio."""
     curved = is_dose(estimand, variables) and (estimand.treatments[1:] or estimand.scale.endswith("ratio"))
-    return not (estimand.consulted or curved or estimand.worlds[0] == estimand.worlds[1])
+    return not (estimand.consulted or estimand.periods or curved or estimand.worlds[0] == estimand.worlds[1])
 
 
 class CrudeSums(OfEstimand):
@@ -94,9 +94,12 @@ class CrudeInfluences(CrudeSums):
         present = ((weights * exposure.unsqueeze(1)).sum(2) > 0).expand(-1, 2, -1)
         own = worth.sum(2).double()
         sizes = own.gather(3, own.abs().argmax(3, keepdim=True))[:, :, :, 0]
-        sums = [units.square().sum(-1), (by_unit(sites, present.double())[0] > 0).sum(-1)]
-        sums += [(each * exposure.unsqueeze(1)).sum((2, 3)) for each in (sizes.square(), sizes.abs())]
-        both = [units.prod(1).sum(-1), (sizes.prod(1) * exposure).sum((1, 2))]
+        people = sites.trained.sizes
+        sums = [powers(sites, units, 2), ((by_unit(sites, present.double())[0] > 0) * people).sum(-1)]
+        sums += [
+            (each * exposure.unsqueeze(1)).sum((2, 3)) for each in (sizes.square() / people.unsqueeze(1), sizes.abs())
+        ]
+        both = [(units.prod(1) / people[:, 0]).sum(-1), (sizes.prod(1) * exposure / people).sum((1, 2))]
         return {
             "worlds": Sum(torch.stack(sums, -1), arms := sites.people(present)),
             "both": Sum(torch.stack(both, -1), sites.people(present.any(1)), arms),

@@ -6,9 +6,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.estimands.estimand import Condition, Estimand
 from fedcm_lightning.estimands.grid import Grid
 from fedcm_lightning.estimands.measures import Measure, Timeline
+from fedcm_lightning.estimators.plans import timeline_of
 from fedcm_lightning.estimators.riesz import has_arms
 from fedcm_lightning.estimators.selection import meeting, near, on_grid
 from fedcm_lightning.federation.base import Federation
@@ -17,6 +19,7 @@ from fedcm_lightning.gate.statistic import Counts, Statistic, Subject, Sum, Sums
 from fedcm_lightning.models.hazards import SurvivalVariable
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.tables import Discrete, Numeric
+from fedcm_lightning.tables.types.rate import Rate
 from fedcm_lightning.tables.types.survival import Survival
 
 
@@ -63,12 +66,13 @@ class FollowUp(Statistic):
         arms = (near(rows, variables, on_grid(sites, each)) * present for each in self.settings)
         groups, events = torch.cat([present, *arms], 1), events.sum(2) * present
         followed = (exposure > 0).unsqueeze(1) * groups.unsqueeze(2) if sites.persons_repeat else None
-        at_risk, ended = groups @ (exposure > 0).float().mT, sites.people(events)
-        people = at_risk if followed is None else sites.people(followed)
+        people = groups @ (exposure > 0).float().mT if followed is None else sites.people(followed)
+        ended, sizes = sites.people(events), sites.trained.sizes.float()
+        groups, events = groups * sizes, events * sizes
         # An arm's few people take no part in an answer either. The windows of a dose could be subtracted.
         kind = Sum if self.has_arms(variables) else Counts
         return {
-            "at_risk": Counts(at_risk, people),
+            "at_risk": Counts(groups @ (exposure > 0).float().mT, people),
             "exposure": kind(groups[:, 1:] @ exposure.mT, people[:, 1:]),
             "anyone": Counts(anyone := self._by_step(sites).clamp(max=sites.gate.smallest_count), anyone),
             "events": Sum(events.sum(-1), ended),
@@ -110,6 +114,18 @@ class FollowUp(Statistic):
 
 def measure_of(federation: Federation, estimand: Estimand) -> Measure:
     schema = federation.agreement.schema
+    if (rates := federation.settings.dataset.exposures) and not isinstance(schema[estimand.outcome.column], Rate):
+        raise QueryError(
+            f"This study weighs its rows by their person-time, for the rate of {some(rates)}, so it answers only about "
+            f'rates. Train another without the exposure to ask about "{estimand.outcome.column}".'
+        )
+    if estimand.periods and estimand.times:
+        return Measure(
+            estimand.scale,
+            timeline=timeline_of(federation, estimand),
+            times=estimand.times,
+            halves=estimand.scale == "hazard_ratio",
+        )
     if isinstance(column := schema[estimand.outcome.column], Numeric):
         is_count = column.integer and column.low == 0 and column.mean < 1
         return Measure(estimand.scale, unit=column.std, zero=column.mean, is_count=is_count)

@@ -14,6 +14,7 @@ from torch import Tensor
 from fedcm_lightning.estimands.estimand import Assignment, Estimand, World, all_met
 from fedcm_lightning.estimands.formula import Formula, Step
 from fedcm_lightning.estimators.batches import Block
+from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.hazards import SurvivalVariable, incidence, refined
 from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.structure import input_width
@@ -66,6 +67,16 @@ class Particles(dict[str, Tensor]):
         index = self.wide(self.block.numbers.expand(-1, -1, self.rows)) * fan + torch.arange(self.size) // self.rows
         return ((index + 1).double() * _irrational(dimension) % 1).float().unsqueeze(2)
 
+    def draw(self, generator: Generator, params: Tensor, plain: Tensor, predicted: Tensor, noise: Tensor) -> Tensor:
+        """A code from the proxy, whose `plain` prediction was corrected. A number moves, and a level is weighted."""
+        variable = generator.variable
+        code = variable.head.draw(params.detach() if variable.levels else params, generator.log_scale, noise)
+        if not variable.levels:
+            return code + (predicted - plain)[:, :, 0] * (torch.arange(code.shape[2]) == 0)[:, None]
+        odds = (predicted[:, :, 0] * code).sum(2) / (plain[:, :, 0].detach() * code).sum(2).clamp(min=1e-6)
+        self.weights = self.wide(self.weights) * odds
+        return code
+
     def by_row(self, values: Tensor) -> Tensor:
         """The weighted sum over each row's particles, `(sites, copies, values, rows)`."""
         weighted = self.wide(values) * self.wide(self.weights).unsqueeze(2)
@@ -73,6 +84,9 @@ class Particles(dict[str, Tensor]):
 
 
 class Worlds:
+    starts: Tensor | None = None  # `(sites, rows)`: those that go forward, if not all do
+    as_recorded: Sequence[str] = ()  # the steps that these rows supply in a long table's first period
+
     def __init__(self, estimand: Estimand, formula: Formula, variables: Variables, rows: int) -> None:
         """`rows` are those of the whole study."""
         self.estimand, self.formula, self.variables = estimand, formula, variables
@@ -133,7 +147,7 @@ class Worlds:
         rows |= given | {name: variables[name].code(self._assign(world[name], rows, False)) for name in step.sets}
         features = Features(variables, {name: rows.wide(rows[name]) for name in step.conditional.inputs})
         predicted = predicted if shift is None else predicted + shift(step, rows, features, predicted)
-        return _worth(variables[step.column], predicted, self.estimand.outcome.worth)
+        return worth_of(variables[step.column], predicted, self.estimand.outcome.worth)
 
     def _forward(self, block: Block, particles: Particles, world: World, shift: Shift | None) -> dict[str, Tensor]:
         """Each outcome's worth by row, or in a reduced formula its prediction."""
@@ -158,7 +172,7 @@ class Worlds:
                 values[step.column] = (
                     particles.by_row(predicted[:, :, 0]).unsqueeze(2)
                     if self.formula.through
-                    else particles.by_row(_worth(variable, predicted, self.outcomes[step.column]))
+                    else particles.by_row(worth_of(variable, predicted, self.outcomes[step.column]))
                 )
             if (
                 step.column in self.formula.cuts and step is not self.steps[-1]
@@ -168,13 +182,7 @@ class Worlds:
                 particles[step.column] = variable.code(particles.split(predicted[:, :, 0]))
             elif step.column in self.drawn:
                 noise = torch.cat([particles.uniform(next(dimensions)) for _ in range(2)], 2)
-                code = variable.head.draw(params.detach() if variable.levels else params, generator.log_scale, noise)
-                if variable.levels:
-                    odds = (predicted[:, :, 0] * code).sum(2) / (plain[:, :, 0].detach() * code).sum(2).clamp(min=1e-6)
-                    particles.weights = particles.wide(particles.weights) * odds
-                else:
-                    code = code + (predicted - plain)[:, :, 0] * (torch.arange(code.shape[2]) == 0)[:, None]
-                particles[step.column] = code
+                particles[step.column] = particles.draw(generator, params, plain, predicted, noise)
         return values
 
     def _assign(self, assignment: Assignment, particles: Particles, mediating: bool) -> Tensor:
@@ -185,7 +193,7 @@ class Worlds:
         return torch.where(particles.split(torch.cat([1 - met, met], 2)) > 0, assignment.value, assignment.otherwise)
 
 
-def _worth(variable: Variable, predicted: Tensor, worth: Sequence[float]) -> Tensor:
+def worth_of(variable: Variable, predicted: Tensor, worth: Sequence[float]) -> Tensor:
     if isinstance(variable, SurvivalVariable):
         return incidence(predicted).flatten(2, 3)
     return (predicted * constant(tuple(worth), predicted.device)).sum(3) if worth else predicted[:, :, 0]

@@ -20,6 +20,7 @@ from fedcm_lightning.estimands.formula import Formula, Step
 from fedcm_lightning.estimators.batches import GAP, Block
 from fedcm_lightning.estimators.interventions import Particles, Worlds, prediction
 from fedcm_lightning.federation.sites import Sites
+from fedcm_lightning.graph.lags import lagged
 from fedcm_lightning.models.hazards import SurvivalVariable, within
 from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.layers import concatenate, outer
@@ -91,7 +92,7 @@ class Terms:
         # A treatment's causes that this step doesn't read are instruments, and weights by them would only add noise.
         schema = trained.agreement.schema
         read = {*sources(schema, inputs)}
-        treated = (formula.propensities[name] for name in step.sets)
+        treated = (formula.propensities[name] for name in step.sets if name in formula.propensities)
         self.propensities = [
             each for each in treated if not each.inputs or not read.isdisjoint(sources(schema, each.inputs))
         ]
@@ -104,10 +105,25 @@ class Terms:
         self.is_grown = bool(formula.through) or _is_grown(trained, step.conditional)
         self.marked = [name for name in estimand.marked if name in inputs]
         self.cuts = formula.cuts.get(step.column, ())
+        self.by_arm = estimand.population is not None or not self.agreement.site_level.isdisjoint(self.arms)
+        self.most_arms, self.covariate_ridge = 2, COVARIATE  # that covariates are crossed with; and their prior
+        if estimand.periods:
+            self._over_time(sites)
         self.audits = not trained.copies.folds  # such proxies may have no curves of their own
         self.ridges: list[Ridge] = []
         self.cells = slice(0)  # the terms that say which arm and subgroup a row is in
         self._scores: dict[int, list[Tensor]] = {}
+
+    def _over_time(self, sites: Sites) -> None:
+        """Weights that ran over a whole history would rest on the few who kept to a plan. So the terms themselves carry
+        the rows to the states that the plan leads to: the last two doses, crossed with all else that the step reads.
+        """
+        inputs = self.step.conditional.inputs
+        self.arms += [each for name in self.estimand.treatments if (each := lagged(name, 1)) in inputs]
+        self.covariates = [name for name in inputs if name not in self.arms]
+        self.telling = {name: telling(sites, name) for name in self.covariates}
+        self.mediators, self.scored, self.is_grown = [], [], False
+        self.by_arm, self.most_arms, self.covariate_ridge = True, 9, Ridge(2.0, 0.001)
 
     @torch.no_grad()
     def __call__(self, particles: Particles, features: Features, predicted: Tensor) -> Tensor:
@@ -146,8 +162,8 @@ class Terms:
             covariates = concatenate(self._covariate(particles, features, name) for name in self.covariates)[
                 :, :, :MOST_COVARIATES
             ].clamp(-CLIP, CLIP)
-            by_arm = self.estimand.population is not None or not self.agreement.site_level.isdisjoint(self.arms)
-            parts.append((outer(arms, covariates) if by_arm and arms.shape[2] == 2 else covariates, COVARIATE))
+            crossed = self.by_arm and 2 <= arms.shape[2] <= self.most_arms
+            parts.append((outer(arms, covariates) if crossed else covariates, self.covariate_ridge))
             if gaps:  # the proxies were fitted under the other reading, so their slopes may be off on either side
                 missing = concatenate(gaps).amax(2, keepdim=True)
                 parts.append((outer(torch.cat([missing, 1 - missing], 2), covariates), SLOPE))
@@ -235,7 +251,12 @@ class Regression:
             terms, weighted = terms.double(), (weights.unsqueeze(3) * errors).double()
             grams = [((terms * each.unsqueeze(2)) @ terms.mT).sum(1) for each in (weights * exposure).unbind(2)]
             scores = torch.einsum("sfbr,sfjcr->sjbc", terms, weighted)
-            found = (torch.stack(grams, 1), scores, (weighted * errors).sum((1, 4)), exposure.double().sum((1, 3)))
+            found = (
+                torch.stack(grams, 1),
+                scores,
+                (weighted * errors).sum((1, 4)),
+                (exposure.double() * block.sizes.unsqueeze(2)).sum((1, 3)),
+            )
             sums = sums or [each.new_zeros(len(trained.sites), *each.shape[1:]) for each in found]
             for total, each in zip(sums, found, strict=True):
                 total.index_add_(0, block.sites, each)

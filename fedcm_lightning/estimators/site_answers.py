@@ -5,15 +5,15 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from scipy.special import chdtrc
 from torch import Tensor
 from torch.special import ndtr
 
+from fedcm_lightning.estimands import pooling
 from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimators.estimate import Estimate
 from fedcm_lightning.estimators.follow_up import FollowUp
 from fedcm_lightning.estimators.score_intervals import freedom_of, jumps_of, on_scale
-from fedcm_lightning.estimators.statistics import Regressions, by_unit, jacobian
+from fedcm_lightning.estimators.statistics import Regressions, by_unit, jacobian, powers
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import BySite, Computed, Sum
 
@@ -35,7 +35,7 @@ class SiteAnswer(Regressions):
         alone, nothing = correction.alone, [None] * len(correction.alone)
         (plain, mass), (totals, _) = correction.totals([], []), correction.totals(alone, nothing)
         size, followed = mass.clamp(min=1e-30)[:, None], None
-        if measure.scale == "hazard_ratio":
+        if measure.scale == "hazard_ratio" and not self.estimand.periods:
             counting = FollowUp.of(self.estimand)
             seen = {name: each.value for name, each in counting(sites).items()}
             followed = counting.risk_sets(seen, sites.trained.dcm.variables)
@@ -52,8 +52,8 @@ class SiteAnswer(Regressions):
         scores = correction.influences(alone, slopes, nothing)
         units, sizes = by_unit(sites, scores.by_row)
         # A small site's own squares are a noisy guide, so the largest of three is taken.
-        squares = torch.stack([units.square().sum(-1), scores.by_row.square().sum(-1), scores.expected]).amax(0)
-        freedom = freedom_of(squares, torch.zeros_like(squares), (sizes > 0).sum(-1, keepdim=True).double())
+        squares = torch.stack([powers(sites, units, 2), powers(sites, scores.by_row, 2), scores.expected]).amax(0)
+        freedom = freedom_of(squares, torch.zeros_like(squares), sizes.sum(-1, keepdim=True))
         own = Estimate(linear(means), (squares + scores.prior) / size**2, freedom, measure.means(means), "")
         jumps = jumps_of(measure, scores.leverage, scores.reach) / size
         own = on_scale(measure, replace(own, leverage=scores.leverage, jumps=jumps))
@@ -61,7 +61,13 @@ class SiteAnswer(Regressions):
         line = torch.stack([own.results, *own.limits()], -1)
         tells = (scores.prior < squares + scores.leverage / size)[:, :count] & (line.abs() < 1e15).all(-1)
         tells &= scores.reach[:, :count] > 0
-        spread = correction.by_site(correction.people, [each.square().sum((1, 3)) for each in slopes.spreads])
+        spread = correction.by_site(
+            correction.people,
+            [
+                (each.square() / block.sizes.unsqueeze(2)).sum((1, 3))
+                for block, each in zip(correction.people, slopes.spreads, strict=True)
+            ],
+        )
         spread = spread[:, :count] * (self.estimand.population is None and not measure.is_ratio) / size**2
         model = {"mass": mass, "levels": measure.levels(plain)[0][..., 0], "means": measure.means(plain)}
         evidence = {
@@ -147,9 +153,7 @@ def _half_width(weights: Tensor, centres: Tensor, errors: Tensor) -> Tensor:
 
 def _heterogeneity(results: Tensor, variances: Tensor) -> tuple[float, float] | None:
     """The standard deviation between the sites (DerSimonian and Laird, 1986), and the p-value of Cochran's Q."""
-    if (others := len(results) - 1) < 1:
+    if len(results) < 2:
         return None
-    total = (weights := 1 / variances).sum()
-    squares = float((weights * (results - weights @ results / total).square()).sum())
-    between = max(0.0, squares - others) / float(total - weights.square().sum() / total)
-    return math.sqrt(between), float(chdtrc(others, squares))
+    found = pooling.pooled(results.numpy(), variances.sqrt().numpy())
+    return math.sqrt(found.between), found.p_value

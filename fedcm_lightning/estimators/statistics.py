@@ -13,7 +13,7 @@ from fedcm_lightning.estimands.formula import Formula
 from fedcm_lightning.estimands.measures import Measure
 from fedcm_lightning.estimators.batches import other_rows, own_rows
 from fedcm_lightning.estimators.correction import Coefficients, Correction, Scores, Slopes
-from fedcm_lightning.estimators.interventions import Worlds
+from fedcm_lightning.estimators.plans import worlds_of
 from fedcm_lightning.estimators.selection import meeting
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Computed, Statistic, Subject, Sum
@@ -51,10 +51,12 @@ class Resampled(OfEstimand):
     def _sums(self, sites: Sites) -> list[Tensor]:
         trained, table = sites.trained, self.estimand.population
         variables = trained.dcm.variables
-        worlds = Worlds(self.estimand, Formula.of(self.estimand, variables), variables, trained.agreement.rows)
+        worlds = worlds_of(self.estimand, Formula.of(self.estimand, variables), trained)
         sums: list[Tensor] = []
         for block in (
-            other_rows(trained, table, worlds.width, False) if table else own_rows(trained, worlds.width, False)
+            other_rows(trained, table, worlds.width, False)
+            if table
+            else own_rows(trained, worlds.width, False, only=worlds.starts)
         ):
             mass = worlds.mass(block)
             found = ((worlds(block) * mass[:, :, None, None]).sum(-1), mass.sum(-1))
@@ -200,9 +202,9 @@ class Influences(ResultSlopes):
         scores = self.influences(sites)
         units, sizes = by_unit(sites, scores.by_row, self.by_site)
         sums = {
-            "units": (sizes > 0).sum(-1),
-            "squares": units.square().sum(-1),
-            "fourths": units.pow(4).sum(-1),
+            "units": sizes.sum(-1),
+            "squares": powers(sites, units, 2, self.by_site),
+            "fourths": powers(sites, units, 4, self.by_site),
             "prior": scores.prior,
             "leverage": scores.leverage,
             "reach": scores.reach,
@@ -239,14 +241,19 @@ class Projections(Influences):
 
 
 def by_unit(sites: Sites, by_row: Tensor, whole_site: bool = False) -> tuple[Tensor, Tensor]:
-    """`(sites, any, rows)` summed within each cluster of a site, and the clusters' sizes."""
+    """`(sites, any, rows)` summed within each cluster of a site, and the independent units that each is."""
     units, sampling = sites.trained.design.unbind(1)
     present = (sampling > 0).double()
     if not whole_site and not sites.trained.settings.dataset.cluster:
-        return by_row, present
+        return by_row, present * sites.trained.sizes[:, 0]
     numbers = torch.stack([each.unique(return_inverse=True)[1] * (not whole_site) for each in units])
     sums = torch.zeros_like(by_row).scatter_add_(2, numbers[:, None].expand_as(by_row), by_row)
-    return sums, torch.zeros_like(present).scatter_add_(1, numbers, present)
+    return sums, torch.zeros_like(present).scatter_add_(1, numbers, present).clamp(max=1)
+
+
+def powers(sites: Sites, units: Tensor, power: int, whole_site: bool = False) -> Tensor:
+    """The sum of that power over the units, where a row of counts is so many of them, each with its share."""
+    return (units.pow(power) / sites.trained.sizes ** ((power - 1) * (not whole_site))).sum(-1)
 
 
 @torch.enable_grad()

@@ -32,7 +32,9 @@ from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.tables.discovery import without_dropped_cells
 from fedcm_lightning.tables.own_notes import rare_cells, stray_zeros
 from fedcm_lightning.tables.people import People
+from fedcm_lightning.tables.protocol import REMOVED
 from fedcm_lightning.tables.screening import Wild, without_wild_values
+from fedcm_lightning.tables.types.period import period_of
 from fedcm_lightning.training.growth.regression import Regression
 from fedcm_lightning.training.trained import Trained
 
@@ -117,6 +119,10 @@ class Sites(Party):
         super().__init__(list(tables), settings)
         self.gate, self.notes = gate or Gate.of(settings), list[Finding]()
         self.wild, self.design, self.as_read, self.people_at, self.people_held_out, held = {}, {}, {}, {}, {}, {}
+        self._held_design, self.removed = (
+            dict[str, pd.DataFrame](),
+            {site: each.attrs.get(REMOVED) for site, each in tables.items()},
+        )
         self.cluster_traces: dict[str, dict[str, Any]] = {}
         outcomes = possible_outcomes(settings) if tables else ()
         for site, table in tables.items():
@@ -135,7 +141,7 @@ class Sites(Party):
                 people[out],
             )
             self.as_read[site] = table[~out].reset_index(drop=True)  # before the zeros of dropout are blanked
-            held[site] = table[out].reset_index(drop=True)
+            held[site], self._held_design[site] = table[out].reset_index(drop=True), design[out]
         if tables:
             self.gate.admit_training(self.people_at)
         self.tables = without_dropped_cells(settings, self.as_read)
@@ -157,6 +163,9 @@ class Sites(Party):
         super().follow(decision)
         if isinstance(decision, Agreed):
             self._admit_labels()
+            for site in self.names if (period := period_of(schema := self.agreement.schema)) else ():
+                self.tables[site] = period.with_past(self.tables[site], self.design[site], schema)  # type: ignore[union-attr]
+                self.held_out[site] = period.with_past(self.held_out[site], self._held_design[site], schema)  # type: ignore[union-attr]
             for site, design in self.design.items() if self.agreement.nested else ():
                 self.design[site] = design.assign(**{UNIT: self.gate.units(f"{site} " + design[UNIT].astype(str))})
             self.notes += stray_zeros(self.agreement.schema, self.tables, self.people_at)
@@ -206,6 +215,8 @@ class Sites(Party):
         finished = {name: each.finish() for name, each in self.images.items()}
         images = TrainedImages(*({name: each[part] for name, each in finished.items()} for part in (0, 1)))  # type: ignore[arg-type]
         self.trained = replace(train_causal_models(self.proxies, stages), images=images)
+        for own, removed in zip(self.trained.own, self.removed.values(), strict=True):
+            own |= {REMOVED: torch.tensor([removed], dtype=torch.float64)} if removed else {}
 
     def computed(self, statistic: Statistic) -> dict[str, Entry]:
         """Each group works out its sums alone, as each site of a deployment does, so that little is padded."""

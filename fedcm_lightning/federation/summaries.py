@@ -23,6 +23,7 @@ from fedcm_lightning.tables.declared import Types, declared_type
 from fedcm_lightning.tables.duplicates import row_traces
 from fedcm_lightning.tables.labels import Level
 from fedcm_lightning.tables.limits import MAX_ROWS
+from fedcm_lightning.tables.long import clock_of
 from fedcm_lightning.tables.screening import repeated_rows
 from fedcm_lightning.tables.sketches import MOST_SUMS
 from fedcm_lightning.tables.summary import ColumnSummary, with_units
@@ -126,7 +127,9 @@ class Summary(OfColumns):
                 heaped = people.at_least(wild.heaped and max(1, int(people.rounded(np.array(wild.heaped)))))
                 extreme = bool(wild.extreme)
                 columns[name] = replace(columns[name], extreme=extreme, heaped=heaped, sentinels=common)
-        if sites.settings.dataset.cluster:  # then equal rows may be one cluster's, and count as that
+        if (dataset := sites.settings.dataset).unit:
+            return SiteSummary(len(table), columns, clock=clock_of(table, sites.design[site], people, dataset.period))
+        if dataset.cluster or dataset.counts:  # then equal rows may be one cluster's, and count as that
             return SiteSummary(len(table), columns, **sites.cluster_traces.get(site, {}))
         traces = row_traces(sites.comparable(table), people, sites.sketch_key)
         return SiteSummary(len(table), columns, people.at_least(repeated_rows(table)), **traces)

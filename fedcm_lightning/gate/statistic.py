@@ -5,7 +5,7 @@ A statistic computes and declares. It releases nothing: `gate.Gate` reads the de
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -48,7 +48,7 @@ class Sum:
     rows: Tensor | None = None
 
     def cpu(self) -> "Sum":
-        return replace(self, **{name: each.cpu() for name, each in vars(self).items() if isinstance(each, Tensor)})
+        return type(self)(**{key: each.cpu() if hasattr(each, "cpu") else each for key, each in vars(self).items()})
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,9 @@ class JudgedPair(Pair):
 
     def critic_batch(self, real: Features, fake: Features, batch: Rows) -> CriticBatch:
         assert self.critic is not None
-        real_rows, fake_rows = (concatenate(each[name] for name in batch.columns) for each in (real, fake))
+        real_rows, fake_rows = (
+            concatenate(each[name] for name in batch.columns if name in fake.codes) for each in (real, fake)
+        )
         return CriticBatch(self.critic, real_rows, fake_rows, batch.shares)
 
 

@@ -15,6 +15,7 @@ from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.variables import Features, Variables, covariate_blocks
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.columns import ColumnType
+from fedcm_lightning.tables.types.period import period_of
 from fedcm_lightning.tables.types.scores import Score
 
 SMALL_TABLE = 2048  # cells
@@ -145,6 +146,12 @@ def informative(seen: Rows, chain: Sequence[Conditional], incomplete: Collection
         for name in telling.keys() & each.inputs:
             telling[name] = telling[name] | telling.get(each.column, True)
     return telling
+
+
+def restarted(variables: Variables) -> tuple[str, ...]:
+    """The columns of a long table whose mechanisms don't learn from its first period."""
+    period = period_of({name: each.column for name, each in variables.items()})
+    return period.restarted if period else ()
 
 
 def conditionals_for(agreement: Agreement, variables: Variables) -> tuple[Conditional, ...]:

@@ -18,6 +18,7 @@ from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.queries import effects, pictures
 from fedcm_lightning.queries.inquiry import Inquiry
+from fedcm_lightning.tables.types.period import period_of
 from fedcm_lightning.training.trained import Trained
 
 Sites = str | Sequence[str] | None
@@ -47,6 +48,10 @@ class Answering:
         if not names:
             raise QueryError("site must name at least one site.")
         return federation.among([each for each in federation.sites if each in names])
+
+    def _require_one_row_each(self, what: str) -> None:
+        if period_of(self._agreement.schema):
+            raise QueryError(f"A long table answers effects of plans and curves of risk. It gives no {what}.")
 
     def _as_kinds(self, site: Sites, setting: Any) -> Any:
         part = site if isinstance(site, str) else None

@@ -27,6 +27,7 @@ from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.graph import ADMG, Orientation, identify
 from fedcm_lightning.queries import alternative_graphs, instruments
+from fedcm_lightning.queries.controls import calibrated, with_controls
 from fedcm_lightning.queries.readings import under_both
 from fedcm_lightning.queries.reporting import line, reported
 from fedcm_lightning.tables.representation import sources
@@ -43,7 +44,8 @@ def effect(federation: Federation, estimand: Estimand) -> Effect:
     answer = alternative_graphs.covering(
         federation, estimand, _in_all_orientations(federation, estimand, measure, counted)
     )
-    return replace(answer, crude=_crude(federation, estimand, measure, counted))
+    answer = replace(answer, crude=_crude(federation, estimand, measure, counted))
+    return with_controls(federation, estimand, answer) if federation.settings.dataset.negative_controls else answer
 
 
 def _crude(federation: Federation, estimand: Estimand, measure: Measure, found: Estimate | None) -> Effect | None:
@@ -102,6 +104,8 @@ def for_sites(federation: Federation, estimand: Estimand, chosen: Federation) ->
                 own,
                 sites={site: own},
                 evidence=evidence,
+                controls=whole.controls,
+                calibrated=calibrated(own, whole._null),
                 crude=_crude(chosen, estimand, measure, counted),
                 warnings=tuple(dict.fromkeys([*notes, *whole.warnings])),
                 **kept,
@@ -142,7 +146,10 @@ def curve(federation: Federation, estimand: Estimand, supported: bool = False) -
     An estimand that is known to be `supported` by the rows isn't checked for that again.
     """
     graph = settled_graph(federation, estimand, "curve")
-    if not (verdict := identify(graph, estimand.treatments, estimand.outcome.column, estimand.points)).identifiable:
+    if (
+        not estimand.periods
+        and not (verdict := identify(graph, estimand.treatments, estimand.outcome.column, estimand.points)).identifiable
+    ):
         raise QueryError(f"{verdict} There is no curve to draw; effect() bounds the contrast of two values.")
     measure = replace(measure_of(federation, estimand), pairs=())
     found, notes = _estimated(federation, as_stated(federation, estimand.under(graph)), measure, False, supported)
@@ -198,6 +205,8 @@ def _under(
 ) -> Effect:
     """The effect if the graph is `graph`."""
     query, read = wording.describe(federation.agreement.schema, estimand), estimand
+    if estimand.periods:
+        return _of_plans(federation, estimand.under(graph), measure)
     verdict = identify(graph, estimand.treatments, estimand.outcome.column, _read(estimand)[1:])
     if estimand.instrument:
         answer = instruments.effect(federation, graph, estimand, measure, query)
@@ -209,6 +218,12 @@ def _under(
         )
         notes = condition_support(federation, estimand.given)
         explanation = f"{reason}, so the effect is exactly zero."
+        if reason.startswith("No path"):
+            text = (
+                f"{reason}, so this zero is the graph's assumption, and no row has tested it. To test it, add the "
+                "edge, or list the outcome in dataset.negative_controls."
+            )
+            notes.append(Finding("assumed_zero", text, [*estimand.treatments, estimand.outcome.column]))
         answer = replace(
             answer, sites=dict.fromkeys(federation.sites, answer), identification=explanation, warnings=tuple(notes)
         )
@@ -241,6 +256,16 @@ def _under(
     assumed = wording.assumptions(federation.agreement, read, federation.settings.federation.site_effects == "auto")
     return replace(
         answer, sites=sites, warnings=tuple(dict.fromkeys(answer.warnings)), assumptions=assumed, _estimand=estimand
+    )
+
+
+def _of_plans(federation: Federation, estimand: Estimand, measure: Measure) -> Effect:
+    if estimand.worlds[0] == estimand.worlds[1]:
+        raise QueryError("The two plans are the same. Ask for one plan's outcome with survival or dose_response.")
+    found, notes = _estimated(federation, estimand, measure)
+    formula = "The effect is identifiable, by the g-formula over the periods."
+    return replace(
+        reported(federation, estimand, measure, found), identification=formula, warnings=tuple(dict.fromkeys(notes))
     )
 
 

@@ -1,5 +1,6 @@
 """A question as a site sees it before approving it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from fedcm_lightning.estimands import wording
@@ -22,14 +23,17 @@ class Inquiry:
             return cls(estimand, rows=rows)
         return cls(replace(estimand, population={}), rows=len(next(iter(estimand.population.values()), ())))
 
-    def covers(self, subject: Subject) -> bool:
-        """Whether a statistic is about nothing but this question's treatments, outcome and conditions."""
+    def covers(self, subject: Subject, controls: Collection[str] = ()) -> bool:
+        """Whether a statistic is about nothing but this question's treatments, outcome and conditions.
+
+        The study's negative `controls` go with any question, and a plan with the people who kept to it a period before.
+        """
         treatments, outcomes, conditions = {*self.do}, set[str](), []
         if estimand := self.estimand:
             treatments = {*estimand.treatments, *filter(None, [estimand.instrument])}
-            outcomes = {estimand.outcome.column, *(estimand.treatments if estimand.instrument else ())}
+            outcomes = {estimand.outcome.column, *controls, *(estimand.treatments if estimand.instrument else ())}
             rules = (each for world in estimand.worlds for rule in world.values() for each in rule.when)
-            conditions = [replace(each, reach=0.0) for each in (*estimand.given, *rules)]
+            conditions = [replace(each, reach=0.0) for each in (*estimand.given, *rules, *estimand.adherent)]
         selecting = (each for selection in subject.selections for each in selection)
         return (
             treatments.issuperset(subject.treatments)

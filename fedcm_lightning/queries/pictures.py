@@ -58,10 +58,10 @@ def sample(
     trained: Trained, rows: int, do: Mapping[str, Any], encoded: Mapping[str, float], seed: int
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Encoded rows, and each image's arrays. Each site paints its own; a picture in `do` stays as it is."""
-    schema, models, counts = trained.agreement.schema, trained.images.models, trained.counts.numpy()
+    schema, models = trained.agreement.schema, trained.images.models
     if rows > (most := MOST_BYTES // sum(math.prod(each.shape) for each in models.values())):
         raise QueryError(f"At most {most:,} rows with pictures of this size fit in one call. Draw them in parts.")
-    origin = np.random.default_rng(seed).choice(len(counts), rows, p=counts / counts.sum())
+    origin = np.random.default_rng(seed).choice(len(trained.sites), rows, p=trained.shares)
     values, cells = np.empty((rows, len(schema)), np.float32), {name: np.empty(rows, object) for name in models}
     for index in np.unique(origin):
         site, positions = trained.site(trained.sites[index]), np.flatnonzero(origin == index)

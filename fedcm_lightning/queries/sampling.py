@@ -20,8 +20,8 @@ CHUNK = 2**14
 @torch.no_grad()
 def sample(trained: Trained, rows: int, do: Mapping[str, float], seed: int) -> np.ndarray:
     """Encoded `(rows, columns)`. Each row comes from a site drawn by row count; none is a real row."""
-    variables, counts = trained.dcm.variables, trained.counts.numpy()
-    origin = np.random.default_rng(seed).choice(len(counts), rows, p=counts / counts.sum())
+    variables = trained.dcm.variables
+    origin = np.random.default_rng(seed).choice(len(trained.sites), rows, p=trained.shares)
     encoded, main = np.empty((len(variables), rows), dtype=np.float32), main_copy(trained.dcm).to(trained.device)
     with trained.device if trained.device != CPU else nullcontext():
         fixed = {name: variables[name].code(torch.full((1, 1, 1), value)) for name, value in do.items()}

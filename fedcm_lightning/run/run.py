@@ -23,6 +23,7 @@ from fedcm_lightning.queries.inquiry import Inquiry
 from fedcm_lightning.storage.folder import claim
 from fedcm_lightning.storage.format import write
 from fedcm_lightning.tables.representation import sources
+from fedcm_lightning.tables.types.period import period_of
 from fedcm_lightning.tables.visits import edges_across
 
 MOST_CELLS = 10**9
@@ -79,6 +80,7 @@ class Run(Answering):
             A vector is an array of numbers.
         """
         trained = self._part(site)
+        self._require_one_row_each("samples")
         schema, most = trained.agreement.schema, MOST_CELLS // len(trained.agreement.schema)
         if not isinstance(n, Integral) or not 0 <= n <= most:
             raise QueryError(f"The number of samples must be a whole number from 0 to {most:,}, not {n!r}.")
@@ -124,14 +126,15 @@ class Run(Answering):
             treatment: A variable, or several.
             outcome: The variable whose mean is compared.
             values: Before and after. The default is a binary treatment's two levels; several take two tuples. A value
-                may be a rule, such as `{"if": {"cd4": {"max": 200}}, "then": 1, "else": 0}`.
+                may be a rule, such as `{"if": {"cd4": {"max": 200}}, "then": 1, "else": 0}`. In a long table it holds
+                in every period, and may also be `{"value": 1, "grace": 2}` or `{"shift": 0.5}`.
             given: The subgroup that the answer is for: by variable, a value, a list, or a range with "min" and "max".
                 Naming the treatment gives the effect among those who had that value of it.
             level: The level of a categorical outcome whose probability is meant.
             site: The site, or the sites, whose people the answer is for.
             outcome_range: The lowest and the highest value that a continuous outcome could take, for bounds.
             scale: "difference", "ratio" or "odds_ratio"; for a time to an event also "rmst" or "hazard_ratio".
-            at: For a time to an event, the time by which it has happened.
+            at: For a time to an event, the time by which it has happened. In a long table, the end of a period.
             cause: Among competing causes, the one that is meant. The default is any.
             population: A table with the covariates of other people, whom the answer is then for.
             instrument: A variable that moves the treatment; the answer is for those whom it moves.
@@ -195,6 +198,7 @@ class Run(Answering):
         """
         if stray := options.keys() - {"level", "scale", "at", "cause"}:
             raise QueryError(f"individual_effects takes no {some(stray)}.")
+        self._require_one_row_each("individual effects")
         request = self._ask(site, treatment, outcome, values, **options)
         frame, encoded = read_rows(self._agreement, rows, "rows")
         with self._federation(Inquiry.of(request, len(frame))) as federation:
@@ -244,6 +248,7 @@ class Run(Answering):
         Returns:
             A line for each row, with each number's expected value and the likeliest of each column's labels.
         """
+        self._require_one_row_each("counterfactuals")
         frame, encoded = read_rows(self._agreement, rows, "rows")
         if not (setting := questions.encode_setting(self._agreement, do, "do")):
             raise QueryError("do must set at least one variable, as in {X: 1}.")
@@ -279,7 +284,11 @@ class Run(Answering):
         """
         if times is None:
             column = questions.column_of(self._agreement, str(outcome))
-            times = edges_across(self._agreement.schema, column.name)[1:] if column.kind == "survival" else [1]
+            times = (
+                edges_across(self._agreement.schema, column.name)[1:]
+                if column.kind == "survival" or period_of(self._agreement.schema)
+                else [1]
+            )
         table = self._curve(treatment, outcome, values, site, times=times, **options)
         return table.rename(columns={"estimate": "risk"})
 

@@ -36,10 +36,11 @@ from fedcm_lightning.storage.folder import MANIFEST, OWNER_ONLY, UNFINISHED, cur
 from fedcm_lightning.storage.placeholders import stand_in_note, stand_in_rows
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.discovery import as_comment, noise_settings
+from fedcm_lightning.tables.protocol import REMOVED
 from fedcm_lightning.training.trained import Trained
 
 FORMAT = 3
-BY_ROW = ("values", "weights", "seen", "design", "identity", "draws", "causes")
+OF_ROWS = ("values", "weights", "seen", "design", "identity", "draws", "causes", REMOVED)
 MODEL, _JSON = "model.safetensors", ("schema", "model", "history")
 OWN_FINDINGS = "findings.json"  # of a site: those that quote its cells
 
@@ -221,7 +222,10 @@ def from_contents(contents: Contents, settings: Settings) -> Trained:
         files.get(ROWS) or stand_in_rows(one_site(dcm, index), agreement.sites[site].rows, settings)
         for index, (site, files) in enumerate(homes.items())
     ]
-    own = [{key: site[key] for key in BY_ROW if key in site or key != "causes"} for site in map(migrations.rows, sites)]
+    own = [
+        {key: site[key] for key in OF_ROWS if key in site or key not in ("causes", REMOVED)}
+        for site in map(migrations.rows, sites)
+    ]
     by_conditional = {Conditional(each.column, each.inputs): each for each in proxies}
     for module in (dcm, *proxies):
         module.eval()

@@ -23,7 +23,7 @@ from fedcm_lightning.tables.summary import UNITS, refuse_identifier
 from fedcm_lightning.tables.times import read_times, refuse_dates_among_labels
 from fedcm_lightning.tables.value_labels import labelled, stray_codes
 
-_NOTES = "reading_notes"  # in a cleaned table's `attrs`
+NOTES = "reading_notes"  # in a cleaned table's `attrs`
 _PADDED_CODE = re.compile(r"0\d+")
 _LIKE_A_NUMBER = re.compile(r"\W{0,3}\d")
 _PICTURE = re.compile(r".+\.(png|jpe?g|dcm)", re.IGNORECASE)
@@ -57,7 +57,7 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
         cleaned[name] = COLUMN_TYPES[str(declared.type)].clean(table.cells[name], declared, reading)
     frame = pd.DataFrame({name: cleaned[name] for name in table.cells}, index=pd.RangeIndex(len(table.cells)))
     if notes := [note for column in columns for note in column.notes]:
-        frame.attrs[_NOTES] = notes
+        frame.attrs[NOTES] = notes
     if units := {each.name: unit for each in others if frame[each.name].dtype.kind == "f" and (unit := each.unit)}:
         frame.attrs[UNITS] = units
     return frame
@@ -65,7 +65,7 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
 
 def reading_notes(tables: Mapping[str, pd.DataFrame]) -> list[Finding]:
     """The rules that cleaning applied to these tables and that can change an answer. It has warned of each."""
-    return list(dict.fromkeys(note.at(site) for site, table in tables.items() for note in table.attrs.get(_NOTES, ())))
+    return list(dict.fromkeys(note.at(site) for site, table in tables.items() for note in table.attrs.get(NOTES, ())))
 
 
 def _column(table: RawTable, name: str, settings: TableSettings) -> "_Column":

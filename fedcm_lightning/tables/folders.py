@@ -16,6 +16,7 @@ _NO_TABLES = {
     *(".md", ".rst", ".pdf", ".doc", ".docx", ".odt", ".rtf", ".ppt", ".pptx", ".html", ".tex", ".bib", ".names"),
     *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".tif", ".tiff", ".bmp", ".webp", ".eps", ".dcm"),
     *(".py", ".pyc", ".ipynb", ".r", ".rmd", ".qmd", ".rproj", ".jl", ".do", ".ado", ".sas", ".sps", ".sh", ".bat"),
+    *(".sql", ".wal"),
     *(".yaml", ".yml", ".toml", ".ini", ".cfg", ".log", ".smcl", ".spv", ".lock", ".bak", ".tmp", ".lnk", ".url"),
     *(".md5", ".sha256", ".crc", ".sig", ".dvc", ".dot", ".gv", ".gml", ".dagitty", ".bif", CATALOG),
 }

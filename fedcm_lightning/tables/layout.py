@@ -9,18 +9,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.errors import DataError
+from fedcm_lightning.errors import ConfigError, DataError
 from fedcm_lightning.tables.declared import entry_for
 from fedcm_lightning.tables.labels import as_level, level_key, listing, name_key, tidy
 from fedcm_lightning.tables.limits import enforce_size
 from fedcm_lightning.tables.readers.compressed import TEXT
+from fedcm_lightning.tables.readers.databases import DUCKDB, read_database
 from fedcm_lightning.tables.readers.delimited import HEAD_ROWS, read_delimited
 from fedcm_lightning.tables.readers.frames import ARROW, PARQUET, read_arrow, to_pandas
 from fedcm_lightning.tables.readers.statistical import STATISTICAL, ValueLabels, read_statistical
 from fedcm_lightning.tables.readers.workbooks import WORKBOOKS, Sheet, read_workbook
 from fedcm_lightning.tables.settings import TableSettings, as_list
 
-SUFFIXES = (*TEXT, *WORKBOOKS, *PARQUET, *ARROW, *STATISTICAL)
+SUFFIXES = (*TEXT, *WORKBOOKS, *PARQUET, *ARROW, *STATISTICAL, *DUCKDB)
 
 _RULER = " \t\n-=\N{NO-BREAK SPACE}\N{EN DASH}\N{EM DASH}\N{IDEOGRAPHIC SPACE}"
 _TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average)\W*", re.IGNORECASE)
@@ -40,7 +41,11 @@ class RawTable:
 
 def read_table(path: Path, settings: TableSettings, wanted: Sequence[str] | None) -> RawTable:
     """The table in a file, without what lies above its header and without empty rows."""
-    if (suffix := path.suffix.lower()) in (*PARQUET, *ARROW, *STATISTICAL):
+    if (suffix := path.suffix.lower()) in DUCKDB:
+        return replace(from_frame(read_database(str(path), settings.query), path.name), folder=path.parent)
+    if settings.query:
+        raise ConfigError(f"dataset.query is for a database, and {path.name} is a table. Unset it for that site.")
+    if suffix in (*PARQUET, *ARROW, *STATISTICAL):
         frame, labels = read_statistical(path, settings) if suffix in STATISTICAL else (read_arrow(path), {})
         unnamed = isinstance(frame.index, pd.RangeIndex) and frame.index.name is None
         numbered = frame.set_axis(frame.index + 1) if unnamed else frame

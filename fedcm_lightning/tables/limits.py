@@ -9,6 +9,7 @@ MAX_SITES = 5_000
 MAX_UNPACKED = 4_000_000_000  # bytes in a compressed file
 MAX_WIDTH, MAX_NUMBERS = 8_192, 500_000_000  # in a vector, and in all of a site's vectors of one column
 MAX_CODES = 100_000  # that enough people have
+MAX_PERIODS = 500  # of a unit in a long table
 MAX_PIXELS = 40_000_000  # per picture
 
 

@@ -21,6 +21,7 @@ class TableSettings:
     sites: int | None = None
     types: dict[str, Any] | None = None
     exclude: list[str] | None = None
+    query: str | None = None
     names: list[str] | None = None
     header_row: int | None = None
     sheet: int | str | None = None

@@ -48,6 +48,8 @@ def prepare_sites(
     if isinstance(tables, str) or not isinstance(tables, Mapping | Sequence) or not tables:
         raise DataError("Give the sites' tables as a dict of DataFrames by site name, a list of them, or one.")
     enforce_sites("The study", len(tables))
+    if settings.query:
+        raise ConfigError("dataset.query is for a database, and these tables are frames. Unset it.")
     named = tables if isinstance(tables, Mapping) else dict(zip(_numbered(len(tables)), tables, strict=True))
     raw = {str(site): from_frame(table, f'Site "{site}"') for site, table in named.items()}
     if len(raw) < len(named):

@@ -82,6 +82,7 @@ class SiteSummary:
     digest: str = ""  # of all its rows in their order
     last_cluster: int = 0  # the number of that, where its clusters are numbered from the start
     cluster_sketches: dict[str, list[int]] = field(default_factory=dict)  # by column
+    clock: dict[str, Any] | None = None  # of a long table: see `long.clock_of`
 
     def observed(self, name: str) -> int:
         """The number of cells of column `name` that hold a value; 0 if the site lacks the column."""

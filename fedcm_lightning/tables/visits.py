@@ -17,6 +17,7 @@ from fedcm_lightning.graph import ADMG, PartialGraph
 from fedcm_lightning.tables.columns import ColumnType
 from fedcm_lightning.tables.declared import entry_for, require_known
 from fedcm_lightning.tables.time_grid import STEPS
+from fedcm_lightning.tables.types.period import period_of
 from fedcm_lightning.tables.types.survival import PLACES, Survival
 
 MOST_VISITS = 24
@@ -39,6 +40,8 @@ def periods(columns: Columns, name: str) -> list[Survival]:
 
 
 def edges_across(columns: Columns, name: str) -> tuple[float, ...]:
+    if period := period_of(columns):
+        return period.edges
     first, *others = periods(columns, name)
     return (*first.edges, *(edge for each in others for edge in each.edges[1:]))
 

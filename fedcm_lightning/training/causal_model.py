@@ -90,6 +90,7 @@ class CausalModelTraining:
     def train(self, stages: Stages) -> DCM:
         objective = self.settings.objective
         judged = objective.adversarial and len(covariate_columns(self.graph)) < len(self.variables)
+        judged &= not self.settings.dataset.unit  # a long table's answers come from the proxies, and it has no samples
         if not objective.likelihood:
             dcm = DCM.from_proxies(self.graph, self.variables, self.proxies, self._untrained(self.copies))
             return self._against_critics(dcm, stages, main=False) if judged else dcm
@@ -99,7 +100,11 @@ class CausalModelTraining:
         return dcm
 
     def _against_critics(self, dcm: DCM, stages: Stages, main: bool) -> DCM:
-        critics, pair = self.settings.critics, DCMPair(dcm, self.settings.objective, covariate_columns(self.graph))
+        """No critic judges a negative control, whose ties to the outcome the graph leaves out on purpose."""
+        controls = {*(self.settings.dataset.negative_controls or ())}
+        components = [each for each in dcm.components if not controls.issuperset(each.columns)]
+        judged = DCM(components, [name for name in dcm.order if any(name in each.columns for each in components)])
+        critics, pair = self.settings.critics, DCMPair(judged, self.settings.objective, covariate_columns(self.graph))
         with seeded(self.settings.seed, "critics"):
             pair.add_critics(critics.hidden, self.agreement.shared)
         pair.schedule = schedule(critics.steps, critics.generator_lr, critics.lr)

@@ -18,12 +18,13 @@ from fedcm_lightning.models.generator import Generator
 from fedcm_lightning.models.layers import view_members
 from fedcm_lightning.models.proxies import Batch, GroupedBatch, ProxyStack
 from fedcm_lightning.models.rows import Grouped, Rows, join_sites, side_by_side, similar_sizes
-from fedcm_lightning.models.structure import Conditional, informative, proxy_conditionals
+from fedcm_lightning.models.structure import Conditional, informative, proxy_conditionals, restarted
 from fedcm_lightning.tables import Numeric
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.columns import MARK, PERSON, UNIT, WEIGHT
 from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.tables.people import People
+from fedcm_lightning.tables.types.period import FIRST
 from fedcm_lightning.tables.types.survival import Survival
 from fedcm_lightning.training.copies import IMPUTATIONS, Copies
 from fedcm_lightning.training.growth.regression import Fit, Regression, Sample
@@ -45,11 +46,11 @@ def _shuffled(secret: int, site: str, rows: int) -> np.ndarray:
 
 
 def encode(
-    agreement: Agreement, site: str, table: pd.DataFrame, secret: int, copies: Copies
+    agreement: Agreement, site: str, table: pd.DataFrame, secret: int, copies: Copies, in_pieces: bool = False
 ) -> tuple[Rows, Tensor, Tensor]:
     """A site's rows, shuffled once and NaN where missing; and their `design` and `identity`, as `Trained` has them."""
     order = _shuffled(secret, site, len(table))
-    units = table[UNIT].to_numpy()[order] if UNIT in table else np.arange(len(table))
+    units = table[UNIT].to_numpy()[order] if UNIT in table else order if in_pieces else np.arange(len(table))
     sampling = table[WEIGHT].to_numpy()[order] if WEIGHT in table else np.ones(len(table))
     weights = copies.weights(units, derive(secret, "replicas", site)) * sampling / sampling.mean()
     by_column = torch.from_numpy(np.ascontiguousarray(agreement.schema.encode(table)[order].T))
@@ -104,14 +105,17 @@ class LocalTraining(ProxyNetworks):
     def load(self, tables: Mapping[str, pd.DataFrame]) -> None:
         # Batches or folds of other sizes get another order, or their edges could be set one row apart.
         secret = derive(self.secret, self.size, self.copies.folds)
-        sites = (encode(self.agreement, site, tables[site], secret, self.copies) for site in self.sites)
+        sites = (
+            encode(self.agreement, site, tables[site], secret, self.copies, bool(self.settings.dataset.counts))
+            for site in self.sites
+        )
         rows, design, identity = zip(*sites, strict=True)
         causes = [
             causes_as_read(self.agreement, self.settings, tables[site])[None, :, _shuffled(secret, site, len(own))]
             for site, own in zip(self.sites, rows, strict=True)
         ]
         # Draws and noise are laid out along the rows of all the sites, so a study that has any is one group.
-        draws = self.agreement.incomplete or self.agreement.noise or self.settings.private
+        draws = self.agreement.incomplete or restarted(self.variables) or self.agreement.noise or self.settings.private
         alike = draws or not self.settings.objective.likelihood
         groups = [[*range(len(rows))]] if alike else similar_sizes([*map(len, rows)])
         self._on_host = Grouped(groups, [join_sites([rows[at] for at in group]) for group in groups])
@@ -122,6 +126,8 @@ class LocalTraining(ProxyNetworks):
         self.rows = self.seen.map(lambda each: replace(each, values=each.values.nan_to_num()))
         chain = proxy_conditionals(self.agreement.graph, self.variables)
         counted = informative(self.seen.parts[0], chain, self.agreement.incomplete)
+        for name in restarted(self.variables):
+            counted[name] = (self.seen.parts[0][FIRST] == 0) & counted.get(name, True)
         self._counted = {name: each.float() for name, each in counted.items()}
 
     def by_site(self, **by_group: Iterable[Tensor]) -> list[dict[str, Tensor]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,6 +75,17 @@ class Trained:
     def design(self) -> Tensor:
         """`(sites, 2, rows)`: each row's unit, which is its cluster or else its position, and its sampling weight."""
         return self._padded("design")
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        """`(sites, 1, rows)`: the people whom each row stands for, which is one without `dataset.counts`."""
+        return self.design[:, 1:].clamp(min=1) if self.settings.dataset.counts else torch.ones_like(self.design[:, 1:])
+
+    @cached_property
+    def shares(self) -> np.ndarray:
+        """Of each site among the people."""
+        people = self.design[:, 1].sum(-1) if self.settings.dataset.counts else self.counts
+        return people.numpy() / people.sum().item()
 
     @cached_property
     def identity(self) -> Tensor:

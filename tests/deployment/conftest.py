@@ -55,7 +55,7 @@ def site_config():
 def after(save, log):
     def hook(self, trainer, module):
         save(self, trainer, module)
-        if hasattr(module, "received"):
+        if hasattr(module.pair, "received"):
             log(next(each for each in trainer.callbacks if isinstance(each, History)).records[-1])
 
     return hook

@@ -31,7 +31,7 @@ def test_a_policy_shares_nothing_until_it_says_so_and_reads_the_columns_that_it_
     policy = read(tmp_path, (TABLE + "budget: {epsilon: 3, delta: 1e-5}").replace("\n", "\r\n"), "utf-8-sig")
     assert (policy.share, policy.discovery, policy.budget.delta) == ([], False, 1e-5)
     settings = Settings.of(compose_config(["dataset=csv", "dataset.types={weight:continuous}"]))
-    found, _ = table.read("north", policy, settings, ["age", "weight"])
+    found, _ = table.read("north", policy, settings, ["age", "weight"], tmp_path / "pinned")
     pd.testing.assert_frame_equal(found.drop(columns=MARK), pd.DataFrame({"age": [61.5, None]}))
 
 

@@ -7,7 +7,8 @@ from scipy.optimize import minimize_scalar
 from scipy.special import expit
 
 import fedcm_lightning as fedcm
-from fedcm_lightning.config.settings import Dataset
+from fedcm_lightning.config.composing import compose_config
+from fedcm_lightning.config.settings import Dataset, Settings
 from fedcm_lightning.tables.design import assemble
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -110,7 +111,9 @@ def years(random, size):
 
 def assembled(rows):
     types = {"y": {"type": "survival", "time": "time", "event": "event", "entry": "entry"}}
-    return assemble("north", rows, Dataset(types=types, cluster="id", noise_variance=None))
+    settings = Settings.of(compose_config(["dataset=csv"]))
+    dataset = Dataset(types=types, cluster="id", noise_variance=None)
+    return assemble("north", rows, settings.model_copy(update={"dataset": dataset}), None, (), 1)
 
 
 def test_start_and_stop_rows_in_any_order_are_their_people():

@@ -229,10 +229,10 @@ SMALL = [
 def test_ctrl_c_says_how_to_resume(tmp_path, monkeypatch, capsys, quick):
     log, handler = callbacks.log_records, signal.getsignal(signal.SIGINT)
 
-    def interrupted(records, loggers, history):
+    def interrupted(records, loggers, history, *more):
         if len(history) == 3:
             raise KeyboardInterrupt
-        log(records, loggers, history)
+        log(records, loggers, history, *more)
 
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedcm_lightning.errors import ConfigError, DataError, QueryError
 from fedcm_lightning.tables.checks import number_flags
-from fedcm_lightning.tables.columns import ColumnType, Declared, Extents, Parts, span
+from fedcm_lightning.tables.columns import COLUMN_TYPES, ColumnType, Declared, Extents, Parts, span
 from fedcm_lightning.tables.labels import as_level, level_key, listing
 from fedcm_lightning.tables.quantiles import normal_scores
 from fedcm_lightning.tables.sentinels import heap_ambiguities
@@ -33,6 +33,7 @@ class Numeric(ColumnType):
     """
 
     declared_as = {"continuous": ()} | dict.fromkeys(("positive", "count", "bounded", "zero_inflated"), ("low", "high"))
+    declared_as["count"] += ("exposure",)
     encoding = "number"
     levels = ()
 
@@ -49,6 +50,8 @@ class Numeric(ColumnType):
 
     @classmethod
     def declare(cls, kind: str, options: Mapping[str, Any], where: str) -> Declared:
+        if "exposure" in options:
+            return COLUMN_TYPES["rate"].declare("rate", options, where)
         low, high = options.get("low", 0 if kind in ("positive", "count") else None), options.get("high")
         given = [bound for bound in (low, high) if bound is not None]
         numbers = all(isinstance(bound, int | float) for bound in given)

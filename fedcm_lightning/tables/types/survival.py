@@ -63,6 +63,8 @@ class Survival(ColumnType):
 
     @classmethod
     def declare(cls, kind: str, options: Mapping[str, Any], where: str) -> Declared:
+        if "event" in options and options.keys() <= {"event", "censored"}:  # of a long table: see `tables.long`
+            return Declared("categorical", options=options, sources=(str(options["event"]),))
         dated = "start" in options and "end" in options and "time" not in options
         if "event" not in options or not (dated or ("time" in options and {"start", "end"}.isdisjoint(options))):
             raise ConfigError(
@@ -92,8 +94,7 @@ class Survival(ColumnType):
         refuse(time < 0, key, f'is before "{options["start"]}"' if key == "end" else "is a negative time")
         entry = read(cells["entry"]) - origin if "entry" in cells else 0 * time
         refuse(entry > time, "entry" if "entry" in cells else key, "is after the end of follow-up")
-        events = [*cells["event"].dropna().unique()]
-        causes = {old: _cause(new, options) for old, new in zip(events, as_indicator(events, options), strict=True)}
+        causes = causes_of(cells["event"], options)
         rows = zip(time, cells["event"], entry.clip(lower=0), strict=True)
         made = [FollowUp(t, causes[e], s) if pd.notna(t + s) and pd.notna(e) else None for t, e, s in rows]
         return pd.Series(made, time.index, object)
@@ -231,6 +232,12 @@ class Survival(ColumnType):
         start = f"from {self.edges[0]:.4g} " * bool(self.edges[0])
         causes = f", causes {listing(self.causes)}" if len(self.causes) > 1 else ""
         return f"survival ({start}up to {self.edges[-1]:.4g}{causes})"
+
+
+def causes_of(cells: pd.Series, options: Mapping[str, Any]) -> dict[Any, Level | None]:
+    """For each value of an event's column, its cause, or None if it means that none happened."""
+    events = [*cells.dropna().unique()]
+    return {old: _cause(new, options) for old, new in zip(events, as_indicator(events, options), strict=True)}
 
 
 def censoring(options: Mapping[str, Any]) -> list[Any]:

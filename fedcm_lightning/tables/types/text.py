@@ -39,5 +39,5 @@ class Text(Vector):
 def encoded_pictures(pictures: pd.Series, encoder: str) -> pd.Series:
     """The clean cells of an image column, as those of a vector."""
     present = pictures.dropna()
-    vectors = pretrained.of_pictures(encoder, [*present]) if len(present) else []
+    vectors: Any = pretrained.of_pictures(encoder, [*present]) if len(present) else []
     return pd.Series([each.tobytes() for each in vectors], present.index, object, pictures.name).reindex(pictures.index)

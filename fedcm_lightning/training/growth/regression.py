@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from fedcm_lightning.models.heads import LOGIT_GAIN, Mixture
-from fedcm_lightning.models.structure import Conditional
+from fedcm_lightning.models.structure import Conditional, restarted
 from fedcm_lightning.models.terms import MOST_FACTORS, Places, Term, evaluated, tabulated
 from fedcm_lightning.models.variables import DiscreteVariable, Variables
+from fedcm_lightning.tables.types.period import FIRST
 
 MOST_LEVELS = 64  # of a column whose levels are terms. More of them get random effects.
 MOST_TERMS, FEWEST_PEOPLE = 4096, 10
@@ -92,7 +93,8 @@ class Regression:
     ) -> None:
         """A term needs twice the `fewest` people that anything may rest on."""
         complete = torch.stack([rows.values[name] for name in (conditional.column, *conditional.inputs)])
-        self.rows = rows = rows[complete.isfinite().all(0)]
+        later = rows.values[FIRST] == 0 if conditional.column in restarted(variables) else True
+        self.rows = rows = rows[complete.isfinite().all(0) & later]
         self.variables, self.sites, self.folds = variables, sites, max(1, folds)
         self.fewest = max(FEWEST_PEOPLE, 2 * fewest)
         self.head = variables[conditional.column].head

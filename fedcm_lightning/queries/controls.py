@@ -1,0 +1,107 @@
+"""Negative controls: the same question about outcomes that the treatment can't cause, and what their answers imply.
+
+The outcome's bias is taken to be one more draw from the controls' biases (Schuemie et al., 2014 and 2018).
+"""
+
+import math
+from dataclasses import replace
+
+from scipy.special import stdtrit
+
+from fedcm_lightning.config.settings import Query
+from fedcm_lightning.errors import QueryError, some
+from fedcm_lightning.estimands import questions
+from fedcm_lightning.estimands.estimand import Estimand, Outcome
+from fedcm_lightning.estimands.pooling import Pooled, pooled
+from fedcm_lightning.estimands.results import Effect
+from fedcm_lightning.estimators.follow_up import measure_of
+from fedcm_lightning.estimators.table import estimate
+from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.findings import Finding
+from fedcm_lightning.queries.reporting import line
+from fedcm_lightning.tables import ColumnType, Numeric
+
+SAME_UNIT = 3.0  # numbers whose spreads lie within this factor are taken to have one unit
+CLEAR = 0.01  # the p-value of a bias that is warned of
+
+
+def with_controls(federation: Federation, estimand: Estimand, effect: Effect) -> Effect:
+    names, graph = federation.settings.dataset.negative_controls or [], federation.agreement.graph
+    if (
+        estimand.outcome.column in names
+        or effect.method in ("", "withheld")
+        or not effect.linked
+        or estimand.instrument
+    ):
+        return effect
+    if graph.siblings(graph.node_of(estimand.outcome.column)):
+        text = "The graph gives the outcome a hidden confounder that the controls lack, so they calibrate nothing."
+        return replace(effect, warnings=(*effect.warnings, Finding("no_calibration", text)))
+    controls, biases, schema, notes = dict[str, Effect](), [], federation.agreement.schema, []
+    for name in names:
+        if (own := _control(federation, estimand, name)) and own.linked and own.standard_error:
+            controls[name], factor = own, _factor(schema[estimand.outcome.column], effect, schema[name], own)
+            biases.append((factor * own.linked[1], factor * own.standard_error))
+    null = pooled(*zip(*biases, strict=True)) if biases[1:] else None
+    if unused := [name for name in names if name not in controls]:
+        text = (
+            f"The negative controls {some(unused)} give no answer like this one: they have too few events, too short a "
+            f"follow-up or another type. {'The others calibrate it.' if null else 'Calibrating takes two that do.'}"
+        )
+        notes.append(Finding("controls_unused", text, [estimand.outcome.column]))
+    found = calibrated(effect, null)
+    if (
+        null
+        and found
+        and (null.p_value < CLEAR or abs(null.mean) > stdtrit(null.size - 1, 1 - CLEAR / 2) * math.sqrt(null.variance))
+    ):
+        text = (
+            "The treatment seems to affect the negative controls, so this study is biased beyond its interval. "
+            f"Allowing for that bias, the answer is {found.summary}: see effect.calibrated."
+        )
+        notes.append(Finding("systematic_error", text, [estimand.outcome.column]))
+    return replace(effect, controls=controls, calibrated=found, _null=null, warnings=(*effect.warnings, *notes))
+
+
+def calibrated(effect: Effect, null: Pooled | None) -> Effect | None:
+    """Student's t allows for the controls being few."""
+    if null is None or effect.linked is None:
+        return None
+    (low, value, high), doubt = effect.linked, float(stdtrit(null.size - 1, 0.975)) * null.spread
+    middle = value - null.mean
+    ends = (
+        effect.unlinked(middle - math.hypot(value - low, doubt)),
+        effect.unlinked(middle + math.hypot(high - value, doubt)),
+    )
+    query = effect.query.replace("Effect", "Calibrated effect", 1)
+    return Effect(query, effect.unlinked(middle), ends, True, scale=effect.scale, method="calibrated")
+
+
+def _control(federation: Federation, estimand: Estimand, name: str) -> Effect | None:
+    """It shares the treatment's proxy with the outcome. An event that has no time stands in with its ratio of risks."""
+    agreement = federation.agreement
+    column = agreement.schema[name]
+    if (timed := column.kind == "survival") and not estimand.times:
+        return None
+    scale = "ratio" if estimand.scale == "hazard_ratio" and not timed else estimand.scale
+    query = Query(outcome=name, scale=scale, at=estimand.times[0] if timed else None)
+    try:
+        asked = Estimand(estimand.worlds, Outcome(name), estimand.given, scale=scale, population=estimand.population)
+        own = questions.with_outcome(agreement, asked, query)
+        if own.is_risk != estimand.is_risk and not scale.endswith("ratio"):
+            return None
+        measure = replace(measure_of(federation, own), halves=False)
+        return line(agreement.schema, own, measure, estimate(federation, own.under(agreement.graph), measure))
+    except QueryError:
+        return None
+
+
+def _factor(outcome: ColumnType, effect: Effect, control: ColumnType, own: Effect) -> float:
+    """What carries a control's bias over to the outcome. A risk's or a rate's goes with its size."""
+    if effect.scale.endswith("ratio") or effect.scale == "rmst" or not (effect.means and own.means):
+        return 1.0
+    if isinstance(outcome, Numeric) and isinstance(control, Numeric) and outcome.kind != "rate":
+        return 1.0 if 1 / SAME_UNIT < (ratio := outcome.std / control.std) < SAME_UNIT else ratio
+    sizes = [sum(each) / 2 for each in (effect.means, own.means)]
+    ours, theirs = (each * (1 - each) if 0 < each < 1 and outcome.kind != "rate" else each for each in sizes)
+    return ours / theirs if min(ours, theirs) > 0 else 1.0

@@ -1,0 +1,91 @@
+"""`dataset.derive` and `dataset.where`: the columns that every site works out, and the people whom it keeps."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from fedcm_lightning.config.settings import Dataset
+from fedcm_lightning.errors import DataError
+from fedcm_lightning.tables.cleaning import clean
+from fedcm_lightning.tables.declared import entry_for
+from fedcm_lightning.tables.expressions import columns_of, conjuncts, evaluated, parsed
+from fedcm_lightning.tables.labels import name_key
+from fedcm_lightning.tables.layout import RawTable
+from fedcm_lightning.tables.settings import TableSettings, as_list
+
+if TYPE_CHECKING:
+    from sqlglot import exp
+
+REMOVED = "removed"  # in a table's `attrs`: the people whom each criterion removed, of those whom the earlier ones left
+
+
+def derivations(dataset: Dataset) -> dict[str, "exp.Expr"]:
+    return {name: parsed(text, f'dataset.derive for "{name}"') for name, text in (dataset.derive or {}).items()}
+
+
+def criteria(dataset: Dataset) -> list["exp.Expr"]:
+    return [each for text in as_list(dataset.where) for each in conjuncts(parsed(text, "dataset.where"))]
+
+
+def behind(dataset: Dataset, names: Iterable[str]) -> list[str]:
+    """The files' own columns that these rest on. An expression reads the derived columns that come before it."""
+    found = [*names]
+    for name, tree in reversed(derivations(dataset).items()):
+        found = [own for each in found for own in (columns_of(tree) if name_key(each) == name_key(name) else [each])]
+    return [*{name_key(each): each for each in reversed(found)}.values()][::-1]
+
+
+def with_derived(site: str, table: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
+    for name, tree in derivations(dataset).items():
+        found = value_of(tree, table, site, f'dataset.derive for "{name}"')
+        table = table.drop(columns=[each for each in table if name_key(each) == name_key(name)]).assign(**{name: found})
+    return table
+
+
+def cleaned(site: str, table: pd.DataFrame, dataset: Dataset, types: object) -> pd.DataFrame:
+    """With the derived columns read as a file's would be, under their declared `types`."""
+    if not (names := [*(dataset.derive or ())]):
+        return table
+    stated = {name: entry for name in names if (entry := entry_for(name, types)) is not None}  # type: ignore[arg-type]
+    settings = TableSettings(types=stated, cluster=dataset.cluster, person=dataset.person)
+    found = clean(RawTable(f'dataset.derive at site "{site}"', table[names]), settings)
+    return table.assign(**{name: found[name].set_axis(table.index) for name in names})
+
+
+def eligible(site: str, table: pd.DataFrame, dataset: Dataset, first: np.ndarray, people: np.ndarray) -> pd.DataFrame:
+    """`first` has, for each row, the position of the one that decides for it; and `people` those whom it counts.
+
+    A criterion whose cells are missing isn't met.
+    """
+    kept, removed = np.ones(len(table), bool), []
+    for tree in criteria(dataset):
+        met = value_of(tree, table, site, "dataset.where")
+        if met.dtype.kind != "b":
+            raise DataError(
+                f'dataset.where: "{tree.sql("duckdb")}" is neither true nor false. Compare it with something.'
+            )
+        left = kept & met.fillna(False).to_numpy(bool)[first]
+        removed.append(float(people[kept & ~left].sum()))
+        if not (kept := left).any():
+            raise DataError(
+                f'Nobody at site "{site}" is left after "{tree.sql("duckdb")}" in dataset.where, so its cohort is '
+                "empty. Check how the site codes those columns, or leave it out."
+            )
+    if removed:
+        table = table[kept].reset_index(drop=True)
+        table.attrs[REMOVED] = removed
+    return table
+
+
+def value_of(tree: "exp.Expr", table: pd.DataFrame, site: str, key: str) -> pd.Series:
+    known = {name_key(name) for name in table}
+    for name in (each for each in columns_of(tree) if name_key(each) not in known):
+        raise DataError(f'Site "{site}" has no column "{name}", which {key} reads. Text goes in single quotes.')
+    found = evaluated(tree, dict(table.items()), len(table), where := f'At site "{site}", {key}').set_axis(table.index)
+    if found.isna().all():
+        raise DataError(
+            f'{where} has no value in any row: "{tree.sql("duckdb")}". Do its columns hold text, or nothing?'
+        )
+    return found
