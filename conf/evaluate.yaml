@@ -9,6 +9,7 @@ allow: []             # the classes of your own that the run may import: [mine.N
 site: null            # one site, or a list; by default all, mixed by row count
 out: null             # .json for an effect; .csv, .tsv or .parquet for anything else
 report: null          # .html: the run's report, with this effect in it
+manuscript: null      # a folder for the effect's tables, figures and methods
 overwrite: false      # replace those files if they exist
 
 treatment: null       # a name, or a list of names
@@ -26,6 +27,8 @@ via: null             # a mediator, or a list: also give the direct and the indi
 times: null           # give the risk by each of these times instead of a contrast
 rows: null            # a file: give each row's effect, or with `do` its counterfactual
 modifiers: false      # give the effect in the groups of each covariate
+by: null              # give the effect in these subgroups, with a test of interaction: {sex: null, age: [65]}
+median: false         # give the time by which half have had the event
 curve: false          # give the outcome's mean at each of `values` instead of a contrast
 
 samples: null         # the number of rows to draw

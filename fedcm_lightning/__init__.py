@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fedcm_lightning.estimands.results import Effect, Mediation
     from fedcm_lightning.federation.callback import FederatedLoop
     from fedcm_lightning.graph import identify
+    from fedcm_lightning.report.paper import Manuscript, manuscript
     from fedcm_lightning.report.standalone import write_report
     from fedcm_lightning.run.run import Run
 
@@ -24,12 +25,14 @@ __all__ = [
     "FederatedDCM",
     "FederatedLoop",
     "Finding",
+    "Manuscript",
     "Mediation",
     "Run",
     "SitesDataModule",
     "fit",
     "identify",
     "load",
+    "manuscript",
     "write_report",
 ]
 
@@ -44,6 +47,8 @@ _HOMES = {
     "fit": "api.fitting",
     "identify": "graph",
     "load": "api.loading",
+    "Manuscript": "report.paper",
+    "manuscript": "report.paper",
     "write_report": "report.standalone",
 }
 

@@ -24,10 +24,12 @@ _READS = {  # the keys that each kind of question reads, with its name in an err
     "survival": ({*_WHO, "times", "given", "population"}, "times= asks for survival curves"),
     "dose_response": ({*_WHO, "curve", "at", "given", "population"}, "curve=true asks for a curve"),
     "effect_modifiers": ({*_WHO, "modifiers", "at"}, "modifiers=true asks for the effect in subgroups"),
-    "effect": ({*Query.model_fields}, ""),
+    "median_survival": ({*_WHO, "median", "given", "population"}, "median=true asks for median survival"),
+    "subgroups": ({*_WHO, "by", "given", "scale", "at"}, "by= asks for the effect in stated subgroups"),
+    "effect": ({*Query.model_fields, "manuscript", "by"}, ""),
 }
 
-_SIGNS = ("rows", "times", "curve", "modifiers")
+_SWITCHES = ("curve", "modifiers", "median", "manuscript")
 
 
 @command("evaluate")
@@ -36,6 +38,10 @@ def main(config: Config) -> None:
     samples, site = kind == "samples", config["site"]
     out = new_file(config, (".json",) if kind == "effect" else TABLES)
     page, effects = new_file(config, (".html",), key="report"), []
+
+    paper = Path(str(config["manuscript"])) if config["manuscript"] else None
+    if paper and paper.exists() and not (paper.is_dir() and (config["overwrite"] or not any(paper.iterdir()))):
+        raise ConfigError(f"{paper} already exists. Choose another name, or replace its files with overwrite=true.")
 
     with importing():
         from fedcm_lightning.api.loading import load
@@ -56,11 +62,18 @@ def main(config: Config) -> None:
             if out:
                 write_table(table, out)
         else:
+            by = stated.pop("by", None)
             effect = effect_of(run, Query.model_construct(**stated), site)
             effects.append(effect)
             print(effect, effect.identification, *filter(None, [effect.sensitivity]), sep="\n")
             if out:
                 out.write_text(json.dumps(effect.to_dict(), indent=2, ensure_ascii=False), encoding="utf-8")
+            if paper:
+                from fedcm_lightning.report.paper import manuscript
+
+                groups = run.subgroups(by=by, site=site, **stated) if by else None
+                manuscript(run, effect, groups).save(paper, overwrite=True)
+                print(f"The tables, figures and methods are in {paper}")
     if page:
         from fedcm_lightning.report.standalone import write_report
 
@@ -89,13 +102,14 @@ def _picture_cells(table: "pd.DataFrame", images: list[str], folder: Path | None
 
 def _question(config: Config) -> tuple[str, Config]:
     """Its kind, and its arguments."""
-    keys = [*Query.model_fields, "do", "samples"]
+    keys = [*Query.model_fields, "do", "samples", "by"]
     stated = {key: config[key] for key in keys if config.get(key) is not None}
-    asked = {*stated, *(key for key in ("curve", "modifiers") if config.get(key))}
-    signs = ({"do", "rows"} <= asked, asked & {"do", "samples"}, *(key in asked for key in _SIGNS), True)
+    asked = {*stated, *(key for key in _SWITCHES if config.get(key))}
+    tables = (*(key in asked for key in ("rows", "times", *_SWITCHES[:3])), "by" in asked and "manuscript" not in asked)
+    signs = ({"do", "rows"} <= asked, asked & {"do", "samples"}, *tables, True)
     kind = next(kind for kind, sign in zip(_READS, signs, strict=True) if sign)
     reads, name = _READS[kind]
-    if stray := [key for key in (*keys, "curve", "modifiers") if key in asked - reads]:
+    if stray := [key for key in (*keys, *_SWITCHES) if key in asked - reads]:
         raise ConfigError(f"{name}, and {stray[0]}= asks for something else. Run one at a time.")
     if "treatment" in reads and not {"treatment", "outcome"} <= asked:
         raise ConfigError("Ask for an effect with treatment=X outcome=Y, or for rows with samples=1000 and 'do={X:1}'.")

@@ -1,4 +1,4 @@
-"""The two arms that an effect compares: who is in them, how alike they are, and how far they overlap."""
+"""The two arms that an effect compares: how alike they are, and how far they overlap."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedcm_lightning.diagnostics.subgroups import covariates_of
 from fedcm_lightning.diagnostics.support import FEW_ROWS
-from fedcm_lightning.estimands.estimand import Condition, Estimand, Outcome, selected
+from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula
 from fedcm_lightning.estimators.batches import own_rows
 from fedcm_lightning.estimators.interventions import prediction
@@ -17,8 +17,7 @@ from fedcm_lightning.estimators.selection import arms_of
 from fedcm_lightning.estimators.statistics import OfEstimand
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.gate.statistic import Computed, Counts, Statistic, Subject, Sum
-from fedcm_lightning.models.hazards import SurvivalVariable
+from fedcm_lightning.gate.statistic import Computed, Counts, Sum
 from fedcm_lightning.models.rows import tally
 from fedcm_lightning.models.structure import input_width
 from fedcm_lightning.models.variables import Variables
@@ -26,39 +25,6 @@ from fedcm_lightning.tables import Discrete, Numeric
 
 MOST_LEVELS = 8  # of a covariate; rarer labels go unlisted, and more ordered levels count as a number
 OVERLAP_BINS = 20
-
-
-class Cohort(Statistic):
-    """Each arm's rows, and its events where the outcome is one."""
-
-    name, consent, leaves_as = "cohort", "answers", "line"
-
-    settings: list[dict[str, float]]
-    given: tuple[Condition, ...]
-    outcome: Outcome
-    cause: int | None
-
-    def __call__(self, sites: Sites) -> Computed:
-        trained, arms = sites.trained, arms_of(sites, self.settings, self.given)
-        variable = trained.dcm.variables[self.outcome.column]
-        seen = trained.seen[:, :, trained.rows.columns.index(self.outcome.column)]
-        events = None
-        if isinstance(variable, SurvivalVariable):
-            cause = trained.causes(self.outcome.column)
-            events = arms * (cause > 0 if self.cause is None else cause == self.cause + 1)
-        elif {*self.outcome.worth} == {0, 1}:
-            events = arms * torch.tensor(self.outcome.worth)[seen.nan_to_num().long()] * ~seen.isnan()
-        found = {"rows": (arms, arms)} | (
-            {} if events is None else {"events": (events, torch.cat([events, arms - events], 1))}
-        )
-        return {
-            name: Counts((rows * trained.sizes).sum(-1), sites.people(rows), sites.people(parts))
-            for name, (rows, parts) in found.items()
-        }
-
-    def subject(self) -> Subject:
-        treatments = tuple(name for each in self.settings for name in each)
-        return Subject(treatments, (self.outcome.column,), selected(self.given, treatments))
 
 
 class Balance(OfEstimand):
@@ -75,7 +41,7 @@ class Balance(OfEstimand):
         sampled, either = arms * trained.design[:, 1:], arms.sum(1, keepdim=True)
         weights = torch.cat([sampled, sampled * inverse[:, None]], 1)  # (sites, both arms before and after, rows)
         # The arms, taken from the totals that the summaries give, would show a few who are in neither.
-        behind = sites.people(either[:, 0]), sites.people(torch.cat([arms, rows.unweighted().weights - either], 1))
+        behind = sites.people(either[:, 0]), sites.people(torch.cat([arms, arms_of(sites, [{}], ()) - either], 1))
 
         def counted(cells: Tensor, size: int, weights: Tensor) -> Counts:
             counts, sizes = (tally(cells, each, size) for each in (weights, (weights > 0).double()))
@@ -88,7 +54,7 @@ class Balance(OfEstimand):
             "weights": Sum(torch.stack([weights.sum(-1), (weights.square() / trained.sizes).sum(-1)], -1), *behind),
         }
         for name in covariates_of(self.estimand, variables):
-            if _by_level(variables, name):
+            if by_level(variables, name):
                 sums[f"covariate/{name}"] = counted(rows[name].long(), variables[name].levels, weights)
             else:
                 scores, values = getattr(variables[name].column, "scores", None), rows[name].double()
@@ -116,31 +82,12 @@ class Balance(OfEstimand):
 
 
 @dataclass(frozen=True)
-class Counted:
-    """`total`, and each of `sites`, holds each arm's "rows" and maybe its "events"."""
-
-    total: dict[str, list[int]]
-    sites: dict[str, dict[str, list[int]]]
-
-
-@dataclass(frozen=True)
 class Compared:
     """`balance` has each arm's mean or share, and their standardised difference before and after weighting."""
 
     balance: pd.DataFrame
     overlap: Tensor  # (arms, bins of the propensity)
     effective_rows: list[float]  # of each arm after weighting, by Kish's formula
-
-
-def cohort(federation: Federation, estimand: Estimand) -> Counted:
-    settings = [estimand.settings[0], estimand.settings[-1]]
-    statistic = Cohort(settings=settings, given=estimand.given, outcome=estimand.outcome, cause=estimand.cause)
-    total, released = federation.total(statistic), federation.by_site(statistic)
-    sites = {
-        site: {key: released[key][index].round().long().tolist() for key in total}
-        for index, site in enumerate(released.sites)
-    }
-    return Counted({key: each.round().long().tolist() for key, each in total.items()}, sites)
 
 
 def compare(federation: Federation, estimand: Estimand) -> Compared | None:
@@ -151,7 +98,7 @@ def compare(federation: Federation, estimand: Estimand) -> Compared | None:
         return None
     for name in covariates_of(estimand, federation.variables):
         found, column = sums[f"covariate/{name}"], federation.agreement.schema[name]
-        if isinstance(column, Discrete) and _by_level(federation.variables, name):
+        if isinstance(column, Discrete) and by_level(federation.variables, name):
             shares = found / found.sum(1, keepdim=True).clamp(min=1e-30)
             common = shares[:2].sum(0).argsort(descending=True, stable=True)[:MOST_LEVELS].sort().values.tolist()
             for level in (
@@ -174,6 +121,6 @@ def _differences(means: Tensor, variances: Tensor) -> list[float]:
     return ((means[1::2] - means[::2]) / variances[:2].mean().clamp(min=1e-6).sqrt()).tolist()
 
 
-def _by_level(variables: Variables, name: str) -> bool:
+def by_level(variables: Variables, name: str) -> bool:
     levels = variables[name].levels
     return bool(levels) and (levels <= MOST_LEVELS or not variables[name].dense_width)

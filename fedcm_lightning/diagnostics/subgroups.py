@@ -23,6 +23,7 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Computed, Sum
 from fedcm_lightning.models.variables import Variables
 from fedcm_lightning.tables.agreement import Agreement
+from fedcm_lightning.tables.types.period import FIRST, period_of
 
 MOST_GROUPS = 8  # of one covariate
 ABOVE = 1e-5  # standard deviations
@@ -49,7 +50,10 @@ def adjusts(estimand: Estimand, variables: Variables) -> bool:
 
 
 def covariates_of(estimand: Estimand, variables: Variables) -> list[str]:
-    sources = Formula.of(estimand, variables).sources
+    sources = (formula := Formula.of(estimand, variables)).sources
+    if period := period_of({name: each.column for name, each in variables.items()}):  # those of the first period
+        read = (name for each in formula.propensities.values() for name in each.inputs)
+        sources = tuple(name for name in read if name not in (period.name, FIRST, *period.lags))
     return [name for name in sources if name not in estimand.treatments and variables[name].column.kind != "image"]
 
 

@@ -1,6 +1,5 @@
 """What the sites saw in each interval of a question about a time to an event, and the measure of a question."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -143,10 +142,3 @@ def measure_of(federation: Federation, estimand: Estimand) -> Measure:
         tuple(float((each > 0).double().mean()) for each in seen["anyone"].split(steps)),
     )
     return Measure(estimand.scale, timeline=timeline, times=estimand.times, halves=estimand.scale == "hazard_ratio")
-
-
-def at_risk(federation: Federation, estimand: Estimand, starts: Sequence[float]) -> Tensor:
-    """The rows under observation from each of some times: all that meet the condition, then those of each arm."""
-    edges = torch.tensor(Grid.of(federation.agreement.schema, estimand.outcome.column, estimand.times).edges)
-    counts = federation.total(FollowUp.of(estimand))["at_risk"].round().long()
-    return counts[:, torch.searchsorted(edges, torch.tensor(starts)).clamp(max=counts.shape[1] - 1)]

@@ -20,7 +20,7 @@ from fedcm_lightning.models.variables import Features
 from fedcm_lightning.tables.types.period import FIRST, Period, period_of
 from fedcm_lightning.training.trained import Trained
 
-PARTICLES, MOST_PAIRS = 2**13, 16  # in all; and of mirrored ones, for one unit
+PARTICLES, MOST_PAIRS = 2**12, 16  # in all; and of mirrored ones, for one unit
 _MIXERS = (-4658895280553007687, -7723592293110705685)  # SplitMix64's
 
 

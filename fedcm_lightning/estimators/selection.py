@@ -10,6 +10,7 @@ from fedcm_lightning.estimands.estimand import NEAR, Condition, all_met
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.models.rows import Rows
 from fedcm_lightning.models.variables import Variables
+from fedcm_lightning.tables.types.period import FIRST, period_of
 
 
 def near(rows: Rows, variables: Variables, setting: Mapping[str, float], reach: float = NEAR) -> Tensor:
@@ -29,11 +30,15 @@ def meeting(rows: Rows, variables: Variables, conditions: Sequence[Condition]) -
 
 
 def arms_of(sites: Sites, settings: Sequence[Mapping[str, float]], given: Sequence[Condition]) -> Tensor:
-    """One for each row that had a setting and meets the conditions on other columns, `(sites, settings, rows)`."""
+    """One for each row that had a setting and meets the conditions on other columns, `(sites, settings, rows)`.
+
+    In a long table, a unit's first row stands for it.
+    """
     rows, variables = sites.trained.rows, sites.trained.dcm.variables
     if not all(variables[name].levels for each in settings for name in each):
         raise PolicyError("only a discrete treatment has arms")
     others = [each for each in given if each.column not in settings[0]]
+    others += [Condition(FIRST, (1.0,))] * bool(period_of(sites.agreement.schema))
     return torch.cat([near(rows, variables, each) for each in settings], 1) * meeting(rows, variables, others)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from lightning.pytorch.loggers import Logger, WandbLogger
 
+from fedcm_lightning.diagnostics.cohort import attrition
 from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.report.fit import GoodnessOfFit
 from fedcm_lightning.report.review import Review
@@ -34,6 +35,7 @@ def publish(
         return
     with run._federation(None) as federation:
         fit, settings = GoodnessOfFit.of(federation), federation.settings
+        removed = attrition(federation)
     keyed = {f"effect_{index + 1}" if index else "effect": effect for index, effect in enumerate(effects)}
     metrics = fit.metrics()
     for key, effect in keyed.items():
@@ -47,8 +49,9 @@ def publish(
 
     reviews = {key: Review.of(run, effect) for key, effect in keyed.items()}
     with style.styled():
-        content = sections.sections(settings, run._history, run.warnings, reviews, fit)
-        write, trained = outlets.page_writer(sections.overview(fit.agreement, settings)), getattr(run, "_trained", None)
+        content = sections.sections(settings, run._history, run.warnings, reviews, fit, removed)
+        write = outlets.page_writer(settings.title, sections.overview(fit.agreement, settings))
+        trained = getattr(run, "_trained", None)
         generated = pictures.generated_pictures(trained) if trained else []
         if path is not None:
             write([*content, *generated], path)

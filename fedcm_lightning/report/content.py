@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from fedcm_lightning.estimands.results import Range
@@ -16,6 +17,17 @@ class Table:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+
+    @classmethod
+    def of(cls, title: str, frame: pd.DataFrame) -> "Table":
+        def cell(name: str, value: object) -> str:
+            if isinstance(value, float):
+                return p_value(value) if name.startswith("p_") else number(value)
+            return f"{value:,}" if isinstance(value, int) else str(value)
+
+        names = [*map(str, frame.columns)]
+        rows = [[*map(cell, names, row)] for row in frame.itertuples(index=False)]
+        return cls(title, [each.replace("p_value", "p-value").replace("_error", " error") for each in names], rows)
 
     def shown(self) -> tuple[list[str], list[list[str]]]:
         """The header and the first rows, without the columns that are empty."""
@@ -70,3 +82,7 @@ def number(value: float | None, digits: int = 4) -> str:
 
 def span(ends: Range | None, between: str = " to ", digits: int = 4) -> str:
     return between.join(number(each, digits) for each in ends or ())
+
+
+def p_value(value: float | None) -> str:
+    return "below 0.001" if value is not None and value < 0.001 else number(value, 2)

@@ -1,39 +1,53 @@
 """The sections about one effect, in the order in which a reviewer reads them."""
 
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import some
 from fedcm_lightning.estimands.results import SCALES, Effect, e_value
-from fedcm_lightning.report.content import Block, Bullets, Equation, PageSection, Picture, Table, Text, number, span
+from fedcm_lightning.report import tables
+from fedcm_lightning.report.content import (
+    Block,
+    Bullets,
+    Equation,
+    PageSection,
+    Picture,
+    Table,
+    Text,
+    number,
+    p_value,
+    span,
+)
 from fedcm_lightning.report.forest import Line, forest
+from fedcm_lightning.report.methods import METHODS, methods
 from fedcm_lightning.report.review import Review
-from fedcm_lightning.report.review_figures import BALANCED, plot_balance, plot_overlap, plot_sensitivity, plot_survival
+from fedcm_lightning.report.review_figures import (
+    BALANCED,
+    plot_balance,
+    plot_controls,
+    plot_overlap,
+    plot_sensitivity,
+    plot_survival,
+)
 from fedcm_lightning.report.typesetting import is_formula
 from fedcm_lightning.tables.agreement import Agreement
 
 MOST_LINES = 24
 ROUNDED = "Where a count would show a few people, it and those beside it are rounded, so a zero may stand for a few."
-METHODS = {
-    "doubly robust": "The estimate is doubly robust: the model's answer, corrected by the cross-fitted residuals of "
-    "the sites' rows. The interval comes from the same sums.",
-    "bootstrap": "The estimate is the model's own, and the interval is a bootstrap's.",
-    "jackknife": "The estimate is the model's own, and the interval is a jackknife's over the folds.",
-    "plug-in": "The estimate is the model's own, and the run has no copies to give an interval.",
-    "withheld": "Too few people have the event for the sites to say in which arm, so the interval allows for any "
-    "count.",
-}
 
 
-def effect_sections(agreement: Agreement, review: Review, key: str) -> list[PageSection]:
+def effect_sections(agreement: Agreement, settings: Settings, review: Review, key: str) -> list[PageSection]:
     """`key` is "effect", or that with a number, which the titles then carry too."""
     suffix = key.removeprefix("effect")
     parts = {
         "effect": _answer(agreement, review),
         "survival": _survival(review),
-        "cohort": _cohort(review),
+        "cohort": _cohort(review, settings),
+        "diagnostics": _diagnostics(review),
         "balance": _balance(review),
         "overlap": _overlap(review),
         "subgroups": _subgroups(review),
         "sensitivity": _sensitivity(review),
         "assumptions": _assumptions(review),
+        "methods": [Text(methods(agreement, settings, review))],
     }
     return [
         PageSection(name + suffix, (name + suffix).replace("_", " ").capitalize(), blocks)
@@ -50,6 +64,7 @@ def _answer(agreement: Agreement, review: Review) -> list[Block]:
         **{f"if {edges}": each for edges, each in effect.orientations.items()},
         **{f"if gaps are {reading}": each for reading, each in effect.readings.items()},
         **({"crude, with no adjustment": effect.crude} if effect.crude and effect.method != "withheld" else {}),
+        **({"calibrated by negative controls": effect.calibrated} if effect.calibrated else {}),
     }
     sites = effect.sites if len(effect.sites) > 1 else {}
     rows = {site: agreement.sites[site].rows for site in sites if site in agreement.sites}
@@ -79,7 +94,17 @@ def _answer(agreement: Agreement, review: Review) -> list[Block]:
     return [
         Text(effect.query, "question"),
         Text(effect.summary, "headline"),
-        *(Text(each) for each in (effect.reading, METHODS.get(effect.method), _heterogeneity(effect)) if each),
+        *(
+            Text(each)
+            for each in (
+                effect.reading,
+                _test(effect),
+                METHODS.get(effect.method),
+                _heterogeneity(effect),
+                _pooled(effect),
+            )
+            if each
+        ),
         Picture("by site", forest(lines, axis, ratio), caption),
         Table("numbers", header, table),
         *([Text(review.gap, "note")] if review.gap else []),
@@ -90,10 +115,25 @@ def _numbers(effect: Effect | None) -> tuple[str, str]:
     return (number(effect.estimate), span(effect.interval)) if effect else ("", "")
 
 
+def _test(effect: Effect) -> str:
+    of, error = " of its logarithm" * effect.scale.endswith("ratio"), number(effect.standard_error, 3)
+    return f"The standard error{of} is {error}, and the p-value is {p_value(effect.p_value)}." if error else ""
+
+
+def _pooled(effect: Effect) -> str:
+    if (found := effect.random_effects) is None:
+        return ""
+    new = f" At a new site, expect {span(found.prediction_interval, digits=3)}." * bool(found.prediction_interval)
+    return (
+        f"With random effects, the sites' mean is {number(found.estimate, 3)} ({span(found.interval, digits=3)}), and "
+        f"I² is {found.i2:.0%}.{new}"
+    )
+
+
 def _heterogeneity(effect: Effect) -> str:
     if effect.heterogeneity is None or effect.heterogeneity_p is None:
         return ""
-    test = _p_value(effect.heterogeneity_p)
+    test = p_value(effect.heterogeneity_p)
     if effect.heterogeneity_p >= 0.05:
         return f"The sites' own estimates differ by no more than chance explains (p-value {test})."
     of = "logarithms" if effect.scale.endswith("ratio") else "true effects"
@@ -106,37 +146,53 @@ def _survival(review: Review) -> list[Block]:
         return []
     caption = (
         "What would happen if everyone whom the answer is for had each treatment, with pointwise 95% bands. The "
-        "numbers at risk are the real rows under observation in the interval that starts at that time."
+        "numbers at risk are the people who were still being followed at that time."
     )
-    header = ["time", *(f"risk with {arm}" for arm in review.arms), *(f"at risk: {each}" for each in curves.at_risk)]
+    header = [
+        f"time ({curves.unit})",
+        *(f"risk with {arm}" for arm in review.arms),
+        *(f"at risk: {each}" for each in curves.at_risk),
+    ]
+    places = {time: at for at, time in enumerate(curves.ticks)}
     rows = [
         [
             number(time),
             *(f"{risk:.3f} ({low:.3f} to {high:.3f})" for risk, low, high in curves.risks[:, index]),
-            *(f"{each[index]:,}" if index < len(each) else "" for each in curves.at_risk.values()),
+            *(f"{each[places[time]]:,}" if time in places else "" for each in curves.at_risk.values()),
         ]
         for index, time in enumerate(curves.times)
+        if time in (*places, curves.times[-1])
     ]
-    caption += f" {ROUNDED}"
-    return [Picture("adjusted curves", plot_survival(curves, review.arms), caption), Table("risks", header, rows)]
+    medians = tables.medians(review)
+    return [
+        Picture("adjusted curves", plot_survival(curves, review.arms), f"{caption} {ROUNDED}"),
+        Table("risks", header, rows),
+        *([Table.of("median time to the event", medians)] if medians.low.notna().any() else []),
+    ]
 
 
-def _cohort(review: Review) -> list[Block]:
-    if (cohort := review.cohort) is None:
+def _cohort(review: Review, settings: Settings) -> list[Block]:
+    if review.cohort is None:
         return []
+    note = "These are the people as they were observed, with no adjustment."
+    note += " The events are those of the whole follow-up." * bool(review.curves)
+    return [
+        Table.of("characteristics", tables.characteristics(review, settings.dataset)),
+        Table.of("people by site and arm", tables.cohort(review, settings.dataset)),
+        Text(f"{note} Medians and quartiles are read from a histogram. {ROUNDED}", "note"),
+    ]
 
-    def cells(counts: dict[str, list[int]]) -> list[str]:
-        sizes, events = counts["rows"], counts.get("events", [])
-        shares = (f" ({each / rows:.1%})" if rows else "" for each, rows in zip(events, sizes, strict=False))
-        second = f"{sizes[1] / sum(sizes):.1%}" if sum(sizes) else ""
-        return [*(f"{each:,}" for each in sizes), second, *(f"{n:,}{s}" for n, s in zip(events, shares, strict=True))]
 
-    header = ["site", *(f"{arm}: rows" for arm in review.arms), f"{review.arms[1]}: share"]
-    header += [f"{arm}: events" for arm in review.arms if "events" in cohort.total]
-    lines = [("all sites", cohort.total), *(cohort.sites.items() if len(cohort.sites) > 1 else ())]
-    note = "These are the rows as they were observed, with no adjustment."
-    note += " The events are those of the whole follow-up." * bool(review.curves) + f" {ROUNDED}"
-    return [Table("rows by arm and site", header, [[site, *cells(each)] for site, each in lines]), Text(note, "note")]
+def _diagnostics(review: Review) -> list[Block]:
+    effect, checks = review.effect, tables.diagnostics(review)
+    blocks: list[Block] = [Table.of("checks at OHDSI's thresholds", checks)] if checks.value.notna().any() else []
+    if effect.controls:
+        caption = "The treatment can't cause these outcomes, so they should lie between the dashed lines."
+        blocks += [
+            Picture("negative controls", plot_controls(effect), caption),
+            Table.of("negative controls", tables.estimates(effect.controls, "outcome")),
+        ]
+    return blocks
 
 
 def _balance(review: Review) -> list[Block]:
@@ -155,8 +211,9 @@ def _balance(review: Review) -> list[Block]:
             f"interval allows for. {verdict}"
         )
     caption = (
-        f"Rows with {review.arms[1]} less those with {review.arms[0]}. A row is weighted by the inverse of its chance "
-        "of its own treatment, and the largest weights are clipped. A missing cell counts as the model's draw for it."
+        f"Rows with {review.groups[1]} less those with {review.groups[0]}. A row is weighted by the inverse of its "
+        "chance of its own treatment, and the largest weights are clipped. A missing cell counts as the model's draw "
+        "for it."
     )
     caption += f" {ROUNDED}"
     caption += f" The {MOST_LINES} largest differences are shown." * (len(table) > MOST_LINES)
@@ -168,7 +225,7 @@ def _balance(review: Review) -> list[Block]:
     return [
         Text(verdict),
         Picture("differences", plot_balance(table[table.index.isin(largest)]), caption),
-        Table("covariates by arm", ("mean or share", *review.arms, "difference before", "after weighting"), rows),
+        Table("covariates by arm", ("mean or share", *review.groups, "difference before", "after weighting"), rows),
     ]
 
 
@@ -176,13 +233,13 @@ def _overlap(review: Review) -> list[Block]:
     if (compared := review.compared) is None:
         return []
     worth = " and ".join(
-        f"{rows:,.0f} rows with {arm}" for rows, arm in zip(compared.effective_rows, review.arms, strict=True)
+        f"{rows:,.0f} rows with {arm}" for rows, arm in zip(compared.effective_rows, review.groups, strict=True)
     )
     caption = "Where one arm has rows and the other has none, the answer is the model's extrapolation."
     caption += f" {ROUNDED}"
     return [
         Text(f"After weighting, the arms are worth {worth}."),
-        Picture("propensity", plot_overlap(compared.overlap.numpy(), review.arms), caption),
+        Picture("propensity", plot_overlap(compared.overlap.numpy(), review.groups), caption),
     ]
 
 
@@ -204,7 +261,7 @@ def _subgroups(review: Review) -> list[Block]:
         "advance, so take them as questions for another study. Where risks differ, one ratio gives unequal differences."
     )
     rows = [
-        (each.group, f"{each.rows:,}", number(each.estimate), span((each.low, each.high)), _p_value(each.p_value))
+        (each.group, f"{each.rows:,}", number(each.estimate), span((each.low, each.high)), p_value(each.p_value))
         for each in table.itertuples()
     ]
     header = ("group", "rows", "difference", "95% interval", "p-value of equal groups")
@@ -244,7 +301,3 @@ def _assumptions(review: Review) -> list[Block]:
     if review.within_sites and effect.method == "doubly robust" and is_formula(effect.identification):
         blocks.append(Text("The formula is applied within each site, so the site is adjusted for too.", "note"))
     return blocks
-
-
-def _p_value(value: float) -> str:
-    return f"{value:.2g}" if value >= 0.001 else "below 0.001"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.report.content import number, span
@@ -44,15 +44,25 @@ def forest(lines: Sequence[Line], axis: str, ratio: bool = False) -> Figure:
         weight, transform = "bold" if line.overall else "normal", axes.get_yaxis_transform()
         axes.text(-0.02, place, short(line.label, 34), transform=transform, ha="right", va="center", weight=weight)
         axes.text(1.03, place, _spelt(line.effect), transform=transform, va="center", weight=weight)
+    axes.xaxis.set_major_formatter(_plain)
     if ratio:
-        decades = math.log10(limits[1] / limits[0])
-        subs = (1,) if decades > 2.5 else (1, 2, 5) if decades > 1.2 else (1, 1.5, 2, 3, 5, 7)
-        axes.xaxis.set_major_locator(LogLocator(subs=subs) if decades > 0.6 else MaxNLocator(6, steps=[1, 2, 5]))
-        axes.xaxis.set_minor_locator(NullLocator())
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(round(value, 12))))
+        ratio_ticks(axes)
     axes.set(yticks=[], xlabel=short(axis, 100))
     axes.spines["left"].set_visible(False)
     return figure
+
+
+def ratio_ticks(axes: Axes) -> None:
+    low, high = axes.get_xlim()
+    decades = math.log10(high / low)
+    subs = (1,) if decades > 2.5 else (1, 2, 5) if decades > 1.2 else (1, 1.5, 2, 3, 5, 7)
+    axes.xaxis.set_major_locator(LogLocator(subs=subs) if decades > 0.6 else MaxNLocator(6, steps=[1, 2, 5]))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(_plain)
+
+
+def _plain(value: float, _: int) -> str:
+    return number(round(value, 12))
 
 
 def _mark(

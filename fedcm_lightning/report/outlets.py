@@ -17,7 +17,7 @@ from fedcm_lightning.report.typesetting import typeset
 MOST_FIGURES = 64
 
 
-def page_writer(overview: Mapping[str, str]) -> Callable[[Sequence[PageSection], Path], object]:
+def page_writer(title: str | None, overview: Mapping[str, str]) -> Callable[[Sequence[PageSection], Path], object]:
     """Writes sections to a path. A figure that several pages share is drawn once."""
     loader = FileSystemLoader(Path(__file__).parent)
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
@@ -25,7 +25,8 @@ def page_writer(overview: Mapping[str, str]) -> Callable[[Sequence[PageSection],
     environment.filters["typeset"] = typeset
     environment.tests["equation"] = lambda block: isinstance(block, Equation)
     page = environment.get_template("page.html")
-    return lambda sections, path: path.write_text(page.render(overview=overview, sections=sections), "utf-8")
+    heading = {"title": title or "FeDCM run report", "overview": overview}
+    return lambda sections, path: path.write_text(page.render(heading, sections=sections), "utf-8")
 
 
 def _data_uri(figure: Figure) -> str:

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from fedcm_lightning.diagnostics import balance, subgroups
+from fedcm_lightning.diagnostics.characteristics import Characteristic, Characteristics
+from fedcm_lightning.diagnostics.cohort import Cohort, Counted, round_times
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.estimands import wording
 from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import NoFormula
 from fedcm_lightning.estimands.results import Effect, Sensitivity
-from fedcm_lightning.estimators import follow_up
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.queries import effects
 from fedcm_lightning.queries.inquiry import Inquiry
+from fedcm_lightning.tables.representation import sources
+from fedcm_lightning.tables.types.period import period_of
 from fedcm_lightning.tables.types.survival import Survival
 from fedcm_lightning.tables.visits import edges_across
 
 if TYPE_CHECKING:
     from fedcm_lightning.run.run import Run
-
-FEW_TIMES = 7  # of a curve over several visits, where each time costs as much as an effect
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Curves:
 
     times: tuple[float, ...]
     risks: np.ndarray  # (arms, times, estimate and both ends of its interval)
-    at_risk: dict[str, list[int]]  # in the interval that starts at each time but the last
+    ticks: list[float]  # round ones among the times
+    at_risk: dict[str, list[int]]  # at each of those
     event: str
     competing: bool  # whether other causes can forestall the event
     unit: str
@@ -46,13 +48,16 @@ class Review:
 
     effect: Effect
     arms: tuple[str, ...] = ()
-    cohort: balance.Counted | None = None
+    groups: tuple[str, ...] = ()  # those of the rows: the arms, or else everyone
+    cohort: Counted | None = None
+    characteristics: list[Characteristic] = field(default_factory=list)
     compared: balance.Compared | None = None
     curves: Curves | None = None
     subgroups: pd.DataFrame | None = None
     sensitivity: Sensitivity | None = None
     difference: Effect | None = None  # what `subgroups` and `sensitivity` are about, on whatever scale `effect` is
     measured: str = ""
+    adjusted: tuple[str, ...] = ()  # the covariates
     within_sites: bool = False  # whether the site is adjusted for
     randomised: bool = False  # whether the treatment was, and the checks found no imbalance beyond chance
     gap: str = ""  # why the review stops short
@@ -74,6 +79,12 @@ class Review:
             found.gap = f"Some tables about this effect are missing. {error}"
         return found
 
+    def _compare(self, federation: Federation, estimand: Estimand) -> None:
+        self.adjusted = tuple(
+            sources(federation.agreement.schema, subgroups.covariates_of(estimand, federation.variables))
+        )
+        self.compared = balance.compare(federation, estimand)
+
     def _ask(self, federation: Federation, estimand: Estimand) -> None:
         agreement, estimand = federation.agreement, replace(estimand, mediators=())
         ends = estimand.worlds[0], estimand.worlds[-1]
@@ -86,22 +97,35 @@ class Review:
         self.randomised = agreement.randomised.issuperset(estimand.treatments) and not any(
             each.code == "imbalance" for each in self.effect.warnings
         )
-        fixed = not any(each.when for world in ends for each in world.values())
-        has_arms = fixed and ends[0] != ends[1] and all(agreement.schema[name].levels for name in estimand.treatments)
-        if has_arms:
-            self.cohort = balance.cohort(federation, estimand)
+        settings = [{name: each.value for name, each in world.items() if not each.when} for world in ends]
+        has_arms = settings[0] != settings[1] and all(
+            agreement.schema[name].levels and name in each for each in settings for name in estimand.treatments
+        )
+        first = " at first" * bool(estimand.periods)
+        self.groups = (
+            tuple(wording.spell(agreement.schema, each) + first for each in settings) if has_arms else ("all",)
+        )
+        rows: dict[str, Any] = {"settings": settings if has_arms else [{}], "outcome": estimand.outcome}
+        rows["given"] = estimand.given if has_arms else estimand.given_in_both_arms
+        self.cohort = Counted.of(federation, Cohort(**rows, cause=estimand.cause))
+        self.characteristics = [*Characteristics(**rows, treatments=estimand.treatments).read(federation)]
         if self.effect.estimate is None or not self.effect.means or estimand.instrument:
             return
         estimand = estimand if estimand.scale == "rmst" else replace(estimand, scale="difference")
         self.measured = wording.measured(agreement.schema, estimand)
-        if isinstance(column := agreement.schema[estimand.outcome.column], Survival):
-            self.curves = _curves(federation, estimand, column, self.arms if has_arms else ())
+        if estimand.times:
+            at_risk = dict(zip(self.groups, self.cohort.total["at_risk"], strict=True))
+            self.curves = _curves(federation, estimand, at_risk)
+        if period := period_of(agreement.schema):
+            if has_arms and not estimand.treatments[1:] and estimand.treatments[0] not in period.baseline:
+                self._compare(federation, estimand.under(agreement.graph))
+            return
         try:
             if not has_arms or not subgroups.adjusts(estimand := estimand.under(agreement.graph), federation.variables):
                 return
         except NoFormula:
             return
-        self.compared = balance.compare(federation, estimand)
+        self._compare(federation, estimand)
         if (found := effects.adjusted(federation, estimand)) and found.influence:
             middle, low, high = (float(each[0]) for each in (found.results, *found.limits()))
             self.difference = Effect("", middle, (low, high), True)
@@ -110,20 +134,24 @@ class Review:
                 self.sensitivity = subgroups.sensitivity(federation, found, found.influence)
 
 
-def _curves(federation: Federation, estimand: Estimand, column: Survival, arms: tuple[str, ...]) -> Curves:
-    edges = edges_across(federation.agreement.schema, column.name)
-    edges = (*edges[:-1][:: 1 + len(edges) // FEW_TIMES], edges[-1]) if column.earlier else edges
-    table, _ = effects.curve(
-        federation, whole := replace(estimand, scale="difference", times=edges[1:]), supported=True
-    )
+def _curves(federation: Federation, estimand: Estimand, at_risk: dict[str, list[int]]) -> Curves:
+    schema, name = federation.agreement.schema, estimand.outcome.column
+    edges, ticks, period = edges_across(schema, name), round_times(schema, name), period_of(schema)
+    column = schema[name]
+    is_plain = isinstance(column, Survival) and not column.earlier  # or else each time costs as much as an effect
+    times = (edges[0], *sorted({*(edges[1:] if is_plain else ()), *ticks, edges[-1]} - {*edges[:1]} | {*edges[1:2]}))
+    whole = replace(estimand, scale="difference", times=times[1:], periods=period.count if period else 0)
+    table, _ = effects.curve(federation, whole, supported=True)
     risks = table[["estimate", "low", "high"]].to_numpy().reshape(len(estimand.worlds), -1, 3)
-    everyone, *by_arm = follow_up.at_risk(federation, whole, edges[:-1]).tolist()
+    causes = len(column.causes) if isinstance(column, Survival) else len(column.levels) - 1
+    clock = column.time if isinstance(column, Survival) else federation.settings.dataset.time
     return Curves(
-        edges,
+        times,
         np.pad(risks[[0, -1]], ((0, 0), (1, 0), (0, 0))),
-        dict(zip(arms, by_arm, strict=True)) if arms else {"all rows": everyone},
-        column.name if estimand.cause is None else f"{column.name} from cause {column.causes[estimand.cause]}",
-        estimand.cause is not None and len(column.causes) > 1,
-        column.time,
+        ticks,
+        at_risk,
+        wording.event_of(schema, estimand),
+        estimand.cause is not None and causes > 1,
+        federation.settings.dataset.time_unit or str(clock),
         estimand.times[0],
     )

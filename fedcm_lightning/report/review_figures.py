@@ -7,15 +7,16 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
+from scipy.special import stdtrit
 
-from fedcm_lightning.estimands.results import Sensitivity
+from fedcm_lightning.estimands.results import SCALES, Effect, Sensitivity, Z
 from fedcm_lightning.report.content import number
+from fedcm_lightning.report.forest import ratio_ticks
 from fedcm_lightning.report.review import Curves
 from fedcm_lightning.report.style import BLUE, GREY, INK, ORANGE, WIDTH, short
 
 ARMS = (ORANGE, BLUE)
 BALANCED = 0.1  # the customary limit of a standardised difference
-APART = 0.085  # of the follow-up: the least distance between two columns of numbers at risk
 
 
 def plot_survival(curves: Curves, arms: Sequence[str]) -> Figure:
@@ -26,18 +27,15 @@ def plot_survival(curves: Curves, arms: Sequence[str]) -> Figure:
         axes.plot(curves.times, each[:, 0], color=colour, linewidth=1.8, label=short(label, 60))
     if curves.asked < curves.times[-1]:
         axes.axvline(curves.asked, color=GREY, linewidth=0.8, linestyle=":")
-    columns = [0]
-    for index, time in enumerate(curves.times[:-1]):
-        columns += [index] * (time - curves.times[columns[-1]] >= APART * (curves.times[-1] - curves.times[0]))
-    ticks, unit = [curves.times[index] for index in columns], 0.2 / (axes.get_position().height * 4.3)
-    axes.set_xticks(ticks, [number(each, 3) for each in ticks])
+    unit = 0.2 / (axes.get_position().height * 4.3)
+    axes.set_xticks(curves.ticks, [*map(number, curves.ticks)])
     place = axes.get_xaxis_transform()
     axes.text(-0.05, -3.4 * unit, "at risk", transform=axes.transAxes, ha="right", weight="bold")
     for line, (label, counts) in enumerate(curves.at_risk.items()):
         colour, height = ARMS[line] if len(curves.at_risk) > 1 else INK, -(4.4 + line) * unit
         axes.text(-0.05, height, short(label, 28), transform=axes.transAxes, ha="right", color=colour)
-        for index, time in zip(columns, ticks, strict=True):
-            axes.text(time, height, f"{counts[index]:,}", transform=place, ha="center", color=colour)
+        for count, time in zip(counts, curves.ticks, strict=True):
+            axes.text(time, height, f"{count:,}", transform=place, ha="center", color=colour)
     kind = "cumulative incidence of" if curves.competing else "share without"
     axes.set(
         xlim=(curves.times[0], curves.times[-1]),
@@ -100,6 +98,29 @@ def plot_sensitivity(found: Sensitivity) -> Figure:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, decimals=None))
     axes.legend(loc="upper right")
+    return figure
+
+
+def plot_controls(effect: Effect) -> Figure:
+    """Each estimate against its standard error. Below a line, an estimate would be significant."""
+    figure, axes = _plot(3.6, above=0.35)
+    points = [(each.linked[1], each.standard_error) for each in (*effect.controls.values(), effect) if each.linked]
+    values, errors = np.array(points, float).T
+    heights = np.linspace(0, 1.3 * np.nanmax(errors), 50)
+    shown = np.exp if effect.scale.endswith("ratio") else np.asarray
+    for side in (-1, 1):
+        label = "p = 0.05" if side > 0 else None
+        axes.plot(shown(side * Z * heights), heights, "--", color=GREY, linewidth=0.9, label=label)
+        if null := effect._null:
+            edge = null.mean + side * np.hypot(Z * heights, stdtrit(null.size - 1, 0.975) * null.spread)
+            axes.plot(shown(edge), heights, color=ORANGE, label=label and f"calibrated {label}")
+    axes.plot(shown(values[:-1]), errors[:-1], "o", color=BLUE, alpha=0.7, label="negative controls")
+    axes.plot(shown(values[-1]), errors[-1], "D", color=INK, label="the outcome")
+    axes.set(ylim=(0, heights[-1]), xlabel=SCALES.get(effect.scale, effect.scale), ylabel="standard error")
+    if effect.scale.endswith("ratio"):
+        axes.set_xscale("log")
+        ratio_ticks(axes)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0)
     return figure
 
 

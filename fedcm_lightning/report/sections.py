@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from tqdm import tqdm
 
 from fedcm_lightning.config.settings import Settings
+from fedcm_lightning.diagnostics.cohort import Counted
 from fedcm_lightning.errors import some
 from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.findings import Finding, released
 from fedcm_lightning.models.structure import conditionals_for
 from fedcm_lightning.models.variables import variables_for
 from fedcm_lightning.privacy.plan import Plan
-from fedcm_lightning.report import figures
+from fedcm_lightning.report import figures, tables
 from fedcm_lightning.report.content import Block, PageSection, Picture, Table, Text, number
 from fedcm_lightning.report.drawing import draw_graph
-from fedcm_lightning.report.effect_sections import effect_sections
+from fedcm_lightning.report.effect_sections import ROUNDED, effect_sections
 from fedcm_lightning.report.fit import GoodnessOfFit
+from fedcm_lightning.report.methods import SOFTWARE
 from fedcm_lightning.report.review import Review
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.trained import Record
@@ -29,12 +31,14 @@ def sections(
     notes: Sequence[Finding],
     reviews: Mapping[str, Review],
     fit: GoodnessOfFit,
+    removed: Counted | None,
 ) -> list[PageSection]:
     agreement = fit.agreement
     return [
         _warnings(notes, [each.effect for each in reviews.values()]),
-        *(section for key, each in reviews.items() for section in effect_sections(agreement, each, key)),
-        _graph(agreement),
+        *(section for key, each in reviews.items() for section in effect_sections(agreement, settings, each, key)),
+        *([_eligibility(removed, settings)] if removed else []),
+        graph_section(agreement),
         _data(agreement),
         _traffic(agreement, settings, history),
         *([_distributions(fit)] if fit.distances else []),
@@ -50,6 +54,7 @@ def overview(agreement: Agreement, settings: Settings) -> dict[str, str]:
         "shared columns": f"{len(agreement.shared):,}",
         "objective": settings.objective.name,
         "seed": str(settings.seed),
+        "software": SOFTWARE,
     }
 
 
@@ -61,11 +66,16 @@ def _warnings(notes: Sequence[Finding], effects: Sequence[Effect]) -> PageSectio
     return PageSection("warnings", "Warnings", [Text(str(note), "warning") for note in every] or [quiet])
 
 
-def _graph(agreement: Agreement) -> PageSection:
+def _eligibility(removed: Counted, settings: Settings) -> PageSection:
+    table = Table.of("people whom each criterion removed", tables.attrition(removed, settings.dataset))
+    return PageSection("eligibility", "Eligibility", [table, Text(ROUNDED, "note")])
+
+
+def graph_section(agreement: Agreement) -> PageSection:
     graph = agreement.graph
     shared = {node for node in graph.nodes if graph.columns(node)[0] in agreement.shared}
     rows = [(_names(nodes), "shared" if nodes[0] in shared else "local") for nodes in graph.c_components]
-    components = Table("c-components", ("c-component", "mechanism"), rows)
+    components = Table("what the sites learn together", ("variables", "their model is"), rows)
     return PageSection("graph", "Graph", [draw_graph(agreement.partial, shared), components])
 
 

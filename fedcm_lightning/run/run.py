@@ -20,6 +20,8 @@ from fedcm_lightning.findings import Finding
 from fedcm_lightning.queries import counterfactuals, effects, individuals, pictures, sampling, vectors
 from fedcm_lightning.queries.dispatch import Answering, Sites, warn
 from fedcm_lightning.queries.inquiry import Inquiry
+from fedcm_lightning.queries.medians import medians
+from fedcm_lightning.queries.stated_groups import stated_groups
 from fedcm_lightning.storage.folder import claim
 from fedcm_lightning.storage.format import write
 from fedcm_lightning.tables.representation import sources
@@ -233,6 +235,25 @@ class Run(Answering):
                 raise QueryError("Modifiers need a doubly robust effect by adjustment. Compare subgroups with given=.")
             return subgroups.subgroups(federation, found, found.influence)
 
+    def subgroups(self, treatment: Any, outcome: str, by: Any, values: Any = None, **options: Any) -> pd.DataFrame:
+        """The effect in subgroups that you state, on any scale, with a test of interaction.
+
+        Args:
+            treatment: A variable, or several.
+            outcome: The variable whose mean is compared.
+            by: A covariate with labels, or a list. Numbers need the values that cut them: `{"sex": None, "age": [65]}`.
+            values: Before and after.
+            options: The other arguments of `effect`.
+
+        Returns:
+            The columns `covariate`, `group`, `estimate`, `low`, `high`, `p_value` and `p_interaction`, which is that of
+            the covariate's groups having one effect on this scale.
+        """
+        given = options.pop("given", None)
+        return stated_groups(
+            self._agreement, by, given, lambda own: self.effect(treatment, outcome, values, own, **options)
+        )
+
     @one_thread()
     def counterfactual(
         self, rows: Any, do: Mapping[str, Any], site: Sites = None, details: bool = False
@@ -291,6 +312,22 @@ class Run(Answering):
             )
         table = self._curve(treatment, outcome, values, site, times=times, **options)
         return table.rename(columns={"estimate": "risk"})
+
+    def median_survival(self, treatment: Any, outcome: str, values: Any = None, **options: Any) -> pd.DataFrame:
+        """The time by which half would have had the event, under each value of the treatment.
+
+        Args:
+            treatment: A variable, or several.
+            outcome: A time to an event.
+            values: As for `survival`.
+            options: `site`, `given`, `cause` and `population`, as for `effect`.
+
+        Returns:
+            The columns `value`, `median`, `low` and `high`. A time that the follow-up doesn't reach is NaN.
+        """
+        curves = self.survival(treatment, outcome, None, values, **options)
+        edges = edges_across(self._agreement.schema, questions.column_of(self._agreement, str(outcome)).name)
+        return medians(curves, edges[0], len(edges) - 1)
 
     @one_thread()
     def dose_response(

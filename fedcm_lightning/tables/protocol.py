@@ -18,7 +18,9 @@ from fedcm_lightning.tables.settings import TableSettings, as_list
 if TYPE_CHECKING:
     from sqlglot import exp
 
-REMOVED = "removed"  # in a table's `attrs`: the people whom each criterion removed, of those whom the earlier ones left
+# In a table's `attrs`: how many each criterion removed, of those whom the earlier ones left, and how many stayed. Below
+# those numbers are the same in clusters, where the gate counts these.
+REMOVED = "removed"
 
 
 def derivations(dataset: Dataset) -> dict[str, "exp.Expr"]:
@@ -59,23 +61,30 @@ def eligible(site: str, table: pd.DataFrame, dataset: Dataset, first: np.ndarray
 
     A criterion whose cells are missing isn't met.
     """
-    kept, removed = np.ones(len(table), bool), []
+
+    def counted(rows: np.ndarray) -> list[float]:
+        """One who has several rows is removed with the last of them."""
+        who = (each for each in table if name_key(each) == name_key(str(dataset.person or dataset.cluster)))
+        distinct = next((table[each][rows].nunique() for each in who), people[rows].sum())
+        return [float(distinct if dataset.person else people[rows].sum()), float(distinct)]
+
+    kept = np.ones(len(table), bool)
+    left = [counted(kept)]
     for tree in criteria(dataset):
         met = value_of(tree, table, site, "dataset.where")
         if met.dtype.kind != "b":
             raise DataError(
                 f'dataset.where: "{tree.sql("duckdb")}" is neither true nor false. Compare it with something.'
             )
-        left = kept & met.fillna(False).to_numpy(bool)[first]
-        removed.append(float(people[kept & ~left].sum()))
-        if not (kept := left).any():
+        left.append(counted(kept := kept & met.fillna(False).to_numpy(bool)[first]))
+        if not kept.any():
             raise DataError(
                 f'Nobody at site "{site}" is left after "{tree.sql("duckdb")}" in dataset.where, so its cohort is '
                 "empty. Check how the site codes those columns, or leave it out."
             )
-    if removed:
+    if left[1:]:
         table = table[kept].reset_index(drop=True)
-        table.attrs[REMOVED] = removed
+        table.attrs[REMOVED] = (-np.diff(left, axis=0, append=0)).T.tolist()
     return table
 
 

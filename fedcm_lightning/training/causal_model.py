@@ -205,7 +205,7 @@ def train_causal_models(local: LocalTraining, stages: Stages) -> Trained:
         weights=(each.weights for each in rows.parts),
         seen=(each.values for each in local.seen.parts),
         draws=draws,
-        causes=local.causes,
+        follow_up=local.follow_up,
     )
     return Trained(
         agreement, settings, tuple(local.sites), dcm.cpu().eval(), at_home, own, stages.history, device=local.device

@@ -60,21 +60,21 @@ def encode(
     return rows, torch.from_numpy(np.stack([units, sampling]).astype(np.float64))[None], identity[None]
 
 
-def causes_as_read(agreement: Agreement, settings: Settings, table: pd.DataFrame) -> Tensor:
-    """For each time to an event, each row's cause counted from 1, or else 0: `(columns, rows)`.
+def follow_up_as_read(agreement: Agreement, settings: Settings, table: pd.DataFrame) -> Tensor:
+    """For each time to an event, each row's entry, its end, and its cause from 1 or else 0: `(columns, 3, rows)`.
 
     A row's code ends with the grid of times, whereas these end only where the study says `until`.
     """
     columns = [each for each in agreement.schema.values() if isinstance(each, Survival)]
-    found = torch.zeros(len(columns), len(table))
+    found = np.zeros((len(columns), 3, len(table)), np.float32)
     for own, column in zip(found, columns, strict=True):
-        if column.name in table:
-            cells = table[column.name].reset_index(drop=True).dropna()
+        if column.name in table and (known := table[column.name].notna().to_numpy()).any():
             until = declared_type(column.name, settings.dataset.types).options.get("until", math.inf)
-            causes = column.labels(cells[np.array([each.time <= until for each in cells], bool)])
-            numbers = {each: 1.0 + column.cause_number(each) for each in causes.unique()}
-            own[causes.index.tolist()] = torch.tensor([numbers[each] for each in causes])
-    return found
+            ends, causes, entries, _ = zip(*table[column.name][known], strict=True)
+            numbers = {each: 0 if each is None else 1 + column.cause_number(each) for each in {*causes}}
+            own[:2, known] = np.minimum([entries, ends], until)
+            own[2, known] = np.array([numbers[each] for each in causes]) * (np.array(ends) <= until)
+    return torch.from_numpy(found)
 
 
 def batch_size(agreement: Agreement, settings: Settings) -> int:
@@ -110,8 +110,8 @@ class LocalTraining(ProxyNetworks):
             for site in self.sites
         )
         rows, design, identity = zip(*sites, strict=True)
-        causes = [
-            causes_as_read(self.agreement, self.settings, tables[site])[None, :, _shuffled(secret, site, len(own))]
+        followed = [
+            follow_up_as_read(self.agreement, self.settings, tables[site])[None, ..., _shuffled(secret, site, len(own))]
             for site, own in zip(self.sites, rows, strict=True)
         ]
         # Draws and noise are laid out along the rows of all the sites, so a study that has any is one group.
@@ -119,8 +119,8 @@ class LocalTraining(ProxyNetworks):
         alike = draws or not self.settings.objective.likelihood
         groups = [[*range(len(rows))]] if alike else similar_sizes([*map(len, rows)])
         self._on_host = Grouped(groups, [join_sites([rows[at] for at in group]) for group in groups])
-        self.design, self.identity, self.causes = (
-            [side_by_side([each[at] for at in group]) for group in groups] for each in (design, identity, causes)
+        self.design, self.identity, self.follow_up = (
+            [side_by_side([each[at] for at in group]) for group in groups] for each in (design, identity, followed)
         )
         self.seen = self._on_host.map(lambda each: each.to(self.device))
         self.rows = self.seen.map(lambda each: replace(each, values=each.values.nan_to_num()))

@@ -97,17 +97,18 @@ class Trained:
         """`(sites, imputations, columns, rows)`: the rows as replicas completed them, where many have gaps."""
         return self._padded("draws")
 
-    def causes(self, column: str) -> Tensor:
-        """Of a time to an event: each row's cause counted from 1, or else 0, `(sites, 1, rows)`.
+    def follow_up(self, column: str) -> Tensor:
+        """Of a time to an event: each row's entry, its end, and its cause from 1 or else 0, `(sites, 3, rows)`.
 
-        Rows that were stored without them know only of the events within the grid of times.
+        Rows that were stored without them know them only as the grid of times has them.
         """
-        if any("causes" not in each for each in self.own):
-            return self.dcm.variables[column].code(self.seen[:, :, self.rows.columns.index(column)].nan_to_num())[
-                :, :, 2
-            ]
+        if any("follow_up" not in each for each in self.own):
+            variable, seen = self.dcm.variables[column], self.seen[:, 0, self.rows.columns.index(column)]
+            end, entry, cause = variable.code(seen.nan_to_num()).unbind(1)
+            ends = (variable.column.decode(each.flatten().numpy()).to_numpy() for each in (entry, end))
+            return torch.stack([*(torch.tensor(each).view_as(cause).float() for each in ends), cause], 1)
         times = [name for name, each in self.agreement.schema.items() if each.kind == "survival"]
-        return self._padded("causes")[:, [times.index(column)]]
+        return self._padded("follow_up")[:, times.index(column)]
 
     @property
     def copies(self) -> Copies:

@@ -19,6 +19,7 @@ from fedcm_lightning.gate import small_counts
 from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.gate.statistic import STATISTICS, Blurred, Counts, CrossProducts, Described, Sum, Tally
 from fedcm_lightning.tables.columns import PERSON
+from fedcm_lightning.tables.protocol import REMOVED
 from fedcm_lightning.training.images import stage_name
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -54,7 +55,14 @@ def effects(fit, folder):
 def survival(fit, folder):
     types = "dataset.types={death:{type:survival,time:days,event:died}}"
     run = fit(tables(), "W -> T -> death\nW -> death", "dataset.person=id", types)
-    run.effect("T", "death", at=5)
+    fedcm.manuscript(run, run.effect("T", "death", at=5))
+
+
+def periods(fit, folder):
+    long = {site: each.assign(visit=each.index % VISITS, T=1 * (each.days > 7)) for site, each in tables().items()}
+    settings = ["dataset.unit=id", "dataset.time=visit", "dataset.where='W > -5'"]
+    run = fit(long, "W -> T -> Y\nW -> Y\nT[-1] -> T", *settings)
+    fedcm.manuscript(run, run.effect("T", "Y", at=2))
 
 
 def gaps(fit, folder):
@@ -115,7 +123,7 @@ def private_discovery(fit, folder):
 
 
 PRIVATE = ["privacy.epsilon=8", "privacy.delta=1e-5"]
-STUDIES = [effects, survival, gaps, wide, latents, doses, pictures, discovery, budget, private_discovery]
+STUDIES = [effects, survival, periods, gaps, wide, latents, doses, pictures, discovery, budget, private_discovery]
 
 
 class Open(Gate):
@@ -147,7 +155,9 @@ class Moment:
 
     def _finished(self, people, gate):
         trained, kept = self.sites.trained.site("first"), np.flatnonzero(np.isin(self.persons, people))
-        sites = Sites.of(replace(trained, own=[{key: each[..., kept] for key, each in trained.own[0].items()}]), gate)
+        own = {key: each[..., kept] for key, each in trained.own[0].items() if key != REMOVED}
+        own[REMOVED] = torch.tensor([[[0.0, len(people)]] * 2])
+        sites = Sites.of(replace(trained, own=[own]), gate)
         if self.sites.held_out:  # the same people stand in for those who were held out
             kept = np.isin(self.sites.people_at["first"].numbers, people)
             sites.held_out = {"first": self.sites.tables["first"][kept]}

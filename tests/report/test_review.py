@@ -127,11 +127,14 @@ def test_curves_follow_the_true_risks_with_the_rows_at_risk(run, unsuppressed, t
     for arm, rows in POOLED.groupby("T"):
         true = 1 - np.exp(-np.outer(curves.times, np.exp(0.5 * w - 0.7 * arm) / 100)).mean(1)
         assert curves.risks[arm, :, 0] == pytest.approx(true, abs=0.04)
-        assert exact[f"T = {arm}"] == [(rows.days > time).sum() for time in curves.times[:-1]]
+        assert exact[f"T = {arm}"] == [(rows.days > time).sum() for time in curves.ticks]
         assert curves.at_risk[f"T = {arm}"] == [5 * round(each / 5) for each in exact[f"T = {arm}"]]
     fedcm.write_report(run, tmp_path / "page.html", [effect])
     sections = re.findall(r'<section id="(\w+)"', page := (tmp_path / "page.html").read_text(encoding="utf-8"))
-    assert " ".join(sections[1:9]) == "effect survival cohort balance overlap subgroups sensitivity assumptions"
+    assert (
+        " ".join(sections[1:11])
+        == "effect survival cohort diagnostics balance overlap subgroups sensitivity assumptions methods"
+    )
     assert all(each in unescape(page) for each in (effect.reading, *effect.assumptions))
     assert f"<td>{effect.evidence['south'].estimate:.4g}</td>" in page
 

@@ -1,0 +1,84 @@
+"""Plans in a long table, against the simulation's own counterfactuals."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedcm_lightning as fedcm
+from benchmarks.calibration import long
+from fedcm_lightning.errors import FedcmError, QueryError
+
+pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
+
+COHORT = long.Cohort(4, causes=2)
+STUDY = COHORT.study(np.random.default_rng(0), 4500, long.ALWAYS, "rule against never", "grace against never")
+FEWER = ["federation.tuning_rounds=2", "federation.rounds=15"]
+
+
+@pytest.fixture(scope="module")
+def run():
+    return STUDY.fit(0, *FEWER)
+
+
+@pytest.mark.parametrize("name", STUDY.questions)
+def test_a_plan_undoes_feedback_dropout_and_a_competing_event(run, name):
+    ask, truth = STUDY.questions[name]
+    effect = ask(run)
+    assert effect.interval[0] < truth < effect.interval[1] < 0 and effect.standard_error < 0.02
+    assert not effect.warnings
+
+
+@pytest.mark.parametrize(
+    ("cohort", "contrast"), [(long.Cohort(3, dose=True), "shifted against observed"), (long.Cohort(3, 0), long.ALWAYS)]
+)
+def test_a_shifted_dose_and_a_repeated_measure(cohort, contrast):
+    study = cohort.study(np.random.default_rng(1), 2400, contrast)
+    (ask, truth), run = study.questions[contrast], study.fit(0, *FEWER)
+    assert (interval := ask(run).interval)[0] < truth < interval[1] < 0
+
+
+def test_a_saved_run_gives_the_same_curves(run, tmp_path):
+    run.save(tmp_path)
+    curves = run.survival("A", "y", [2], cause=2)
+    pd.testing.assert_frame_equal(fedcm.load(tmp_path).survival("A", "y", [2], cause=2), curves)
+    assert curves.risk.between(0.1, 0.15).all()
+
+
+def test_the_cohort_counts_units_by_their_first_treatment(run):
+    rows = pd.concat(STUDY.sites.values())
+    units = rows.groupby("id").agg(A=("A", "first"), time=("visit", "size"), ended=("ended", "max"), L=("L", "first"))
+    tables, arms = fedcm.manuscript(run, run.effect("A", "y", at=1, cause=1)).tables, units.groupby("A")
+    truth = np.c_[arms.size(), arms.ended.agg(lambda each: (each == 1).sum()), arms.time.sum()]
+    assert tables["cohort"][:2][["people", "events", "person-time"]].to_numpy().tolist() == truth.tolist()
+    assert tables["balance"].set_index("covariate")["second"]["L"] == pytest.approx(arms.L.mean()[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("question", "reason"),
+    [
+        ({}, "Say by when"),
+        ({"at": 5}, "from 1 to 4"),
+        ({"at": 4, "given": {"L": {"min": 0}}}, "changes over time"),
+        ({"at": 4, "values": (0, {"shift": 1})}, "Only a number"),
+        ({"at": 4, "values": (0, {"value": 1, "grace": -1})}, "whole number"),
+        ({"at": 4, "values": (1, 1)}, "the same"),
+        ({"at": 4, "cause": 3}, "3"),
+        ({"at": 4, "instrument": "V"}, "no instrument"),
+    ],
+)
+def test_a_mistaken_question_says_why(run, question, reason):
+    with pytest.raises(QueryError, match=reason):
+        run.effect("A", "y", **question)
+
+
+@pytest.mark.parametrize(
+    ("graph", "overrides", "reason"),
+    [
+        (long.GRAPH + "\nL <-> y", [*long.LONG, long.EVENT], "only edges with ->"),
+        (long.GRAPH + "\nV -> L[-1]", [*long.LONG, long.EVENT], "can't have a cause"),
+        ("L[-1] -> L", [], "takes a long table"),
+    ],
+)
+def test_a_graph_that_does_not_fit_the_table_is_refused(graph, overrides, reason):
+    with pytest.raises(FedcmError, match=reason):
+        fedcm.fit(STUDY.sites, graph, overrides=overrides)
