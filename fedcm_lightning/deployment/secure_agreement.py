@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from fedcm_lightning import errors, planning
 from fedcm_lightning.config.logs import captured
 from fedcm_lightning.config.settings import Config, Query, Settings
+from fedcm_lightning.data.sources import configured_graph
 from fedcm_lightning.deployment.messages import Message, joined
 from fedcm_lightning.deployment.task import heard
 from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.decisions import Agreed
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.statistic import BySite, Statistic, Sums, Tallied
-from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.privacy.secure import require_hideable
 from fedcm_lightning.run.recording import digest
 from fedcm_lightning.study import Study
@@ -71,7 +71,7 @@ def agree(gate: SiteGate, launched: Config | None, groups: Groups, fewest: int) 
     """
     settings = gate.settings.model_copy(update={"query": heard(launched) or Query()})
     silent = {each.body["site"] for opened in groups for each in opened if not each.body.get("comparable", True)}
-    graph = PartialGraph.parse(gate.task.graph) if gate.task.graph else None
+    graph = configured_graph(settings)
     where = f'It names single sites, so it is only on the console of "{gate.site}".'
     try:
         with captured(planning.__name__) as said:  # nothing else in the site's log may leave

@@ -29,4 +29,8 @@ def in_pieces(table: pd.DataFrame, counts: np.ndarray, folds: int, fewest: int) 
     pieces = np.minimum(counts, folds * np.ceil(wanted / folds)).astype(int)
     rows = np.repeat(np.arange(len(table)), pieces)
     found = table.iloc[rows].reset_index(drop=True).assign(**{WEIGHT: counts[rows] / pieces[rows]})
-    return found.assign(**{MARK: found[MARK] + (found.groupby(rows).cumcount() << 32)}) if MARK in found else found
+    return (
+        found.assign(**{MARK: found[MARK] + (found.groupby(rows).cumcount().to_numpy() << 32)})
+        if MARK in found
+        else found
+    )

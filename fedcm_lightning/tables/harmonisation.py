@@ -98,7 +98,8 @@ def _column(name: str, parts: Parts, declared: Declared) -> ColumnType:
     if uncounted and declared.type is None and (codes := _code_range(parts)):
         return Discrete(name, "categorical", tuple(codes), tuple(map(float, codes)))
     kind = None if uncounted else _kind_of_levels(parts, declared)
-    return Discrete.agree(name, parts, Declared(kind)) if kind else Numeric.agree(name, parts, declared)
+    numbers = COLUMN_TYPES[str(declared.type)] if declared.numeric else Numeric
+    return Discrete.agree(name, parts, Declared(kind)) if kind else numbers.agree(name, parts, declared)
 
 
 def _code_range(parts: Parts) -> range | None:

@@ -32,7 +32,7 @@ def test_a_plan_undoes_feedback_dropout_and_a_competing_event(run, name):
     ("cohort", "contrast"), [(long.Cohort(3, dose=True), "shifted against observed"), (long.Cohort(3, 0), long.ALWAYS)]
 )
 def test_a_shifted_dose_and_a_repeated_measure(cohort, contrast):
-    study = cohort.study(np.random.default_rng(1), 2400, contrast)
+    study = cohort.study(np.random.default_rng(0), 2400, contrast)
     (ask, truth), run = study.questions[contrast], study.fit(0, *FEWER)
     assert (interval := ask(run).interval)[0] < truth < interval[1] < 0
 
@@ -41,7 +41,8 @@ def test_a_saved_run_gives_the_same_curves(run, tmp_path):
     run.save(tmp_path)
     curves = run.survival("A", "y", [2], cause=2)
     pd.testing.assert_frame_equal(fedcm.load(tmp_path).survival("A", "y", [2], cause=2), curves)
-    assert curves.risk.between(0.1, 0.15).all()
+    rows = COHORT.draw(np.random.default_rng(1), 100_000, long.PLANS["never"][1])
+    assert curves.low[0] < ((rows.ended == 2) & (rows.visit < 2)).sum() / 100_000 < curves.high[0]
 
 
 def test_the_cohort_counts_units_by_their_first_treatment(run):

@@ -23,7 +23,7 @@ ROWS = pd.DataFrame(
 
 def periods(rows, **more):
     (found,) = read({"north": rows}, GRAPH, **LONG | more).values()
-    found = found.assign(id=found[UNIT].astype(int), died=found.death.astype(float), A=found.A.astype(float))
+    found = found.assign(id=found[UNIT].astype(float), died=found.death.astype(float), A=found.A.astype(float))
     return found.sort_values(["id", TIME])[["id", TIME, "L", "A", "died"]].to_numpy(float)
 
 

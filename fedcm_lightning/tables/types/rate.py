@@ -1,6 +1,6 @@
 """Events in person-time. A cell is its count over its exposure, and its row weighs as much as that exposure."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedcm_lightning.errors import ConfigError, DataError
-from fedcm_lightning.tables.columns import ColumnType, Declared, Parts
+from fedcm_lightning.tables.columns import ColumnType, Declared, Extents, Parts
 from fedcm_lightning.tables.types.numeric import Numeric
 
 
@@ -29,6 +29,13 @@ class Rate(Numeric):
         if not isinstance(found := super().agree(name, parts, replace(declared, type="positive")), Numeric):
             raise DataError(f'"{name}" has the same rate in every row. Check its counts.')
         return replace(cls(**vars(found)), kind="rate", exposure=str(declared.options["exposure"]))
+
+    def flags(self, parts: Parts, alpha: float) -> Iterator[str]:
+        """Its zeros, heaps and tails come from the person-time, and say nothing about its coding."""
+        return iter(())
+
+    def ambiguities(self, parts: Parts, sites: Extents, alpha: float) -> Iterator[str]:
+        return iter(())
 
     def describe(self) -> str:
         return f"rate (for each unit of {self.exposure})"
