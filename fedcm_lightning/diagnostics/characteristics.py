@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from pydantic import Field
 
 from fedcm_lightning.diagnostics.cohort import OfArms
 from fedcm_lightning.estimators.selection import arms_of
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.sites import Sites
-from fedcm_lightning.gate.statistic import Computed, Counts, Sum
+from fedcm_lightning.gate.statistic import Computed, Counts, Subject, Sum
 from fedcm_lightning.models.rows import tally
 from fedcm_lightning.tables import Discrete, Numeric
 from fedcm_lightning.tables.agreement import Agreement
@@ -34,7 +35,11 @@ class Characteristic(NamedTuple):
 class Characteristics(OfArms):
     name = "characteristics"
 
-    treatments: tuple[str, ...]
+    treatments: tuple[str, ...] = Field(min_length=1)
+
+    def subject(self) -> Subject:
+        found = super().subject()
+        return found._replace(treatments=tuple(dict.fromkeys([*found.treatments, *self.treatments])))
 
     def __call__(self, sites: Sites) -> Computed:
         trained, arms, found = sites.trained, arms_of(sites, self.settings, self.given), dict[str, Sum]()

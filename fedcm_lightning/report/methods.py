@@ -1,15 +1,14 @@
 """A paragraph of methods, from what the study did."""
 
-from importlib.metadata import version
-
 from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import some
 from fedcm_lightning.report.review import Review
+from fedcm_lightning.storage.format import installed_version
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.protocol import criteria
 from fedcm_lightning.tables.types.period import period_of
 
-SOFTWARE = f"fedcm-lightning {version('fedcm-lightning')}"
+SOFTWARE = f"fedcm-lightning {installed_version() or ''}".strip()
 METHODS = {
     "doubly robust": "The estimate is doubly robust: the model's answer, corrected by the cross-fitted residuals of "
     "the sites' rows. The interval comes from the same sums.",

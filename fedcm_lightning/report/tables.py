@@ -22,7 +22,7 @@ ALL = "all sites"
 
 def attrition(counted: Counted, dataset: Dataset) -> pd.DataFrame:
     """Each criterion removes people from those whom the earlier ones left."""
-    steps = ["assessed", *(f"removed by {each.sql('duckdb')}" for each in criteria(dataset)), "in the study"]
+    steps = ["assessed", *(f"did not meet {each.sql('duckdb')}" for each in criteria(dataset)), "in the study"]
     counts = [(site, [*map(int, own.values())]) for site, own in ((ALL, counted.total), *counted.sites.items())]
     lines = zip(steps, *([sum(own), *own] for _, own in counts), strict=True)
     return pd.DataFrame(lines, columns=["step", *(site for site, _ in counts)])
@@ -101,7 +101,7 @@ def medians(review: Review) -> pd.DataFrame:
 
 
 def diagnostics(review: Review) -> pd.DataFrame:
-    """At the default thresholds of OHDSI's CohortMethod (Conover et al., 2025)."""
+    """At the default thresholds of OHDSI's CohortMethod."""
     compared, effect = review.compared, review.effect
     counts = review.cohort.total if review.cohort else {}
     balance = compared.balance.after.abs().max() if compared and len(compared.balance) else math.nan

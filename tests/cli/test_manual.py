@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 NUMBER = re.compile(r"-?\d+\.\d+")
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "survival.md"])
+@pytest.mark.parametrize("page", ["tutorial.md", "survival.md", "tutorial-paper.md"])
 def test_a_page_prints_what_it_shows(page, tmp_path):
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

@@ -121,7 +121,7 @@ def test_each_table_and_figure_is_a_file_and_none_is_overwritten(run, effect, pa
     fedcm.write_report(run, tmp_path / "page.html", [effect])
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert all(
-        each in page for each in ("A &lt;b&gt; trial", "fedcm-lightning 0.", "8 negative control", "removed by age")
+        each in page for each in ("A &lt;b&gt; trial", "fedcm-lightning 0.", "8 negative control", "did not meet age")
     )
 
 
