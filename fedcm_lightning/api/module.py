@@ -197,6 +197,9 @@ class FederatedDCM(StageModule):
             super().on_load_checkpoint(checkpoint)
             return
         self._run = snapshots.as_run(checkpoint.get(snapshots.KEY), "The checkpoint", self._allow)
+        self.anchor = nn.Parameter(
+            torch.zeros(1)
+        )  # the weights are the run's, and Lightning warns of a module with none
         own = {
             name: each for name, each in checkpoint["state_dict"].items() if not name.startswith(("pair.", "anchor"))
         }

@@ -1,5 +1,7 @@
 """Protocols, databases, long tables, counts and controls at sites that encrypt, against their simulation."""
 
+import zlib
+
 import duckdb
 import numpy as np
 import pandas as pd
@@ -9,6 +11,7 @@ import fedcm_lightning as fedcm
 from benchmarks.calibration import long
 from fedcm_lightning.api import fitting as pipeline
 from fedcm_lightning.errors import FedcmError
+from fedcm_lightning.gate.gate import Gate
 from tests.deployment.test_questions import table
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -43,7 +46,9 @@ STUDIES = {
 
 
 @pytest.mark.parametrize("name", STUDIES)
-def test_the_sites_give_the_simulations_tables(consortium, name):
+def test_the_sites_give_the_simulations_tables(consortium, name, monkeypatch):
+    """The sites' key deals units to folds. Here both deal them without one."""
+    monkeypatch.setattr(Gate, "units", lambda _, names: np.array([zlib.crc32(each.encode()) for each in names]))
     tables, graph, settings, names, options = STUDIES[name]
     sites = consortium(tables, secure=True, answers=True).select_as_simulated()
     simulated, _, _ = pipeline.train(pipeline.prepare(sites.config(graph, *FEWER, *settings), tables))

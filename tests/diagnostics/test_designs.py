@@ -74,7 +74,10 @@ def test_an_unlucky_trial_is_no_contradiction_once_it_is_declared(fit):
     run = fit(trial(3.8), GRAPH, "dataset.randomized=[T]")
     effect = run.effect("T", "Y")
     assert not effect.warnings and '"T" was assigned at random, so' in effect.assumptions[0]
-    sections = {each.key: each for each in effect_sections(run._agreement, Review.of(run, effect), "effect")}
+    sections = {
+        each.key: each
+        for each in effect_sections(run._agreement, run._trained.settings, Review.of(run, effect), "effect")
+    }
     assert "any difference between the arms is chance" in sections["balance"].blocks[0].text
 
 

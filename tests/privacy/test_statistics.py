@@ -65,6 +65,10 @@ def periods(fit, folder):
     fedcm.manuscript(run, run.effect("T", "Y", at=2))
 
 
+def chain(fit, folder):
+    fit(tables(), "W -> T -> Y", "dataset.person=id")
+
+
 def gaps(fit, folder):
     gapped = {site: each.assign(W=each.W.mask(each.id % 2 == each.index % 2)) for site, each in tables().items()}
     fit(gapped, "W -> T -> Y\nW -> Y", "dataset.person=id").effect("T", "Y")
@@ -123,7 +127,20 @@ def private_discovery(fit, folder):
 
 
 PRIVATE = ["privacy.epsilon=8", "privacy.delta=1e-5"]
-STUDIES = [effects, survival, periods, gaps, wide, latents, doses, pictures, discovery, budget, private_discovery]
+STUDIES = [
+    effects,
+    survival,
+    periods,
+    chain,
+    gaps,
+    wide,
+    latents,
+    doses,
+    pictures,
+    discovery,
+    budget,
+    private_discovery,
+]
 
 
 class Open(Gate):

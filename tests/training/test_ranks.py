@@ -48,7 +48,8 @@ def alone(tmp_path_factory):
 
 
 @pytest.fixture
-def network(tmp_path):
+def network(tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # that of an earlier test would outlive a killed run
     TABLE.to_csv(tmp_path / "table.csv", index=False)
     try:
         made = Network(tmp_path)
