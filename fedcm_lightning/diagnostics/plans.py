@@ -35,7 +35,9 @@ def plan_warnings(federation: Federation, period: Period, graph: ADMG, estimand:
             notes.append(Finding("extrapolation", text, [*world]))
         # Of those who have kept to a plan so far, some of every kind must keep to it once more.
         one = replace(estimand, worlds=(world, world))
-        kept = tuple({each: 0 for each in one.adherent if each.column in schema and schema[each.column].levels})
+        first, *before = one.adherent
+        lags = (each for each in before if each.column in schema and schema[each.column].levels)
+        kept = tuple(dict.fromkeys(lags)) if world.keys().isdisjoint(period.baseline) else (first,)
         if not kept or federation.total(RowsMeeting(given=(*one.given, *kept)))["rows"]:
             notes += overlap_warnings(federation, graph, replace(one, given=(*one.given, *kept)))
     return notes

@@ -12,6 +12,7 @@ from fedcm_lightning.gate.statistic import Subject
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.graph.lags import lagged
 from fedcm_lightning.models.variables import Codes, Variables
+from fedcm_lightning.tables.types.period import FIRST
 
 NEAR = 0.25  # standard deviations
 SOFTNESS = 0.15  # of a limit's gradient, in standard deviations
@@ -143,9 +144,10 @@ class Estimand:
 
     @property
     def adherent(self) -> tuple[Condition, ...]:
-        """In a long table, for each fixed setting: that the treatment had that value a period before."""
-        settings = (each for setting in self.settings for each in setting.items() if self.periods)
-        return tuple(Condition(lagged(name, 1), (value,)) for name, value in settings)
+        """In a long table: being in the first period, and for each fixed setting, having had it a period before."""
+        settings = (each for setting in self.settings for each in setting.items())
+        before = (Condition(lagged(name, 1), (value,)) for name, value in settings)
+        return (Condition(FIRST, (1.0,)), *before) if self.periods else ()
 
     @property
     def is_plain(self) -> bool:

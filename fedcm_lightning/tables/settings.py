@@ -39,6 +39,7 @@ class TableSettings:
     keep_case: list[str] | None = None
     per_site: dict[str, Any] | None = None
     cluster: str | None = None
+    unit: str | None = None
     person: str | bool | None = None
     lenient: bool = False  # at a real site: a cell that breaks its declared type gets a note, and is no error
 
@@ -51,7 +52,10 @@ class TableSettings:
         return entry_for(column, self.multiply) or 1
 
 
-_STUDY_WIDE = ("name", "path", "site_column", "sites", "types", "exclude", "per_site", "cluster", "person", "lenient")
+_STUDY_WIDE = (
+    *("name", "path", "site_column", "sites", "types", "exclude", "per_site"),
+    *("cluster", "unit", "person", "lenient"),
+)
 _PER_SITE = [each.name for each in fields(TableSettings) if each.name not in _STUDY_WIDE]
 _MAPPINGS = ("types", "missing_in", "rename", "recode", "blanks", "multiply", "per_site")
 

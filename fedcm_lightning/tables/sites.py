@@ -77,7 +77,11 @@ def clean_sites(
             raise DataError(f"{table.origin} has no rows. Leave the site out, or export its table again.")
     if _splits(settings, len(raw)):
         (table,) = raw.values()
-        raw = _split_at_random(table, settings.sites, seed) if settings.sites else _split_by(table, settings, columns)
+        raw = (
+            _split_at_random(table, settings.sites, settings, seed)
+            if settings.sites
+            else _split_by(table, settings, columns)
+        )
     own = for_sites(settings, raw)
     raw = {site: gathered(table, own[site], columns or ()) for site, table in raw.items()}
     headers = {site: header_names(table, own[site]) for site, table in raw.items()}
@@ -95,11 +99,16 @@ def clean_sites(
     return tables
 
 
-def _split_at_random(table: RawTable, sites: int, seed: int | None) -> dict[str, RawTable]:
+def _split_at_random(table: RawTable, sites: int, settings: TableSettings, seed: int | None) -> dict[str, RawTable]:
+    """A long table's unit stays whole."""
     enforce_sites("dataset.sites", sites)
-    if sites > len(table.cells):
-        raise DataError(f"{table.origin} has {len(table.cells)} rows, too few for dataset.sites={sites}.")
-    shares = np.array_split(np.random.default_rng(seed).permutation(len(table.cells)), sites)
+    named = select(table, settings, [settings.unit]).cells.get(settings.unit) if settings.unit else None
+    units = np.arange(len(table.cells)) if named is None else pd.factorize(named, use_na_sentinel=False)[0]
+    if sites > (count := units.max(initial=-1) + 1):
+        what = "rows" if named is None else "units"
+        raise DataError(f"{table.origin} has {count} {what}, too few for dataset.sites={sites}.")
+    dealt = np.array_split(np.random.default_rng(seed).permutation(count), sites)
+    shares = dealt if named is None else [np.flatnonzero(np.isin(units, each)) for each in dealt]
     pairs = zip(_numbered(sites), shares, strict=True)
     return {site: replace(table, cells=table.cells.iloc[np.sort(rows)]) for site, rows in pairs}
 

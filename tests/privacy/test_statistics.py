@@ -209,7 +209,8 @@ def asked(quick, tmp_path_factory):
         follow(self, decision)
 
     def noting(self, statistic, sites):
-        if sites.names[0] == "first":
+        # A moment replays the agreement alone, and a study with pictures tunes after they have their kinds.
+        if sites.names[0] == "first" and not (statistic.name == "held_out" and sites.images):
             finished = hasattr(sites, "trained")
             key = study, finished, bool(sites.decisions), bool(sites.held_out), self.noisy
             moment = moments.setdefault(key, Moment(sites, None if finished else sites.given, [*sites.decisions]))

@@ -32,6 +32,11 @@ def test_rows_in_any_order_and_events_as_words_read_alike():
     assert periods(other) == pytest.approx(ROWS.to_numpy(float))
 
 
+def test_a_table_that_is_split_at_random_keeps_its_units_whole():
+    sites = read(ROWS, GRAPH, **LONG, sites=3)
+    assert len(sites) == 3 and sum(each[UNIT].nunique() for each in sites.values()) == 20
+
+
 def test_dates_count_from_each_units_first():
     dated = ROWS.assign(visit=pd.Timestamp("2020-01-13") + pd.to_timedelta(7 * ROWS.visit + 3 * ROWS.id, "D"))
     assert periods(dated) == pytest.approx(ROWS.assign(visit=7 * ROWS.visit).to_numpy(float))
