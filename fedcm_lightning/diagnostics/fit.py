@@ -29,7 +29,7 @@ def diagnose(federation: Federation, history: Sequence[Record] = ()) -> list[Fin
         *unchecked,
         *homogeneity_warnings(sites, differences),
         *independence_warnings(sites),
-        *misfit_warnings(sites, differences),
+        *(() if federation.settings.dataset.unit else misfit_warnings(sites, differences)),  # that draws no rows
         *encoder_warnings(sites, history),
         *_objective_warnings(federation),
     ]

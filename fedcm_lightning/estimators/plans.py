@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedcm_lightning.estimands.estimand import Assignment, Estimand, World, all_met
-from fedcm_lightning.estimands.formula import Formula
+from fedcm_lightning.estimands.formula import Formula, Step
 from fedcm_lightning.estimands.measures import Timeline
 from fedcm_lightning.estimands.plans import causes_in
 from fedcm_lightning.estimators.batches import Block
@@ -53,7 +53,7 @@ class Plans(Worlds):
         return block.weights
 
     def _world(self, block: Block, world: World, shift: Shift | None) -> Tensor:
-        particles, period, variables = Particles(block, self.repeats), self.period, self.variables
+        particles, period = Particles(block, self.repeats), self.period
         for each in (each for each in self.estimand.given if each.reach and each.point is not None):
             particles[each.column] = self._code(each.column, each.values[0])
         for name in world.keys() & period.baseline:
@@ -71,19 +71,29 @@ class Plans(Worlds):
                 is_wanted = name in self.outcomes and bool(self.estimand.times or number + 1 == self.estimand.periods)
                 is_drawn = (name in self.is_read or name in world) and (number > 0 or name not in self.as_recorded)
                 if name in self.by_column and (is_wanted or is_drawn):
-                    step, generator = self.by_column[name], block.generator(self.by_column[name].conditional)
-                    features = Features(
-                        variables, {each: particles.wide(particles[each]) for each in step.conditional.inputs}
-                    )
-                    plain = prediction(generator.variable, params := generator.params(features))
-                    predicted = plain if shift is None else plain + shift(step, particles, features, plain)
+                    generator = block.generator((step := self.by_column[name]).conditional)
+                    params, plain, predicted = self._predicted(step, particles, particles, shift)
                     found += [self._outcome(particles, predicted)] if is_wanted else []
-                    if is_drawn:
+                    if is_drawn and not number and name in period.restarted:
+                        # A first value keeps its row's own noise, and moves as far as its mean does.
+                        moved = predicted - self._predicted(step, particles, Particles(block), shift)[2]
+                        own = particles.wide(particles[name])
+                        particles[name] = own + moved[:, :, 0] * (torch.arange(own.shape[2]) == 0)[:, None]
+                    elif is_drawn:
                         noise = _noise(particles, number * len(self.formula.order) + index)
                         particles[name] = particles.draw(generator, params, plain, predicted, noise)
                 if name in world:
                     particles[name] = self._planned(name, world[name], particles, kept)
         return torch.cat(found, 2)
+
+    def _predicted(
+        self, step: Step, particles: Particles, codes: Particles, shift: Shift | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """From its inputs' `codes`: a step's parameters, their prediction, and that with its correction."""
+        generator = particles.block.generator(step.conditional)
+        features = Features(self.variables, {each: particles.wide(codes[each]) for each in step.conditional.inputs})
+        plain = prediction(generator.variable, params := generator.params(features))
+        return params, plain, plain if shift is None else plain + shift(step, particles, features, plain)
 
     def _outcome(self, particles: Particles, predicted: Tensor) -> Tensor:
         """Each row's mean; or each cause's incidence in this period, after which only those spared go on."""

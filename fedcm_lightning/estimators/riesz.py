@@ -24,9 +24,10 @@ from fedcm_lightning.graph.lags import lagged
 from fedcm_lightning.models.hazards import SurvivalVariable, within
 from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.layers import concatenate, outer
-from fedcm_lightning.models.structure import Conditional, bent, cosines
+from fedcm_lightning.models.structure import Conditional, bent, cosines, restarted
 from fedcm_lightning.models.variables import DiscreteVariable, Features, Variable, Variables
 from fedcm_lightning.tables.representation import sources
+from fedcm_lightning.tables.types.period import FIRST
 from fedcm_lightning.tables.types.scores import Score
 from fedcm_lightning.training.trained import Trained
 
@@ -167,6 +168,11 @@ class Terms:
             if gaps:  # the proxies were fitted under the other reading, so their slopes may be off on either side
                 missing = concatenate(gaps).amax(2, keepdim=True)
                 parts.append((outer(torch.cat([missing, 1 - missing], 2), covariates), SLOPE))
+            if self.step.column in restarted(
+                variables
+            ):  # its proxy never saw the first period, which gets a fit of its own
+                first, levels = features.codes[FIRST][:, :, 1:], (features[name][:, :, :1] for name in doses)
+                parts += [(outer(first, concatenate([arms, *levels])), ARM), (outer(first, covariates), ARM)]
         if self.audits and (numbers := bent(variables, self.covariates)[:MOST_CELLS]):
             parts.append((cosines(features, numbers, DOSE_TERMS), Ridge(1.0, 1e-4)))
         self.ridges = [ridge for each, ridge in parts for _ in range(each.shape[2])]

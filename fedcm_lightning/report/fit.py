@@ -97,7 +97,7 @@ class GoodnessOfFit:
     @classmethod
     def of(cls, federation: Federation) -> "GoodnessOfFit":
         agreement, distances, shares = federation.agreement, {}, {}
-        if not (sites := examined(federation)).sites:
+        if federation.settings.dataset.unit or not (sites := examined(federation)).sites:  # a long table draws no rows
             return cls(agreement, {}, {})
         released, totals = sites.by_site(Distances()), sites.total(Distributions())
         for name in (name for name, each in released.sums.items() if each.any()):

@@ -139,6 +139,8 @@ def assemble(
     if dataset.time:
         stops = cells(dataset.stop, "dataset.stop") if dataset.stop else None
         table = long.in_periods(site, table, cells(dataset.time, "dataset.time"), stops, dataset.period, timed)
+        undeclared = (name for name in columns or () if name in table and entry_for(name, dataset.types) is None)
+        long.require_no_event(site, table, [name for name in undeclared if name not in causes])
         table = long.filled(site, table, causes, timed)
     elif dataset.counts:
         folds = inputs.intervals.folds if isinstance(inputs, Settings) else 1

@@ -15,6 +15,7 @@ from fedcm_lightning.tables.people import People
 from fedcm_lightning.tables.types.survival import causes_of
 
 NO_EVENT = 0
+FEWEST_EVENTS = 3  # that show a column to be one
 SLACK = 1e-6  # of a period
 
 
@@ -119,6 +120,18 @@ def _cut(
         cells[is_last] = np.where((final == spared) & brief, np.nan, final)
         found[event] = pd.Series(cells).astype("category")
     return found
+
+
+def require_no_event(site: str, table: pd.DataFrame, names: Collection[str]) -> None:
+    """Read as a measurement, an event would give its hazard in one period in the place of its risk."""
+    goes_on = table[UNIT].duplicated(keep="last")
+    early = ~goes_on & (table[TIME] < table[TIME].max())
+    for name in (each for each in names if table[each][goes_on].nunique() == 1):
+        if (table[name][early].dropna() != table[name][goes_on].dropna().iloc[0]).sum() >= FEWEST_EVENTS:
+            raise DataError(
+                f'At site "{site}", a unit\'s rows stop once "{name}" changes, as after an event. Declare it in '
+                f"dataset.types, as {{{name}: {{type: survival, event: {name}}}}}, or else with the type that it has."
+            )
 
 
 def filled(site: str, table: pd.DataFrame, causes: Collection[str], events: Collection[str]) -> pd.DataFrame:

@@ -37,6 +37,28 @@ def test_a_shifted_dose_and_a_repeated_measure(cohort, contrast):
     assert (interval := ask(run).interval)[0] < truth < interval[1] < 0
 
 
+def test_a_dose_moves_a_first_reading_that_is_unlike_the_later_ones():
+    def draw(seed, people, plan=None):
+        random, rows, a, level = np.random.default_rng(seed), [], 0, 0
+        v, here = random.normal(size=people), np.ones(people, bool)
+        for visit in range(3):
+            a = 1 * (0.7 * level + 0.5 * v + random.logistic(size=people) > 0) if plan is None else plan
+            level = (
+                0.6 * level + 0.5 * random.normal(size=people) if visit else 1 + v + 1.3 * random.normal(size=people)
+            ) - 0.5 * a
+            ended = 0.8 * level + random.logistic(size=people) > 2.5
+            rows.append(
+                pd.DataFrame({"id": range(people), "visit": visit, "V": v, "A": a, "L": level, "ended": ended})[here]
+            )
+            here &= ~ended
+        return pd.concat(rows)
+
+    graph, settings = "V -> A -> L -> y\nV -> L\nL[-1] -> L\nL[-1] -> A", [*long.LONG, long.EVENT, *FEWER]
+    effect = fedcm.fit(draw(0, 6000), graph, overrides=settings).effect("A", "y", at=3)
+    truth = (draw(1, 200_000, 1).ended.sum() - draw(1, 200_000, 0).ended.sum()) / 200_000
+    assert effect.interval[0] < truth < effect.interval[1] and effect.standard_error < 0.015
+
+
 def test_a_saved_run_gives_the_same_curves(run, tmp_path):
     run.save(tmp_path)
     curves = run.survival("A", "y", [2], cause=2)

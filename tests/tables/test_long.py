@@ -72,6 +72,11 @@ def test_a_missing_cell_takes_the_last_value_and_says_so():
         (ROWS.assign(stop=ROWS.visit + 0.5), {"stop": "stop", "period": 1}, "leaves a gap"),
         (ROWS.assign(stop=ROWS.visit + 1), {"stop": "stop"}, "dataset.period"),
         (ROWS.assign(stop=ROWS.visit + 1), {"stop": "stop", "period": 1e-9}, "limit"),
+        (
+            ROWS.assign(death=1 * (ROWS.visit == ROWS.id % 5)).query("visit <= id % 5"),
+            {"types": None},
+            "as after an event",
+        ),
         (ROWS.drop(columns="visit"), {}, "visit"),
         (ROWS, {"time": None}, "needs both"),
     ],
