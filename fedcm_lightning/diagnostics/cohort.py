@@ -70,7 +70,7 @@ class Cohort(OfArms):
         trained, arms = sites.trained, arms_of(sites, self.settings, self.given)
         column, people = sites.agreement.schema[name := self.outcome.column], sites.people(arms)
         seen = trained.seen[:, :, trained.rows.columns.index(name)]
-        found, events = {"rows": Counts((arms * trained.sizes).sum(-1), people, people)}, None
+        found, events = dict[str, Sum](rows=Counts((arms * trained.sizes).sum(-1), people, people)), None
         if isinstance(column, Rate):
             time = arms * trained.design[:, 1:] * ~seen.isnan()
             counts = (time * (seen.nan_to_num() * column.std + column.mean)).round()

@@ -37,7 +37,7 @@ ROUNDED = "Where a count would show a few people, it and those beside it are rou
 def effect_sections(agreement: Agreement, settings: Settings, review: Review, key: str) -> list[PageSection]:
     """`key` is "effect", or that with a number, which the titles then carry too."""
     suffix = key.removeprefix("effect")
-    parts = {
+    parts: dict[str, list[Block]] = {
         "effect": _answer(agreement, review),
         "survival": _survival(review),
         "cohort": _cohort(review, settings),

@@ -61,7 +61,7 @@ def ratio_ticks(axes: Axes) -> None:
     axes.xaxis.set_major_formatter(_plain)
 
 
-def _plain(value: float, _: int) -> str:
+def _plain(value: float, _: float) -> str:
     return number(round(value, 12))
 
 
