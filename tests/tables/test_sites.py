@@ -24,8 +24,9 @@ def test_the_yaml_and_the_dataclass_have_the_same_defaults():
     elsewhere = {
         "cluster": None,
         "person": None,
+        "unit": None,
         "lenient": False,
-    }  # train.yaml has the first two; a site sets the last
+    }  # train.yaml has the first three; a site sets the last
     assert OmegaConf.to_container(config) | elsewhere == asdict(TableSettings())
     changes = {"sheet": 2, "types": {"a": ["x", "y"]}, "recode": {"a": {2: 1}}}
     merged = OmegaConf.merge(OmegaConf.structured(TableSettings), config, changes)
