@@ -1,5 +1,5 @@
 -- New users of celecoxib or diclofenac, and their first gastrointestinal bleed, from the OMOP common data model 5.
--- It runs on DuckDB and on PostgreSQL. For another study, change the three concepts in `arms` and `outcomes`.
+-- It is tested on DuckDB. For another study, change the three concepts in `arms` and `outcomes`.
 WITH arms (concept, drug) AS (VALUES (1118084, 'celecoxib'), (1124300, 'diclofenac')),
 outcomes AS (
     SELECT person_id, condition_start_date AS day
