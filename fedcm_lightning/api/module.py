@@ -197,9 +197,8 @@ class FederatedDCM(StageModule):
             super().on_load_checkpoint(checkpoint)
             return
         self._run = snapshots.as_run(checkpoint.get(snapshots.KEY), "The checkpoint", self._allow)
-        self.anchor = nn.Parameter(
-            torch.zeros(1)
-        )  # the weights are the run's, and Lightning warns of a module with none
+        # The weights are the run's, and Lightning warns of a module that has none.
+        self.anchor = nn.Parameter(torch.zeros(1))
         own = {
             name: each for name, each in checkpoint["state_dict"].items() if not name.startswith(("pair.", "anchor"))
         }

@@ -7,7 +7,7 @@ from fedcm_lightning.config.settings import Dataset
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.tables.labels import name_key
 from fedcm_lightning.tables.people import People
-from fedcm_lightning.tables.protocol import derivations, value_of, with_derived
+from fedcm_lightning.tables.protocol import derivations, persons_in, value_of, with_derived
 
 MOST_CARRIED = 0.9  # of a column's spread, by fewer people than the smallest count
 
@@ -18,8 +18,8 @@ def require_no_probe(site: str, table: pd.DataFrame, dataset: Dataset, fewest: i
         return
     from sqlglot import exp  # slow to import
 
-    who = [each for each in table if name_key(each) == name_key(str(dataset.person or dataset.cluster))]
-    people = People(pd.factorize(table[who[0]], use_na_sentinel=False)[0] if who else np.arange(len(table)), fewest)
+    who = persons_in(table, dataset)
+    people = People(np.arange(len(table)) if who is None else pd.factorize(who, use_na_sentinel=False)[0], fewest)
     trees, table = derivations(dataset), with_derived(site, table, dataset)
     read = {name_key(each.name) for tree in trees.values() for each in tree.find_all(exp.Column)}
     tests = (exp.Predicate, exp.Connector, exp.Not)

@@ -54,7 +54,7 @@ class Balance(OfEstimand):
             "weights": Sum(torch.stack([weights.sum(-1), (weights.square() / trained.sizes).sum(-1)], -1), *behind),
         }
         for name in covariates_of(self.estimand, variables):
-            if by_level(variables, name):
+            if _by_level(variables, name):
                 sums[f"covariate/{name}"] = counted(rows[name].long(), variables[name].levels, weights)
             else:
                 scores, values = getattr(variables[name].column, "scores", None), rows[name].double()
@@ -98,7 +98,7 @@ def compare(federation: Federation, estimand: Estimand) -> Compared | None:
         return None
     for name in covariates_of(estimand, federation.variables):
         found, column = sums[f"covariate/{name}"], federation.agreement.schema[name]
-        if isinstance(column, Discrete) and by_level(federation.variables, name):
+        if isinstance(column, Discrete) and _by_level(federation.variables, name):
             shares = found / found.sum(1, keepdim=True).clamp(min=1e-30)
             common = shares[:2].sum(0).argsort(descending=True, stable=True)[:MOST_LEVELS].sort().values.tolist()
             for level in (
@@ -121,6 +121,6 @@ def _differences(means: Tensor, variances: Tensor) -> list[float]:
     return ((means[1::2] - means[::2]) / variances[:2].mean().clamp(min=1e-6).sqrt()).tolist()
 
 
-def by_level(variables: Variables, name: str) -> bool:
+def _by_level(variables: Variables, name: str) -> bool:
     levels = variables[name].levels
     return bool(levels) and (levels <= MOST_LEVELS or not variables[name].dense_width)

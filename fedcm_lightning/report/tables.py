@@ -10,9 +10,10 @@ from scipy.stats import foldnorm
 from fedcm_lightning.config.settings import Dataset
 from fedcm_lightning.diagnostics.cohort import Counted
 from fedcm_lightning.estimands.results import Effect, Z
-from fedcm_lightning.queries.medians import median_of
+from fedcm_lightning.queries.medians import medians as medians_of
 from fedcm_lightning.report.content import number, span
 from fedcm_lightning.report.review import Review
+from fedcm_lightning.report.review_figures import BALANCED
 from fedcm_lightning.tables.protocol import criteria
 
 PER_YEAR = {"days": 365.25, "weeks": 365.25 / 7, "months": 12.0, "years": 1.0}
@@ -93,11 +94,8 @@ def risks(review: Review) -> pd.DataFrame:
 def medians(review: Review) -> pd.DataFrame:
     curves = review.curves
     assert curves
-    lines = (
-        (arm, *(median_of(np.array(curves.times), own[:, at]) for at in (0, 2, 1)))
-        for arm, own in zip(review.arms, curves.risks, strict=True)
-    )
-    return pd.DataFrame(lines, columns=["arm", "median", "low", "high"])
+    found = medians_of(risks(review).rename(columns={"arm": "value"}), curves.times[0], len(curves.times))
+    return found.rename(columns={"value": "arm"})
 
 
 def diagnostics(review: Review) -> pd.DataFrame:
@@ -113,7 +111,7 @@ def diagnostics(review: Review) -> pd.DataFrame:
         spread = math.sqrt(null.between)
         error = foldnorm.mean(abs(null.mean) / spread, scale=spread) if spread else abs(null.mean)
     checks = (
-        ("balance", "largest standardised difference after weighting", balance, "below", 0.1),
+        ("balance", "largest standardised difference after weighting", balance, "below", BALANCED),
         ("overlap", "share in equipoise", _equipoise(compared.overlap.numpy()) if compared else math.nan, "above", 0.2),
         ("power", "smallest detectable ratio", detectable, "below", 10),
         ("systematic error", "expected absolute error of the log ratio", error, "below", 0.25),

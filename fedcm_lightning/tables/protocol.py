@@ -56,6 +56,12 @@ def cleaned(site: str, table: pd.DataFrame, dataset: Dataset, types: object) -> 
     return table.assign(**{name: found[name].set_axis(table.index) for name in names})
 
 
+def persons_in(table: pd.DataFrame, dataset: Dataset) -> pd.Series | None:
+    """The column that says whom the gate counts as one person, in a table as it was read."""
+    key = name_key(str(dataset.person or dataset.cluster))
+    return next((table[each] for each in table if name_key(each) == key), None)
+
+
 def eligible(site: str, table: pd.DataFrame, dataset: Dataset, first: np.ndarray, people: np.ndarray) -> pd.DataFrame:
     """`first` has, for each row, the position of the one that decides for it; and `people` those whom it counts.
 
@@ -64,11 +70,10 @@ def eligible(site: str, table: pd.DataFrame, dataset: Dataset, first: np.ndarray
 
     def counted(rows: np.ndarray) -> list[float]:
         """One who has several rows is removed with the last of them."""
-        who = (each for each in table if name_key(each) == name_key(str(dataset.person or dataset.cluster)))
-        distinct = next((table[each][rows].nunique() for each in who), people[rows].sum())
+        distinct = people[rows].sum() if who is None else who[rows].nunique()
         return [float(distinct if dataset.person else people[rows].sum()), float(distinct)]
 
-    kept = np.ones(len(table), bool)
+    kept, who = np.ones(len(table), bool), persons_in(table, dataset)
     left = [counted(kept)]
     for tree in criteria(dataset):
         met = value_of(tree, table, site, "dataset.where")
