@@ -17,7 +17,6 @@ from fedcm_lightning.tables.summary import ColumnSummary, SiteSummary
 
 PER_SUM = 5  # different rows, at least, so that the sums can't be solved for them
 FEWEST_SUMS = 8
-LARGE_OVERLAP = 0.1  # of the smaller site's rows
 _FALSE_ALARMS = 1e-4
 _FEWEST_CHANGES = 20  # from row to row; with fewer, a digest could be undone by trying all tables
 
@@ -78,12 +77,12 @@ def _overlapping(summaries: Mapping[str, SiteSummary]) -> Iterator[tuple[str, st
     for at, site in enumerate(names):
         own = summaries[site].sketch
         sketches[at, : len(own)], held[at, : len(own)] = own, 1
-    rows, alike = (np.array([getattr(summaries[site], key) for site in names]) for key in ("rows", "alike"))
-    squares = sketches**2
+    alike = np.array([summaries[site].alike for site in names])
+    squares, pairs = sketches**2, max(1, math.comb(len(names), 2))
     for at, site in enumerate(names):
         lengths = np.sqrt((squares[:at] @ held[at]) * (held[:at] @ squares[at])).clip(min=1)
-        floor = 2 * np.sqrt(alike[:at] * alike[at]) + LARGE_OVERLAP * np.sqrt(rows[:at] / rows[at])
-        found = _overlaps(sketches[:at] @ sketches[at] / lengths, held[:at] @ held[at], floor, len(names) ** 2)
+        floor = 2 * np.sqrt(alike[:at] * alike[at])  # twice the most that chance ties give, by Cauchy and Schwarz
+        found = _overlaps(sketches[:at] @ sketches[at] / lengths, held[:at] @ held[at], floor, pairs)
         if found.any():
             yield site, f"many of the rows of {listing(names[each] for each in np.flatnonzero(found))}"
 

@@ -66,7 +66,9 @@ class Consortium:
 
     def __init__(self, folder, tables, secure=False, **policy):
         self.secure = secure
-        write_key(folder / "sites.key")
+        with pytest.MonkeyPatch.context() as patch:  # the key decides the sites' sketches, and all they draw alike
+            patch.setattr("secrets.token_hex", lambda size: random.Random("key").randbytes(size).hex())
+            write_key(folder / "sites.key")
         self.folder, self.tables, self.said, self.consoles = folder, tables, [], {site: [] for site in tables}
         self.sites, self.one_at_a_time = {}, threading.Lock()  # the sites share torch's random state
         # The sites answer in any order, so each has its own seeded noise, and its own seeded secret.

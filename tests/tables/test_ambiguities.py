@@ -21,7 +21,10 @@ from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.study import Study
 from fedcm_lightning.tables import write_table
 from fedcm_lightning.tables.columns import UNIT
+from fedcm_lightning.tables.duplicates import repeated_sites, row_traces
 from fedcm_lightning.tables.files import as_frame
+from fedcm_lightning.tables.people import People
+from fedcm_lightning.tables.summary import SiteSummary
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
 
@@ -157,6 +160,19 @@ def test_and_a_large_overlap_also_of_times_to_an_event():
     advice({"a": table[:800], "b": table[400:1300], "c": table[1300:]}, 'Site "b" has many of the rows of "a"')
     tables = deal(table := follow_up(2000))
     advice(tables | {"most": table[:1500]}, 'Site "most" has', types=TIME)
+
+
+@pytest.mark.parametrize(("rows", "shared"), [(400, 0), (400, 250), (1500, 0), (1500, 500)])
+def test_an_overlap_shows_under_nearly_every_key_and_none_is_imagined(rows, shared):
+    table, people = trial(3 * rows), People.one_each(rows, fewest=5)
+    tables = {"a": table[:rows], "b": table[rows - shared : 2 * rows - shared], "c": table[2 * rows :]}
+
+    def shows(key):
+        told = {site: SiteSummary(rows, {}, **row_traces(each, people, str(key))) for site, each in tables.items()}
+        return any(repeated_sites(told))
+
+    found = sum(map(shows, range(40)))
+    assert found >= 36 if shared else found == 0
 
 
 @pytest.mark.parametrize("seed", range(2))
