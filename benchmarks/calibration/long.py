@@ -25,13 +25,20 @@ class Cohort:
     causes: int = 1
     bent: bool = False
     dose: bool = False
+    trait: float = 0.0  # how much a hidden one bears on L and the outcome, in every period
+    builds_up: bool = False  # whether each earlier period's treatment adds to the effect
+
+    @property
+    def graph(self) -> str:
+        return GRAPH + "\nL <-> y" * bool(self.trait) + "\nA[past] -> y" * self.builds_up
 
     def draw(self, random: Random, people: int, plan: Plan | None = None) -> pd.DataFrame:
         """Under a `plan`, nobody drops out."""
         v, a, rows, memory = random.normal(size=people), np.zeros(people), [], {}
         level, here, longer = random.normal(size=people), np.ones(people, bool), np.log(self.periods / 8)
+        hidden, total = self.trait * random.normal(size=people) if self.trait else 0, np.zeros(people)
         for visit in range(self.periods):
-            level = 0.6 * level - 0.5 * a + 0.3 * v + 0.7 * random.normal(size=people)
+            level = 0.6 * level - 0.5 * a + 0.3 * v + 0.7 * random.normal(size=people) + hidden / 2
             ill = 0.8 * np.abs(level) + 0.5 * level - 0.6 if self.bent else level
             if self.dose:
                 a = 0.5 * a + 0.4 * ill + 0.2 * v + 0.7 * random.normal(size=people)
@@ -39,10 +46,11 @@ class Cohort:
                 stays = (2 * a - 1) * (2 + longer) * (visit > 0)
                 a = 1.0 * (random.random(people) < expit(stays + 0.6 * ill + 0.2 * v))
             a = plan(level, a, memory) if plan else a
-            hazard, chance = expit(-3 - longer + 0.6 * ill - 0.4 * a + 0.3 * v), random.random(people)
+            besides, total = 0.3 * v + hidden - 0.25 * total * self.builds_up, total + a
+            hazard, chance = expit(-3 - longer + 0.6 * ill - 0.4 * a + besides), random.random(people)
             other = expit(-3.5 - longer + 0.5 * v) * (self.causes > 1)
             ended = ((chance < hazard) + 2 * (chance > 1 - other * (1 - hazard))) * (self.causes > 0)
-            outcome = {"ended": ended} if self.causes else {"y": ill - 0.4 * a + 0.3 * v + random.normal(size=people)}
+            outcome = {"ended": ended} if self.causes else {"y": ill - 0.4 * a + besides + random.normal(size=people)}
             row = {"id": np.arange(people), "visit": visit, "V": v, "L": level, "A": a, **outcome}
             rows.append(pd.DataFrame(row)[here])
             leaves = random.random(people) < expit(-3 - longer + 0.6 * ill - 0.3 * a)
@@ -63,7 +71,9 @@ class Cohort:
 
         table = self.draw(random, people)
         questions = {each: question(*each.split(" against ")[::-1]) for each in contrasts}
-        return Study(dealt(table, table.id.to_numpy() % 3), GRAPH, questions, [*LONG, *[EVENT] * bool(self.causes)])
+        return Study(
+            dealt(table, table.id.to_numpy() % 3), self.graph, questions, [*LONG, *[EVENT] * bool(self.causes)]
+        )
 
 
 def _started(level: np.ndarray, _: np.ndarray, memory: dict[str, Any]) -> np.ndarray:
@@ -108,4 +118,12 @@ def shifted_dose(random: Random) -> Study:
     return Cohort(8, dose=True).study(random, 2400, "shifted against observed")
 
 
-KINDS = (five_periods, two_years, bent_and_competing, repeated_measures, shifted_dose)
+def lasting_trait(random: Random) -> Study:
+    return Cohort(8, trait=0.8).study(random, 2400, ALWAYS)
+
+
+def growing_effect(random: Random) -> Study:
+    return Cohort(10, builds_up=True).study(random, 2400, ALWAYS)
+
+
+KINDS = (five_periods, two_years, bent_and_competing, repeated_measures, shifted_dose, lasting_trait, growing_effect)

@@ -225,7 +225,7 @@ class Participation:
     def _admit(self, agreement: Agreement) -> None:
         dataset, sources = self.settings.dataset, {name: each.source for name, each in agreement.schema.items()}
         if period := period_of(agreement.schema):
-            sources |= {name: source for name, (source, _) in period.lags.items()}
+            sources |= period.sources
             sources = {name: each for name, each in sources.items() if name not in (period.name, FIRST)}
         shared = {sources[name] for name in agreement.shared if name in sources}
         read = columns_to_read(dataset, [*dict.fromkeys(sources.values())]) or ()

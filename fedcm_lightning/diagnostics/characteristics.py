@@ -66,7 +66,7 @@ class Characteristics(OfArms):
         graph, schema, period = agreement.graph, agreement.schema, period_of(agreement.schema)
         treated = {*map(graph.node_of, self.treatments)}
         nodes = graph.ancestors([graph.node_of(self.outcome.column), *treated]) - graph.descendants(treated)
-        unlisted = {self.outcome.column, *schema.scores, *((FIRST, period.name, *period.lags) if period else ())}
+        unlisted = {self.outcome.column, *schema.scores, *((FIRST, period.name, *period.sources) if period else ())}
         return [
             name
             for name, column in schema.items()

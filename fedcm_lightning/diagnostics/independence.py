@@ -4,6 +4,7 @@ Each node is independent of its other predecessors, given its pillow; all other 
 these. The test is the generalised covariance measure (Shah and Peters, 2020), with each site's own regressions.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import permutations
 from typing import NamedTuple
@@ -12,6 +13,7 @@ import torch
 from scipy.stats import norm
 from torch import Tensor
 
+from fedcm_lightning.diagnostics.history import VIEWS, history, missing_lags, unread_lags
 from fedcm_lightning.diagnostics.residuals import GROUPS, Residuals, residuals
 from fedcm_lightning.diagnostics.subsample import FALSE_ALARM, Subsample
 from fedcm_lightning.errors import some
@@ -20,9 +22,12 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.statistic import Computed, Statistic, Sum, Sums
 from fedcm_lightning.graph import ADMG
+from fedcm_lightning.graph.lags import split
 from fedcm_lightning.models.basis import terms
 from fedcm_lightning.models.structure import proxy_conditionals
-from fedcm_lightning.models.variables import Variable, Variables
+from fedcm_lightning.models.variables import Variable
+from fedcm_lightning.tables import Schema
+from fedcm_lightning.tables.types.period import period_of
 from fedcm_lightning.tables.types.scores import Score
 
 MATERIAL = 0.1  # the correlation of the residuals
@@ -49,10 +54,11 @@ class ResidualCovariances(Statistic):
 
     def __call__(self, sites: Sites) -> Computed:
         (subsample, found), sums = residuals(sites), dict[str, Sum]()
-        probes = sites.cached("probes", None, lambda: {name: _probes(subsample, name) for name in found})
+        names = [*found, *unread_lags(schema := subsample.agreement.schema)]
+        probes = sites.cached("probes", None, lambda: {name: _probes(subsample, name) for name in names})
         for name in found if self.chosen is None else self.chosen:
             each = found[name]
-            if others := _others([*found], name, each.inputs, subsample.variables):
+            if others := _others([*found], name, each.inputs, schema):
                 present = each.design[:, :1]
                 if self.complete:
                     present = present * ~sum((subsample.seen[name] for name in each.inputs), present).isnan()
@@ -67,11 +73,15 @@ def independence_warnings(federation: Federation) -> list[Finding]:
 
     Either alone can mislead: the first if the model draws missing inputs badly, the second by its selection.
     """
-    graph, variables = federation.agreement.graph, federation.variables
+    graph, schema, variables = federation.agreement.graph, federation.agreement.schema, federation.variables
     inputs = {each.column: each.inputs for each in proxy_conditionals(graph, variables)}
     widths = {name: _terms(each, torch.zeros(1, 1, 1)).shape[1] for name, each in variables.items()}
+    lags, period = unread_lags(schema), period_of(schema)
+    widths |= {lag: VIEWS * terms(variables[split(lag)[0]], torch.zeros(1, 1, 1), GROUPS).shape[1] for lag in lags}
+    # What a lag would explain adds up over a unit's periods.
+    material = dict.fromkeys(lags, MATERIAL / math.sqrt(period.count if period else 1))
     probes = {
-        name: [each for each in _others([*inputs], name, inputs[name], variables) for _ in range(widths[each])]
+        name: [each for each in _others([*inputs], name, inputs[name], schema) for _ in range(widths[each])]
         for name in inputs
     }
     first = federation.total(ResidualCovariances()) if any(probes.values()) else {}
@@ -85,7 +95,7 @@ def independence_warnings(federation: Federation) -> list[Finding]:
 
     def arms(*pair: str) -> tuple[str, str] | None:
         """A randomised treatment and a column that it doesn't cause, if that is what they are."""
-        ways = ((a, b) for a, b in permutations(pair) if a in federation.agreement.randomised)
+        ways = ((a, b) for a, b in permutations(pair) if a in federation.agreement.randomised and b not in lags)
         return next(((a, b) for a, b in ways if not _follows(graph, b, a)), None)
 
     def strongest(chosen: dict[str, list[int]], level: float, complete: bool) -> dict[str, Contradiction]:
@@ -93,8 +103,8 @@ def independence_warnings(federation: Federation) -> list[Finding]:
         found = {}
         for name, others in ((name, [probes[name][at] for at in own]) for name, own in chosen.items()):
             levels = [level * (GROSS if arms(name, each) and not complete else 1) for each in others]
-            found[name] = _strongest(sums, name, others, levels)
-        return {name: each for name, each in found.items() if each.correlation > MATERIAL}
+            found[name] = _strongest(sums, name, others, levels, [material.get(each, MATERIAL) for each in others])
+        return {name: each for name, each in found.items() if each.correlation}
 
     found = strongest(chosen, FALSE_ALARM / (2 * max(1, tests)), complete=False)
     unsure = {
@@ -110,7 +120,8 @@ def independence_warnings(federation: Federation) -> list[Finding]:
     pairs = [*filter(None, broken.values())]
     return [
         *(_imbalance(name, [other for each, other in pairs if each == name]) for name in dict(pairs)),
-        *_dependence(graph, [each for each, pair in broken.items() if not pair]),
+        *_dependence(graph, [each for each, pair in broken.items() if not pair and each.other not in lags]),
+        *missing_lags(schema, [(each.column, each.other) for each in broken if each.other in lags]),
     ]
 
 
@@ -150,12 +161,15 @@ def _spell(each: Contradiction, pillow: Sequence[str]) -> str:
     return f'"{each.column}" depends on "{each.other}"{given} (residual correlation {each.correlation:.2f})'
 
 
-def _others(order: Sequence[str], column: str, inputs: Sequence[str], variables: Variables) -> list[str]:
+def _others(order: Sequence[str], column: str, inputs: Sequence[str], schema: Schema) -> list[str]:
     """A score is no whole account of its column, so the graph implies no independence of it, nor given it."""
-    if any(isinstance(variables[name].column, Score) for name in (column, *inputs)):
+    if any(isinstance(schema[name], Score) for name in (column, *inputs)):
         return []
-    earlier = (name for name in order[: order.index(column)] if not isinstance(variables[name].column, Score))
-    return [name for name in earlier if name not in inputs]
+    earlier = (name for name in order[: order.index(column)] if not isinstance(schema[name], Score))
+    found, period = [*(name for name in earlier if name not in inputs), *unread_lags(schema, column)], period_of(schema)
+    # Of the columns that share a hidden cause with it, a long table's mechanism reads only those that have effects.
+    tied = {*period.confounded} - {*period.sources.values()} if period and column in period.confounded else ()
+    return [name for name in found if split(name)[0] not in tied]
 
 
 def _terms(variable: Variable, values: Tensor) -> Tensor:
@@ -165,9 +179,11 @@ def _terms(variable: Variable, values: Tensor) -> Tensor:
 
 
 def _probes(subsample: Subsample, name: str) -> Tensor:
-    """A column's terms, centred within each site."""
-    present = subsample.recording([name])
-    probes = subsample.common(_terms(subsample.variables[name], subsample.rows[name]) * present)
+    """The terms of a column or of an unread lag, centred within each site."""
+    is_column = name in subsample.variables
+    present = subsample.recording([name if is_column else split(name)[0]])
+    own = _terms(subsample.variables[name], subsample.rows[name]) if is_column else history(subsample, name)
+    probes = subsample.common(own * present)
     means = (probes * subsample.weights).sum(-1, keepdim=True) / subsample.rows.counts[:, None, None]
     return (probes - means) * present
 
@@ -203,11 +219,14 @@ def _sums(
     }
 
 
-def _strongest(sums: Sums, column: str, others: Sequence[str], levels: Sequence[float]) -> Contradiction:
-    """The largest correlation among those that are significant at their `levels`; or zero."""
+def _strongest(
+    sums: Sums, column: str, others: Sequence[str], levels: Sequence[float], least: Sequence[float]
+) -> Contradiction:
+    """The largest correlation among those that are significant at their `levels` and above their `least`; or zero."""
     covariances, totals, spreads, scores, left = (
         sums[f"{column}/{key}"] for key in ("covariances", "totals", "spreads", "scores", "left")
     )
     significant = covariances.abs() > torch.from_numpy(norm.isf(levels)) * spreads.sqrt()
     correlations = (covariances.abs() / (scores * (left + UNEXPLAINED * totals) + 1e-9).sqrt() * significant).amax(0)
+    correlations = correlations * (correlations > torch.tensor(least))
     return Contradiction(float(correlations.max()), column, others[int(correlations.argmax())])

@@ -53,7 +53,7 @@ def covariates_of(estimand: Estimand, variables: Variables) -> list[str]:
     sources = (formula := Formula.of(estimand, variables)).sources
     if period := period_of({name: each.column for name, each in variables.items()}):  # those of the first period
         read = (name for each in formula.propensities.values() for name in each.inputs)
-        sources = tuple(name for name in read if name not in (period.name, FIRST, *period.lags))
+        sources = tuple(name for name in read if name not in (period.name, FIRST, *period.sources))
     return [name for name in sources if name not in estimand.treatments and variables[name].column.kind != "image"]
 
 

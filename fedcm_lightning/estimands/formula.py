@@ -118,7 +118,7 @@ def _over_time(graph: ADMG, chain: dict[str, Conditional], period: Period, estim
     needed, size = {estimand.outcome.column, *estimand.consulted}, 0
     while len(needed) > size:
         size = len(needed)
-        needed |= {period.lags[name][0] for name in needed if name in period.lags}
+        needed |= {source for name, source in period.sources.items() if name in needed}
         needed |= {each for name in needed - {*past} - ({*treatments} - natural) for each in chain[name].inputs}
     changed = graph.descendants(graph.node_of(name) for name in treatments)
     order = sorted((name for name in chain if name not in past), key=lambda name: graph.node_of(name) in changed)

@@ -35,10 +35,10 @@ def drifting(column: ColumnType, stated: Mapping[str, Any]) -> Assignment:
 
 def over_time(agreement: Agreement, period: Period, estimand: Estimand, query: Query) -> Estimand:
     """With its periods; and for the event, with its times and its cause."""
-    schema, graph, name = agreement.schema, agreement.graph, estimand.outcome.column
+    schema, name = agreement.schema, estimand.outcome.column
     for key in (each for each in ("population", "instrument", "via", "rows") if getattr(query, each) is not None):
         raise QueryError(f"A long table answers effects of plans and curves of risk, and takes no {key}=.")
-    past = graph.columns(graph.node_of(period.name))
+    past = period.past
     if unset := [
         each
         for each in estimand.treatments
@@ -47,6 +47,11 @@ def over_time(agreement: Agreement, period: Period, estimand: Estimand, query: Q
         raise QueryError(
             f"{some(unset)} can't be set. A treatment changes from period to period, or is a baseline covariate that "
             "has a node of its own and causes no other."
+        )
+    if confounded := [each for each in estimand.treatments if each in period.confounded]:
+        raise QueryError(
+            f"The graph gives {some(confounded)} a hidden cause in common with another column, so a long table can't "
+            "say what setting it would do."
         )
     for each in (each for each in estimand.treatments if each in past):
         if not all(world[each].is_fixed for world in estimand.worlds):

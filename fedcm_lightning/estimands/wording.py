@@ -108,7 +108,7 @@ def assumptions(agreement: Agreement, estimand: Estimand, site_effects: bool) ->
         f"Risks are for those free of the event at {start:.6g}, before which hardly anyone was at risk.": start,
         "Censoring and late entry depend only on the outcome's causes in the graph and on the site.": estimand.times
         and not estimand.periods,
-        "Each period, and leaving the study, depend on the past only through the graph's lags.": estimand.periods,
+        "Each period, and leaving the study, depend on the past only as the graph says.": estimand.periods,
         "The other population differs in its covariates alone.": estimand.population is not None,
         "The instrument moves nobody's treatment the opposite way.": estimand.instrument,
         "The mediator's noise under one treatment is independent of the outcome's under the other.": estimand.mediators,

@@ -15,9 +15,10 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import Computed, Counts, Statistic, Subject
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.graph.lags import lagged
+from fedcm_lightning.models.heads import constant
 from fedcm_lightning.models.structure import input_width
 from fedcm_lightning.models.variables import Features
-from fedcm_lightning.tables.types.period import FIRST, Period, period_of
+from fedcm_lightning.tables.types.period import CLIP, FIRST, Period, period_of
 from fedcm_lightning.training.trained import Trained
 
 PARTICLES, MOST_PAIRS = 2**12, 16  # in all; and of mirrored ones, for one unit
@@ -42,7 +43,7 @@ class Plans(Worlds):
             name for name in self.by_column if graph.node_of(name) not in changed and name not in self.outcomes
         ]
         self.is_read = {name for step in formula.steps for name in step.conditional.inputs} | {*estimand.consulted}
-        self.is_read |= {source for source, _ in period.lags.values()}
+        self.is_read |= {*period.sources.values()}
         units = trained.agreement.rows / period.count  # or more, since some leave early
         self.repeats = 2 * max(1, min(MOST_PAIRS, round(PARTICLES / 2 / units)))
         # Gradients keep every period's tensors, and that is eight times what the widest alone may take.
@@ -61,10 +62,7 @@ class Plans(Worlds):
         found, kept = list[Tensor](), dict[str, Tensor]()
         for number in range(self.estimand.periods):
             if number:
-                lags = period.lags.items()
-                particles |= {
-                    name: particles[lagged(source, back - 1) if back > 1 else source] for name, (source, back) in lags
-                }
+                particles |= self._past(particles, number)
                 particles[FIRST] = self._code(FIRST, 0.0)
                 particles[period.name] = self._code(period.name, (period.edges[number] - period.mean) / period.std)
             for index, name in enumerate(self.formula.order):
@@ -85,6 +83,21 @@ class Plans(Worlds):
                 if name in world:
                     particles[name] = self._planned(name, world[name], particles, kept)
         return torch.cat(found, 2)
+
+    def _past(self, particles: Particles, number: int) -> dict[str, Tensor]:
+        """The lags and the histories of period `number`, from the `particles` of the one before."""
+        period, lags = self.period, self.period.lags.items()
+        found = {name: particles[lagged(source, back - 1) if back > 1 else source] for name, (source, back) in lags}
+        for name, (source, worth) in period.histories.items():
+            code, variable = particles.wide(particles[source]), self.variables[source]
+            part = (
+                (code * constant(tuple(worth), code.device)).sum(2)
+                if worth
+                else variable.value(code).clamp(-CLIP, CLIP)
+            )
+            total = particles.wide(particles[name]) * period.divisor(number - 1) + part.unsqueeze(2)
+            found[name] = total / period.divisor(number)
+        return found
 
     def _predicted(
         self, step: Step, particles: Particles, codes: Particles, shift: Shift | None

@@ -1,4 +1,4 @@
-"""The graph of a long table, in which `L[-1]` is `L` in the period before."""
+"""The graph of a long table, in which `L[-1]` is `L` in the period before, and `L[past]` in all earlier ones."""
 
 import re
 
@@ -9,18 +9,25 @@ from fedcm_lightning.graph.sketch import Sketch
 
 MOST_LAGS = 24
 _LAG = re.compile(r"(.+?)\s*\[\s*t?\s*[-\u2010-\u2015\u2212]\s*([1-9]\d*)\s*\]")
+_HISTORY = re.compile(r"(.+?)\s*\[\s*past\s*\]", re.IGNORECASE)
 
 
 def lagged(name: str, periods: int) -> str:
     return f"{name}[-{periods}]"
 
 
-def split(name: str) -> tuple[str, int]:
-    """A name, and the periods by which it lags.
+def history_of(name: str) -> str:
+    return f"{name}[past]"
 
-    >>> split("dose [t-2]"), split("dose")
-    (('dose', 2), ('dose', 0))
+
+def split(name: str) -> tuple[str, int]:
+    """A name, and the periods by which it lags, at the least.
+
+    >>> split("dose [t-2]"), split("dose[past]"), split("dose")
+    (('dose', 2), ('dose', 1), ('dose', 0))
     """
+    if found := _HISTORY.fullmatch(name):
+        return found[1], 1
     return (found[1], int(found[2])) if (found := _LAG.fullmatch(name)) else (name, 0)
 
 
@@ -33,6 +40,17 @@ def lags_in(stated: PartialGraph) -> dict[str, int]:
     return found
 
 
+def names_a_history(stated: PartialGraph) -> bool:
+    return any(map(_HISTORY.fullmatch, stated.all_columns))
+
+
+def confounded_in(stated: PartialGraph) -> frozenset[str]:
+    """The columns that have a hidden cause in common with another, in whichever period."""
+    graph = stated.known
+    names = (split(name)[0] for node in filter(graph.siblings, graph.nodes) for name in graph.columns(node))
+    return frozenset(each for name in names for each in (graph.columns(name) if name in graph.nodes else [name]))
+
+
 def reading_the_past(stated: PartialGraph) -> frozenset[str]:
     """The columns that have a lag among their causes."""
     graph = stated.known
@@ -41,13 +59,10 @@ def reading_the_past(stated: PartialGraph) -> frozenset[str]:
 
 
 def within_period(stated: PartialGraph, time: str) -> PartialGraph:
-    """Without the lags, and without the `time`, on which everything may depend anyway."""
+    """Without the lags, the hidden causes, and the `time`, on which everything may depend anyway."""
     graph, found = stated.known, Sketch()
-    if stated.undirected_edges or any(map(graph.siblings, graph.nodes)):
-        raise GraphError(
-            "The graph of a long table takes only edges with ->. A hidden cause that lasts would tie each period to "
-            "all the earlier ones, and one mechanism couldn't serve them all."
-        )
+    if stated.undirected_edges:
+        raise GraphError("The graph of a long table takes no undirected edge. Direct each with ->.")
     if max(lags_in(stated).values(), default=0) > MOST_LAGS:
         raise GraphError(f"A lag may go back at most {MOST_LAGS} periods.")
     own = {node: [name for name in graph.columns(node) if not split(name)[1] and name != time] for node in graph.nodes}

@@ -20,7 +20,13 @@ TABLES = {"north": table(0), "south": table(1)}
 FEWER = ["federation.tuning_rounds=0", "intervals.folds=3"]
 LONG = {name: long.Cohort(3).draw(np.random.default_rng(seed), 300) for seed, name in enumerate(TABLES)}
 STUDIES = {
-    "long": (LONG, long.GRAPH, [*long.LONG, long.EVENT, "dataset.where='V > -1.5'"], ("A", "y"), {"at": 3}),
+    "long": (
+        LONG,
+        long.GRAPH + "\nL <-> y",
+        [*long.LONG, long.EVENT, "dataset.where='V > -1.5'"],
+        ("A", "y"),
+        {"at": 3},
+    ),
     "controls": (
         TABLES,
         "V -> T -> M\nV -> M",

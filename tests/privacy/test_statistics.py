@@ -61,7 +61,7 @@ def survival(fit, folder):
 def periods(fit, folder):
     long = {site: each.assign(visit=each.index % VISITS, T=1 * (each.days > 7)) for site, each in tables().items()}
     settings = ["dataset.unit=id", "dataset.time=visit", "dataset.where='W > -5'"]
-    run = fit(long, "W -> T -> Y\nW -> Y\nT[-1] -> T", *settings)
+    run = fit(long, "W -> T -> Y\nW -> Y\nT[past] -> T", *settings)
     fedcm.manuscript(run, run.effect("T", "Y", at=2))
 
 

@@ -1,5 +1,7 @@
 """Plans in a long table, against the simulation's own counterfactuals."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -35,6 +37,21 @@ def test_a_shifted_dose_and_a_repeated_measure(cohort, contrast):
     study = cohort.study(np.random.default_rng(0), 2400, contrast)
     (ask, truth), run = study.questions[contrast], study.fit(0, *FEWER)
     assert (interval := ask(run).interval)[0] < truth < interval[1] < 0
+
+
+@pytest.mark.parametrize("memory", [{"trait": 0.8}, {"builds_up": True}], ids=str)
+def test_what_lasts_beyond_a_lag_is_found_and_can_be_stated(memory):
+    study = long.Cohort(6, causes=0, **memory).study(np.random.default_rng(0), 1500, long.ALWAYS)
+    ask, truth = study.questions[long.ALWAYS]
+    stated, unaware = (ask(each.fit(0, *FEWER)) for each in (study, replace(study, graph=long.GRAPH)))
+    assert stated.interval[0] < truth < stated.interval[1] and not stated.warnings
+    assert not unaware.interval[0] < truth < unaware.interval[1]
+    assert any(each.code == "missing_lag" and "[past] -> y" in each for each in unaware.warnings)
+
+
+def test_a_treatment_with_a_hidden_cause_is_refused():
+    with pytest.raises(QueryError, match='"A" a hidden cause'):
+        replace(STUDY, graph=long.GRAPH + "\nA[-1] <-> y").fit(0, "query.treatment=A", "query.outcome=y", "query.at=4")
 
 
 def test_a_dose_moves_a_first_reading_that_is_unlike_the_later_ones():
@@ -97,7 +114,7 @@ def test_a_mistaken_question_says_why(run, question, reason):
 @pytest.mark.parametrize(
     ("graph", "overrides", "reason"),
     [
-        (long.GRAPH + "\nL <-> y", [*long.LONG, long.EVENT], "only edges with ->"),
+        (long.GRAPH + "\nV -- W", [*long.LONG, long.EVENT], "no undirected edge"),
         (long.GRAPH + "\nV -> L[-1]", [*long.LONG, long.EVENT], "can't have a cause"),
         ("L[-1] -> L", [], "takes a long table"),
     ],
