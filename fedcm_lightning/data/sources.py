@@ -15,7 +15,8 @@ from fedcm_lightning.graph import ADMG, PartialGraph, read_partial_graph
 from fedcm_lightning.graph.controls import with_controls
 from fedcm_lightning.graph.lags import lags_in, within_period
 from fedcm_lightning.tables import TableSettings, prepare_sites, read_sites
-from fedcm_lightning.tables.design import assemble, columns_to_read, types_to_read
+from fedcm_lightning.tables.design import assemble, columns_to_read, for_protocol, types_to_read
+from fedcm_lightning.tables.settings import INTERNAL
 
 Frames: TypeAlias = Mapping[str, pd.DataFrame] | Sequence[pd.DataFrame] | pd.DataFrame
 Truth = Callable[[str, str, tuple[Any, Any]], float | None]
@@ -82,7 +83,7 @@ def final_outcomes(settings: Inputs) -> list[str]:
 
 def table_settings(dataset: Dataset) -> TableSettings:
     """Also refuses a key that neither the tables nor a built-in data set reads, and one that is lacking."""
-    reading, stated = {each.name for each in fields(TableSettings)} - {"lenient"}, dataset.model_dump()
+    reading, stated = {each.name for each in fields(TableSettings)} - INTERNAL, dataset.model_dump()
     own = _OWN_KEYS.get(dataset.name, ())
     for key in stated.keys() - (known := {*reading, *own, *Dataset.model_fields}):
         raise ConfigError(f'Nothing reads the setting "dataset.{key}"{closest(key, known)}. Remove it.')
@@ -114,7 +115,7 @@ def read_source(inputs: Inputs, graph: PartialGraph | None, frames: Frames | Non
     variables = graph.all_columns if graph else inputs.graph.columns
     columns, settings = (
         columns_to_read(inputs.dataset, variables),
-        replace(settings, types=types_to_read(inputs.dataset)),
+        for_protocol(replace(settings, types=types_to_read(inputs.dataset)), inputs.dataset, variables),
     )
     truth: Truth | None = None
     if frames is None and dataset["name"] == "ihdp":

@@ -17,8 +17,9 @@ from fedcm_lightning.tables import TableSettings
 from fedcm_lightning.tables.declared import encoders
 from fedcm_lightning.tables.labels import listing, name_key
 from fedcm_lightning.tables.readers.databases import DUCKDB, is_server
+from fedcm_lightning.tables.settings import INTERNAL
 
-_SET_BY_THE_STUDY = ("name", "site_column", "sites", "types", "per_site", "cluster", "unit", "lenient")
+_SET_BY_THE_STUDY = ("name", "site_column", "sites", "types", "per_site", "cluster", "unit", *INTERNAL)
 READING = [each.name for each in fields(TableSettings) if each.name not in _SET_BY_THE_STUDY]
 _DEFAULTS = yaml.safe_load(TEMPLATE.read_text(encoding="utf-8"))
 

@@ -18,7 +18,7 @@ from fedcm_lightning.tables import TableSettings
 from fedcm_lightning.tables.cleaning import reading_notes
 from fedcm_lightning.tables.columns import MARK
 from fedcm_lightning.tables.declared import entry_for
-from fedcm_lightning.tables.design import assemble, columns_to_read, plain_types, types_to_read
+from fedcm_lightning.tables.design import assemble, columns_to_read, for_protocol, plain_types, types_to_read
 from fedcm_lightning.tables.gathering import gathered
 from fedcm_lightning.tables.layout import read_table, select
 from fedcm_lightning.tables.readers.databases import read_database
@@ -51,7 +51,7 @@ def read(
     else:
         present = list(chosen.cells.columns) or list(wanted or ())
         declared = {name: entry for name in present if (entry := entry_for(name, types)) is not None}
-        reading = replace(own, types=declared, cluster=dataset.cluster, lenient=True)
+        reading = for_protocol(replace(own, types=declared, cluster=dataset.cluster, lenient=True), dataset, columns)
         (table,) = clean_sites({site: raw}, reading, present).values()
         table = table.assign(**{MARK: _marks(whole)})
         require_no_probe(site, table, dataset, policy.smallest_count)

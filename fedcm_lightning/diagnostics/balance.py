@@ -44,8 +44,9 @@ class Balance(OfEstimand):
         behind = sites.people(either[:, 0]), sites.people(torch.cat([arms, arms_of(sites, [{}], ()) - either], 1))
 
         def counted(cells: Tensor, size: int, weights: Tensor) -> Counts:
-            counts, sizes = (tally(cells, each, size) for each in (weights, (weights > 0).double()))
-            return Counts(counts, people := sites.people_at_least(sizes), people.flatten(1))
+            return Counts(
+                tally(cells, weights, size), people := sites.people_in(cells, weights, size), people.flatten(1)
+            )
 
         sums: dict[str, Sum] = {
             "overlap": counted(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from pydantic import Field
+from scipy.special import ndtri
 
 from fedcm_lightning.diagnostics.cohort import OfArms
 from fedcm_lightning.estimators.selection import arms_of
@@ -18,7 +19,8 @@ from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.types.period import FIRST, period_of
 
 MOST_LEVELS = 12
-SCORES = np.linspace(-2.1, 2.1, 15)  # the normal scores at which a number's bins end
+KEPT = 2 / 3  # of an arm's people, in its rounded histogram
+FEWEST_BINS, MOST_BINS, ROWS_PER_BIN = 4, 16, 40  # so that few bins of an arm are small enough to be rounded
 
 
 class Characteristic(NamedTuple):
@@ -52,12 +54,12 @@ class Characteristics(OfArms):
             if isinstance(column, Numeric):
                 powers = torch.cat([torch.ones_like(values), values, values.square()], 1) * trained.sizes
                 found[f"{name}/moments"] = Sum(known.double() @ powers.mT, sites.people(known.sum(1)), parts)
-                edges = torch.tensor((bin_edges(column) - column.mean) / column.std)
+                edges = torch.tensor((_edges(column, sites.agreement) - column.mean) / column.std)
                 values, size = torch.bucketize(values.contiguous(), edges[1:-1]), len(edges) - 1
             else:
                 size = len(column.levels)
             places = values.long().where(~cells.isnan(), size)
-            people = sites.people_at_least(tally(places, arms.double(), size + 1))
+            people = sites.people_in(places, arms, size + 1)
             found[name] = Counts(tally(places, arms * trained.sizes, size + 1), people, people.flatten(1))
         return found
 
@@ -84,17 +86,22 @@ class Characteristics(OfArms):
                 people, total, squares = np.where(sums[f"{name}/moments"][:, :1] > 1, sums[f"{name}/moments"], np.nan).T
                 spread = np.sqrt((squares - total**2 / people).clip(min=0) / (people - 1)) * column.std
                 moments = np.c_[total / people * column.std + column.mean, spread]
-                quartiles = np.stack([_quartiles(column, each) for each in counts])
+                edges = _edges(column, federation.agreement)
+                quartiles = np.stack(
+                    [_quartiles(column, edges, each, known) for each, known in zip(counts, people, strict=True)]
+                )
                 yield Characteristic(name, "", missing, None, moments, quartiles)
                 continue
             for level in sorted(np.argsort(-counts.sum(0), kind="stable")[:MOST_LEVELS]):
                 yield Characteristic(name, str(column.levels[level]), missing, np.c_[counts[:, level], counts.sum(1)])
 
 
-def bin_edges(column: Numeric) -> np.ndarray:
-    """The agreed moments or quantiles set them, so that no real extreme shows."""
-    edges = np.interp(SCORES, column.knot_scores, column.knots) if column.knots else column.mean + column.std * SCORES
-    edges = np.r_[2 * edges[0] - edges[2], edges, 2 * edges[-1] - edges[-3]]
+def _edges(column: Numeric, agreement: Agreement) -> np.ndarray:
+    """Of bins with about equal shares. The agreed moments or quantiles set them, so that no real extreme shows."""
+    rows = agreement.rows // (period.count if (period := period_of(agreement.schema)) else 1)
+    bins = 4 * round(min(MOST_BINS, max(FEWEST_BINS, rows / ROWS_PER_BIN)) / 4)
+    scores = ndtri(np.linspace(0, 1, bins + 1).clip(0.1 / bins, 1 - 0.1 / bins))
+    edges = np.interp(scores, column.knot_scores, column.knots) if column.knots else column.mean + column.std * scores
     edges = np.r_[edges, 0.0, 1e-6 * column.std] if column.zero_spike and not column.integer else edges
     edges = edges.clip(
         *(each if each is not None else end for each, end in ((column.low, -np.inf), (column.high, np.inf)))
@@ -102,9 +109,9 @@ def bin_edges(column: Numeric) -> np.ndarray:
     return np.unique(np.r_[np.round(edges) - 0.5, np.round(edges[-1]) + 0.5] if column.integer else edges)
 
 
-def _quartiles(column: Numeric, counts: np.ndarray) -> np.ndarray:
-    """Within a bin, values are taken to be spread evenly."""
-    if not counts.any():
+def _quartiles(column: Numeric, edges: np.ndarray, counts: np.ndarray, people: float) -> np.ndarray:
+    """Within a bin, values are taken to be spread evenly. There are none if rounding lost many `people`."""
+    if not counts.sum() > KEPT * people:
         return np.full(3, np.nan)
-    found = np.interp([0.25, 0.5, 0.75], np.r_[0, counts.cumsum()] / counts.sum(), bin_edges(column))
+    found = np.interp([0.25, 0.5, 0.75], np.r_[0, counts.cumsum()] / counts.sum(), edges)
     return found.round() if column.integer else np.where(np.abs(found) <= 1e-6 * column.std, 0, found)

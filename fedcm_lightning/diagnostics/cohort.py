@@ -74,9 +74,9 @@ class Cohort(OfArms):
         if isinstance(column, Rate):
             time = arms * trained.design[:, 1:] * ~seen.isnan()
             counts = (time * (seen.nan_to_num() * column.std + column.mean)).round()
-            parts = sites.people(torch.cat([counts, arms], 1))
-            found["events"] = Counts(counts.sum(-1), sites.people(counts), parts)
-            return found | {"time": Sum(time.sum(-1), sites.people(time))}
+            # One row may hold many events, so rounding to what a few rows hold would be far off.
+            behind = sites.people(time), sites.people(counts).unsqueeze(-1)
+            return found | {"events": Sum(counts.sum(-1), *behind), "time": Sum(time.sum(-1), *behind)}
         if (followed := self._follow_up(sites)) is not None:
             entry, end, cause = followed.double().split(1, 1)
             events = arms * (cause > 0 if self.cause is None else cause == self.cause + 1)

@@ -82,7 +82,9 @@ def _selected_after(federation: Federation, graph: ADMG, estimand: Estimand) -> 
 def result_warnings(federation: Federation, estimand: Estimand, measure: Measure, found: Estimate) -> list[Finding]:
     column, notes = federation.agreement.schema[estimand.outcome.column], []
     # Under informative gaps the correction is meant to be large, since the model takes them to be random.
-    if found.corrections is not None and not estimand.marked and _is_large(found.corrections, found, estimand, measure):
+    # A long table has no samples to doubt.
+    is_expected = estimand.marked or estimand.periods
+    if found.corrections is not None and not is_expected and _is_large(found.corrections, found, estimand, measure):
         notes.append(
             Finding(
                 "large_correction",

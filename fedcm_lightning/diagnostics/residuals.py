@@ -56,7 +56,7 @@ def _residuals(subsample: Subsample) -> dict[str, Residuals]:
     found = {}
     for key, proxy in subsample.proxies.items():
         present = subsample.recording((key.column, *key.inputs))
-        scores, variances, prediction, unit = _score(subsample, proxy, features)
+        scores, variances, prediction, unit = scores_of(subsample, proxy, features)
         plain = torch.cat([present, *[prediction] * bool(key.inputs), *(inputs[name] for name in key.inputs)], 1)
         plain = plain[:, :MOST_TERMS]
         bends = curves(
@@ -67,7 +67,7 @@ def _residuals(subsample: Subsample) -> dict[str, Residuals]:
     return found
 
 
-def _score(subsample: Subsample, proxy: Generator, features: Features) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def scores_of(subsample: Subsample, proxy: Generator, features: Features) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The scores, their variances, the proxy's prediction and the unit."""
     variable, name, rows = proxy.variable, proxy.column, len(subsample.rows)
     params = proxy.params(features).expand(-1, -1, -1, rows)

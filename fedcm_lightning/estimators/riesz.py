@@ -27,13 +27,14 @@ from fedcm_lightning.models.layers import concatenate, outer
 from fedcm_lightning.models.structure import Conditional, bent, cosines, restarted
 from fedcm_lightning.models.variables import DiscreteVariable, Features, Variable, Variables
 from fedcm_lightning.tables.representation import sources
-from fedcm_lightning.tables.types.period import FIRST
+from fedcm_lightning.tables.types.period import FIRST, period_of
 from fedcm_lightning.tables.types.scores import Score
 from fedcm_lightning.training.trained import Trained
 
 MOST_CELLS, MOST_ARMS, MOST_COVARIATES = 32, 64, 96
 FEWEST_DOSES = 9  # ordered levels, from which a treatment is taken for a dose
 DOSE_TERMS = 8
+MOST_SPANS, MOST_TIMED = 12, 128  # of periods that are corrected apart; and of those times the arms
 CLIP = 4.0
 LEAST_UNCENSORED = 0.05
 
@@ -107,6 +108,7 @@ class Terms:
         self.marked = [name for name in estimand.marked if name in inputs]
         self.cuts = formula.cuts.get(step.column, ())
         self.by_arm = estimand.population is not None or not self.agreement.site_level.isdisjoint(self.arms)
+        self.period = period_of(schema)
         self.most_arms, self.covariate_ridge = 2, COVARIATE  # that covariates are crossed with; and their prior
         if estimand.periods:
             self._over_time(sites)
@@ -150,6 +152,8 @@ class Terms:
         gaps = [particles.wide(particles.block.values[GAP + name]).unsqueeze(2) for name in self.marked]
         if gaps:
             cells = concatenate([cells, *(outer(arms, torch.cat([each, 1 - each], 2)) for each in gaps)])
+        if self.period:
+            cells = concatenate([cells, outer(cells, self._spans(features, MOST_TIMED // cells.shape[2]))])
         parts, slope = [(one, FREE), (cells, ARM)], concatenate(slopes)
         self.cells = slice(1, 1 + cells.shape[2])
         for name in doses:
@@ -177,6 +181,20 @@ class Terms:
             parts.append((cosines(features, numbers, DOSE_TERMS), Ridge(1.0, 1e-4)))
         self.ridges = [ridge for each, ridge in parts for _ in range(each.shape[2])]
         return concatenate(each for each, _ in parts).expand(*particles.block.weights.shape[:2], -1, particles.size)
+
+    def _spans(self, features: Features, most: int) -> Tensor:
+        """Which span of the question's periods each row is in. An effect may change over time, so each has its terms.
+
+        They are shortest at the start, and at the end, where a mean is asked for.
+        """
+        period = self.period
+        assert period is not None
+        count, spans = self.estimand.periods, max(1, min(most, MOST_SPANS))
+        inner = (count * (1 - math.cos(math.pi * at / spans)) / 2 for at in range(1, spans))
+        edges = range(count + 1) if count <= spans else sorted({0, count - 1, count, *map(round, inner)})
+        limits = constant(tuple(edges), (time := features.codes[period.name]).device) - 0.5
+        number = (time * period.std + period.mean - period.start) / period.step
+        return ((number > limits[:-1]) & (number < limits[1:])).float()
 
     def members(self, residuals: Residuals) -> Tensor:
         """Which of the `cells` each row is in, `(sites, folds, cells, rows)`."""

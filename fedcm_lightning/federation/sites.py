@@ -23,7 +23,7 @@ from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.gate import Gate
 from fedcm_lightning.gate.statistic import Entry, Statistic, Sum
 from fedcm_lightning.images.model import TrainedImages
-from fedcm_lightning.models.rows import in_order, side_by_side, similar_sizes
+from fedcm_lightning.models.rows import in_order, side_by_side, similar_sizes, tally
 from fedcm_lightning.models.structure import Conditional
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.clusters import cluster_traces
@@ -243,6 +243,12 @@ class Sites(Party):
         index = persons.view(len(persons), *[1] * (marked.dim() - 2), -1).expand_as(marked)
         found = torch.zeros(*marked.shape[:-1], int(persons.max()) + 1)
         return found.scatter_add_(-1, index, marked.float()).count_nonzero(-1)
+
+    def people_in(self, cells: Tensor, rows: Tensor, size: int) -> Tensor:
+        """`people` for each of `size` cells, `(sites, any, size)`, from the cell that each of the `rows` is in."""
+        if not self.persons_repeat:
+            return tally(cells, (rows != 0).double(), size)
+        return torch.stack([self.people(rows * (cells == at)) for at in range(size)], -1).double()
 
     def people_at_least(self, rows: Tensor) -> Tensor:
         """The fewest people that so many of each site's rows can be of, where it isn't known which rows they are."""

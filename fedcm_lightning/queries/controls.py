@@ -1,14 +1,17 @@
 """Negative controls: the same question about outcomes that the treatment can't cause, and what their answers imply.
 
-The outcome's bias is taken to be one more draw from the controls' biases (Schuemie et al., 2014 and 2018).
+The outcome's bias is taken to be one more draw from the controls' biases (Schuemie et al., 2014 and 2018). An outcome
+such as being alive goes against the controls' events, and so does its bias.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from scipy.special import stdtrit
 
 from fedcm_lightning.config.settings import Query
+from fedcm_lightning.diagnostics.ties import Ties
 from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.estimands import questions
 from fedcm_lightning.estimands.estimand import Estimand, Outcome
@@ -23,6 +26,7 @@ from fedcm_lightning.tables import ColumnType, Numeric
 
 SAME_UNIT = 3.0  # numbers whose spreads lie within this factor are taken to have one unit
 CLEAR = 0.01  # the p-value of a bias that is warned of
+USUAL = 2.0  # the z-score that it takes to show that a rare event, a time or a number goes against the controls
 
 
 def with_controls(federation: Federation, estimand: Estimand, effect: Effect) -> Effect:
@@ -37,16 +41,21 @@ def with_controls(federation: Federation, estimand: Estimand, effect: Effect) ->
     if graph.siblings(graph.node_of(estimand.outcome.column)):
         text = "The graph gives the outcome a hidden confounder that the controls lack, so they calibrate nothing."
         return replace(effect, warnings=(*effect.warnings, Finding("no_calibration", text)))
-    controls, biases, schema, notes = dict[str, Effect](), [], federation.agreement.schema, []
-    for name in names:
-        if (own := _control(federation, estimand, name)) and own.linked and own.standard_error:
-            controls[name], factor = own, _factor(schema[estimand.outcome.column], effect, schema[name], own)
-            biases.append((factor * own.linked[1], factor * own.standard_error))
+    asked = {name: _control(federation, estimand, name) for name in names}
+    controls, notes = {name: own for name, own in asked.items() if own and own.linked and own.standard_error}, []
+    schema, biases = federation.agreement.schema, []
+    goes_with = not controls or _goes_with(federation, estimand, effect, controls.values())
+    for name, own in controls.items():
+        assert own.linked and own.standard_error
+        factor = _factor(schema[estimand.outcome.column], effect, schema[name], own)
+        factor *= (1 if goes_with else _opposite(effect, _share(estimand, effect))) / _as_event(own)
+        biases.append((factor * own.linked[1], abs(factor) * own.standard_error))
     null = pooled(*zip(*biases, strict=True)) if biases[1:] else None
     if unused := [name for name in names if name not in controls]:
         text = (
             f"The negative controls {some(unused)} give no answer like this one: they have too few events, too short a "
-            f"follow-up or another type. {'The others calibrate it.' if null else 'Calibrating takes two that do.'}"
+            f"follow-up or another type. Those of a rate are declared as rates too. "
+            f"{'The others calibrate it.' if null else 'Calibrating takes two that do.'}"
         )
         notes.append(Finding("controls_unused", text, [estimand.outcome.column]))
     found = calibrated(effect, null)
@@ -91,9 +100,37 @@ def _control(federation: Federation, estimand: Estimand, name: str) -> Effect | 
         if own.is_risk != estimand.is_risk and not scale.endswith("ratio"):
             return None
         measure = replace(measure_of(federation, own), halves=False)
-        return line(agreement.schema, own, measure, estimate(federation, own.under(agreement.graph), measure))
+        found = estimate(federation, own.under(agreement.graph), measure)
+        return replace(line(agreement.schema, own, measure, found), _estimand=own)
     except QueryError:
         return None
+
+
+def _share(estimand: Estimand | None, effect: Effect) -> float:
+    """Of the people in the state that a label's risk counts. An event in time is never taken for its own absence."""
+    is_state = estimand and estimand.is_risk and not estimand.times
+    return sum(effect.means) / 2 if is_state and effect.means else 0.0
+
+
+def _opposite(effect: Effect, share: float) -> float:
+    """From the bias for an event to that for its absence, in which a `share` of the people are."""
+    return -max(1e-3, 1 - share) / share if effect.scale == "ratio" and share > 0.5 else -1.0
+
+
+def _as_event(control: Effect) -> float:
+    """A control's event is the rarer of its two states."""
+    return _opposite(control, share) if (share := _share(control._estimand, control)) > 0.5 else 1.0
+
+
+def _goes_with(federation: Federation, estimand: Estimand, effect: Effect, controls: Collection[Effect]) -> bool:
+    """A confounder that they share ties their residuals. Rare events show little of that, and are taken to agree."""
+    events = [
+        replace(own.outcome, worth=tuple(math.copysign(1, _as_event(each)) * worth for worth in own.outcome.worth))
+        for each in controls
+        if (own := each._estimand)
+    ]
+    shown = Ties(outcome=estimand.outcome, controls=tuple(events)).z_score(federation)
+    return shown + USUAL * (1 - 2 * _share(estimand, effect)) > 0
 
 
 def _factor(outcome: ColumnType, effect: Effect, control: ColumnType, own: Effect) -> float:

@@ -31,6 +31,7 @@ from fedcm_lightning.queries.controls import calibrated, with_controls
 from fedcm_lightning.queries.readings import under_both
 from fedcm_lightning.queries.reporting import line, reported
 from fedcm_lightning.tables.representation import sources
+from fedcm_lightning.tables.types.period import period_of
 from fedcm_lightning.tables.visits import periods
 
 MOST_ORIENTATIONS = 16
@@ -262,6 +263,16 @@ def _under(
 def _of_plans(federation: Federation, estimand: Estimand, measure: Measure) -> Effect:
     if estimand.worlds[0] == estimand.worlds[1]:
         raise QueryError("The two plans are the same. Ask for one plan's outcome with survival or dose_response.")
+    graph, period = federation.agreement.graph, period_of(federation.agreement.schema)
+    affected = {
+        name for node in graph.descendants(map(graph.node_of, estimand.treatments)) for name in graph.columns(node)
+    }
+    lasts = period and estimand.periods > 1 and not affected.isdisjoint(period.sources.values())
+    if estimand.outcome.column not in affected and not lasts:
+        raise QueryError(
+            f'No path in the graph leads from {some(estimand.treatments)} to "{estimand.outcome.column}" by that time, '
+            "so the graph assumes that it has no effect. Add an edge or a lag, or ask about a later time."
+        )
     found, notes = _estimated(federation, estimand, measure)
     formula = "The effect is identifiable, by the g-formula over the periods."
     return replace(

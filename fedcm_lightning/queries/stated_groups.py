@@ -25,7 +25,7 @@ def stated_groups(agreement: Agreement, by: Any, given: Any, ask: Callable[[dict
     for name, own in groups.items():
         if name in (given or ()) or len(own) > MOST_GROUPS:
             raise QueryError(f'"{name}" must have at most {MOST_GROUPS} groups, and be no part of given=.')
-    lines = []
+    lines, about = [], {}
     for name, own in groups.items():
         effects = {label: ask({**(given or {}), name: condition}) for label, condition in own}
         told = [
@@ -34,7 +34,10 @@ def stated_groups(agreement: Agreement, by: Any, given: Any, ask: Callable[[dict
         test = pooled(*zip(*told, strict=True)).p_value if told[1:] else None
         for label, each in effects.items():
             lines.append([name, label, each.estimate, *(each.interval or (None, None)), each.p_value, test])
-    return pd.DataFrame(lines, columns=COLUMNS).astype(dict.fromkeys(COLUMNS[2:], float))
+            about["scale"] = each.scale
+    table = pd.DataFrame(lines, columns=COLUMNS).astype(dict.fromkeys(COLUMNS[2:], float))
+    table.attrs |= about
+    return table
 
 
 def _groups(column: ColumnType, cuts: Any) -> Iterator[tuple[str, Any]]:

@@ -72,6 +72,10 @@ def manuscript(run: Run, effect: Effect, subgroups: pd.DataFrame | None = None) 
         effect: What `run.effect` returned.
         subgroups: What `run.subgroups` returned for the same question, to be drawn too.
     """
+    if not isinstance(effect, Effect):
+        raise QueryError("A manuscript is about one effect. Give it what run.effect returned.")
+    if subgroups is not None and (scale := subgroups.attrs.get("scale", effect.scale)) != effect.scale:
+        raise QueryError(f'The subgroups have scale="{scale}", and the effect "{effect.scale}". Ask both on one scale.')
     if (review := Review.of(run, effect)).gap:
         raise QueryError(review.gap)
     with run._federation(None) as federation:

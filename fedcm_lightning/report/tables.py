@@ -38,6 +38,9 @@ def cohort(review: Review, dataset: Dataset) -> pd.DataFrame:
         found |= {"events": own["events"]} if "events" in own else {}
         if "time" in own:
             found[time] = [each / PER_YEAR[dataset.time_unit or "years"] or math.nan for each in own["time"]]
+            found["events"] = [
+                each if each or told else math.nan for each, told in zip(own["events"], own["time"], strict=True)
+            ]
         lines.append(pd.DataFrame(found))
     return pd.concat(lines, ignore_index=True)
 

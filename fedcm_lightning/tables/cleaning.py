@@ -14,7 +14,7 @@ from fedcm_lightning.tables.cells import MANY_LABELS, MEND, Cells
 from fedcm_lightning.tables.columns import COLUMN_TYPES, Reading, span
 from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.tables.histograms import has_few_levels
-from fedcm_lightning.tables.labels import BOOLEANS, as_level, is_placeholder, level_key, listing, name_key
+from fedcm_lightning.tables.labels import BOOLEANS, as_level, is_placeholder, level_key, listing, name_key, text_column
 from fedcm_lightning.tables.layout import RawTable
 from fedcm_lightning.tables.numerals import CURRENCIES, Numerals, read_numbers
 from fedcm_lightning.tables.pictures import clean_pictures
@@ -38,8 +38,12 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
     wide = {name: declared for name in table.cells if (declared := declared_type(name, settings.types)).wide}
     naming = {name_key(each) for each in (settings.cluster, settings.person) if each}
     clusters = [name for name in table.cells if name_key(name) in naming]
-    columns = [_column(table, name, settings) for name in table.cells if name not in (*images, *clusters, *wide)]
+    plain = [name for name in table.cells if name not in (*images, *wide)]
+    texts = {name: _text(table, name, settings) for name in plain if name_key(name) in settings.texts}
+    unread = {name: cells for name, cells in texts.items() if name_key(name) in settings.unmodelled}
+    columns = [_column(table, name, settings) for name in plain if name not in (*clusters, *unread)]
     cleaned = {column.name: times for column in columns if (times := read_times(column)) is not None}
+    cleaned |= unread
     others = [column for column in columns if column.name not in cleaned]
     marks = {column.decimal_mark for column in others} - {None}
     # Between commas, one column's quoted "2,5" doesn't make another's 1.234 a thousand.
@@ -56,6 +60,7 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
         reading = Reading(f'{table.origin}, column "{name}"', table.folder, markers)
         cleaned[name] = COLUMN_TYPES[str(declared.type)].clean(table.cells[name], declared, reading)
     frame = pd.DataFrame({name: cleaned[name] for name in table.cells}, index=pd.RangeIndex(len(table.cells)))
+    frame = frame.assign(**{text_column(name): cells for name, cells in texts.items()})
     if notes := [note for column in columns for note in column.notes]:
         frame.attrs[NOTES] = notes
     if units := {each.name: unit for each in others if frame[each.name].dtype.kind == "f" and (unit := each.unit)}:
@@ -66,6 +71,12 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
 def reading_notes(tables: Mapping[str, pd.DataFrame]) -> list[Finding]:
     """The rules that cleaning applied to these tables and that can change an answer. It has warned of each."""
     return list(dict.fromkeys(note.at(site) for site, table in tables.items() for note in table.attrs.get(NOTES, ())))
+
+
+def _text(table: RawTable, name: str, settings: TableSettings) -> pd.Series:
+    cells = Cells(name, labelled(name, table.cells[name], table.labels.get(name), settings), table.origin, settings)
+    spelt = [None if each is None else str(as_level(each)) for each in cells.values]
+    return pd.Series(np.where(cells.is_present, np.array(spelt, object), np.array(None))[cells.codes], dtype=object)
 
 
 def _column(table: RawTable, name: str, settings: TableSettings) -> "_Column":
@@ -264,7 +275,7 @@ class _Column(Cells):
             listed = set(map(level_key, self.declared.levels))
             unlisted = np.array([each is not None and level_key(each) not in listed for each in levels])
             self.expect(unlisted, f"is not among its levels in dataset.types, {listing(self.declared.levels)}")
-        if self.settings.lenient or not self.declared.levels:
+        if (self.settings.lenient or not self.declared.levels) and name_key(self.name) not in self.settings.unmodelled:
             refuse_identifier(column, self.where)
         if self.categories:
             order = list(dict.fromkeys(each for each in levels if each is not None))

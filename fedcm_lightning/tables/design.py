@@ -1,6 +1,7 @@
 """The columns that a study reads besides the graph's: people, clusters, weights and the parts of a survival time."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,8 @@ from fedcm_lightning.tables.counts import in_pieces, people_in
 from fedcm_lightning.tables.declared import Types, declared_type, entry_for
 from fedcm_lightning.tables.episodes import as_people
 from fedcm_lightning.tables.expressions import columns_of
-from fedcm_lightning.tables.labels import level_key, name_key
+from fedcm_lightning.tables.labels import level_key, name_key, text_column
+from fedcm_lightning.tables.settings import TableSettings
 from fedcm_lightning.tables.types.rate import person_time
 from fedcm_lightning.tables.visits import while_followed
 
@@ -56,6 +58,13 @@ def columns_to_read(dataset: Dataset, columns: Sequence[str] | None) -> list[str
     for name in (each for each in dataset.derive or () if name_key(each) not in map(name_key, feeding)):
         raise ConfigError(f'dataset.derive makes "{name}", which is not in the graph, and which nothing else reads.')
     return protocol.behind(dataset, [*used, *read, *(dataset.derive or ())])
+
+
+def for_protocol(settings: TableSettings, dataset: Dataset, columns: Sequence[str] | None) -> TableSettings:
+    """With how the columns that its expressions read are to be cleaned."""
+    used = {*map(name_key, _columns_used(dataset, columns) or ())} - {*map(name_key, dataset.derive or ())}
+    unmodelled = [key for key in map(name_key, columns_to_read(dataset, columns) or ()) if key not in used]
+    return replace(settings, texts=protocol.texts(dataset), unmodelled=unmodelled)
 
 
 def _columns_used(dataset: Dataset, columns: Sequence[str] | None) -> list[str] | None:
@@ -171,9 +180,9 @@ def _cohort(site: str, table: pd.DataFrame, dataset: Dataset, columns: Sequence[
     elif dataset.counts:
         people = people_in(site, cells(dataset.counts, "dataset.counts"))
     table = protocol.eligible(site, table, dataset, first, people)
-    table = protocol.cleaned(site, table, dataset, plain_types(dataset.types))
-    if (used := _columns_used(dataset, columns)) is None:
-        return table
+    texts = {text_column(str(name)) for name in table}
+    used = _columns_used(dataset, columns) or [str(name) for name in table if name not in texts]
+    table = protocol.cleaned(site, table, dataset, plain_types(dataset.types), used)
     spelling = {name_key(name): name for name in (*used, MARK)}
     kept = {name: spelling[name_key(name)] for name in table if name_key(name) in spelling}
     table = table[[*kept]].rename(columns=kept)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedcm_lightning.errors import ConfigError, DataError
-from fedcm_lightning.tables.labels import name_key
+from fedcm_lightning.tables.labels import name_key, text_column
 
 if TYPE_CHECKING:  # both libraries are slow to import
     from sqlglot import exp
@@ -24,6 +24,7 @@ _SYNTAX = (
     *("And", "Or", "Not", "EQ", "NEQ", "GT", "GTE", "LT", "LTE", "Is", "In", "Between", "Like", "ILike"),
     *("Neg", "Add", "Sub", "Mul", "Div", "IntDiv", "Mod"),
 )
+_ON_TEXT = ("Like", "ILike", "Length", "Left", "Lower", "Substring", "Trim", "Upper")
 _SEALED = {"enable_external_access": False, "autoload_known_extensions": False, "threads": 1}
 
 
@@ -59,6 +60,21 @@ def columns_of(tree: "exp.Expr") -> list[str]:
     return [*dict.fromkeys(each.name for each in tree.find_all(exp.Column, bfs=False))]
 
 
+def texts_of(tree: "exp.Expr") -> list[str]:
+    """The columns that it reads as text, in which the code 041.0 isn't the number 41."""
+    from sqlglot import exp
+
+    return [each.name for each in tree.find_all(exp.Column) if _is_text(each)]
+
+
+def _is_text(column: "exp.Expr") -> bool:
+    from sqlglot import exp
+
+    if isinstance(parent := column.parent, exp.Cast):
+        return parent.to.is_type(*exp.DataType.TEXT_TYPES)
+    return type(parent).__name__ in _ON_TEXT and column.arg_key == "this"
+
+
 def conjuncts(tree: "exp.Expr") -> list["exp.Expr"]:
     """The parts that AND joins."""
     from sqlglot import exp
@@ -72,11 +88,18 @@ def evaluated(tree: "exp.Expr", columns: Mapping[str, pd.Series], rows: int, whe
     import pyarrow
     from sqlglot import exp
 
-    places = {name_key(name): f"c{at}" for at, name in enumerate(columns_of(tree))}
-    own = {places[key]: _as_arrow(cells) for name, cells in columns.items() if (key := name_key(name)) in places}
-    renamed = tree.transform(
-        lambda node: exp.column(places[name_key(node.name)]) if isinstance(node, exp.Column) else node
-    )
+    known, places = {name_key(name): cells for name, cells in columns.items()}, dict[str, str]()
+
+    def placed(node: exp.Expr) -> exp.Expr:
+        if not isinstance(node, exp.Column):
+            return node
+        text = name_key(text_column(node.name))
+        return exp.column(
+            places.setdefault(text if _is_text(node) and text in known else name_key(node.name), f"c{len(places)}")
+        )
+
+    renamed = tree.transform(placed)
+    own = {place: _as_arrow(known[key]) for key, place in places.items()}
     try:
         with duckdb.connect(config=_SEALED | {"default_collation": "nocase"}) as connection:
             connection.register("cells", pyarrow.table({"row": np.arange(rows), **own}))

@@ -72,6 +72,11 @@ def as_level(value: Any) -> Level:
     return tidy(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
 
 
+def text_column(name: str) -> str:
+    """The name under which a cleaned table keeps a column's cells as they were saved."""
+    return f"{name} (cells as saved)"
+
+
 def factorized(cells: pd.Series) -> tuple[np.ndarray, np.ndarray | pd.Index]:
     """As `pd.factorize`, which takes longer to wrap a small site's distinct numbers than to find them."""
     return pd.factorize(cells.to_numpy() if cells.dtype == float else cells)

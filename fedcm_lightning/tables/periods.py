@@ -129,7 +129,8 @@ def _period(
         if changing := [each for each in parents if each not in baseline]:
             raise DataError(
                 f'"{name}" is constant within each unit, so it is a baseline covariate, and can\'t follow from '
-                f"{some(changing)}, which changes. Remove that edge, or record it in each period."
+                f"{some(changing)}, which changes. If it follows from the first value, give that a column of its own, "
+                "and draw the edge from there."
             )
     # One column's history says what is hidden only beside the others', the treatment's above all.
     remembers = names_a_history(stated) or not confounded.isdisjoint(varying & {*schema})

@@ -1,6 +1,6 @@
 """`dataset.derive` and `dataset.where`: the columns that every site works out, and the people whom it keeps."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,8 +10,8 @@ from fedcm_lightning.config.settings import Dataset
 from fedcm_lightning.errors import DataError
 from fedcm_lightning.tables.cleaning import clean
 from fedcm_lightning.tables.declared import entry_for
-from fedcm_lightning.tables.expressions import columns_of, conjuncts, evaluated, parsed
-from fedcm_lightning.tables.labels import name_key
+from fedcm_lightning.tables.expressions import columns_of, conjuncts, evaluated, parsed, texts_of
+from fedcm_lightning.tables.labels import name_key, text_column
 from fedcm_lightning.tables.layout import RawTable
 from fedcm_lightning.tables.settings import TableSettings, as_list
 
@@ -31,6 +31,12 @@ def criteria(dataset: Dataset) -> list["exp.Expr"]:
     return [each for text in as_list(dataset.where) for each in conjuncts(parsed(text, "dataset.where"))]
 
 
+def texts(dataset: Dataset) -> list[str]:
+    """The keys of the columns that are read as text."""
+    trees = (*criteria(dataset), *derivations(dataset).values())
+    return [name_key(name) for each in trees for name in texts_of(each)]
+
+
 def behind(dataset: Dataset, names: Iterable[str]) -> list[str]:
     """The files' own columns that these rest on. An expression reads the derived columns that come before it."""
     found = [*names]
@@ -42,13 +48,14 @@ def behind(dataset: Dataset, names: Iterable[str]) -> list[str]:
 def with_derived(site: str, table: pd.DataFrame, dataset: Dataset) -> pd.DataFrame:
     for name, tree in derivations(dataset).items():
         found = value_of(tree, table, site, f'dataset.derive for "{name}"')
-        table = table.drop(columns=[each for each in table if name_key(each) == name_key(name)]).assign(**{name: found})
+        replaced = name_key(name), name_key(text_column(name))
+        table = table.drop(columns=[each for each in table if name_key(each) in replaced]).assign(**{name: found})
     return table
 
 
-def cleaned(site: str, table: pd.DataFrame, dataset: Dataset, types: object) -> pd.DataFrame:
-    """With the derived columns read as a file's would be, under their declared `types`."""
-    if not (names := [*(dataset.derive or ())]):
+def cleaned(site: str, table: pd.DataFrame, dataset: Dataset, types: object, used: Sequence[str]) -> pd.DataFrame:
+    """With the derived columns that are `used` read as a file's would be, under their declared `types`."""
+    if not (names := [name for name in dataset.derive or () if name_key(name) in map(name_key, used)]):
         return table
     stated = {name: entry for name in names if (entry := entry_for(name, types)) is not None}  # type: ignore[arg-type]
     settings = TableSettings(types=stated, cluster=dataset.cluster, person=dataset.person)

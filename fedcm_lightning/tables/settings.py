@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from fedcm_lightning.errors import ConfigError, closest
@@ -41,7 +41,10 @@ class TableSettings:
     cluster: str | None = None
     unit: str | None = None
     person: str | bool | None = None
+    # No user sets the rest.
     lenient: bool = False  # at a real site: a cell that breaks its declared type gets a note, and is no error
+    texts: list[str] = field(default_factory=list)  # the keys of the columns that an expression reads as text
+    unmodelled: list[str] = field(default_factory=list)  # and of those that only expressions read
 
     def markers(self, column: str) -> list[Any]:
         """The user's markers of a missing cell in that column."""
@@ -52,9 +55,10 @@ class TableSettings:
         return entry_for(column, self.multiply) or 1
 
 
+INTERNAL = frozenset({"lenient", "texts", "unmodelled"})
 _STUDY_WIDE = (
     *("name", "path", "site_column", "sites", "types", "exclude", "per_site"),
-    *("cluster", "unit", "person", "lenient"),
+    *("cluster", "unit", "person", *INTERNAL),
 )
 _PER_SITE = [each.name for each in fields(TableSettings) if each.name not in _STUDY_WIDE]
 _MAPPINGS = ("types", "missing_in", "rename", "recode", "blanks", "multiply", "per_site")

@@ -69,6 +69,10 @@ def chain(fit, folder):
     fit(tables(), "W -> T -> Y", "dataset.person=id")
 
 
+def controls(fit, folder):
+    fit(tables(), "W -> T -> Y\nW -> Y", "dataset.person=id", "dataset.negative_controls=[died,days]").effect("T", "Y")
+
+
 def gaps(fit, folder):
     gapped = {site: each.assign(W=each.W.mask(each.id % 2 == each.index % 2)) for site, each in tables().items()}
     fit(gapped, "W -> T -> Y\nW -> Y", "dataset.person=id").effect("T", "Y")
@@ -132,6 +136,7 @@ STUDIES = [
     survival,
     periods,
     chain,
+    controls,
     gaps,
     wide,
     latents,

@@ -49,6 +49,26 @@ def test_what_lasts_beyond_a_lag_is_found_and_can_be_stated(memory):
     assert any(each.code == "missing_lag" and "[past] -> y" in each for each in unaware.warnings)
 
 
+def test_a_trial_whose_effect_changes_over_time_gets_its_counts():
+    random, rows, here = np.random.default_rng(0), [], np.ones(3000, bool)
+    arm, level = random.integers(2, size=3000), np.zeros(3000)
+    for visit in range(14):
+        level = 0.6 * level + random.normal(size=3000)
+        ended = 0.6 * level + (1.5 if visit == 1 else -0.5) * arm + random.logistic(size=3000) > 3.8
+        rows.append(pd.DataFrame({"id": range(3000), "visit": visit, "A": arm, "L": level, "ended": ended})[here])
+        here &= ~ended
+    table = pd.concat(rows)
+    run = fedcm.fit(table, "A -> L -> y\nA -> y\nL[-1] -> L", overrides=[*long.LONG, long.EVENT, *FEWER])
+    for at in (2, 14):
+        risks = table[table.visit < at].groupby("A").ended.sum() / np.bincount(arm)
+        assert run.effect("A", "y", at=at).estimate == pytest.approx(risks[1] - risks[0], abs=0.005)
+
+
+def test_a_reading_before_the_first_dose_is_no_outcome_of_it(run):
+    with pytest.raises(QueryError, match="No path"):
+        run.effect("A", "L", at=1)
+
+
 def test_a_treatment_with_a_hidden_cause_is_refused():
     with pytest.raises(QueryError, match='"A" a hidden cause'):
         replace(STUDY, graph=long.GRAPH + "\nA[-1] <-> y").fit(0, "query.treatment=A", "query.outcome=y", "query.at=4")

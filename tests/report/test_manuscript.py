@@ -76,6 +76,34 @@ def test_negative_controls_show_a_hidden_bias_and_calibrate_it_away(effect, pape
     assert checks.value["power"] == pytest.approx(math.exp(2.8 / (ADULTS.y.sum() * ADULTS.t.var()) ** 0.5), 1e-3)
 
 
+def test_an_outcome_that_goes_against_the_controls_is_calibrated_the_other_way(run):
+    """Nothing but its residuals says that a high score is the absence of `y`."""
+    absent = run.effect("t", "y", level=0, scale="ratio")
+    assert absent.interval[1] < 1 and absent.calibrated.interval[0] < 1 < absent.calibrated.interval[1] < 1.1
+    blurred = np.random.default_rng(0).normal(TABLE[["y", *CONTROLS]], 0.3)
+    scored = TABLE.assign(score=-blurred[:, 0], **dict(zip(CONTROLS, blurred.T[1:], strict=True)))
+    settings = [*FEWER, f"dataset.negative_controls=[{','.join(CONTROLS[:5])}]"]
+    found = fedcm.fit(scored, "age -> t -> score\nage -> score", overrides=settings).effect("t", "score")
+    assert found.interval[1] < 0 and found.calibrated.interval[0] < 0 < found.calibrated.interval[1]
+
+
+def test_a_manuscript_takes_one_effect_and_subgroups_on_its_scale(run, effect):
+    with pytest.raises(QueryError, match="one effect"):
+        fedcm.manuscript(run, [effect])
+    with pytest.raises(QueryError, match="one scale"):
+        fedcm.manuscript(run, effect, run.subgroups("t", "y", "sex"))
+
+
+def test_table_one_of_people_with_unequal_numbers_of_rows():
+    people = TABLE[:240].assign(id=range(240))
+    rows = people.loc[np.repeat(people.index, np.where(people.id % 40, 1, 9))]
+    run = fedcm.fit(rows, "age -> t -> y\nsex -> t", overrides=[*FEWER, "dataset.cluster=id"])
+    found = fedcm.manuscript(run, run.effect("t", "y")).tables["characteristics"].set_index("characteristic")
+    for (_, cells), (_, arm) in zip(found.items(), rows.groupby("t"), strict=True):
+        assert int(cells["sex = m, n (%)"].split()[0]) == (arm.sex == "m").sum()
+        assert float(cells["age, median (quartiles)"].split()[0]) == pytest.approx(arm.age.median(), abs=3)
+
+
 def test_table_one_is_what_pandas_gives(paper):
     found = paper.tables["characteristics"].set_index("characteristic")
     for (_, cells), (_, arm) in zip(found.items(), ADULTS.groupby("t"), strict=True):

@@ -57,6 +57,22 @@ def test_each_criterion_counts_those_whom_the_earlier_ones_left():
     assert found.attrs[REMOVED][0] == [len(PEOPLE) - len(adults), len(adults) - len(kept), len(kept)]
 
 
+@pytest.mark.parametrize("graph", ["kg -> t", "kg -> t\nicd -> t"])
+@pytest.mark.parametrize("criterion", ["icd LIKE '41%'", "left(CAST(icd AS VARCHAR), 2) = '41'", "trim(icd) = '410.1'"])
+def test_a_code_is_read_as_it_was_saved(criterion, graph):
+    coded = PEOPLE.assign(icd=np.resize(["410.1", "041.0", "0410.1", ""], 200))
+    (found,) = read({"north": coded}, graph, where=criterion).values()
+    assert found.kg.tolist() == PEOPLE.kg[::4].tolist() and {*found} <= {"kg", "t", "icd"}
+
+
+@pytest.mark.parametrize("criterion", ["dx LIKE '%;I1'", "dx IN ('E1;I1', 'E101;I1')", "last = 'I1'"])
+def test_an_expression_reads_a_column_that_could_be_no_variable(criterion):
+    listed = PEOPLE.assign(dx=[f"E{each};I{each % 100}" for each in range(200)])
+    derive = {"last": "substring(dx, length(dx) - 1)"} if "last" in criterion else None
+    (found,) = read({"north": listed}, "kg -> t", where=criterion, derive=derive).values()
+    assert found.kg.tolist() == PEOPLE.kg[[1, 101]].tolist()
+
+
 def test_a_person_with_several_rows_is_removed_once():
     (found,) = read({"north": PEOPLE.assign(id=np.arange(200) // 10)}, "kg -> t", where="id > 1", person="id").values()
     assert found.attrs[REMOVED] == [[2, 18], [2, 18]]
