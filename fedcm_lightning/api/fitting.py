@@ -11,8 +11,9 @@ from fedcm_lightning.api.data import SitesDataModule
 from fedcm_lightning.api.module import FederatedDCM
 from fedcm_lightning.api.preparing import Prepared, config_for, prepare
 from fedcm_lightning.api.processes import Processes
-from fedcm_lightning.config.settings import Hardware, Settings
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.config.threads import one_thread
+from fedcm_lightning.config.trainer import Hardware
 from fedcm_lightning.data.sources import Frames
 from fedcm_lightning.errors import FedcmWarning
 from fedcm_lightning.estimands.results import Effect

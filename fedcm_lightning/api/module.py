@@ -14,8 +14,10 @@ from fedcm_lightning.api import snapshots
 from fedcm_lightning.api.data import SitesDataModule
 from fedcm_lightning.api.own_trainer import hardware_of
 from fedcm_lightning.api.preparing import Prepared
-from fedcm_lightning.config.settings import Config, Hardware, Settings
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.config.threads import one_thread
+from fedcm_lightning.config.trainer import Hardware
 from fedcm_lightning.diagnostics.fit import diagnose
 from fedcm_lightning.diagnostics.subsample import examined
 from fedcm_lightning.errors import ConfigError

@@ -4,8 +4,7 @@ from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from pydantic import ValidationError
 
-from fedcm_lightning.config.settings import Hardware
-from fedcm_lightning.config.trainer import refusal
+from fedcm_lightning.config.trainer import Hardware, refusal
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.federation.callback import FederatedLoop
 from fedcm_lightning.training.callbacks import require_supported

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from fedcm_lightning.api.loading import load
 from fedcm_lightning.config.composing import compose_config, name_for_wandb
-from fedcm_lightning.config.settings import Config, Settings
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.config.threads import one_thread
 from fedcm_lightning.data.sources import Frames, Source, configured_graph, known_types, read_source
 from fedcm_lightning.deployment import require_flare

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fedcm_lightning.config.settings import Config, Settings
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import RunFolderError
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
@@ -16,7 +17,15 @@ from fedcm_lightning.images.model import TrainedImages
 from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.structure import proxy_conditionals
 from fedcm_lightning.run.run import Run
-from fedcm_lightning.storage.format import FORMAT, contents_of, findings_in, from_contents, listed, require_allowed
+from fedcm_lightning.storage.format import (
+    FORMAT,
+    contents_of,
+    findings_in,
+    from_contents,
+    joined_contents,
+    listed,
+    require_allowed,
+)
 from fedcm_lightning.storage.placeholders import stand_in_note
 from fedcm_lightning.training.trained import Trained
 
@@ -55,8 +64,7 @@ def of_stage(stage: str, sites: Sites, stages: "Stages", config: Config, notes: 
         images,
     )
     parts = stages.ranks.gathered(contents_of(own, with_rows=False))
-    found = {site: each for part in parts for site, each in part["sites"].items()}
-    return _packed(stage, parts[0] | {"sites": {site: found[site] for site in agreement.sites}}, config, notes)
+    return _packed(stage, joined_contents(parts, agreement.sites), config, notes)
 
 
 def _packed(stage: str, contents: Mapping[str, Any], config: Config, notes: Sequence[Finding]) -> Snapshot:

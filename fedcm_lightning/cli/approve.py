@@ -1,7 +1,7 @@
 """`fedcm-approve`."""
 
 from fedcm_lightning.cli.command import command
-from fedcm_lightning.config.settings import Config
+from fedcm_lightning.config.section import Config
 from fedcm_lightning.deployment.approvals import Approvals
 from fedcm_lightning.deployment.kits import Kit
 from fedcm_lightning.deployment.state import State

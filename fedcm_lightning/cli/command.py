@@ -22,7 +22,7 @@ from omegaconf import DictConfig
 
 from fedcm_lightning.config.composing import CONF, explained, plain
 from fedcm_lightning.config.logs import routed
-from fedcm_lightning.config.settings import Config
+from fedcm_lightning.config.section import Config
 from fedcm_lightning.errors import ConfigError, FedcmError
 from fedcm_lightning.storage.folder import make_folder, remove_empty
 

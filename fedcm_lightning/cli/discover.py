@@ -3,7 +3,8 @@
 import shlex
 
 from fedcm_lightning.cli.command import command, new_file, warn
-from fedcm_lightning.config.settings import Config, Inputs
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Inputs
 
 
 @command("discover")

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedcm_lightning.cli.command import command, importing, new_file, warn
-from fedcm_lightning.config.settings import Config, Query
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Query
 from fedcm_lightning.errors import ConfigError, FedcmWarning
 from fedcm_lightning.findings import abridged
 
@@ -105,9 +106,17 @@ def _question(config: Config) -> tuple[str, Config]:
     keys = [*Query.model_fields, "do", "samples", "by"]
     stated = {key: config[key] for key in keys if config.get(key) is not None}
     asked = {*stated, *(key for key in _SWITCHES if config.get(key))}
-    tables = (*(key in asked for key in ("rows", "times", *_SWITCHES[:3])), "by" in asked and "manuscript" not in asked)
-    signs = ({"do", "rows"} <= asked, asked & {"do", "samples"}, *tables, True)
-    kind = next(kind for kind, sign in zip(_READS, signs, strict=True) if sign)
+    signs = {
+        "counterfactual": {"do", "rows"} <= asked,
+        "samples": asked & {"do", "samples"},
+        "individual_effects": "rows" in asked,
+        "survival": "times" in asked,
+        "dose_response": "curve" in asked,
+        "effect_modifiers": "modifiers" in asked,
+        "median_survival": "median" in asked,
+        "subgroups": "by" in asked and "manuscript" not in asked,
+    }
+    kind = next(filter(signs.get, signs), "effect")
     reads, name = _READS[kind]
     if stray := [key for key in (*keys, *_SWITCHES) if key in asked - reads]:
         raise ConfigError(f"{name}, and {stray[0]}= asks for something else. Run one at a time.")

@@ -8,7 +8,8 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 
 from fedcm_lightning.cli.command import warned
-from fedcm_lightning.config.settings import Config, Settings
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.storage.folder import MANIFEST
 from fedcm_lightning.sweeps.jobs import RECORD, FigureSpec, Job, read_jobs, tracked
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedcm_lightning.cli.command import command
-from fedcm_lightning.config.settings import Config
+from fedcm_lightning.config.section import Config
 from fedcm_lightning.errors import ConfigError
 
 

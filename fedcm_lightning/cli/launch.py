@@ -5,7 +5,7 @@ from hydra.core.hydra_config import HydraConfig
 from fedcm_lightning.cli.command import command, warn
 from fedcm_lightning.cli.train import run_folder
 from fedcm_lightning.config.composing import name_for_wandb
-from fedcm_lightning.config.settings import Config
+from fedcm_lightning.config.section import Config
 from fedcm_lightning.deployment import require_flare
 from fedcm_lightning.findings import abridged
 

@@ -1,7 +1,7 @@
 """`fedcm-rehearse`."""
 
 from fedcm_lightning.cli.command import command
-from fedcm_lightning.config.settings import Config
+from fedcm_lightning.config.section import Config
 from fedcm_lightning.deployment.kits import Kit
 from fedcm_lightning.deployment.state import State
 from fedcm_lightning.errors import ConfigError

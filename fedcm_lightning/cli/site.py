@@ -6,7 +6,9 @@ from pathlib import Path
 from fedcm_lightning.cli.command import command
 from fedcm_lightning.config.classes import shun_kits
 from fedcm_lightning.config.composing import compose_config
-from fedcm_lightning.config.settings import Config, Hardware, Settings
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Settings
+from fedcm_lightning.config.trainer import Hardware
 from fedcm_lightning.deployment import require_flare
 from fedcm_lightning.errors import ConfigError
 

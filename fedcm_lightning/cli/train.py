@@ -14,7 +14,8 @@ from hydra.core.hydra_config import HydraConfig
 from fedcm_lightning.cli.command import command, importing, in_sweep, warn
 from fedcm_lightning.cli.job import finished_before, sweep_job
 from fedcm_lightning.config.composing import name_for_wandb
-from fedcm_lightning.config.settings import HELD_OUT_LOSS, Config
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import HELD_OUT_LOSS
 from fedcm_lightning.errors import ConfigError, DataError
 from fedcm_lightning.findings import abridged
 

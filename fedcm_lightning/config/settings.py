@@ -3,8 +3,6 @@
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -15,23 +13,17 @@ from pydantic import (
     model_validator,
 )
 
-from fedcm_lightning.config.trainer import CHOICES, REFUSED, refusal
+from fedcm_lightning.config.compatibility import require_compatible
+from fedcm_lightning.config.section import Config, Section
+from fedcm_lightning.config.trainer import ROUNDS, Hardware
 from fedcm_lightning.errors import ConfigError, closest
 
 MOST_HELD_OUT = 0.9
-MOST_JOBS_PER_GPU = 24
-ROUNDS = 40
 REPLICAS = 15
 HELD_OUT_LOSS = "holdout/loss"  # the score that `holdout` adds, by its name in the logs
 
-Config = dict[str, Any]
-TimeUnit = Literal["weeks", "days", "hours", "minutes", "seconds", "milliseconds"]
 Reading = Literal["random", "informative"]
 Widths = Annotated[list[Annotated[int, Field(gt=0, le=4096)]], Field(min_length=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class Target(Section, extra="allow"):
@@ -175,82 +167,6 @@ class Images(Section):
         return [str(each.arguments.get("model")) for each in self.networks if str(each.target).endswith("Pretrained")]
 
 
-class Hardware(Section):
-    """Ours, then the arguments of Lightning's `Trainer`. None stands for Lightning's default."""
-
-    # Those that change what a site's steps compute; what is shown or kept; and those that Lightning reads by itself.
-    STEPPING: ClassVar[set[str]] = {"gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches"}
-    SHOWN: ClassVar[set[str]] = {"enable_checkpointing", "enable_progress_bar", "enable_model_summary"}
-    PASSED_ON: ClassVar[set[str]] = {
-        *("check_val_every_n_epoch", "log_every_n_steps", "deterministic", "benchmark"),
-        *("inference_mode", "profiler", "detect_anomaly"),
-    }
-
-    accelerator: str
-    device: NonNegativeInt
-    precision: str = "32-true"  # as it was for a file that has no such key
-    jobs_per_gpu: Annotated[int, Field(ge=1, le=MOST_JOBS_PER_GPU)] = 1
-    progress_bar: bool
-    checkpoint_seconds: NonNegativeFloat
-
-    devices: int | list[NonNegativeInt] | Literal["auto"] | None = None
-    num_nodes: PositiveInt | None = None
-    strategy: str | None = None
-    max_epochs: PositiveInt | None = None
-    max_steps: PositiveInt | None = None
-    min_epochs: NonNegativeInt | None = None
-    min_steps: NonNegativeInt | None = None
-    max_time: Annotated[str, Field(pattern=r"^\d+:\d+:\d+:\d+$")] | dict[TimeUnit, NonNegativeFloat] | None = None
-    fast_dev_run: bool | NonNegativeInt | None = None
-    gradient_clip_val: NonNegativeFloat | None = None
-    gradient_clip_algorithm: Literal["norm", "value"] | None = None
-    accumulate_grad_batches: PositiveInt | None = None
-    check_val_every_n_epoch: PositiveInt | None = None
-    log_every_n_steps: PositiveInt | None = None
-    enable_checkpointing: bool | None = None
-    enable_progress_bar: bool | None = None
-    enable_model_summary: bool | None = None
-    deterministic: bool | Literal["warn"] | None = None
-    benchmark: bool | None = None
-    inference_mode: bool | None = None
-    profiler: Literal["simple", "advanced", "pytorch"] | None = None
-    detect_anomaly: bool | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _in_one_spelling(cls, stated: Any) -> Any:
-        if not isinstance(stated, dict):
-            return stated
-        for key in stated.keys() & REFUSED.keys():
-            raise ConfigError(refusal(key))
-        short = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed", "cuda": "gpu"}
-        chosen = {key: short.get(str(each), each) for key, each in stated.items() if key in CHOICES and each}
-        for key, each in chosen.items():
-            if each not in (choices := CHOICES[key])[0]:
-                raise ConfigError(
-                    f"trainer.{key}={each} can't be used, since {choices[1]}. Choose {', '.join(choices[0])}."
-                )
-        return stated | chosen | {key: None for key in ("max_epochs", "max_steps") if stated.get(key) == -1}
-
-    @property
-    def stated(self) -> Config:
-        """Lightning's arguments that are set."""
-        return {key: each for key, each in self if each is not None and type(self).model_fields[key].default is None}
-
-    @classmethod
-    def plain(cls) -> "Hardware":
-        return cls(accelerator="cpu", device=0, progress_bar=False, checkpoint_seconds=0)
-
-    @property
-    def fewest_rounds(self) -> int:
-        return max(self.min_epochs or 0, self.min_steps or 0)
-
-    def rounds(self, stated: int | None) -> int | None:
-        """`federation.rounds` within the limits on epochs and steps, each of which is a round."""
-        most = min(filter(None, (stated, self.max_epochs, self.max_steps)), default=None)
-        return most or (max(ROUNDS, self.fewest_rounds) if self.fewest_rounds else None)
-
-
 class Privacy(Section):
     epsilon: Annotated[float, Field(ge=0.05, le=100)] | None
     delta: Annotated[float, Field(ge=1e-12, le=0.01)]
@@ -380,35 +296,6 @@ class Inputs(Section):
             raise ConfigError(_fault(error, cls)) from error
 
 
-_DESIGNS = (
-    *("where", "derive", "counts", "negative_controls", "unit"),
-    *("cluster", "person", "weights", "measured_at", "noise_variance", "missingness"),
-)
-_NEEDS_SCORES = ("privacy.epsilon", "graph=discovered", "intervals without folds", "dataset.noise_variance")
-_INCOMPATIBLE = {
-    "dataset.where": ("privacy.epsilon",),
-    "dataset.derive": ("privacy.epsilon",),
-    "dataset.negative_controls": ("privacy.epsilon", "graph=discovered", "dataset.unit", "dataset.measured_at"),
-    "dataset.unit": (
-        *_NEEDS_SCORES,
-        "objective=wgan",
-        "dataset.measured_at",
-        "dataset.missingness",
-        "an exposure in dataset.types",
-    ),
-    "dataset.counts": (
-        *_NEEDS_SCORES,
-        "dataset.unit",
-        "dataset.cluster",
-        "dataset.person",
-        "dataset.weights",
-        "holdout",
-        "an exposure in dataset.types",
-    ),
-    "an exposure in dataset.types": ("privacy.epsilon", "graph=discovered"),
-}
-
-
 class Settings(Inputs):
     """Everything that a study needs to know besides the tables."""
 
@@ -480,38 +367,10 @@ class Settings(Inputs):
             raise ConfigError(
                 f"holdout={self.holdout!r} can't be used: it is a share of each site's rows, from 0 to {MOST_HELD_OUT}."
             )
-        self._require_compatible()
-        if self.private and (self.dataset.cluster or self.dataset.weights or self.dataset.person):
-            raise ConfigError(
-                "privacy.epsilon protects one row of weight one, so it doesn't cover dataset.cluster, "
-                "dataset.weights or dataset.person. Unset one of the two."
-            )
-        if self.private and (any((self.dataset.measured_at or {}).values()) or self.dataset.missingness):
-            raise ConfigError(
-                "privacy.epsilon covers no later visit in dataset.measured_at, and no dataset.missingness."
-            )
-        if self.private and (self.start_from or (self.trainer.accumulate_grad_batches or 1) > 1):
-            raise ConfigError(
-                "privacy.epsilon pays for one run with one noisy gradient in each step, so it covers neither "
-                "start_from nor trainer.accumulate_grad_batches."
-            )
+        require_compatible(self)
         if (self.query.treatment is None or self.query.outcome is None) and self.query.arguments:
             raise ConfigError("Set both query.treatment and query.outcome, or no key of query.")
         return self
-
-    def _require_compatible(self) -> None:
-        dataset = self.dataset
-        used = {f"dataset.{key}": getattr(dataset, key, None) for key in _DESIGNS} | {
-            "an exposure in dataset.types": dataset.exposures,
-            "privacy.epsilon": self.private,
-            "holdout": self.holdout,
-            "graph=discovered": self.graph.discover,
-            "objective=wgan": not self.objective.likelihood,
-            "intervals without folds": not self.intervals.folds or self.intervals.replicas == 0,
-        }
-        for feature in filter(used.get, _INCOMPATIBLE):
-            for other in filter(used.get, _INCOMPATIBLE[feature]):
-                raise ConfigError(f"{feature} can't be used with {other}. Unset one of the two.")
 
     @property
     def private(self) -> bool:

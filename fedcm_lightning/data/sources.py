@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from fedcm_lightning.config.settings import Config, Dataset, Inputs, Settings
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Dataset, Inputs, Settings
 from fedcm_lightning.data.drawn import scan_example, with_scans
 from fedcm_lightning.data.synthetic import DiscreteSCM, LinearSCM, front_door_example
 from fedcm_lightning.errors import ConfigError, DataError, closest

@@ -12,8 +12,10 @@ import yaml
 from fedcm_lightning import planning
 from fedcm_lightning.config.composing import CONF
 from fedcm_lightning.config.logs import captured
-from fedcm_lightning.config.settings import Config, Hardware, Settings
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.config.threads import one_thread
+from fedcm_lightning.config.trainer import Hardware
 from fedcm_lightning.data.sources import table_settings
 from fedcm_lightning.deployment import checkpoint
 from fedcm_lightning.deployment.launched import NO_ANSWERS, Connect, LaunchedRun, over_flare

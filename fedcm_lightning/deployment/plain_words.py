@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedcm_lightning.config.settings import Config, Query, Settings
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Query, Settings
 from fedcm_lightning.deployment.policy import Policy
 from fedcm_lightning.deployment.task import Task
 from fedcm_lightning.tables.declared import wide_columns

@@ -10,7 +10,8 @@ import yaml
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
 from fedcm_lightning.config.classes import unlisted
-from fedcm_lightning.config.settings import Section, Settings
+from fedcm_lightning.config.section import Section
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.deployment.kits import POLICY, TEMPLATE
 from fedcm_lightning.errors import ConfigError, PolicyError, closest
 from fedcm_lightning.tables import TableSettings

@@ -11,7 +11,7 @@ from typing import Any
 
 from fedcm_lightning.config.composing import compose_config
 from fedcm_lightning.config.logs import captured
-from fedcm_lightning.config.settings import Config
+from fedcm_lightning.config.section import Config
 from fedcm_lightning.deployment import ledger, memory
 from fedcm_lightning.deployment.launching import launch
 from fedcm_lightning.deployment.messages import AGREE, DECRYPT, GROW, ROUND

@@ -18,7 +18,8 @@ import pandas as pd
 import yaml
 
 from fedcm_lightning.config.logs import captured
-from fedcm_lightning.config.settings import Hardware, Settings
+from fedcm_lightning.config.settings import Settings
+from fedcm_lightning.config.trainer import Hardware
 from fedcm_lightning.deployment.flare.processes import running
 from fedcm_lightning.deployment.kits import COORDINATOR, POLICY, Kit, provision
 from fedcm_lightning.deployment.launched import flare_roster

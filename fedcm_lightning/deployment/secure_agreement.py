@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from fedcm_lightning import errors, planning
 from fedcm_lightning.config.logs import captured
-from fedcm_lightning.config.settings import Config, Query, Settings
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Query, Settings
 from fedcm_lightning.data.sources import configured_graph
 from fedcm_lightning.deployment.messages import Message, joined
 from fedcm_lightning.deployment.task import heard

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import fedcm_lightning.run.run
 import fedcm_lightning.study  # noqa: F401  With `run` and `report`, it defines every statistic.
-from fedcm_lightning.config.settings import Config
+from fedcm_lightning.config.section import Config
 from fedcm_lightning.config.threads import one_thread
 from fedcm_lightning.deployment import ledger
 from fedcm_lightning.deployment.messages import AGREE, DECRYPT, FAILED, GROW, REFUSED, WAITING, Message, own_version

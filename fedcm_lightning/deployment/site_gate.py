@@ -12,7 +12,8 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from fedcm_lightning.config.settings import Config, Settings
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.deployment import memory, plain_words
 from fedcm_lightning.deployment.approvals import Approvals, Waiting
 from fedcm_lightning.deployment.ledger import Ledger

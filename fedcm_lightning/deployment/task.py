@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from fedcm_lightning.config.settings import Config, Query, Section, Settings
+from fedcm_lightning.config.section import Config, Section
+from fedcm_lightning.config.settings import Query, Settings
 from fedcm_lightning.data.sources import stated_graph
 from fedcm_lightning.errors import PolicyError
 from fedcm_lightning.graph import PartialGraph, agree_on_share

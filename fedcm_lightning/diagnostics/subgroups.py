@@ -12,7 +12,7 @@ from torch.nn.functional import one_hot
 
 from fedcm_lightning.estimands.estimand import Condition, Estimand
 from fedcm_lightning.estimands.formula import Formula
-from fedcm_lightning.estimands.results import Sensitivity
+from fedcm_lightning.estimands.results import Sensitivity, Z
 from fedcm_lightning.estimands.wording import spell_conditions
 from fedcm_lightning.estimators.estimate import Estimate
 from fedcm_lightning.estimators.riesz import CLIP, MOST_COVARIATES, telling
@@ -242,7 +242,7 @@ def subgroups(federation: Federation, found: Estimate, arguments: dict[str, Any]
     if found.jumps is not None and found.jumps[1:3].any():  # a group with no event is no more certain for that
         errors = (errors.square() + found.jumps[1:3].square().sum() * (mass[0] / mass).square()).sqrt()
     # What widens the whole answer's interval, such as imputation or few clusters, widens each group's alike.
-    errors = errors * (found.margin()[0] / (1.96 * errors[0])).clamp(min=1)
+    errors = errors * (found.margin()[0] / (Z * errors[0])).clamp(min=1)
     labels = [
         spell_conditions(schema, [each])
         if each.values or each.low < -1e9 or schema[each.column].levels
@@ -253,7 +253,7 @@ def subgroups(federation: Federation, found: Estimate, arguments: dict[str, Any]
         "rows": rows[1:].round().long(),
         "estimate": found.results[0] + shift[1:] - shift[0],
         "precision": errors[1:] ** -2,
-        "margin": 1.96 * errors[1:],
+        "margin": Z * errors[1:],
     }
     table = pd.DataFrame({"covariate": [each.column for each in groups], "group": labels, **numbers})
     # A site withholds a covariate whose groups are too like earlier ones, and the others' would pass for everyone's.

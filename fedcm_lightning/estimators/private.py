@@ -15,7 +15,7 @@ from fedcm_lightning.estimands import wording
 from fedcm_lightning.estimands.estimand import Estimand, Outcome
 from fedcm_lightning.estimands.measures import Measure, Timeline
 from fedcm_lightning.estimands.private import request_of
-from fedcm_lightning.estimands.results import Effect, e_value
+from fedcm_lightning.estimands.results import Effect, Z, e_value
 from fedcm_lightning.estimators.private_scores import Scores, scores_at, standard
 from fedcm_lightning.estimators.statistics import jacobian
 from fedcm_lightning.federation.base import Federation
@@ -113,7 +113,7 @@ def answer(federation: Federation, query: Query) -> Effect:
         )
 
     risk = estimand.is_risk
-    limit, margin = 1.0 if risk and not measure.is_ratio else math.inf, 1.96 * math.sqrt(sum(variances))
+    limit, margin = 1.0 if risk and not measure.is_ratio else math.inf, Z * math.sqrt(sum(variances))
     low, middle, high = (measure.reported(min(limit, max(-limit, value + side * margin))) for side in (-1, 0, 1))
     before, after = (min(1.0, max(0.0, each)) if risk else each for each in (before, after))
     return replace(

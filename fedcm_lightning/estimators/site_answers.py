@@ -10,6 +10,7 @@ from torch.special import ndtr
 
 from fedcm_lightning.estimands import pooling
 from fedcm_lightning.estimands.measures import Measure
+from fedcm_lightning.estimands.results import Z
 from fedcm_lightning.estimators.estimate import Estimate
 from fedcm_lightning.estimators.follow_up import FollowUp
 from fedcm_lightning.estimators.score_intervals import freedom_of, jumps_of, on_scale
@@ -17,7 +18,6 @@ from fedcm_lightning.estimators.statistics import Regressions, by_unit, jacobian
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.gate.statistic import BySite, Computed, Sum
 
-Z = 1.959964
 POINTS = 48  # of the grid of the spread between the sites
 APART = 0.1  # the chance that the other sites' spread says nothing of one site
 SCALE, WIDEST = 2.0, 4.0  # typical standard errors: that spread's prior, and its limit unless the sites show more

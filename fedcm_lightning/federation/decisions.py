@@ -5,7 +5,7 @@ A site that follows them in order, with the rounds between, stands where the stu
 
 from typing import Any, Literal
 
-from fedcm_lightning.config.settings import Section
+from fedcm_lightning.config.section import Section
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.growth.regression import Fit

@@ -7,7 +7,7 @@ from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.statistic import Statistic, Sums
-from fedcm_lightning.storage.format import contents_of, from_contents
+from fedcm_lightning.storage.format import contents_of, from_contents, joined_contents
 from fedcm_lightning.training.ranks import Ranks
 from fedcm_lightning.training.stages import Stages
 
@@ -25,8 +25,7 @@ class Distributed(Batched):
     def finish(self, stages: Stages, notes: Sequence[Finding]) -> None:
         super().finish(stages, notes)
         own, parts = self.local.trained, self.ranks.gathered(contents_of(self.local.trained))
-        sites = {site: each for part in parts for site, each in part["sites"].items()}
-        joined = from_contents(parts[0] | {"sites": {site: sites[site] for site in self.sites}}, own.settings)
+        joined = from_contents(joined_contents(parts, self.sites), own.settings)
         self.local = Sites.of(replace(joined, history=own.history, device=own.device), self.local.gate)
         self.local.held_out, self.local.people_held_out = self.whole.held_out, self.whole.people_held_out
         self.ranks = Ranks()

@@ -12,7 +12,8 @@ from lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
-from fedcm_lightning.config.settings import Hardware, Objective
+from fedcm_lightning.config.settings import Objective
+from fedcm_lightning.config.trainer import Hardware
 from fedcm_lightning.models.critic import Critic
 
 if TYPE_CHECKING:

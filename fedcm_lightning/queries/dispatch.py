@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from fedcm_lightning.config.settings import Config, Query
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Query
 from fedcm_lightning.diagnostics.questions import bearing_on
 from fedcm_lightning.errors import FedcmWarning, QueryError, closest, some
 from fedcm_lightning.estimands import questions

@@ -33,17 +33,18 @@ def publish(
     """
     if path is None and not loggers and not site_pages:
         return
+    trackers = [logger for logger in loggers if isinstance(logger, WandbLogger)]
+    is_shown = path is not None or trackers or site_pages
     with run._federation(None) as federation:
         fit, settings = GoodnessOfFit.of(federation), federation.settings
-        removed = attrition(federation)
+        removed = attrition(federation) if is_shown else None
     keyed = {f"effect_{index + 1}" if index else "effect": effect for index, effect in enumerate(effects)}
     metrics = fit.metrics()
     for key, effect in keyed.items():
         metrics |= _numbers(effect, key)
     for logger in loggers:
         logger.log_metrics(metrics, step=len(run._history))
-    trackers = [logger for logger in loggers if isinstance(logger, WandbLogger)]
-    if path is None and not trackers and not site_pages:
+    if not is_shown:
         return
     from fedcm_lightning.report import outlets, pictures, sections, style  # only these need matplotlib
 

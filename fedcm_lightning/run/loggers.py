@@ -14,7 +14,8 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 
 from fedcm_lightning.config.classes import resolve
-from fedcm_lightning.config.settings import Config, Section, Settings
+from fedcm_lightning.config.section import Config, Section
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import ConfigError, closest
 from fedcm_lightning.storage.folder import MANIFEST
 from fedcm_lightning.storage.format import FORMAT, installed_version

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from fedcm_lightning.config.settings import Config, Query
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Query
 from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.queries.dispatch import Sites
 from fedcm_lightning.run.run import Run

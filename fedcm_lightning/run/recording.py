@@ -11,7 +11,8 @@ from pathlib import Path
 
 from lightning.pytorch.loggers import Logger
 
-from fedcm_lightning.config.settings import Config, Settings
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.config.threads import one_thread
 from fedcm_lightning.errors import ConfigError, FedcmWarning
 from fedcm_lightning.estimands.results import Effect

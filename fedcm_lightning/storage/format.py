@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from fedcm_lightning.config.classes import unlisted
 from fedcm_lightning.config.randomness import seeded
-from fedcm_lightning.config.settings import Config, Settings
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Settings
 from fedcm_lightning.errors import RunFolderError
 from fedcm_lightning.findings import Finding, released
 from fedcm_lightning.graph import PartialGraph, read_partial_graph
@@ -184,6 +185,12 @@ def _read_trained(folder: Path, config: Config, homes: Mapping[str, Path]) -> Tr
     contents = {name: read_json(folder / f"{name}.json") for name in _JSON}
     graph = (folder / "graph.txt").read_text(encoding="utf-8")
     return from_contents(contents | {"graph": graph, "sites": sites}, Settings.of(config))
+
+
+def joined_contents(parts: Sequence[Mapping[str, Any]], order: Iterable[str]) -> dict[str, Any]:
+    """Of processes that each hold some of the sites."""
+    sites = {site: each for part in parts for site, each in part["sites"].items()}
+    return {**parts[0], "sites": {site: sites[site] for site in order}}
 
 
 def from_contents(contents: Contents, settings: Settings) -> Trained:

@@ -8,7 +8,8 @@ import yaml
 from torch import Tensor
 
 from fedcm_lightning.config.composing import CONF
-from fedcm_lightning.config.settings import Config, Graph, Query
+from fedcm_lightning.config.section import Config
+from fedcm_lightning.config.settings import Graph, Query
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.models.layers import Network
 from fedcm_lightning.models.mechanisms.default import WideAndDeep

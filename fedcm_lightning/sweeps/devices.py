@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from fedcm_lightning.config.settings import MOST_JOBS_PER_GPU
+from fedcm_lightning.config.trainer import MOST_JOBS_PER_GPU
 
 log = logging.getLogger(__name__)
 

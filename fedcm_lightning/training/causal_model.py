@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from fedcm_lightning.config.randomness import seeded
-from fedcm_lightning.config.settings import Hardware, Settings
+from fedcm_lightning.config.settings import Settings
+from fedcm_lightning.config.trainer import Hardware
 from fedcm_lightning.graph import ADMG
 from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.dcm_pairs import DCMBatch, DCMPair

@@ -21,7 +21,7 @@ from lightning.pytorch.profilers import AdvancedProfiler, PyTorchProfiler, Simpl
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from fedcm_lightning.config.settings import Hardware
+from fedcm_lightning.config.trainer import Hardware
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.training.callbacks import History, Record, Resumable, RoundBar, metric_names

@@ -1,4 +1,4 @@
-"""Protocols, databases, long tables, counts and controls at sites that encrypt, against their simulation."""
+"""Protocols, databases, long tables, counts and controls at sites with the default policy, against their simulation."""
 
 import zlib
 
@@ -12,6 +12,7 @@ from benchmarks.calibration import long
 from fedcm_lightning.api import fitting as pipeline
 from fedcm_lightning.errors import FedcmError
 from fedcm_lightning.gate.gate import Gate
+from tests.deployment.test_approval import approving
 from tests.deployment.test_questions import table
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -56,13 +57,14 @@ def test_the_sites_give_the_simulations_tables(consortium, name, monkeypatch):
     """The sites' key deals units to folds. Here both deal them without one."""
     monkeypatch.setattr(Gate, "units", lambda _, names: np.array([zlib.crc32(each.encode()) for each in names]))
     tables, graph, settings, names, options = STUDIES[name]
-    sites = consortium(tables, secure=True, answers=True).select_as_simulated()
+    sites = consortium(tables, secure=True, approval=None, answers=True).select_as_simulated()
+    read = approving(sites)
     simulated, _, _ = pipeline.train(pipeline.prepare(sites.config(graph, *FEWER, *settings), tables))
     sites.launch(graph, *FEWER, *settings)
     truth, found = (
         fedcm.manuscript(run, run.effect(*names, **options)).tables for run in (simulated, sites.finished())
     )
-    assert found.keys() == truth.keys()
+    assert found.keys() == truth.keys() and len(read) == 2  # the study, and the question with all its tables
     for key in {"results", "cohort", "attrition", "negative_controls", "survival"} & truth.keys():
         pd.testing.assert_frame_equal(found[key], truth[key], atol=2e-3, rtol=0.01)
 

@@ -13,8 +13,7 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger
 
 import fedcm_lightning as fedcm
-from fedcm_lightning.config.settings import Hardware
-from fedcm_lightning.config.trainer import REFUSED
+from fedcm_lightning.config.trainer import REFUSED, Hardware
 from fedcm_lightning.data.synthetic import front_door_example
 from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.models.pair import clip
