@@ -30,7 +30,6 @@ _INCOMPATIBLE = {
         "dataset.person",
         "dataset.weights",
         "holdout",
-        "an exposure in dataset.types",
     ),
     "an exposure in dataset.types": ("privacy.epsilon", "graph=discovered"),
 }

@@ -73,7 +73,7 @@ class Cohort(OfArms):
         found, events = dict[str, Sum](rows=Counts((arms * trained.sizes).sum(-1), people, people)), None
         if isinstance(column, Rate):
             time = arms * trained.design[:, 1:] * ~seen.isnan()
-            counts = (time * (seen.nan_to_num() * column.std + column.mean)).round()
+            counts = (time / trained.sizes * (seen.nan_to_num() * column.std + column.mean)).round() * trained.sizes
             # One row may hold many events, so rounding to what a few rows hold would be far off.
             behind = sites.people(time), sites.people(counts).unsqueeze(-1)
             return found | {"events": Sum(counts.sum(-1), *behind), "time": Sum(time.sum(-1), *behind)}

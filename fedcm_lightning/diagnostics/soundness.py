@@ -54,7 +54,8 @@ def unexplained(federation: Federation, estimand: Estimand, found: Estimate, cru
     adjusts = {*formula.sources}.isdisjoint(estimand.treatments) and not is_dose(estimand, federation.variables)
     if not (whole and adjusts) or formula.reduced(estimand, agreement).steps[1:] or agreement.incomplete & formula.read:
         return []
-    counted = federation.settings.dataset.counts
+    if (counted := federation.settings.dataset.counts) and federation.settings.dataset.exposures:
+        return []  # no sum says how many people there are
     rows = found.mass if counted else sum(agreement.sites[site].rows for site in federation.sites)
     distance = math.sqrt(rows * max(0.0, float(found.leverage[0] / crude.leverage[0].clamp(min=1e-300)) - 1))
     gap, error = float(found.results[0] - crude.results[0]), float(crude.variances[0].sqrt())

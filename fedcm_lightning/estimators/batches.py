@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 
 import torch
@@ -30,6 +31,7 @@ class Block:
     values: dict[str, Tensor]
     weights: Tensor  # of sampling; zero on padding
     positions: Tensor  # of the rows at their site
+    is_own: bool = True  # or else they are of another population
     people: Tensor | None = None  # kept by `Worlds.people`
     _generators: dict[Conditional, Generator] = field(default_factory=dict)
 
@@ -37,10 +39,14 @@ class Block:
         self.variables = self.trained.dcm.variables
         self.features = Features(self.variables, LazyCodes(self.variables, self.values))
 
-    @property
+    @cached_property
     def sizes(self) -> Tensor:
         """The people whom each row stands for. Their errors are independent, where a sampling weight's are one."""
-        return self.weights.clamp(min=1) if self.trained.settings.dataset.counts else torch.ones(1, 1, 1)
+        return (
+            self.pick(self.trained.sizes[:, 0]).float()
+            if self.is_own and self.trained.settings.dataset.counts
+            else torch.ones(1, 1, 1)
+        )
 
     def generator(self, conditional: Conditional) -> Generator:
         if conditional not in self._generators:
@@ -121,7 +127,7 @@ def other_rows(
         _pieces(order, width * count), _pieces(weights, width * count), strict=True
     ):
         cells = dict(zip(table, values[:, positions], strict=True))
-        yield Block(trained, sites[part], copies, cells, held.expand(-1, count, -1), positions)
+        yield Block(trained, sites[part], copies, cells, held.expand(-1, count, -1), positions, is_own=False)
 
 
 def _pieces(by_row: Tensor, width: int) -> Iterator[tuple[slice, Tensor]]:

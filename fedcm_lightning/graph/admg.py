@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any
 
@@ -50,6 +50,7 @@ class ADMG:
         self._owners = _column_owners(self.nodes, self._groups)
 
     @classmethod
+    @lru_cache(16)  # each statistic of a question reads its graph
     def parse(cls, text: str) -> ADMG:
         """Read edge text, dagitty, DOT or GML.
 

@@ -41,7 +41,7 @@ from fedcm_lightning.tables.protocol import REMOVED
 from fedcm_lightning.training.trained import Trained
 
 FORMAT = 3
-OF_ROWS = ("values", "weights", "seen", "design", "identity", "draws", "follow_up", REMOVED)
+OF_ROWS = ("values", "weights", "seen", "design", "identity", "draws", "follow_up", "sizes", REMOVED)
 MODEL, _JSON = "model.safetensors", ("schema", "model", "history")
 OWN_FINDINGS = "findings.json"  # of a site: those that quote its cells
 
@@ -230,7 +230,7 @@ def from_contents(contents: Contents, settings: Settings) -> Trained:
         for index, (site, files) in enumerate(homes.items())
     ]
     own = [
-        {key: site[key] for key in OF_ROWS if key in site or key not in ("follow_up", REMOVED)}
+        {key: site[key] for key in OF_ROWS if key in site or key not in ("follow_up", "sizes", REMOVED)}
         for site in map(migrations.rows, sites)
     ]
     by_conditional = {Conditional(each.column, each.inputs): each for each in proxies}

@@ -29,7 +29,7 @@ class Extent(NamedTuple):
 Extents = Mapping[str, Extent]  # at each site that has values for the column
 
 # No user's column has these names. A mark tells a row from all others, in this study and in later ones.
-UNIT, WEIGHT, PERSON, MARK, TIME = DESIGN = "\0unit", "\0weight", "\0person", "\0mark", "\0time"
+UNIT, WEIGHT, PERSON, MARK, TIME, SIZE = DESIGN = "\0unit", "\0weight", "\0person", "\0mark", "\0time", "\0size"
 
 COLUMN_TYPES: dict[str, type["ColumnType"]] = {}  # by each name that `dataset.types` takes
 

@@ -1,14 +1,14 @@
 """`dataset.counts`: rows that stand for many people.
 
 Folds, and the gate's counts of people, need several pieces of each row. So a site's people are shared out among a
-bounded number of equal pieces, each of which weighs as many people as it holds.
+bounded number of equal pieces, each of which weighs as much as the people whom it holds.
 """
 
 import numpy as np
 import pandas as pd
 
 from fedcm_lightning.errors import DataError
-from fedcm_lightning.tables.columns import MARK, WEIGHT
+from fedcm_lightning.tables.columns import MARK, SIZE, WEIGHT
 
 PIECES = 1500  # of a site, beside the fewest of each row
 
@@ -28,7 +28,8 @@ def in_pieces(table: pd.DataFrame, counts: np.ndarray, folds: int, fewest: int) 
     wanted = np.maximum(2 * fewest, PIECES * counts / counts.sum())
     pieces = np.minimum(counts, folds * np.ceil(wanted / folds)).astype(int)
     rows = np.repeat(np.arange(len(table)), pieces)
-    found = table.iloc[rows].reset_index(drop=True).assign(**{WEIGHT: counts[rows] / pieces[rows]})
+    found, sizes = table.iloc[rows].reset_index(drop=True), counts[rows] / pieces[rows]
+    found = found.assign(**{SIZE: sizes, WEIGHT: sizes * found.get(WEIGHT, 1.0)})
     return (
         found.assign(**{MARK: found[MARK] + (found.groupby(rows).cumcount().to_numpy() << 32)})
         if MARK in found

@@ -21,7 +21,7 @@ from fedcm_lightning.models.rows import Grouped, Rows, join_sites, side_by_side,
 from fedcm_lightning.models.structure import Conditional, informative, proxy_conditionals, restarted
 from fedcm_lightning.tables import Numeric
 from fedcm_lightning.tables.agreement import Agreement
-from fedcm_lightning.tables.columns import MARK, PERSON, UNIT, WEIGHT
+from fedcm_lightning.tables.columns import MARK, PERSON, SIZE, UNIT, WEIGHT
 from fedcm_lightning.tables.declared import declared_type
 from fedcm_lightning.tables.people import People
 from fedcm_lightning.tables.types.period import FIRST
@@ -46,11 +46,11 @@ def _shuffled(secret: int, site: str, rows: int) -> np.ndarray:
 
 
 def encode(
-    agreement: Agreement, site: str, table: pd.DataFrame, secret: int, copies: Copies, in_pieces: bool = False
+    agreement: Agreement, site: str, table: pd.DataFrame, secret: int, copies: Copies
 ) -> tuple[Rows, Tensor, Tensor]:
     """A site's rows, shuffled once and NaN where missing; and their `design` and `identity`, as `Trained` has them."""
     order = _shuffled(secret, site, len(table))
-    units = table[UNIT].to_numpy()[order] if UNIT in table else order if in_pieces else np.arange(len(table))
+    units = table[UNIT].to_numpy()[order] if UNIT in table else order if SIZE in table else np.arange(len(table))
     sampling = table[WEIGHT].to_numpy()[order] if WEIGHT in table else np.ones(len(table))
     weights = copies.weights(units, derive(secret, "replicas", site)) * sampling / sampling.mean()
     by_column = torch.from_numpy(np.ascontiguousarray(agreement.schema.encode(table)[order].T))
@@ -105,14 +105,16 @@ class LocalTraining(ProxyNetworks):
     def load(self, tables: Mapping[str, pd.DataFrame]) -> None:
         # Batches or folds of other sizes get another order, or their edges could be set one row apart.
         secret = derive(self.secret, self.size, self.copies.folds)
-        sites = (
-            encode(self.agreement, site, tables[site], secret, self.copies, bool(self.settings.dataset.counts))
-            for site in self.sites
-        )
+        sites = (encode(self.agreement, site, tables[site], secret, self.copies) for site in self.sites)
         rows, design, identity = zip(*sites, strict=True)
         followed = [
             follow_up_as_read(self.agreement, self.settings, tables[site])[None, ..., _shuffled(secret, site, len(own))]
             for site, own in zip(self.sites, rows, strict=True)
+        ]
+        self.sizes = [
+            torch.tensor(tables[site][SIZE].to_numpy()[_shuffled(secret, site, len(own))])[None, None]
+            for site, own in zip(self.sites, rows, strict=True)
+            if SIZE in tables[site]
         ]
         # Draws and noise are laid out along the rows of all the sites, so a study that has any is one group.
         draws = self.agreement.incomplete or restarted(self.variables) or self.agreement.noise or self.settings.private
@@ -131,14 +133,14 @@ class LocalTraining(ProxyNetworks):
         self._counted = {name: each.float() for name, each in counted.items()}
 
     def by_site(self, **by_group: Iterable[Tensor]) -> list[dict[str, Tensor]]:
-        """Each site's own rows of the groups' tensors, on the CPU, with its `design` and `identity`."""
+        """Each site's own rows of the groups' tensors, on the CPU, with its `design`, `identity` and `sizes`."""
         tensors, found = {"design": self.design, "identity": self.identity, **by_group}, {}
         for group, rows, *parts in zip(self._on_host.groups, self._on_host.parts, *tensors.values(), strict=True):
             for at, (site, count) in enumerate(zip(group, rows.counts.tolist(), strict=True)):
                 found[site] = {
                     name: each[at : at + 1, ..., :count].cpu() for name, each in zip(tensors, parts, strict=True)
                 }
-        return [found[site] for site in sorted(found)]
+        return [found[at] | ({"sizes": self.sizes[at]} if self.sizes else {}) for at in sorted(found)]
 
     def regression(self, conditional: Conditional) -> Regression:
         if conditional not in self._regressions:

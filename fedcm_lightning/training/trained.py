@@ -79,12 +79,12 @@ class Trained:
     @cached_property
     def sizes(self) -> Tensor:
         """`(sites, 1, rows)`: the people whom each row stands for, which is one without `dataset.counts`."""
-        return self.design[:, 1:].clamp(min=1) if self.settings.dataset.counts else torch.ones_like(self.design[:, 1:])
+        return self._padded("sizes").clamp(min=1) if "sizes" in self.own[0] else torch.ones_like(self.design[:, 1:])
 
     @cached_property
     def shares(self) -> np.ndarray:
         """Of each site among the people."""
-        people = self.design[:, 1].sum(-1) if self.settings.dataset.counts else self.counts
+        people = (self.sizes[:, 0] * (self.design[:, 1] > 0)).sum(-1)
         return people.numpy() / people.sum().item()
 
     @cached_property

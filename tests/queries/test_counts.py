@@ -48,3 +48,21 @@ def test_a_rate_ratio_undoes_confounding_and_unequal_follow_up():
     assert cohort[["events", "person-time"]].to_numpy() == pytest.approx(sums[["y", "years"]].to_numpy(), rel=1e-5)
     with pytest.raises(QueryError, match="only about rates"):
         run.effect("w", "t", (0, 1))
+
+
+def test_counts_of_people_with_like_events_and_person_time_give_their_rates():
+    random = np.random.default_rng(0)
+    w, years = random.integers(2, size=50_000), random.choice([0.5, 1, 4], 50_000)
+    t = random.binomial(1, 0.3 + 0.4 * w)
+    people = pd.DataFrame({"w": w, "t": t, "years": years, "y": random.poisson(years * np.exp(w - 0.7 * t - 2))})
+    settings = [*FEWER, "dataset.types={y:{type:count,exposure:years}}", "dataset.counts=n"]
+    run = fedcm.fit(people.value_counts().reset_index(name="n"), GRAPH, overrides=settings)
+    effect, cells = run.effect("t", "y"), people.groupby(["w", "t"]).sum()
+    rates, shares = (cells.y / cells.years).unstack(), people.groupby("w").years.sum() / years.sum()
+    error = np.sqrt(shares**2 @ (cells.y / cells.years**2).unstack().sum(axis=1))
+    assert effect.estimate == pytest.approx(shares @ (rates[1] - rates[0]), abs=error / 2)
+    assert effect.standard_error == pytest.approx(error, rel=0.15) and not effect.warnings
+    cohort = fedcm.manuscript(run, effect).tables["cohort"][:2][["people", "events", "person-time"]]
+    assert cohort.to_numpy() == pytest.approx(
+        people.groupby("t").agg({"w": "size", "y": "sum", "years": "sum"}).to_numpy(), rel=1e-4
+    )
