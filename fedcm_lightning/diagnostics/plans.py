@@ -33,11 +33,12 @@ def plan_warnings(federation: Federation, period: Period, graph: ADMG, estimand:
         if any(abs(each.shift or 0) > FAR_SHIFT for each in world.values()):
             text = f"{spell_world(schema, world)} moves many doses to where few rows are, so the answer extrapolates."
             notes.append(Finding("extrapolation", text, [*world]))
-        # Of those who have kept to a plan so far, some of every kind must keep to it once more.
+        # Some of every kind must start on a plan, and of those who have kept to it so far, keep to it once more.
         one = replace(estimand, worlds=(world, world))
         first, *before = one.adherent
         lags = (each for each in before if each.column in schema and schema[each.column].levels)
-        kept = tuple(dict.fromkeys(lags)) if world.keys().isdisjoint(period.baseline) else (first,)
-        if not kept or federation.total(RowsMeeting(given=(*one.given, *kept)))["rows"]:
-            notes += overlap_warnings(federation, graph, replace(one, given=(*one.given, *kept)))
+        later = tuple(dict.fromkeys(lags)) if world.keys().isdisjoint(period.baseline) else (first,)
+        for kept in dict.fromkeys([later, (first,)]):
+            if not kept or federation.total(RowsMeeting(given=(*one.given, *kept)))["rows"]:
+                notes += overlap_warnings(federation, graph, replace(one, given=(*one.given, *kept)))
     return notes

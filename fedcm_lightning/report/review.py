@@ -142,6 +142,9 @@ def _curves(federation: Federation, estimand: Estimand, at_risk: dict[str, list[
     times = (edges[0], *sorted({*(edges[1:] if is_plain else ()), *ticks, edges[-1]} - {*edges[:1]} | {*edges[1:2]}))
     whole = replace(estimand, scale="difference", times=times[1:], periods=period.count if period else 0)
     table, _ = effects.curve(federation, whole, supported=True)
+    if period and table.high.max() > 0.5:  # a median is read from it, which takes every period
+        times = edges
+        table, _ = effects.curve(federation, replace(whole, times=times[1:]), supported=True)
     risks = table[["estimate", "low", "high"]].to_numpy().reshape(len(estimand.worlds), -1, 3)
     causes = len(column.causes) if isinstance(column, Survival) else len(column.levels) - 1
     clock = column.time if isinstance(column, Survival) else federation.settings.dataset.time

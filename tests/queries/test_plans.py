@@ -64,6 +64,13 @@ def test_a_trial_whose_effect_changes_over_time_gets_its_counts():
         assert run.effect("A", "y", at=at).estimate == pytest.approx(risks[1] - risks[0], abs=0.005)
 
 
+def test_a_plan_on_which_nobody_starts_is_warned_of():
+    table = long.Cohort(3).draw(np.random.default_rng(0), 900)
+    late = table.assign(A=table.A.where(table.visit > 0, 0))
+    effect = fedcm.fit(late, long.GRAPH, overrides=[*long.LONG, long.EVENT, *FEWER]).effect("A", "y", at=3)
+    assert any("first period = 1 has A = 1" in each for each in effect.warnings)
+
+
 def test_a_reading_before_the_first_dose_is_no_outcome_of_it(run):
     with pytest.raises(QueryError, match="No path"):
         run.effect("A", "L", at=1)
