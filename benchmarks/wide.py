@@ -141,8 +141,11 @@ def mediator(bench: Bench) -> None:
         def answer(graph: str, table: pd.DataFrame = table, seed: int = seed) -> Any:
             return bench.fit(table, graph, 3, ["dataset.types={x:vector}"], seed=seed).effect("t", "y")
 
-        (effect, own), (_, other) = (timed(partial(answer, each)) for each in ("t -> x -> y\nt <-> y", GRAPH))
-        show(f"seed {seed}", estimate=effect.estimate, interval=effect.interval, time_ratio=own / other)
+        ((effect, own), held), ((_, other), least) = (
+            peak_memory(partial(timed, partial(answer, each))) for each in ("t -> x -> y\nt <-> y", GRAPH)
+        )
+        ratios = {"time_ratio": own / other, "memory_ratio": held / least}
+        show(f"seed {seed}", estimate=effect.estimate, interval=effect.interval, **ratios)
 
 
 def small_sites(bench: Bench) -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Mapping
 from copy import copy
-from typing import Any
+from inspect import signature
+from typing import Any, Self
 
 import pandas as pd
 import torch
@@ -55,6 +56,12 @@ class FederatedDCM(StageModule):
         self._hardware: Hardware | None = None  # of the user's own trainer, while that fits
         if data is not None:
             self.pair = data.prepared.sites.proxies.proxies
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *arguments: Any, **options: Any) -> Self:
+        """As Lightning's. A subclass needs no `data` for it either."""
+        no_data = {"data": None} if "data" in signature(cls.__init__).parameters else {}
+        return super().load_from_checkpoint(checkpoint_path, *arguments, **no_data | options)
 
     @property
     def study(self) -> Study:
@@ -197,6 +204,8 @@ class FederatedDCM(StageModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._stages is not None:
             super().on_load_checkpoint(checkpoint)
+            if self._hardware is not None:
+                snapshots.require_same_study(checkpoint.get(snapshots.KEY), self._prepared.sites.agreement)
             return
         self._run = snapshots.as_run(checkpoint.get(snapshots.KEY), "The checkpoint", self._allow)
         # The weights are the run's, and Lightning warns of a module that has none.

@@ -10,12 +10,13 @@ import torch
 
 from fedcm_lightning.config.section import Config
 from fedcm_lightning.config.settings import Settings
-from fedcm_lightning.errors import RunFolderError
+from fedcm_lightning.errors import ConfigError, RunFolderError
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.images.model import TrainedImages
 from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.structure import proxy_conditionals
+from fedcm_lightning.run.recording import digest
 from fedcm_lightning.run.run import Run
 from fedcm_lightning.storage.format import (
     FORMAT,
@@ -27,6 +28,7 @@ from fedcm_lightning.storage.format import (
     require_allowed,
 )
 from fedcm_lightning.storage.placeholders import stand_in_note
+from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.trained import Trained
 
 if TYPE_CHECKING:  # a finished run answers questions without Lightning
@@ -71,6 +73,14 @@ def _packed(stage: str, contents: Mapping[str, Any], config: Config, notes: Sequ
     """JSON and tensors, which `weights_only` admits."""
     described = {key: each for key, each in contents.items() if key != "sites"} | {"config": config} | listed(notes)
     return {"format": FORMAT, "stage": stage, "described": json.dumps(described), "sites": contents["sites"]}
+
+
+def require_same_study(snapshot: Snapshot | None, agreement: Agreement) -> None:
+    described = json.loads((snapshot or {}).get("described", "{}"))
+    if "schema" in described and digest(described["schema"]) != digest(agreement.to_dict()):
+        raise ConfigError(
+            "Training can go on only in the same study, and the checkpoint is of other tables or another graph."
+        )
 
 
 def read(path: Path, allow: Collection[str]) -> Run:

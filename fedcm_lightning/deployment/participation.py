@@ -35,6 +35,7 @@ from fedcm_lightning.storage.folder import MANIFEST
 from fedcm_lightning.storage.format import amend, read, read_agreement
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.columns import DESIGN
+from fedcm_lightning.tables.declared import declared_type, encoder_of
 from fedcm_lightning.tables.design import columns_to_read
 from fedcm_lightning.tables.people import People
 from fedcm_lightning.tables.periods import graph_with_past
@@ -230,6 +231,9 @@ class Participation:
         shared = {sources[name] for name in agreement.shared if name in sources}
         read = columns_to_read(dataset, [*dict.fromkeys(sources.values())]) or ()
         self.policy.admit(read, behind(dataset, shared), self.settings.private)
+        for score in (each for each in agreement.schema.scores.values() if each.encoder):
+            if score.encoder != encoder_of(declared_type(score.of, dataset.types)):
+                raise PolicyError("the study reads its pictures with another encoder than it was offered with")
         if self.task.graph:
             offered = PartialGraph.parse(self.task.graph)
             if period:

@@ -8,9 +8,8 @@ from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimators.estimate import Estimate
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.findings import Finding
-from fedcm_lightning.tables.types.scores import Score
+from fedcm_lightning.tables.types.scores import FOUND, Score
 
-FOUND = 6.0  # the squared z-score of a score that found something
 MOST_MISSED, CURVED = 0.5, 0.25
 
 

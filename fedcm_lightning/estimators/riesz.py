@@ -62,7 +62,10 @@ class Residuals(NamedTuple):
 def step_covariates(step: Step, formula: Formula, estimand: Estimand, variables: Variables) -> list[str]:
     """Those that its correction reads. A survival time has none: an interval's few events would show in such sums."""
     inputs = () if isinstance(variables[step.column], SurvivalVariable) else step.conditional.inputs
-    plain = (name for name in inputs if not isinstance(variables[name].column, Score))  # see `structure.conditional`
+    # See `structure.conditional`. Another population's answer rests on the slopes along the scores, which count there.
+    plain = (
+        name for name in inputs if estimand.population is not None or not isinstance(variables[name].column, Score)
+    )
     return [name for name in plain if name in formula.sources and name not in estimand.treatments]
 
 

@@ -11,6 +11,7 @@ from fedcm_lightning.tables.types.scores import FOLDS, as_text
 
 MOST_PASSES, PATIENCE, GAIN = 30, 3, 1e-3  # the least share of the held-out loss that counts as a gain
 LEAST_Z, RELAXING = 2.0, 0.15  # the z-score at which a line joins the sparse learner, and its fall in each pass
+AGREEING = 2.5  # a z-score
 BLUR = 10  # people, that the noise in the sums is taken to be worth
 
 
@@ -24,13 +25,32 @@ class WideRegressions:
         self.federation, self.arguments, self.dictionary = federation, arguments, arguments["dictionary"]
         sums = self.total(Neighbours)
         inverses = np.linalg.pinv(sums["causes"] * others[:, None] * others[:, :, None], 1e-8, hermitian=True)
-        self.beside = (inverses @ sums["across"].T).astype(np.float32)  # (targets, channels, features)
+        # A product with a centred channel has little in common with the channels.
+        across = sums.get("across", np.zeros((self.dictionary.size, others.shape[1])))
+        self.beside = (inverses @ across.T).astype(np.float32)  # (targets, channels, features)
         explained = np.einsum("tab,bt->at", inverses, sums["products"][:, targets])
         self.arguments = arguments | {"targets": targets}
         self.sizes = sums["squares"].astype(np.float32)[:, None, None] * (FOLDS - 1) / FOLDS
         sums = self.total(Gradients, others=as_text(explained))
         self.by_fold = sums["by_fold"].reshape(self.dictionary.size, -1, FOLDS).astype(np.float32)
         self.squares, self.rows = sums["squares"].clip(min=1.0), sums["rows"]
+
+    def promising(self) -> np.ndarray:
+        """The targets whose gradients agree from fold to fold, as a whole or in one feature. Some noise passes."""
+        scaled = self.by_fold / np.sqrt(self.sizes + BLUR)
+        first, second = np.triu_indices(FOLDS, 1)
+        found = np.zeros(len(self.rows), bool)
+        for part in filter(len, np.split(scaled, [self.dictionary.lines])):
+            pairs = np.einsum("ptf,ptg->tfg", part, part)[:, first, second]
+            found |= pairs.sum(1) > AGREEING * np.sqrt(np.square(pairs).sum(1))
+        z = np.abs(scaled.sum(-1)) / np.sqrt(self.squares / self.rows.clip(min=1) * FOLDS / (FOLDS - 1))
+        return found | (z.max(0) > math.sqrt(2 * math.log(len(z))) + AGREEING)
+
+    def keep(self, kept: np.ndarray) -> None:
+        """Solve for these targets alone."""
+        self.arguments |= {key: np.array(self.arguments[key])[kept].tolist() for key in ("targets", "by")}
+        self.beside, self.by_fold = self.beside[kept], self.by_fold[:, kept]
+        self.squares, self.rows = self.squares[kept], self.rows[kept]
 
     def with_targets(self, weights: np.ndarray) -> np.ndarray:
         """Each learner's held-out predictions times its target, `(targets, learners)`."""

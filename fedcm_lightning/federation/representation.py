@@ -5,11 +5,16 @@ score for each, as there is a prognostic score and a propensity score. It is a r
 beside the neighbour's other causes and within each site. Conjugate gradients solve it, and stopping them early shrinks
 it, as in partial least squares (Wold, 1975). One learner reads all the lines, one a growing few, and one the curves.
 They are stacked by how well they predict the folds that they didn't see.
+
+The column may also change what another cause does, as it does where a treatment suits some people better. So what the
+first scores leave is regressed on the features times each other cause, and a score that finds something is kept too.
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from scipy.optimize import nnls
@@ -18,6 +23,7 @@ from fedcm_lightning.errors import ConfigError, DataError, some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.gradients import WideRegressions
 from fedcm_lightning.federation.wide_sums import (
+    HELD_OUT_FOLDS,
     SPARE_AXES,
     CodeCounts,
     Fits,
@@ -26,17 +32,19 @@ from fedcm_lightning.federation.wide_sums import (
     channels_of,
     plain_variables,
 )
-from fedcm_lightning.tables import Schema, pretrained
+from fedcm_lightning.tables import ColumnType, Schema, pretrained
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.declared import declared_type, encoder_of, entry_for
 from fedcm_lightning.tables.limits import MAX_CODES, enforce
 from fedcm_lightning.tables.representation import with_scores
-from fedcm_lightning.tables.types.scores import AXES, FOLDS, Dictionary, Score, as_text
+from fedcm_lightning.tables.types.scores import AXES, FOLDS, FOUND, Dictionary, Score, as_text
 from fedcm_lightning.tables.types.vector import Vector
 from fedcm_lightning.tables.types.wide import Wide
 
 FEWEST_PEOPLE = 10  # of a code that is a feature
 MOST_OTHERS, MOST_TARGETS = 24, 16  # columns
+MOST_PRODUCTS, MOST_MODERATED = 2**17, 6  # features times the pairs that are screened; and the pairs that are solved
+RECURRING = 0.6  # of an axis's variance, in rows that had no part in finding it
 
 
 def represented(federation: Federation, agreement: Agreement) -> Agreement:
@@ -46,8 +54,7 @@ def represented(federation: Federation, agreement: Agreement) -> Agreement:
             agreement = with_scores(agreement, name, _scores(federation, agreement, column))
         elif name in agreement.schema.images and (encoder := _picture_encoder(federation, agreement, name)):
             read = Vector(name, "image", pretrained.width(encoder))
-            scores = [replace(each, encoder=encoder) for each in _scores(federation, agreement, read)]
-            agreement = with_scores(agreement, name, scores)
+            agreement = with_scores(agreement, name, _scores(federation, agreement, read, encoder))
     return agreement
 
 
@@ -99,84 +106,128 @@ def _neighbours(agreement: Agreement, name: str) -> tuple[dict[str, list[str]], 
 
 def _dictionary(federation: Federation, column: Wide) -> Dictionary:
     if not column.width:
-        counts = federation.tally(CodeCounts(column=column.name))[column.name].counts
-        codes = sorted(str(code) for code, people in counts.items() if people >= FEWEST_PEOPLE)
+        codes = _common(federation, CodeCounts(column=column.name))
+        codes = sorted({*codes, *_common(federation, CodeCounts(column=column.name, common=";".join(codes)))})
         enforce(len(codes), MAX_CODES, "codes that enough people have", f'"{column.name}"', "Group them.")
         if not codes:
             raise DataError(
                 f'No code of "{column.name}" is shared by {FEWEST_PEOPLE} people. Group them, or leave it out.'
             )
         return Dictionary(codes=";".join(codes))
-    sums = {
-        name: each.numpy()
-        for name, each in federation.total(VectorMoments(column=column.name, width=column.width)).items()
-    }
-    if not sums["rows"]:
+    rows, sums, squares = federation.total(VectorMoments(column=column.name, width=column.width))["moments"].numpy().T
+    if not rows.any():
         raise DataError(f'Too few people have a value of "{column.name}". Leave it out.')
-    means = sums["sums"] / sums["rows"]
-    spreads = np.sqrt((sums["squares"] / sums["rows"] - means**2).clip(min=0))
+    means = sums / rows.clip(min=1)
+    spreads = np.sqrt((squares / rows.clip(min=1) - means**2).clip(min=0))
     spreads = np.where(spreads > 1e-6 * np.abs(means), spreads, np.inf)
     lines = Dictionary(column.width, as_text(np.stack([means, spreads])))
-    loadings, variances = _axes(federation, column.name, lines, float(sums["rows"]))
-    drawn = as_text(loadings) if column.kind == "vector" else ""
-    return replace(lines, axes=as_text(loadings / variances.clip(min=1e-2)), loadings=drawn)
+    loadings, variances = _axes(federation, column.name, lines, rows.max() * (1 - HELD_OUT_FOLDS / FOLDS))
+    axes = as_text(loadings / variances.clip(min=1e-2)) if loadings.any() else ""
+    return replace(lines, axes=axes, loadings=as_text(loadings) if column.kind == "vector" else "")
+
+
+def _common(federation: Federation, counts: CodeCounts) -> list[str]:
+    found = federation.tally(counts)[counts.column].counts
+    return sorted(str(code) for code, people in found.items() if people >= FEWEST_PEOPLE)
 
 
 def _axes(federation: Federation, name: str, lines: Dictionary, rows: float) -> tuple[np.ndarray, np.ndarray]:
-    """The main axes by subspace iteration, each as long as it stands out from the rest; and their variances."""
+    """The main axes by subspace iteration, each as long as it stands out from the rest; and their variances.
+
+    An axis may be a few people's own vectors. So it is dropped if those could make up its variance, or if held-out
+    rows vary much less along it.
+    """
+
+    def covariances(axes: np.ndarray, held_out: bool = False) -> np.ndarray:
+        sums = federation.total(VectorAxes(column=name, dictionary=lines, axes=as_text(axes), held_out=held_out))
+        return sums["products"].numpy() / max(1.0, float(sums["rows"]))
+
     count = AXES + SPARE_AXES
     products = np.random.default_rng(0).normal(size=(lines.width, count))
     for _ in range(3):
         axes = np.linalg.qr(products)[0]
-        axes = np.pad(axes, ((0, 0), (0, count - axes.shape[1])))
-        products = federation.total(VectorAxes(column=name, dictionary=lines, axes=as_text(axes)))["products"].numpy()
-    variances, turns = (each[..., ::-1] for each in np.linalg.eigh(axes.T @ products / rows))
-    signal = (variances[:AXES] - variances[AXES]).clip(min=0)
-    return axes @ turns[:, :AXES] * np.sqrt(signal), variances[:AXES]
+        products = covariances(axes := np.pad(axes, ((0, 0), (0, count - axes.shape[1]))))
+    variances, turns = (each[..., ::-1] for each in np.linalg.eigh(axes.T @ products))
+    recurs = ((axes := axes @ turns) * covariances(axes, held_out=True)).sum(0) > RECURRING * variances
+    recurs &= variances * rows > federation.settings.privacy.smallest_count * lines.width
+    signal = ((variances - variances[AXES]).clip(min=0) * recurs)[:AXES]
+    return axes[:, :AXES] * np.sqrt(signal), variances[:AXES]
 
 
-def _scores(federation: Federation, agreement: Agreement, column: Wide) -> list[Score]:
+def _scores(federation: Federation, agreement: Agreement, column: Wide, encoder: str = "") -> list[Score]:
     targets, before = _neighbours(agreement, name := column.name)
-    schema = Schema(agreement.schema[each] for each in dict.fromkeys([*targets, *chain(*targets.values())]))
-    shares = {each: agreement.shares[each] for each in schema if each in agreement.shares}
-    dictionary = _dictionary(federation, column)
-    variables = plain_variables(schema, shares, federation.settings)
-    owners = [each for each, variable in variables.items() for _ in range(channels_of(variable))]
-    chosen = [at for at, each in enumerate(owners) if each in targets]
-    problem = WideRegressions(
-        federation,
-        {"column": name, "dictionary": dictionary, "columns": schema.to_dict(), "shares": shares},
-        chosen,
-        np.array([[other in targets[owners[at]] for other in owners] for at in chosen]),
+    plain = [agreement.schema[each] for each in dict.fromkeys([*targets, *chain(*targets.values())])]
+    dictionary, entry = _dictionary(federation, column), entry_for(name, federation.settings.dataset.types)
+    blank = Score(
+        name,
+        of=name,
+        declared={name: dict(entry) | {"columns": column.parts.splitlines()} if column.parts else entry},
+        described=column.describe(),
+        dictionary=asdict(dictionary),
+        encoder=encoder,
     )
+
+    def channels(columns: Sequence[ColumnType]) -> tuple[dict[str, Any], list[str]]:
+        """The arguments of the sums over these columns, and the column of each channel."""
+        schema = Schema(columns)
+        shares = {each: agreement.shares[each] for each in schema if each in agreement.shares}
+        variables = plain_variables(schema, shares, federation.settings)
+        arguments = {"column": name, "dictionary": dictionary, "columns": schema.to_dict(), "shares": shares}
+        return arguments, [each for each, variable in variables.items() for _ in range(channels_of(variable))]
+
+    def regressions(arguments: dict[str, Any], chosen: list[int]) -> WideRegressions:
+        others = np.array([[other in targets[owners[at]] for other in owners] for at in chosen])
+        return WideRegressions(federation, arguments, chosen, others)
+
+    def title(at: int) -> str:
+        number = owners[: at + 1].count(owners[at])
+        return owners[at] + f" {number}" * (number > 1)
+
+    arguments, owners = channels(plain)
+    chosen = [at for at, each in enumerate(owners) if each in targets]
+    found = [
+        replace(each, name=f"{name} for {title(at)}", target=owners[at], precedes=owners[at] in before)
+        for at, each in zip(chosen, _solved(regressions(arguments, chosen), blank), strict=True)
+    ]
+    pairs = [(at, by) for at in chosen for by, other in enumerate(owners) if other in targets[owners[at]]]
+    pairs = [(at, by) for at, by in pairs if owners[at] not in before]
+    pairs.sort(key=lambda pair: targets[owners[pair[0]]].index(owners[pair[1]]))
+    if not (pairs := pairs[: max(MOST_MODERATED, MOST_PRODUCTS // dictionary.size)]):
+        return found
+    arguments, owners = channels([*plain, *found])
+    targets = {each: [*own, *(score.name for score in found if score.target == each)] for each, own in targets.items()}
+    problem = regressions(arguments | {"by": [by for _, by in pairs]}, [at for at, _ in pairs])
+    if not len(kept := np.flatnonzero(problem.promising())[:MOST_MODERATED]):
+        return found
+    problem.keep(kept)
+    return found + [
+        replace(each, name=f"{name} for {title(at)} by {title(by)}", target=owners[at], by=owners[by])
+        for (at, by), each, rows in zip(
+            (pairs[each] for each in kept), _solved(problem, blank), problem.rows, strict=True
+        )
+        if each.explained * rows > FOUND
+    ]
+
+
+def _solved(problem: WideRegressions, blank: Score) -> Iterator[Score]:
     weights = problem.solved()
     sums = problem.total(Fits, learners=weights.shape[2], weights=problem.packed(weights))
-    found, rows, across = [], max(1.0, float(sums["rows"])), problem.with_targets(weights)
-    for index, at in enumerate(chosen):
-        mixture, explained = _stacked(sums["products"][index], across[index], problem.squares[index])
+    rows, across = max(1.0, float(sums["rows"])), problem.with_targets(weights)
+    for index, squares in enumerate(problem.squares):
+        mixture, explained = _stacked(sums["products"][index], across[index], squares)
         offsets = mixture @ sums["sums"][index] / rows
         variance = float(mixture @ sums["squares"][index] @ mixture) / rows - offsets.mean() ** 2
         doubt = float(mixture @ sums["folds"][index] @ mixture) / rows * (FOLDS - 1) / FOLDS
-        target, number = owners[at], owners[: at + 1].count(owners[at])
-        of_lines = _stacked(sums["products"][index][:2, :2], across[index][:2], problem.squares[index])[1]
-        found.append(
-            Score(
-                f"{name} for {target}" + f" {number}" * (number > 1),
-                std=math.sqrt(variance) if variance > 1e-12 else 1.0,
-                of=name,
-                target=target,
-                precedes=target in before,
-                declared={name: entry_for(name, federation.settings.dataset.types)},
-                described=column.describe(),
-                dictionary=asdict(dictionary),
-                weights=as_text(mixture @ weights[:, index]),
-                offsets=tuple(offsets.tolist()),
-                explained=explained,
-                curved=1 - of_lines / explained if explained else 0.0,
-                noise=min(1.0, float(doubt / variance)) if variance > 1e-12 else 1.0,
-            )
+        of_lines = _stacked(sums["products"][index][:2, :2], across[index][:2], squares)[1]
+        yield replace(
+            blank,
+            std=math.sqrt(variance) if variance > 1e-12 else 1.0,
+            weights=as_text(mixture @ weights[:, index]),
+            offsets=tuple(offsets.tolist()),
+            explained=explained,
+            curved=1 - of_lines / explained if explained else 0.0,
+            noise=min(1.0, float(doubt / variance)) if variance > 1e-12 else 1.0,
         )
-    return found
 
 
 def _stacked(gram: np.ndarray, across: np.ndarray, squares: float) -> tuple[np.ndarray, float]:

@@ -1,5 +1,6 @@
 """The sums from which a wide column's scores are learned. Under secure aggregation only the leading site reads them."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
@@ -21,13 +22,15 @@ from fedcm_lightning.tables import Schema
 from fedcm_lightning.tables.declared import declared_type, encoder_of
 from fedcm_lightning.tables.limits import MAX_WIDTH
 from fedcm_lightning.tables.people import People
-from fedcm_lightning.tables.types.codes import exploded
-from fedcm_lightning.tables.types.scores import AXES, CLIP, FOLDS, Dictionary, as_array, folds_of
+from fedcm_lightning.tables.types.codes import exploded, in_groups
+from fedcm_lightning.tables.types.scores import AXES, CLIP, FOLDS, Dictionary, Score, as_array, folds_of
 from fedcm_lightning.tables.types.text import encoded_pictures
 from fedcm_lightning.tables.types.vector import unpacked
 
 MOST_CHANNELS, MOST_LEARNERS = 3, 3  # of one column; and of each channel
 SPARE_AXES = 16  # beyond those that are kept, so that those converge
+MOST_MODERATING = 2.5  # standard deviations
+HELD_OUT_FOLDS = 2  # that test the axes
 
 
 def plain_variables(schema: Schema, shares: dict[str, list[float]], settings: Settings) -> Variables:
@@ -73,53 +76,64 @@ class OfWide(Statistic):
 
 
 class CodeCounts(OfWide):
-    """The people who have each code."""
+    """The people who have each code; or beside the `common` ones, those who have another in each group of codes."""
 
     name, leaves_as = "code_counts", "labels"
+
+    common: str | None = None  # between semicolons
 
     def __call__(self, sites: Sites) -> Computed:
         found = []
         for table, people in (self.cells(sites, site) for site in sites.names):
             rows, codes = exploded(table[self.column])
+            if self.common is not None:
+                rare = ~pd.Index(codes, dtype=object).isin(self.common.split(";"))
+                rows, codes = in_groups(rows[rare], codes[rare])
             numbers, distinct = pd.factorize(codes)
             found.append(dict(zip(distinct, people[rows].in_groups(numbers, len(distinct)).tolist(), strict=True)))
         return {self.column: Tally(found)}
 
 
 class VectorMoments(OfWide):
+    """Each number's few extremes are moved in to the next value, or one rare dose could be read from its mean."""
+
     name = "vector_moments"
 
     width: Annotated[int, Field(gt=0, le=MAX_WIDTH)]
 
     def __call__(self, sites: Sites) -> Computed:
-        own = [self.cells(sites, site) for site in sites.names]
-        cells = [cell for table, _ in own for cell in table[self.column]]
-        values = unpacked(cells, self.width).astype(np.float64)
-        people = torch.tensor([sum(each.count for _, each in own)])
-        sums = {"rows": np.array(len(values)), "sums": values.sum(0), "squares": np.square(values).sum(0)}
-        return {name: Sum(torch.tensor(each)[None], people) for name, each in sums.items()}
+        sums, people, apart = [], [], []
+        for table, own in (self.cells(sites, site) for site in sites.names):
+            values = unpacked([*table[self.column]], self.width).astype(np.float64)
+            if (few := own.rows_for_enough - 1) and len(values) > 4 * few:
+                values = values.clip(*np.partition(values, (few, -1 - few), axis=0)[[few, -1 - few]])
+            sums.append([np.full(self.width, len(values)), values.sum(0), np.square(values).sum(0)])
+            people.append([own.count] * self.width)
+            apart.append(
+                pd.DataFrame(values != 0).groupby(own.numbers).any().sum() if own.repeat else (values != 0).sum(0)
+            )
+        behind = torch.tensor(people), torch.tensor(np.array(apart)).unsqueeze(-1)
+        return {"moments": Sum(torch.tensor(np.array(sums)).mT, *behind)}
 
 
 class VectorAxes(OfWide):
-    """The covariance of the standardised vectors, times some `axes`."""
+    """The covariance of the standardised vectors, times some `axes`: in the rows that find those, or in the others."""
 
     name = "vector_axes"
 
     dictionary: Dictionary
     axes: str
+    held_out: bool = False
 
     def __call__(self, sites: Sites) -> Computed:
-        own, axes = (
-            [self.cells(sites, site) for site in sites.names],
-            as_array(self.axes, self.dictionary.width, AXES + SPARE_AXES),
-        )
-        lines = (self.dictionary(table[self.column]) for table, _ in own)
-        products = sum((each.T @ (each @ axes)).astype(np.float64) for each in lines)
-        return {
-            "products": CrossProducts(
-                torch.from_numpy(np.asarray(products)), torch.tensor([each.count for _, each in own])
-            )
-        }
+        axes, products, rows, people = as_array(self.axes, self.dictionary.width, AXES + SPARE_AXES), 0.0, 0, []
+        for table, own in (self.cells(sites, site) for site in sites.names):
+            chosen = (folds_of(table) < HELD_OUT_FOLDS) == self.held_out
+            lines = self.dictionary(table[self.column][chosen])
+            products, rows = products + (lines.T @ (lines @ axes)).astype(np.float64), rows + len(lines)
+            people.append(own[chosen].count)
+        found = {"products": np.asarray(products), "rows": np.array(float(rows))}
+        return {name: CrossProducts(torch.from_numpy(each), torch.tensor(people)) for name, each in found.items()}
 
 
 class Design(NamedTuple):
@@ -141,21 +155,31 @@ class Neighbours(OfWide):
     dictionary: Dictionary
     columns: dict[str, Any]  # a schema
     shares: dict[str, list[float]]
+    by: tuple[int, ...] = ()  # for each target, if any: the channel that multiplies the features
 
     def __call__(self, sites: Sites) -> Computed:
         own = self.designs(sites)
-        across = sum((each.features.T @ each.channels).astype(np.float64) for each in own)
         squares = sum(np.asarray((each.features * each.features).sum(0), np.float64) for each in own)
-        return {
+        found: dict[str, Any] = {
             "causes": self.sealed_sum(own, sum(each.causes.T.astype(np.float64) @ each.causes for each in own)),
             "products": self.blurred(own, sum(each.channels.T.astype(np.float64) @ each.channels for each in own)),
-            "across": self.blurred(own, across, sizes=feature_sizes(own)),
             "squares": self.sealed_sum(own, squares),
         }
+        if not self.by:
+            across = sum((each.features.T @ each.channels).astype(np.float64) for each in own)
+            found["across"] = self.blurred(own, across, sizes=feature_sizes(own))
+        return found
+
+    def moderated(self, design: Design, values: np.ndarray) -> np.ndarray:
+        """`values`, `(rows, targets, ...)`, times the channel that is `by` each target."""
+        if not self.by:
+            return values
+        factors = design.causes[:, [*self.by]].clip(-MOST_MODERATING, MOST_MODERATING)
+        return values * factors.reshape(*factors.shape, *[1] * (values.ndim - 2))
 
     def blur_key(self) -> str:
         """Other coefficients or features get the same noise, so it can't be averaged away."""
-        return repr((self.name, self.column))
+        return repr((self.name, self.column, bool(self.by)))
 
     @staticmethod
     def sealed_sum(own: list[Design], value: Any) -> CrossProducts:
@@ -176,6 +200,8 @@ class Neighbours(OfWide):
 
     def _design(self, sites: Sites, site: str) -> Design:
         (table, people), schema, settings = self.cells(sites, site), Schema.from_dict(self.columns), sites.settings
+        # The table has a picture's vector already, so no request makes the site load an encoder.
+        schema = Schema(replace(each, encoder="") if isinstance(each, Score) else each for each in schema.values())
         graph = _shared_graph(sites, [self.column, *(each.source for each in schema.values())])
         encoded = schema.encode(table.assign(**schema.admitted(table))).T
         variables = plain_variables(schema, self.shares, settings)
@@ -231,7 +257,7 @@ class Gradients(Neighbours):
             for each in own
         ]
         found = sum(
-            each.features.T @ left.reshape(len(left), len(self.targets) * FOLDS)
+            each.features.T @ self.moderated(each, left).reshape(len(left), len(self.targets) * FOLDS)
             for each, left in zip(own, residuals, strict=True)
         )
         squares = sum(np.square(each).sum((0, 2), dtype=np.float64) for each in residuals)
@@ -284,7 +310,8 @@ class Fits(Neighbours):
         both = as_array(weights, size + design.channels.shape[1], int(np.prod(shape)))
         raw = (design.features @ both[:size]).reshape(len(design.channels), *shape)
         return raw, centred(
-            raw + (design.causes @ both[size:]).reshape(raw.shape), design.seen[:, self.targets, None, None]
+            self.moderated(design, raw) + (design.causes @ both[size:]).reshape(raw.shape),
+            design.seen[:, self.targets, None, None],
         )
 
 
@@ -301,8 +328,10 @@ class Curvatures(Fits):
             fitted = (self.predicted(each, self.weights)[1] * each.folds[:, None, None]).sum(-1)
             squares = squares + np.square(fitted).sum(0, dtype=np.float64)
             moved = self.predicted(each, self.directions)[1] * ~each.folds[:, None, None]
-            moved = centred(moved, each.seen[:, self.targets, None, None]).reshape(
-                len(moved), int(np.prod(moved.shape[1:]))
+            moved, shape = (
+                centred(moved, each.seen[:, self.targets, None, None]),
+                (len(moved), np.prod(moved.shape[1:])),
             )
-            products = products + np.vstack([each.features.T @ moved, each.causes.T @ moved])
+            across = each.features.T @ self.moderated(each, moved).reshape(shape)
+            products = products + np.vstack([across, each.causes.T @ moved.reshape(shape)])
         return {"products": self.sealed_sum(own, products), "squares": self.sealed_sum(own, squares)}

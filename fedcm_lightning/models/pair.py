@@ -14,6 +14,7 @@ from torch.optim import Adam, Optimizer
 
 from fedcm_lightning.config.settings import Objective
 from fedcm_lightning.config.trainer import Hardware
+from fedcm_lightning.errors import ConfigError
 from fedcm_lightning.models.critic import Critic
 
 if TYPE_CHECKING:
@@ -177,8 +178,19 @@ class Pair(LightningModule):
         return self.hardware.precision == "16-mixed"
 
     def training_step(self, batch: Round) -> Losses:
+        if not batch.number:
+            self._require_own(self.trainer.optimizers)
         with self._autocast(False):  # Lightning's would reach the priors and the imputation too
             return self.local_update(batch.batches, self.trainer.optimizers, batch.number)
+
+    def _require_own(self, optimizers: Sequence[Optimizer]) -> None:
+        given, critics = [{*each.param_groups[0]["params"]} for each in optimizers], {*self.critic_parameters()}
+        is_apart = given and given[0].isdisjoint(critics) and all(each.requires_grad for each in given[0])
+        if not is_apart or given[1:] != [critics] * bool(critics):
+            raise ConfigError(
+                "configure_optimizers must return an optimiser of self.pair.generator_parameters(), and then one of "
+                "self.pair.critic_parameters() if there are any. For another kind of optimiser, set optimizer._target_."
+            )
 
     def _tell(self, hook: str, *arguments: object) -> None:
         """The callbacks' hooks within a step. Lightning sees only whole rounds, and so can't call them."""

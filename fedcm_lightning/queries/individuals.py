@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from fedcm_lightning.diagnostics.support import population_support
-from fedcm_lightning.errors import QueryError
+from fedcm_lightning.errors import QueryError, some
 from fedcm_lightning.estimands.estimand import Estimand
 from fedcm_lightning.estimands.formula import Formula, NoFormula
 from fedcm_lightning.estimands.rows import covariates_in
@@ -24,6 +24,7 @@ from fedcm_lightning.gate.statistic import Computed, Sum
 from fedcm_lightning.queries.alternative_graphs import uncovered
 from fedcm_lightning.queries.effects import settled_graph
 from fedcm_lightning.tables.checks import SMALL_SITE
+from fedcm_lightning.tables.representation import sources
 
 ROWS_AT_ONCE = 4096
 MOST_SITES = 12
@@ -92,6 +93,14 @@ def individual_effects(
     table[complete] = torch.stack([centre, centre - margin, centre + margin], 1).numpy()
     notes = population_support(federation, {name: used[name].tolist() for name in formula.sources})
     notes += uncovered(federation)
+    if wide := sources(
+        schema := federation.agreement.schema, [name for name in formula.sources if name in schema.scores]
+    ):
+        text = (
+            f"These effects follow {some(wide)} only as far as its scores do. The intervals leave out what the scores "
+            "miss, and are too narrow where the effect varies much."
+        )
+        notes.append(Finding("rows_through_scores", text, wide))
     if not complete.all():
         notes.append(
             Finding("missing_covariates", f"{(~complete).sum():,} rows have a missing covariate, and get no effect.")

@@ -19,7 +19,7 @@ from fedcm_lightning.tables.layout import RawTable
 from fedcm_lightning.tables.numerals import CURRENCIES, Numerals, read_numbers
 from fedcm_lightning.tables.pictures import clean_pictures
 from fedcm_lightning.tables.settings import TableSettings
-from fedcm_lightning.tables.summary import UNITS, refuse_identifier
+from fedcm_lightning.tables.summary import PARTS, UNITS, refuse_identifier
 from fedcm_lightning.tables.times import read_times, refuse_dates_among_labels
 from fedcm_lightning.tables.value_labels import labelled, stray_codes
 
@@ -65,6 +65,8 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
         frame.attrs[NOTES] = notes
     if units := {each.name: unit for each in others if frame[each.name].dtype.kind == "f" and (unit := each.unit)}:
         frame.attrs[UNITS] = units
+    if table.parts:
+        frame.attrs[PARTS] = {**table.parts}
     return frame
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedcm_lightning.errors import DataError
 from fedcm_lightning.tables.declared import wide_columns
-from fedcm_lightning.tables.labels import BLANKS, is_placeholder, name_key
+from fedcm_lightning.tables.labels import BLANKS, is_placeholder, listing, name_key
 from fedcm_lightning.tables.layout import RawTable, header_names
 from fedcm_lightning.tables.settings import TableSettings, as_list
 
@@ -27,15 +27,28 @@ def gathered(
         if "columns" not in declared.options or name_key(name) in map(name_key, names):
             continue
         patterns = [str(each).casefold() for each in as_list(declared.options["columns"])]
-        matching = (at for at, each in enumerate(names) if any(fnmatchcase(each.casefold(), own) for own in patterns))
+        wild = [each for each in patterns if not {*each}.isdisjoint("*?[")]
+        listed = {name_key(each): each for each in patterns if each not in wild}
+        matching = [
+            at
+            for at, each in enumerate(names)
+            if name_key(each) in listed
+            or each.casefold() in wild
+            or any(fnmatchcase(each.casefold(), own) for own in wild)
+        ]
+        if matching and (absent := listed.keys() - map(name_key, names)):
+            raise DataError(
+                f'{table.origin} lacks {listing(sorted(map(listed.__getitem__, absent)))}, of the vector "{name}".'
+            )
         places = [at for at in matching if name_key(names[at]) not in apart]
         places = [at for at in places if allowed is None or name_key(names[at]) in map(name_key, allowed)]
-        places.sort(key=lambda at: re.sub(r"\d+", lambda digits: digits[0].zfill(9), names[at].casefold()))
+        places.sort(key=lambda at: name_key(re.sub(r"\d+", lambda digits: digits[0].zfill(9), names[at])))
         if places:
             where = f'{table.origin}: the vector "{name}" gathers the column'
             numbers = np.column_stack([_numbers(table.cells.iloc[:, at], f'{where} "{names[at]}"') for at in places])
             cells = pd.Series([*numbers], table.cells.index, object, name)
-            table = replace(table, cells=pd.concat([table.cells, cells], axis=1))
+            parts = {**table.parts, name_key(name): "\n".join(names[at] for at in places)}
+            table = replace(table, cells=pd.concat([table.cells, cells], axis=1), parts=parts)
     return table
 
 

@@ -37,6 +37,7 @@ class RawTable:
     separator: str | None = None
     folder: Path = Path()  # that the paths of pictures start from
     labels: Mapping[str, ValueLabels] = field(default_factory=dict)  # by column
+    parts: Mapping[str, str] = field(default_factory=dict)  # the columns of each gathered vector, a line each
 
 
 def read_table(path: Path, settings: TableSettings, wanted: Sequence[str] | None) -> RawTable:

@@ -19,6 +19,8 @@ from fedcm_lightning.tables.readers.frames import as_narwhals
 from fedcm_lightning.tables.settings import TableSettings, as_list, for_sites, validate
 from fedcm_lightning.tables.value_labels import labelled
 
+FEWEST_UNCODED = 10  # rows
+
 
 def read_sites(
     settings: TableSettings, columns: Sequence[str] | None = None, seed: int | None = 0
@@ -92,6 +94,7 @@ def clean_sites(
         chosen = _spelt_alike(chosen)
     tables = {site: clean(table, own[site]) for site, table in chosen.items()}
     _blank_placeholders(tables, settings)
+    _blank_uncoded(tables, settings)
     _codes_beside_numbers(tables, chosen, own)
     for site, table in tables.items():
         if table.isna().all(axis=None):
@@ -193,3 +196,11 @@ def _blank_placeholders(tables: Mapping[str, pd.DataFrame], settings: TableSetti
         if all(map(is_placeholder, labels)) and not declared_type(name, settings.types).levels:
             for table in text:
                 table[name] = np.nan
+
+
+def _blank_uncoded(tables: Mapping[str, pd.DataFrame], settings: TableSettings) -> None:
+    """A site at which nobody has any code doesn't record them. Its people aren't all in good health."""
+    for table in (each for each in tables.values() if len(each) >= FEWEST_UNCODED):
+        for name in (each for each in table if declared_type(str(each), settings.types).type == "codes"):
+            if not table[name].fillna("").any():
+                table[name] = None

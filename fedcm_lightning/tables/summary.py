@@ -12,10 +12,10 @@ from fedcm_lightning.errors import DataError
 from fedcm_lightning.tables.columns import COLUMN_TYPES, Declared, Parts
 from fedcm_lightning.tables.declared import Types, declared_type
 from fedcm_lightning.tables.histograms import are_codes, has_few_levels, may_be_codes
-from fedcm_lightning.tables.labels import EXACT_INTEGERS, Level, as_level, factorized, in_order, level_key
+from fedcm_lightning.tables.labels import EXACT_INTEGERS, Level, as_level, factorized, in_order, level_key, name_key
 from fedcm_lightning.tables.limits import MAX_LEVELS
 
-UNITS = "units"  # in a cleaned table's `attrs`, by column
+UNITS, PARTS = "units", "parts"  # in a cleaned table's `attrs`: by column, and by a gathered vector's key
 
 _IDENTIFIER_LEVELS = 20  # fewer distinct labels than this say nothing about whether they name rows
 _IDENTIFIER_SHARE = 0.95
@@ -37,6 +37,7 @@ class ColumnSummary:
     log_mean: float = 0.0  # of log|x| where x isn't 0, to compare units
     log_variance: float = 0.0
     unit: str = ""  # printed with most of its numbers, such as "$" or "kg"
+    parts: str = ""  # the columns that a vector is gathered from, a line each
     levels: list[Level] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     categorical: bool = False  # a pandas categorical
@@ -112,8 +113,11 @@ def summarise(table: pd.DataFrame, types: Types = None) -> SiteSummary:
 
 
 def with_units(columns: Mapping[str, ColumnSummary], table: pd.DataFrame) -> dict[str, ColumnSummary]:
-    units = table.attrs.get(UNITS, {})
-    return {name: replace(each, unit=units.get(name, "") * each.numeric) for name, each in columns.items()}
+    units, parts = (table.attrs.get(each, {}) for each in (UNITS, PARTS))
+    return {
+        name: replace(each, unit=units.get(name, "") * each.numeric, parts=parts.get(name_key(name), ""))
+        for name, each in columns.items()
+    }
 
 
 def refuse_identifier(cells: pd.Series, where: str) -> None:

@@ -12,7 +12,7 @@ from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.wide_sums import Neighbours
 from fedcm_lightning.gate.statistic import Blurred
 from fedcm_lightning.tables.files import as_frame
-from fedcm_lightning.tables.types.scores import FOLDS, Dictionary, as_text
+from fedcm_lightning.tables.types.scores import AXES, FOLDS, Dictionary, as_array, as_text
 from tests.deployment.conftest import Consortium
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -110,6 +110,50 @@ def test_sites_with_vectors_of_different_lengths_are_refused(vectors):
         )
 
 
+def test_a_vector_changes_what_the_treatment_and_another_cause_do():
+    random = np.random.default_rng(0)
+    factors, group = random.normal(size=(4000, 6)), random.integers(2, size=4000)
+    t, gain = random.binomial(1, expit(ill := factors[:, 0] * (2 * group - 1))), 1 + factors[:, 1]
+    cells, outcome = [*embedded(random, factors, 64)], t * gain + ill + random.normal(size=4000)
+    table = pd.DataFrame({"x": cells, "g": group, "t": t, "y": outcome})
+    run, suited = fit(table, "vector", GRAPH + "\ng -> t\ng -> y"), gain > 1.5
+    assert_right(run.effect("t", "y"))
+    low, high = run.effect("t", "y", population=table[suited][["x", "g"]]).interval
+    assert low < gain[suited].mean() < high < low + 0.4
+    with pytest.warns(fedcm.FedcmWarning, match="only as far as its scores"):
+        assert np.corrcoef(run.individual_effects("t", "y", table[["x", "g"]]).estimate, gain)[0, 1] > 0.9
+
+
+def dictionary_of(cells):
+    table = confounded([*cells], np.arange(len(cells)) % 7.0)
+    data = fedcm.SitesDataModule({"a": table[::2], "b": table[1::2]}, GRAPH, overrides=["dataset.types={x:vector}"])
+    found = Dictionary(**data.prepared.sites.agreement.schema["x for y"].dictionary)
+    return as_array(found.moments, 2, found.width), as_array(found.loadings, found.width, AXES)
+
+
+def test_no_moment_and_no_axis_is_one_persons():
+    random = np.random.default_rng(0)
+    cells = random.normal(size=(900, 6)) @ random.normal(size=(6, 200)) + 0.1 * random.normal(size=(900, 200))
+    cells[:12], cells[:, -1] = 2 * random.normal(size=(12, 200)), 0
+    cells[20, -1] = 173.25
+    (means, spreads), loadings = dictionary_of(cells)
+    odd = (cells[:12] - means) / spreads
+    within = np.square(odd @ loadings @ np.linalg.pinv(loadings)).sum(1) / np.square(odd).sum(1)
+    assert means[-1] == 0 and np.linalg.matrix_rank(loadings) >= 6 and within.max() < 0.3
+
+
+def test_gathered_columns_are_matched_by_name():
+    table = confounded(0, np.arange(200.0)).drop(columns="x")
+    table[["e_alb", "e_crp", "e_k"]] = np.random.default_rng(0).normal(size=(200, 3))
+    renamed, types = table.rename(columns={"e_alb": "e_serum"}), "dataset.types={x:{type:vector,columns:'e_*'}}"
+    with pytest.raises(fedcm.FedcmError, match='"e_alb" at "a"; "e_serum" at "b"'):
+        fedcm.fit({"a": table[:100], "b": renamed[100:]}, GRAPH, overrides=[types])
+    run = fedcm.fit(table, GRAPH, overrides=[*QUICK, types, "federation.rounds=1"])
+    assert '"e_alb", "e_crp", "e_k"' in run.types["x"]
+    with pytest.raises(fedcm.FedcmError, match='lacks "e_alb"'):
+        run.effect("t", "y", population=renamed)
+
+
 def test_a_vector_is_the_mediator_of_a_front_door():
     random = np.random.default_rng(0)
     hidden, factors = random.binomial(1, 0.5, 2000), random.normal(size=(2000, 6))
@@ -144,6 +188,21 @@ def test_codes_confound_in_any_spelling_beside_gaps_and_a_holdout():
     table["x"] = [each.lower().split(";") if at % 2 else each or None for at, each in enumerate(table.x)]
     table.loc[::100, "x"] = "unknown"
     assert_right(fit(table, "codes", GRAPH, "dataset.missing=[unknown]", "holdout=0.1").effect("t", "y"))
+
+
+def test_rare_codes_confound_through_their_chapter():
+    random = np.random.default_rng(0)
+    ill = random.integers(3, size=1500)
+    cells = [[f"{chapter}{random.integers(3000)}" for chapter in "C" * each + "Z" * (2 - each)] for each in ill]
+    assert_right(fit(confounded(cells, ill), "codes").effect("t", "y"))
+
+
+def test_a_site_at_which_nobody_has_a_code_lacks_them():
+    table = diagnoses(300)
+    data = fedcm.SitesDataModule(
+        {"a": table[:200], "b": table[200:].assign(x=None)}, GRAPH, overrides=["dataset.types={x:codes}"]
+    )
+    assert any('"x" is absent or empty at "b"' in each for each in data.prepared.study.notes)
 
 
 def test_across_machines_no_rare_code_leaves_and_no_column_is_gathered_past_the_policy(tmp_path):

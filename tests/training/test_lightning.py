@@ -95,6 +95,27 @@ def test_a_finished_model_goes_on_for_more_rounds():
         assert len(losses) == 5 and losses[3] < losses[2] < losses[0]
     with pytest.raises(ConfigError, match="differs in its columns"):
         fedcm.fit({"a": SITES["a"]}, GRAPH, overrides=["start_from=run"])
+    other = fedcm.SitesDataModule({name: each[:900] for name, each in SITES.items()}, GRAPH)
+    with pytest.raises(ConfigError, match="of other tables"):
+        trainer(max_epochs=5).fit(fedcm.FederatedDCM(other), other, ckpt_path=path)
+
+
+def test_a_subclass_with_arguments_of_its_own_loads(fitted):
+    class Margin(fedcm.FederatedDCM):
+        def __init__(self, data, margin=1.0):
+            super().__init__(data)
+
+    assert sampled(Margin.load_from_checkpoint(fitted[3] / "last.ckpt")) == sampled(fitted[1])
+
+
+def test_an_optimiser_of_all_the_parameters_is_refused():
+    class Whole(fedcm.FederatedDCM):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    data = fedcm.SitesDataModule(SMALL, "w -> t -> y", overrides=BRIEF)
+    with pytest.raises(ConfigError, match="generator_parameters"):
+        trainer(max_epochs=1).fit(Whole(data), data)
 
 
 def test_under_fit_each_stage_names_its_checkpoint_and_the_last_is_the_finished_model(quick):

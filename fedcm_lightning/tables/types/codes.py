@@ -54,6 +54,16 @@ def exploded(cells: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
+def in_groups(rows: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `exploded`, with each code's chapter and category: in ICD and ATC, its first character and its first three.
+
+    >>> in_groups(np.array([7]), np.array(["C50.9"]))[1].tolist()
+    ['C...', 'C50...']
+    """
+    groups = [f"{code[:length]}..." for length in (1, 3) for code in codes]
+    return np.tile(rows, 2), np.array(groups, object)
+
+
 def _joined(cell: Any) -> str:
     """Letter case doesn't tell codes apart.
 

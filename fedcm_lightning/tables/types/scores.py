@@ -11,12 +11,13 @@ from scipy import sparse
 
 from fedcm_lightning.errors import DataError, QueryError
 from fedcm_lightning.tables.columns import MARK, UNIT
-from fedcm_lightning.tables.types.codes import exploded
+from fedcm_lightning.tables.types.codes import exploded, in_groups
 from fedcm_lightning.tables.types.numeric import Numeric
 from fedcm_lightning.tables.types.text import encoded_pictures
 from fedcm_lightning.tables.types.vector import unpacked
 
 FOLDS, AXES, WAVES, CLIP = 6, 24, 512, 8.0
+FOUND = 6.0  # the squared z-score of a score that found something
 
 
 def as_text(array: np.ndarray) -> str:
@@ -40,7 +41,7 @@ class Dictionary:
 
     A vector has its standardised numbers. For what is curved, it also has the products of its main axes, and random
     waves of them (Rahimi and Recht, 2007). A set has an indicator for each code that enough people have, and the number
-    of its other codes.
+    of its other codes: in all, and in each group that enough people have one of.
     """
 
     width: int = 0  # of a vector
@@ -61,7 +62,11 @@ class Dictionary:
         """`(cells, size)`, dense or sparse. No cell may be missing."""
         if not self.width:
             rows, codes = exploded(cells)
-            places = pd.Index(self.codes.split(";") if self.codes else [], dtype=object).get_indexer(codes) % self.lines
+            named = pd.Index(self.codes.split(";") if self.codes else [], dtype=object)
+            places = named.get_indexer(codes)
+            owners, groups = in_groups(rows[places < 0], codes[places < 0])
+            known = (groups := named.get_indexer(groups)) >= 0
+            rows, places = np.r_[rows, owners[known]], np.r_[places % self.lines, groups[known]]
             values = np.where(places == self.lines - 1, 0.25, 1).astype(np.float32)
             return sparse.csr_array((values, (rows, places)), shape=(len(cells), self.lines))
         if len(cells) and (found := len(cells.iloc[0]) // 4) != self.width:
@@ -100,6 +105,7 @@ class Score(Numeric):
     zero_spike: bool = False
     of: str = ""
     target: str = ""
+    by: str = ""  # the column whose effect on the target it changes, if it is of such a change
     precedes: bool = False  # whether the target comes before the wide column
     declared: dict[str, Any] = field(default_factory=dict, hash=False)  # its entry of `dataset.types`
     described: str = ""
@@ -141,4 +147,6 @@ class Score(Numeric):
     spell_limit = spell
 
     def describe(self) -> str:
-        return f"what {self.of}, {self.described}, tells about {self.target}"
+        return f"what {self.of}, {self.described}, tells about {self.target}" + f" together with {self.by}" * bool(
+            self.by
+        )

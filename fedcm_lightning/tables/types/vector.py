@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedcm_lightning.errors import ConfigError, DataError
 from fedcm_lightning.tables.columns import Declared, Parts, Reading
-from fedcm_lightning.tables.labels import listing
+from fedcm_lightning.tables.labels import listing, name_key
 from fedcm_lightning.tables.limits import MAX_NUMBERS, MAX_WIDTH, enforce
 from fedcm_lightning.tables.summary import ColumnSummary
 from fedcm_lightning.tables.types.wide import Wide
@@ -37,11 +37,26 @@ class Vector(Wide):
 
     @classmethod
     def agree(cls, name: str, parts: Parts, declared: Declared) -> "Vector":
+        named = {site: part.parts.splitlines() for site, part in parts.items() if part.parts}
+        common = set.intersection(*({*map(name_key, each)} for each in named.values())) if named else set()
+        if odd := {
+            site: own for site, each in named.items() if (own := [n for n in each if name_key(n) not in common])
+        }:
+            told = "; ".join(f"{listing(own)} at {listing([site])}" for site, own in [*odd.items()][:3])
+            raise DataError(
+                f'The vector "{name}" gathers columns that other sites lack: {told}. '
+                "Use dataset.rename, or list its columns."
+            )
         widths = {part.side: site for site, part in parts.items()}
         if len(widths) > 1:
             lengths = " but ".join(f"{width:,} at {listing([site])}" for width, site in widths.items())
             raise DataError(f'The vectors of "{name}" have the length {lengths}. Make them with one model.')
-        return cls(name, str(declared.options.get("shown", declared.type)), *widths)
+        return cls(
+            name,
+            str(declared.options.get("shown", declared.type)),
+            next(iter(widths)),
+            "\n".join(next(iter(named.values()), ())),
+        )
 
 
 def packed(

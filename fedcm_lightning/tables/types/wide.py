@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedcm_lightning.tables.columns import ColumnType
+from fedcm_lightning.tables.labels import listing
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Wide(ColumnType):
     name: str
     kind: str
     width: int = 0  # of a vector
+    parts: str = ""  # the columns that it is gathered from, a line each
 
     def encode(self, series: pd.Series) -> np.ndarray:
         raise NotImplementedError
@@ -29,4 +31,5 @@ class Wide(ColumnType):
         raise NotImplementedError
 
     def describe(self) -> str:
-        return f"{self.kind} ({self.width:,} numbers)" if self.width else self.kind
+        gathered = f": {listing(self.parts.splitlines(), most=20)}" * bool(self.parts)
+        return f"{self.kind} ({self.width:,} numbers{gathered})" if self.width else self.kind
