@@ -11,40 +11,32 @@ first scores leave is regressed on the features times each other cause, and a sc
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from scipy.optimize import nnls
 
-from fedcm_lightning.errors import ConfigError, DataError, some
+from fedcm_lightning.errors import ConfigError, some
 from fedcm_lightning.federation.base import Federation
+from fedcm_lightning.federation.dictionaries import dictionary_of
 from fedcm_lightning.federation.gradients import WideRegressions
 from fedcm_lightning.federation.wide_sums import (
-    HELD_OUT_FOLDS,
-    SPARE_AXES,
-    CodeCounts,
     Fits,
-    VectorAxes,
-    VectorMoments,
     channels_of,
     plain_variables,
 )
-from fedcm_lightning.tables import ColumnType, Schema, pretrained
+from fedcm_lightning.tables import Schema, pretrained
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.declared import declared_type, encoder_of, entry_for
-from fedcm_lightning.tables.limits import MAX_CODES, enforce
 from fedcm_lightning.tables.representation import with_scores
-from fedcm_lightning.tables.types.scores import AXES, FOLDS, FOUND, Dictionary, Score, as_text
+from fedcm_lightning.tables.types.scores import FOLDS, FOUND, Score, as_text
 from fedcm_lightning.tables.types.vector import Vector
 from fedcm_lightning.tables.types.wide import Wide
 
-FEWEST_PEOPLE = 10  # of a code that is a feature
 MOST_OTHERS, MOST_TARGETS = 24, 16  # columns
 MOST_PRODUCTS, MOST_MODERATED = 2**17, 6  # features times the pairs that are screened; and the pairs that are solved
-RECURRING = 0.6  # of an axis's variance, in rows that had no part in finding it
 
 
 def represented(federation: Federation, agreement: Agreement) -> Agreement:
@@ -104,60 +96,10 @@ def _neighbours(agreement: Agreement, name: str) -> tuple[dict[str, list[str]], 
     return targets, before
 
 
-def _dictionary(federation: Federation, column: Wide) -> Dictionary:
-    if not column.width:
-        codes = _common(federation, CodeCounts(column=column.name))
-        codes = sorted({*codes, *_common(federation, CodeCounts(column=column.name, common=";".join(codes)))})
-        enforce(len(codes), MAX_CODES, "codes that enough people have", f'"{column.name}"', "Group them.")
-        if not codes:
-            raise DataError(
-                f'No code of "{column.name}" is shared by {FEWEST_PEOPLE} people. Group them, or leave it out.'
-            )
-        return Dictionary(codes=";".join(codes))
-    rows, sums, squares = federation.total(VectorMoments(column=column.name, width=column.width))["moments"].numpy().T
-    if not rows.any():
-        raise DataError(f'Too few people have a value of "{column.name}". Leave it out.')
-    means = sums / rows.clip(min=1)
-    spreads = np.sqrt((squares / rows.clip(min=1) - means**2).clip(min=0))
-    spreads = np.where(spreads > 1e-6 * np.abs(means), spreads, np.inf)
-    lines = Dictionary(column.width, as_text(np.stack([means, spreads])))
-    loadings, variances = _axes(federation, column.name, lines, rows.max() * (1 - HELD_OUT_FOLDS / FOLDS))
-    axes = as_text(loadings / variances.clip(min=1e-2)) if loadings.any() else ""
-    return replace(lines, axes=axes, loadings=as_text(loadings) if column.kind == "vector" else "")
-
-
-def _common(federation: Federation, counts: CodeCounts) -> list[str]:
-    found = federation.tally(counts)[counts.column].counts
-    return sorted(str(code) for code, people in found.items() if people >= FEWEST_PEOPLE)
-
-
-def _axes(federation: Federation, name: str, lines: Dictionary, rows: float) -> tuple[np.ndarray, np.ndarray]:
-    """The main axes by subspace iteration, each as long as it stands out from the rest; and their variances.
-
-    An axis may be a few people's own vectors. So it is dropped if those could make up its variance, or if held-out
-    rows vary much less along it.
-    """
-
-    def covariances(axes: np.ndarray, held_out: bool = False) -> np.ndarray:
-        sums = federation.total(VectorAxes(column=name, dictionary=lines, axes=as_text(axes), held_out=held_out))
-        return sums["products"].numpy() / max(1.0, float(sums["rows"]))
-
-    count = AXES + SPARE_AXES
-    products = np.random.default_rng(0).normal(size=(lines.width, count))
-    for _ in range(3):
-        axes = np.linalg.qr(products)[0]
-        products = covariances(axes := np.pad(axes, ((0, 0), (0, count - axes.shape[1]))))
-    variances, turns = (each[..., ::-1] for each in np.linalg.eigh(axes.T @ products))
-    recurs = ((axes := axes @ turns) * covariances(axes, held_out=True)).sum(0) > RECURRING * variances
-    recurs &= variances * rows > federation.settings.privacy.smallest_count * lines.width
-    signal = ((variances - variances[AXES]).clip(min=0) * recurs)[:AXES]
-    return axes[:, :AXES] * np.sqrt(signal), variances[:AXES]
-
-
 def _scores(federation: Federation, agreement: Agreement, column: Wide, encoder: str = "") -> list[Score]:
     targets, before = _neighbours(agreement, name := column.name)
     plain = [agreement.schema[each] for each in dict.fromkeys([*targets, *chain(*targets.values())])]
-    dictionary, entry = _dictionary(federation, column), entry_for(name, federation.settings.dataset.types)
+    dictionary, entry = dictionary_of(federation, column), entry_for(name, federation.settings.dataset.types)
     blank = Score(
         name,
         of=name,
@@ -167,44 +109,36 @@ def _scores(federation: Federation, agreement: Agreement, column: Wide, encoder:
         encoder=encoder,
     )
 
-    def channels(columns: Sequence[ColumnType]) -> tuple[dict[str, Any], list[str]]:
-        """The arguments of the sums over these columns, and the column of each channel."""
-        schema = Schema(columns)
-        shares = {each: agreement.shares[each] for each in schema if each in agreement.shares}
-        variables = plain_variables(schema, shares, federation.settings)
-        arguments = {"column": name, "dictionary": dictionary, "columns": schema.to_dict(), "shares": shares}
-        return arguments, [each for each, variable in variables.items() for _ in range(channels_of(variable))]
+    schema = Schema(plain)
+    shares = {each: agreement.shares[each] for each in schema if each in agreement.shares}
+    variables = plain_variables(schema, shares, federation.settings)
+    owners = [each for each, variable in variables.items() for _ in range(channels_of(variable))]
+    numbers = (owners[: at + 1].count(each) for at, each in enumerate(owners))
+    titles = [each + f" {number}" * (number > 1) for each, number in zip(owners, numbers, strict=True)]
+    arguments = {"column": name, "dictionary": dictionary, "columns": schema.to_dict(), "shares": shares}
 
-    def regressions(arguments: dict[str, Any], chosen: list[int]) -> WideRegressions:
-        others = np.array([[other in targets[owners[at]] for other in owners] for at in chosen])
-        return WideRegressions(federation, arguments, chosen, others)
-
-    def title(at: int) -> str:
-        number = owners[: at + 1].count(owners[at])
-        return owners[at] + f" {number}" * (number > 1)
-
-    arguments, owners = channels(plain)
     chosen = [at for at, each in enumerate(owners) if each in targets]
+    causes = {at: [other in targets[owners[at]] for other in owners] for at in chosen}
+    problem = WideRegressions(federation, arguments, chosen, np.array([*causes.values()]))
     found = [
-        replace(each, name=f"{name} for {title(at)}", target=owners[at], precedes=owners[at] in before)
-        for at, each in zip(chosen, _solved(regressions(arguments, chosen), blank), strict=True)
+        replace(each, name=f"{name} for {titles[at]}", target=owners[at], precedes=owners[at] in before)
+        for at, each in zip(chosen, _solved(problem, blank), strict=True)
     ]
-    pairs = [(at, by) for at in chosen for by, other in enumerate(owners) if other in targets[owners[at]]]
-    pairs = [(at, by) for at, by in pairs if owners[at] not in before]
+
+    pairs = [(at, by) for at in chosen if owners[at] not in before for by in np.flatnonzero(causes[at]).tolist()]
     pairs.sort(key=lambda pair: targets[owners[pair[0]]].index(owners[pair[1]]))
     if not (pairs := pairs[: max(MOST_MODERATED, MOST_PRODUCTS // dictionary.size)]):
         return found
-    arguments, owners = channels([*plain, *found])
-    targets = {each: [*own, *(score.name for score in found if score.target == each)] for each, own in targets.items()}
-    problem = regressions(arguments | {"by": [by for _, by in pairs]}, [at for at, _ in pairs])
+    arguments |= {"columns": Schema([*plain, *found]).to_dict(), "by": [by for _, by in pairs]}
+    others = np.array([[*causes[at], *(each.target == owners[at] for each in found)] for at, _ in pairs])
+    problem = WideRegressions(federation, arguments, [at for at, _ in pairs], others)
     if not len(kept := np.flatnonzero(problem.promising())[:MOST_MODERATED]):
         return found
     problem.keep(kept)
+    solved = zip((pairs[each] for each in kept), _solved(problem, blank), problem.rows, strict=True)
     return found + [
-        replace(each, name=f"{name} for {title(at)} by {title(by)}", target=owners[at], by=owners[by])
-        for (at, by), each, rows in zip(
-            (pairs[each] for each in kept), _solved(problem, blank), problem.rows, strict=True
-        )
+        replace(each, name=f"{name} for {titles[at]} by {titles[by]}", target=owners[at], by=owners[by])
+        for (at, by), each, rows in solved
         if each.explained * rows > FOUND
     ]
 

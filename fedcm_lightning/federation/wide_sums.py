@@ -95,7 +95,10 @@ class CodeCounts(OfWide):
 
 
 class VectorMoments(OfWide):
-    """Each number's few extremes are moved in to the next value, or one rare dose could be read from its mean."""
+    """Each number's few extremes are moved in to the next value, or one large dose could be read from its mean.
+
+    Where only a few people differ from the rest at all, it is theirs, and needs the other sites' few to leave.
+    """
 
     name = "vector_moments"
 
@@ -105,13 +108,13 @@ class VectorMoments(OfWide):
         sums, people, apart = [], [], []
         for table, own in (self.cells(sites, site) for site in sites.names):
             values = unpacked([*table[self.column]], self.width).astype(np.float64)
+            differs = values != 0
             if (few := own.rows_for_enough - 1) and len(values) > 4 * few:
-                values = values.clip(*np.partition(values, (few, -1 - few), axis=0)[[few, -1 - few]])
+                low, high = np.partition(values, (few, -1 - few), axis=0)[[few, -1 - few]]
+                values, differs = np.where(low < high, values.clip(low, high), values), values != low
             sums.append([np.full(self.width, len(values)), values.sum(0), np.square(values).sum(0)])
             people.append([own.count] * self.width)
-            apart.append(
-                pd.DataFrame(values != 0).groupby(own.numbers).any().sum() if own.repeat else (values != 0).sum(0)
-            )
+            apart.append(pd.DataFrame(differs).groupby(own.numbers).any().sum() if own.repeat else differs.sum(0))
         behind = torch.tensor(people), torch.tensor(np.array(apart)).unsqueeze(-1)
         return {"moments": Sum(torch.tensor(np.array(sums)).mT, *behind)}
 

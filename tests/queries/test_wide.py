@@ -134,12 +134,13 @@ def dictionary_of(cells):
 def test_no_moment_and_no_axis_is_one_persons():
     random = np.random.default_rng(0)
     cells = random.normal(size=(900, 6)) @ random.normal(size=(6, 200)) + 0.1 * random.normal(size=(900, 200))
-    cells[:12], cells[:, -1] = 2 * random.normal(size=(12, 200)), 0
-    cells[20, -1] = 173.25
+    cells[:12], cells[:, -2:] = 2 * random.normal(size=(12, 200)), 0
+    cells[20, -1], cells[20:26, -2], cells[30, 0] = 173.25, 1, 1e6  # one person's; three at each site; and an outlier
     (means, spreads), loadings = dictionary_of(cells)
     odd = (cells[:12] - means) / spreads
     within = np.square(odd @ loadings @ np.linalg.pinv(loadings)).sum(1) / np.square(odd).sum(1)
     assert means[-1] == 0 and np.linalg.matrix_rank(loadings) >= 6 and within.max() < 0.3
+    assert means[-2] == pytest.approx(6 / 900) and abs(means[0]) < 1
 
 
 def test_gathered_columns_are_matched_by_name():
