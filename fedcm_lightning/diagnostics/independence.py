@@ -74,7 +74,8 @@ def independence_warnings(federation: Federation) -> list[Finding]:
     Either alone can mislead: the first if the model draws missing inputs badly, the second by its selection.
     """
     graph, schema, variables = federation.agreement.graph, federation.agreement.schema, federation.variables
-    inputs = {each.column: each.inputs for each in proxy_conditionals(graph, variables)}
+    controls = federation.settings.dataset.negative_controls or ()  # which the sites leave out
+    inputs = {each.column: each.inputs for each in proxy_conditionals(graph, variables) if each.column not in controls}
     widths = {name: _terms(each, torch.zeros(1, 1, 1)).shape[1] for name, each in variables.items()}
     lags, period = unread_lags(schema), period_of(schema)
     widths |= {lag: VIEWS * terms(variables[split(lag)[0]], torch.zeros(1, 1, 1), GROUPS).shape[1] for lag in lags}

@@ -95,6 +95,8 @@ def _assignment(agreement: Agreement, name: str, stated: Any) -> Assignment:
         return Assignment(column.encode_value(stated))
     if (is_long := period_of(agreement.schema)) and "if" not in stated:
         return plans.drifting(column, stated)
+    if not is_long and stated.keys() & {"shift", "grace", "stay"}:
+        raise QueryError(f'A plan for "{name}" with a shift, a grace period or "stay" takes a long table.')
     if {each for each in stated if not (is_long and each == "stay")} != {"if", "then", "else"} or not stated["if"]:
         raise QueryError(
             f'A rule for "{name}" reads {{"if": {{"L": {{"min": 200}}}}, "then": 1, "else": 0}}, not {dict(stated)!r}.'

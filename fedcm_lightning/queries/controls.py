@@ -47,8 +47,8 @@ def with_controls(federation: Federation, estimand: Estimand, effect: Effect) ->
     goes_with = not controls or _goes_with(federation, estimand, effect, controls.values())
     for name, own in controls.items():
         assert own.linked and own.standard_error
-        factor = _factor(schema[estimand.outcome.column], effect, schema[name], own)
-        factor *= (1 if goes_with else _opposite(effect, _share(estimand, effect))) / _as_event(own)
+        factor = _factor(schema[estimand.outcome.column], estimand, effect, schema[name], own)
+        factor *= _as_event(own) * (1 if goes_with else -1)
         biases.append((factor * own.linked[1], abs(factor) * own.standard_error))
     null = pooled(*zip(*biases, strict=True)) if biases[1:] else None
     if unused := [name for name in names if name not in controls]:
@@ -97,7 +97,9 @@ def _control(federation: Federation, estimand: Estimand, name: str) -> Effect | 
     try:
         asked = Estimand(estimand.worlds, Outcome(name), estimand.given, scale=scale, population=estimand.population)
         own = questions.with_outcome(agreement, asked, query)
-        if own.is_risk != estimand.is_risk and not scale.endswith("ratio"):
+        outcome = agreement.schema[estimand.outcome.column]
+        are_events = _counts_events(column, own) and _counts_events(outcome, estimand)
+        if own.is_risk != estimand.is_risk and not (scale.endswith("ratio") and are_events):
             return None
         measure = replace(measure_of(federation, own), halves=False)
         found = estimate(federation, own.under(agreement.graph), measure)
@@ -112,20 +114,15 @@ def _share(estimand: Estimand | None, effect: Effect) -> float:
     return sum(effect.means) / 2 if is_state and effect.means else 0.0
 
 
-def _opposite(effect: Effect, share: float) -> float:
-    """From the bias for an event to that for its absence, in which a `share` of the people are."""
-    return -max(1e-3, 1 - share) / share if effect.scale == "ratio" and share > 0.5 else -1.0
-
-
-def _as_event(control: Effect) -> float:
+def _as_event(control: Effect) -> int:
     """A control's event is the rarer of its two states."""
-    return _opposite(control, share) if (share := _share(control._estimand, control)) > 0.5 else 1.0
+    return -1 if _share(control._estimand, control) > 0.5 else 1
 
 
 def _goes_with(federation: Federation, estimand: Estimand, effect: Effect, controls: Collection[Effect]) -> bool:
     """A confounder that they share ties their residuals. Rare events show little of that, and are taken to agree."""
     events = [
-        replace(own.outcome, worth=tuple(math.copysign(1, _as_event(each)) * worth for worth in own.outcome.worth))
+        replace(own.outcome, worth=tuple(_as_event(each) * worth for worth in own.outcome.worth))
         for each in controls
         if (own := each._estimand)
     ]
@@ -133,12 +130,23 @@ def _goes_with(federation: Federation, estimand: Estimand, effect: Effect, contr
     return shown + USUAL * (1 - 2 * _share(estimand, effect)) > 0
 
 
-def _factor(outcome: ColumnType, effect: Effect, control: ColumnType, own: Effect) -> float:
-    """What carries a control's bias over to the outcome. A risk's or a rate's goes with its size."""
-    if effect.scale.endswith("ratio") or effect.scale == "rmst" or not (effect.means and own.means):
+def _counts_events(column: ColumnType, estimand: Estimand) -> bool:
+    return estimand.is_risk or column.kind in ("rate", "count", "survival")
+
+
+def _factor(outcome: ColumnType, estimand: Estimand, effect: Effect, control: ColumnType, own: Effect) -> float:
+    """What carries a control's bias over to the outcome: by their odds, their rates, or the spreads of two numbers."""
+    if effect.scale in ("odds_ratio", "rmst") or not (effect.means and own.means and own._estimand):
         return 1.0
-    if isinstance(outcome, Numeric) and isinstance(control, Numeric) and outcome.kind != "rate":
-        return 1.0 if 1 / SAME_UNIT < (ratio := outcome.std / control.std) < SAME_UNIT else ratio
-    sizes = [sum(each) / 2 for each in (effect.means, own.means)]
-    ours, theirs = (each * (1 - each) if 0 < each < 1 and outcome.kind != "rate" else each for each in sizes)
-    return ours / theirs if min(ours, theirs) > 0 else 1.0
+    ours, theirs = (sum(each) / 2 for each in (effect.means, own.means))
+    if effect.scale == "hazard_ratio":
+        return 1 / max(1e-3, 1 - theirs) if _as_event(own) < 0 else 1.0
+    if min(ours, theirs) <= 0 and effect.scale == "ratio":
+        return 1.0
+    relative = theirs / ours if effect.scale == "ratio" else 1.0
+    are_numbers = isinstance(outcome, Numeric) and isinstance(control, Numeric) and outcome.kind != "rate"
+    if are_numbers and not (effect.scale == "ratio" and _counts_events(outcome, estimand)):
+        ratio = outcome.std / control.std  # type: ignore[attr-defined]
+        return relative * (1.0 if 1 / SAME_UNIT < ratio < SAME_UNIT else ratio)
+    ours, theirs = (mean * (1 - mean * asked.is_risk) for mean, asked in ((ours, estimand), (theirs, own._estimand)))
+    return relative * ours / theirs if min(ours, theirs) > 0 else 1.0

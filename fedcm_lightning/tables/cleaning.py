@@ -40,7 +40,7 @@ def clean(table: RawTable, settings: TableSettings) -> pd.DataFrame:
     clusters = [name for name in table.cells if name_key(name) in naming]
     plain = [name for name in table.cells if name not in (*images, *wide)]
     texts = {name: _text(table, name, settings) for name in plain if name_key(name) in settings.texts}
-    unread = {name: cells for name, cells in texts.items() if name_key(name) in settings.unmodelled}
+    unread = {name: cells for name, cells in texts.items() if name_key(name) in settings.texts_alone}
     columns = [_column(table, name, settings) for name in plain if name not in (*clusters, *unread)]
     cleaned = {column.name: times for column in columns if (times := read_times(column)) is not None}
     cleaned |= unread
@@ -76,9 +76,15 @@ def reading_notes(tables: Mapping[str, pd.DataFrame]) -> list[Finding]:
 
 
 def _text(table: RawTable, name: str, settings: TableSettings) -> pd.Series:
+    """Among words, "none" is a label. Among numbers it is a missing cell."""
     cells = Cells(name, labelled(name, table.cells[name], table.labels.get(name), settings), table.origin, settings)
-    spelt = [None if each is None else str(as_level(each)) for each in cells.values]
-    return pd.Series(np.where(cells.is_present, np.array(spelt, object), np.array(None))[cells.codes], dtype=object)
+    are_numbers = not any(isinstance(level_key(each), str) for each in cells.values[cells.is_text])
+    spelt = [
+        None if each is None or (are_numbers and is_placeholder(each)) else str(as_level(each)) for each in cells.values
+    ]
+    if all(each.endswith(".0") for each in filter(None, spelt)):  # whole numbers, saved as floats
+        spelt = [each and each.removesuffix(".0") for each in spelt]
+    return pd.Series(np.array(spelt, object)[cells.codes], dtype=object)
 
 
 def _column(table: RawTable, name: str, settings: TableSettings) -> "_Column":

@@ -64,7 +64,9 @@ def for_protocol(settings: TableSettings, dataset: Dataset, columns: Sequence[st
     """With how the columns that its expressions read are to be cleaned."""
     used = {*map(name_key, _columns_used(dataset, columns) or ())} - {*map(name_key, dataset.derive or ())}
     unmodelled = [key for key in map(name_key, columns_to_read(dataset, columns) or ()) if key not in used]
-    return replace(settings, texts=protocol.texts(dataset), unmodelled=unmodelled)
+    texts, values = (protocol.read_as(dataset, each) for each in (True, False))
+    alone = [key for key in texts if key in unmodelled and key not in values]
+    return replace(settings, texts=texts, texts_alone=alone, unmodelled=unmodelled)
 
 
 def _columns_used(dataset: Dataset, columns: Sequence[str] | None) -> list[str] | None:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedcm_lightning.errors import ConfigError, DataError
-from fedcm_lightning.tables.labels import name_key, text_column
+from fedcm_lightning.tables.labels import level_key, name_key, text_column
 
 if TYPE_CHECKING:  # both libraries are slow to import
     from sqlglot import exp
@@ -60,11 +60,11 @@ def columns_of(tree: "exp.Expr") -> list[str]:
     return [*dict.fromkeys(each.name for each in tree.find_all(exp.Column, bfs=False))]
 
 
-def texts_of(tree: "exp.Expr") -> list[str]:
-    """The columns that it reads as text, in which the code 041.0 isn't the number 41."""
+def readings_of(tree: "exp.Expr") -> list[tuple[str, bool]]:
+    """Each use of a column, and whether that is as text, in which the code 041.0 isn't the number 41."""
     from sqlglot import exp
 
-    return [each.name for each in tree.find_all(exp.Column) if _is_text(each)]
+    return [(each.name, _is_text(each)) for each in tree.find_all(exp.Column)]
 
 
 def _is_text(column: "exp.Expr") -> bool:
@@ -72,6 +72,9 @@ def _is_text(column: "exp.Expr") -> bool:
 
     if isinstance(parent := column.parent, exp.Cast):
         return parent.to.is_type(*exp.DataType.TEXT_TYPES)
+    if isinstance(parent, exp.EQ | exp.NEQ | exp.In):  # with a number in quotes
+        quoted = (each.name for each in parent.iter_expressions() if isinstance(each, exp.Literal) and each.is_string)
+        return any(each[:1].isdecimal() and not isinstance(level_key(each), str) for each in quoted)
     return type(parent).__name__ in _ON_TEXT and column.arg_key == "this"
 
 

@@ -10,7 +10,7 @@ from fedcm_lightning.config.settings import Dataset
 from fedcm_lightning.errors import DataError
 from fedcm_lightning.tables.cleaning import clean
 from fedcm_lightning.tables.declared import entry_for
-from fedcm_lightning.tables.expressions import columns_of, conjuncts, evaluated, parsed, texts_of
+from fedcm_lightning.tables.expressions import columns_of, conjuncts, evaluated, parsed, readings_of
 from fedcm_lightning.tables.labels import name_key, text_column
 from fedcm_lightning.tables.layout import RawTable
 from fedcm_lightning.tables.settings import TableSettings, as_list
@@ -31,10 +31,10 @@ def criteria(dataset: Dataset) -> list["exp.Expr"]:
     return [each for text in as_list(dataset.where) for each in conjuncts(parsed(text, "dataset.where"))]
 
 
-def texts(dataset: Dataset) -> list[str]:
-    """The keys of the columns that are read as text."""
+def read_as(dataset: Dataset, text: bool) -> list[str]:
+    """The keys of the columns that its expressions read as `text`, or else of those that they read as values."""
     trees = (*criteria(dataset), *derivations(dataset).values())
-    return [name_key(name) for each in trees for name in texts_of(each)]
+    return [name_key(name) for each in trees for name, is_text in readings_of(each) if is_text == text]
 
 
 def behind(dataset: Dataset, names: Iterable[str]) -> list[str]:

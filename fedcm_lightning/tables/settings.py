@@ -44,6 +44,7 @@ class TableSettings:
     # No user sets the rest.
     lenient: bool = False  # at a real site: a cell that breaks its declared type gets a note, and is no error
     texts: list[str] = field(default_factory=list)  # the keys of the columns that an expression reads as text
+    texts_alone: list[str] = field(default_factory=list)  # of those that nothing reads in another way
     unmodelled: list[str] = field(default_factory=list)  # and of those that only expressions read
 
     def markers(self, column: str) -> list[Any]:
@@ -55,7 +56,7 @@ class TableSettings:
         return entry_for(column, self.multiply) or 1
 
 
-INTERNAL = frozenset({"lenient", "texts", "unmodelled"})
+INTERNAL = frozenset({"lenient", "texts", "texts_alone", "unmodelled"})
 _STUDY_WIDE = (
     *("name", "path", "site_column", "sites", "types", "exclude", "per_site"),
     *("cluster", "unit", "person", *INTERNAL),

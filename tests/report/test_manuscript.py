@@ -87,6 +87,20 @@ def test_an_outcome_that_goes_against_the_controls_is_calibrated_the_other_way(r
     assert found.interval[1] < 0 and found.calibrated.interval[0] < 0 < found.calibrated.interval[1]
 
 
+def test_a_common_outcomes_ratio_is_calibrated_by_its_odds_and_a_quantitys_not_by_events():
+    random = np.random.default_rng(0)
+    hidden, age = random.normal(size=(2, 5000))
+    events = {name: 1 * (hidden + random.logistic(size=5000) > 2.5) for name in CONTROLS[:5]}
+    columns = {"t": hidden + age + random.logistic(size=5000) > 0, "y": hidden + random.logistic(size=5000) > -0.5}
+    people = pd.DataFrame(events | columns | {"age": age, "pressure": random.normal(120 + 5 * hidden, 10)})
+    settings = [*FEWER, f"dataset.negative_controls=[{','.join(events)}]"]
+    run = fedcm.fit(people, "age -> t -> y\nage -> y\nt -> pressure", overrides=settings)
+    effect = run.effect("t", "y", scale="ratio")
+    assert 0.8 < effect.calibrated.interval[0] < 1 < effect.calibrated.interval[1] < effect.estimate
+    assert run.effect("t", "pressure", scale="ratio").calibrated is None
+    assert any('"y" depends on "pressure"' in each for each in run.warnings)
+
+
 def test_a_manuscript_takes_one_effect_and_subgroups_on_its_scale(run, effect):
     with pytest.raises(QueryError, match="one effect"):
         fedcm.manuscript(run, [effect])

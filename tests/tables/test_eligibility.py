@@ -58,7 +58,10 @@ def test_each_criterion_counts_those_whom_the_earlier_ones_left():
 
 
 @pytest.mark.parametrize("graph", ["kg -> t", "kg -> t\nicd -> t"])
-@pytest.mark.parametrize("criterion", ["icd LIKE '41%'", "left(CAST(icd AS VARCHAR), 2) = '41'", "trim(icd) = '410.1'"])
+@pytest.mark.parametrize(
+    "criterion",
+    ["icd LIKE '41%'", "left(CAST(icd AS VARCHAR), 2) = '41'", "icd = '410.1'", "icd IN ('410.1', '41.0', 'V45')"],
+)
 def test_a_code_is_read_as_it_was_saved(criterion, graph):
     coded = PEOPLE.assign(icd=np.resize(["410.1", "041.0", "0410.1", ""], 200))
     (found,) = read({"north": coded}, graph, where=criterion).values()
@@ -71,6 +74,20 @@ def test_an_expression_reads_a_column_that_could_be_no_variable(criterion):
     derive = {"last": "substring(dx, length(dx) - 1)"} if "last" in criterion else None
     (found,) = read({"north": listed}, "kg -> t", where=criterion, derive=derive).values()
     assert found.kg.tolist() == PEOPLE.kg[[1, 101]].tolist()
+
+
+@pytest.mark.parametrize(
+    ("cells", "criterion"),
+    [
+        (["None", "warfarin"], "drug NOT LIKE 'warf%'"),
+        (["428.0", "NA"], "drug NOT LIKE '41%'"),
+        (["1.0", "0.0"], "drug = '1'"),
+        (["1", "5"], "drug = '1' OR drug > 7"),
+    ],
+)
+def test_as_text_a_column_keeps_its_labels_its_gaps_and_its_numbers(cells, criterion):
+    (found,) = read({"north": PEOPLE.assign(drug=np.resize(cells, 200))}, "kg -> t", where=criterion).values()
+    assert found.kg.tolist() == PEOPLE.kg[::2].tolist()
 
 
 def test_a_person_with_several_rows_is_removed_once():

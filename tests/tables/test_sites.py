@@ -22,7 +22,7 @@ def folder(path, files):
 def test_the_yaml_and_the_dataclass_have_the_same_defaults():
     config = OmegaConf.load(ROOT / "conf/dataset/csv.yaml")
     elsewhere = dict.fromkeys(("cluster", "person", "unit"))  # in train.yaml
-    elsewhere |= {"lenient": False, "texts": [], "unmodelled": []}  # which no user sets
+    elsewhere |= {"lenient": False, "texts": [], "texts_alone": [], "unmodelled": []}  # which no user sets
     assert OmegaConf.to_container(config) | elsewhere == asdict(TableSettings())
     changes = {"sheet": 2, "types": {"a": ["x", "y"]}, "recode": {"a": {2: 1}}}
     merged = OmegaConf.merge(OmegaConf.structured(TableSettings), config, changes)
