@@ -31,7 +31,7 @@ from fedcm_lightning.tables import Schema, pretrained
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.declared import declared_type, encoder_of, entry_for
 from fedcm_lightning.tables.representation import with_scores
-from fedcm_lightning.tables.types.scores import FOLDS, FOUND, Score, as_text
+from fedcm_lightning.tables.types.scores import FOUND, Score, as_text
 from fedcm_lightning.tables.types.vector import Vector
 from fedcm_lightning.tables.types.wide import Wide
 
@@ -151,7 +151,8 @@ def _solved(problem: WideRegressions, blank: Score) -> Iterator[Score]:
         mixture, explained = _stacked(sums["products"][index], across[index], squares)
         offsets = mixture @ sums["sums"][index] / rows
         variance = float(mixture @ sums["squares"][index] @ mixture) / rows - offsets.mean() ** 2
-        doubt = float(mixture @ sums["folds"][index] @ mixture) / rows * (FOLDS - 1) / FOLDS
+        # The jackknife's variance, for weights that lack one fold, as those of each row do.
+        doubt = float(mixture @ sums["folds"][index] @ mixture) / rows
         of_lines = _stacked(sums["products"][index][:2, :2], across[index][:2], squares)[1]
         yield replace(
             blank,
