@@ -54,7 +54,7 @@ def with_controls(federation: Federation, estimand: Estimand, effect: Effect) ->
     if unused := [name for name in names if name not in controls]:
         text = (
             f"The negative controls {some(unused)} give no answer like this one: they have too few events, too short a "
-            f"follow-up or another type. Those of a rate are declared as rates too. "
+            "follow-up or another type. Those of a rate are declared as rates too. "
             f"{'The others calibrate it.' if null else 'Calibrating takes two that do.'}"
         )
         notes.append(Finding("controls_unused", text, [estimand.outcome.column]))
@@ -98,8 +98,8 @@ def _control(federation: Federation, estimand: Estimand, name: str) -> Effect | 
         asked = Estimand(estimand.worlds, Outcome(name), estimand.given, scale=scale, population=estimand.population)
         own = questions.with_outcome(agreement, asked, query)
         outcome = agreement.schema[estimand.outcome.column]
-        are_events = _counts_events(column, own) and _counts_events(outcome, estimand)
-        if own.is_risk != estimand.is_risk and not (scale.endswith("ratio") and are_events):
+        are_alike = _counts_events(column, own) == _counts_events(outcome, estimand)
+        if not (are_alike if scale.endswith("ratio") else own.is_risk == estimand.is_risk):
             return None
         measure = replace(measure_of(federation, own), halves=False)
         found = estimate(federation, own.under(agreement.graph), measure)

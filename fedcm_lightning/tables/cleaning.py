@@ -82,8 +82,6 @@ def _text(table: RawTable, name: str, settings: TableSettings) -> pd.Series:
     spelt = [
         None if each is None or (are_numbers and is_placeholder(each)) else str(as_level(each)) for each in cells.values
     ]
-    if all(each.endswith(".0") for each in filter(None, spelt)):  # whole numbers, saved as floats
-        spelt = [each and each.removesuffix(".0") for each in spelt]
     return pd.Series(np.array(spelt, object)[cells.codes], dtype=object)
 
 

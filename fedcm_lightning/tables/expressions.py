@@ -91,18 +91,16 @@ def evaluated(tree: "exp.Expr", columns: Mapping[str, pd.Series], rows: int, whe
     import pyarrow
     from sqlglot import exp
 
-    known, places = {name_key(name): cells for name, cells in columns.items()}, dict[str, str]()
-
-    def placed(node: exp.Expr) -> exp.Expr:
-        if not isinstance(node, exp.Column):
-            return node
-        text = name_key(text_column(node.name))
-        return exp.column(
-            places.setdefault(text if _is_text(node) and text in known else name_key(node.name), f"c{len(places)}")
-        )
-
-    renamed = tree.transform(placed)
-    own = {place: _as_arrow(known[key]) for key, place in places.items()}
+    known, own = {name_key(name): cells for name, cells in columns.items()}, dict[str, object]()
+    renamed = exp.paren(tree)
+    for node in [*renamed.find_all(exp.Column)]:
+        text = known.get(name_key(text_column(node.name))) if _is_text(node) else None
+        if text is not None and isinstance(node.parent, exp.EQ | exp.NEQ | exp.In):  # some files save 1 as 1.0
+            text = text.str.removesuffix(".0")
+            for each in (each for each in node.parent.iter_expressions() if each.is_string):
+                each.set("this", each.name.removesuffix(".0"))
+        own[place := f"c{len(own)}"] = _as_arrow(known[name_key(node.name)] if text is None else text)
+        node.replace(exp.column(place))
     try:
         with duckdb.connect(config=_SEALED | {"default_collation": "nocase"}) as connection:
             connection.register("cells", pyarrow.table({"row": np.arange(rows), **own}))

@@ -82,6 +82,7 @@ def test_an_expression_reads_a_column_that_could_be_no_variable(criterion):
         (["None", "warfarin"], "drug NOT LIKE 'warf%'"),
         (["428.0", "NA"], "drug NOT LIKE '41%'"),
         (["1.0", "0.0"], "drug = '1'"),
+        (["428.0", "250.0"], "drug IN ('428.0', '250.00') AND drug LIKE '%.0'"),
         (["1", "5"], "drug = '1' OR drug > 7"),
     ],
 )
