@@ -18,8 +18,9 @@ from fedcm_lightning.data.sources import Frames
 from fedcm_lightning.errors import FedcmWarning
 from fedcm_lightning.estimands.results import Effect
 from fedcm_lightning.findings import Finding, abridged
-from fedcm_lightning.run.recording import digest, record, stages_for
+from fedcm_lightning.run.recording import record, stages_for
 from fedcm_lightning.run.run import Run
+from fedcm_lightning.storage.checksums import digest
 from fedcm_lightning.sweeps import truth
 from fedcm_lightning.tables.cleaning import reading_notes
 from fedcm_lightning.training.stages import Stages

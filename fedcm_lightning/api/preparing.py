@@ -21,7 +21,7 @@ from fedcm_lightning.findings import Finding, abridged
 from fedcm_lightning.graph import PartialGraph, as_partial_graph
 from fedcm_lightning.planning import checked_graph
 from fedcm_lightning.run.loggers import require_usable
-from fedcm_lightning.run.recording import digest
+from fedcm_lightning.storage.checksums import digest
 from fedcm_lightning.study import Study
 from fedcm_lightning.tables.cleaning import reading_notes
 from fedcm_lightning.tables.discovery import comments_of

@@ -16,8 +16,8 @@ from fedcm_lightning.findings import Finding
 from fedcm_lightning.images.model import TrainedImages
 from fedcm_lightning.models.dcm import DCM, Component
 from fedcm_lightning.models.structure import proxy_conditionals
-from fedcm_lightning.run.recording import digest
 from fedcm_lightning.run.run import Run
+from fedcm_lightning.storage.checksums import digest
 from fedcm_lightning.storage.format import (
     FORMAT,
     contents_of,

@@ -14,7 +14,7 @@ from fedcm_lightning.deployment.messages import ROUND, Message
 from fedcm_lightning.deployment.policy import Budget
 from fedcm_lightning.deployment.state import State, write
 from fedcm_lightning.errors import ConfigError, PolicyError
-from fedcm_lightning.run.recording import digest
+from fedcm_lightning.storage.checksums import digest
 
 SENT, SPENT = "sent.jsonl", "spent"
 _MOST_SHOWN = 256  # numbers of one sum

@@ -29,8 +29,9 @@ from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.statistic import STATISTICS
 from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.run.loggers import open_trackers
-from fedcm_lightning.run.recording import answer, digest, record, report
+from fedcm_lightning.run.recording import answer, record, report
 from fedcm_lightning.run.run import Run
+from fedcm_lightning.storage.checksums import digest
 from fedcm_lightning.storage.folder import MANIFEST
 from fedcm_lightning.storage.format import amend, read, read_agreement
 from fedcm_lightning.tables.agreement import Agreement

@@ -31,7 +31,7 @@ from fedcm_lightning.graph import PartialGraph
 from fedcm_lightning.models.pair import Losses, Pair
 from fedcm_lightning.privacy.encryption import layout_of
 from fedcm_lightning.queries.inquiry import Inquiry
-from fedcm_lightning.run.recording import digest
+from fedcm_lightning.storage.checksums import digest
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.training.callbacks import LARGEST_LOSS
 from fedcm_lightning.training.stage import Stage

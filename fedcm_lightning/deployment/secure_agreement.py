@@ -18,7 +18,7 @@ from fedcm_lightning.federation.decisions import Agreed
 from fedcm_lightning.findings import Finding
 from fedcm_lightning.gate.statistic import BySite, Statistic, Sums, Tallied
 from fedcm_lightning.privacy.secure import require_hideable
-from fedcm_lightning.run.recording import digest
+from fedcm_lightning.storage.checksums import digest
 from fedcm_lightning.study import Study
 
 if TYPE_CHECKING:

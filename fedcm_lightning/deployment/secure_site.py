@@ -24,7 +24,7 @@ from fedcm_lightning.federation.growth import GrowthSums, shared_growth
 from fedcm_lightning.gate import small_counts
 from fedcm_lightning.gate.statistic import Statistic, Sums
 from fedcm_lightning.privacy.encryption import MOST_TERMS, Key, layout_of
-from fedcm_lightning.run.recording import digest
+from fedcm_lightning.storage.checksums import digest
 from fedcm_lightning.tables.labels import Level
 from fedcm_lightning.training.growth.search import Growth
 

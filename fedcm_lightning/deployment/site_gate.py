@@ -32,7 +32,7 @@ from fedcm_lightning.graph import ADMG
 from fedcm_lightning.privacy.coverage import require_coverable
 from fedcm_lightning.privacy.encryption import Key
 from fedcm_lightning.queries.inquiry import Inquiry
-from fedcm_lightning.run.recording import digest
+from fedcm_lightning.storage.checksums import digest
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.columns import MARK, WEIGHT
 from fedcm_lightning.tables.design import columns_to_read, composites

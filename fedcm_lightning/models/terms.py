@@ -65,10 +65,9 @@ def evaluated(lines: Tensor, ramps: Tensor, waves: Tensor, factors: Tensor) -> T
         return found.view(*index.shape, lines.shape[-1])
 
     (knot, slope, low, high), waves = ramps[..., 1:, None].unbind(-2), waves.flip(1)
-    values = picked(lines, ramps[..., 0]).sub_(knot).mul_(slope).clamp(low, high)
-    if waves.shape[1]:
-        ranks = (1 + (picked(lines, waves[..., 0]) / math.sqrt(2)).erf()) / 2
-        values = torch.cat([values, (ranks * waves[..., 1:]).cos()], 1)
+    ranks = (1 + (picked(lines, waves[..., 0]) / math.sqrt(2)).erf()) / 2
+    ramped = picked(lines, ramps[..., 0]).sub_(knot).mul_(slope).clamp(low, high)
+    values = torch.cat([ramped, (ranks * waves[..., 1:]).cos()], 1)
     first, *others = (picked(values, each) for each in factors.unbind(-1))
     return reduce(torch.mul if lines.requires_grad else torch.Tensor.mul_, others, first)
 

@@ -1,7 +1,5 @@
 """What surrounds training, wherever it runs: the run folder, the loggers, the config's query and the report."""
 
-import hashlib
-import json
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -104,7 +102,3 @@ def report(run: Run, settings: Settings, effect: Effect | None, loggers: Sequenc
     homes = subfolders(run.sites) if run._agreement.schema.images and hasattr(run, "_trained") else {}
     pages = {site: page.parent / "sites" / home / page.name for site, home in homes.items()} if page else None
     publish(run, [effect] if effect else [], page, loggers, pages, wants(settings, "real_images"))
-
-
-def digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

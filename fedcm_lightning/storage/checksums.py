@@ -72,6 +72,10 @@ def _damaged(folder: Path, manifest: Mapping[str, Any]) -> Iterator[str]:
             yield name
 
 
+def digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
 def of_file(path: Path) -> str:
     """Git and some file transfers change the line ends of text, which does no harm."""
     if path.suffix in _TEXT:
@@ -82,4 +86,4 @@ def of_file(path: Path) -> str:
 
 def _of_manifest(manifest: Mapping[str, Any], own: str) -> str:
     others = {name: each for name, each in dict(manifest[_KEY]).items() if name != own}
-    return hashlib.sha256(json.dumps({**manifest, _KEY: others}, sort_keys=True).encode()).hexdigest()
+    return digest({**manifest, _KEY: others})
