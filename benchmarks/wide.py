@@ -37,8 +37,14 @@ def independent(random: Random) -> Drawn:
     return [*(x := random.normal(size=(ROWS, 512)))], x, x @ random.normal(size=512), "vector"
 
 
-def diagnoses(random: Random, rows: int = ROWS, codes: int = 5000) -> Drawn:
-    """About ten codes each, by Zipf's law. Forty of the commonest 400 matter."""
+def correlated(random: Random) -> Drawn:
+    """512 numbers that share five factors. Eight of them matter."""
+    x = random.normal(size=(ROWS, 5)) @ random.normal(size=(5, 512)) / 2 + random.normal(size=(ROWS, 512))
+    return [*x], x, x[:, :8].sum(1), "vector"
+
+
+def diagnoses(random: Random, rows: int = ROWS, codes: int = 5000, matter: int = 40) -> Drawn:
+    """About ten codes each, by Zipf's law. Some `matter`, among ten times as many of the commonest."""
     chances, owners = 1 / np.arange(5, codes + 5), np.repeat(np.arange(rows), random.poisson(10, rows))
     drawn = random.choice(codes, len(owners), p=chances / chances.sum())
     x = (sparse.csr_array((np.ones(len(drawn)), (owners, drawn)), shape=(rows, codes)) > 0).astype(float)
@@ -46,7 +52,7 @@ def diagnoses(random: Random, rows: int = ROWS, codes: int = 5000) -> Drawn:
     return (
         cells,
         x,
-        x @ (np.isin(np.arange(codes), random.choice(400, 40, False)) * random.uniform(0.5, 1.5, codes)),
+        x @ (np.isin(np.arange(codes), random.choice(10 * matter, matter, False)) * random.uniform(0.5, 1.5, codes)),
         "codes",
     )
 
@@ -78,11 +84,10 @@ def notes(random: Random) -> Drawn:
     return cells, vectors - vectors.mean(0), random.normal(size=12)[chosen].sum(1), "text"
 
 
-def study(random: Random, drawn: Drawn) -> pd.DataFrame:
-    """The effect is 1."""
+def study(random: Random, drawn: Drawn, effect: float = 1) -> pd.DataFrame:
     cells, _, ill, _ = drawn
     t = random.binomial(1, expit(ill := (ill - ill.mean()) / ill.std()))
-    return pd.DataFrame({"x": cells, "t": t, "y": t + 1.5 * ill + random.normal(size=len(t))})
+    return pd.DataFrame({"x": cells, "t": t, "y": effect * t + 1.5 * ill + random.normal(size=len(t))})
 
 
 def double_ml(x: Any, table: pd.DataFrame) -> float:
@@ -93,7 +98,7 @@ def double_ml(x: Any, table: pd.DataFrame) -> float:
         learners += [Lasso(each) for each in (0.001, 0.002, 0.004)]
     else:
         x = x / x.std()
-        learners += [
+        learners += [Lasso(each, precompute=True, tol=1e-3) for each in (0.01, 0.03)] + [
             KernelRidge(alpha, kernel="rbf", gamma=gamma / x.shape[1]) for alpha, gamma in ((0.3, 0.3), (3, 1))
         ]
 
@@ -105,19 +110,19 @@ def double_ml(x: Any, table: pd.DataFrame) -> float:
     return float(t @ y / (t @ t))
 
 
-def confounder(draw: Callable[[Random], Drawn], bench: Bench) -> None:
+def confounder(draw: Callable[[Random], Drawn], bench: Bench, truth: float = 1) -> None:
     found = []
-    for seed in bench.seeds(10):
-        table = study(np.random.default_rng(seed), drawn := draw(np.random.default_rng([seed, 1])))
+    for seed in bench.seeds(20):
+        table = study(np.random.default_rng(seed), drawn := draw(np.random.default_rng([seed, 1])), truth)
         run, seconds = timed(
             partial(bench.fit, table, GRAPH, 3, [f"dataset.types={{x:{drawn[3]}}}", UNDRAWN], seed=seed)
         )
         effect = run.effect("t", "y")
-        covered = effect.interval[0] <= 1 <= effect.interval[1]
+        covered = effect.interval[0] <= truth <= effect.interval[1]
         found.append(
             [
-                effect.estimate - 1,
-                double_ml(drawn[1], table) - 1,
+                effect.estimate - truth,
+                double_ml(drawn[1], table) - truth,
                 covered,
                 bool(effect.warnings),
                 np.diff(effect.interval)[0],
@@ -174,9 +179,12 @@ if __name__ == "__main__":
         "embedding": embedding,
         "curved": partial(embedding, curved=True),
         "independent": independent,
+        "correlated": correlated,
         "codes": diagnoses,
+        "rare_codes": partial(diagnoses, matter=200),
         "notes": notes,
         **{f"pictures_{kinds}": partial(pictures, kinds=kinds) for kinds in (20, 40)},
     }
     cases = {name: partial(confounder, draw) for name, draw in kinds.items()}
+    cases["codes_negative"] = partial(confounder, diagnoses, truth=-1)
     main(__doc__, cases | {"mediator": mediator, "small_sites": small_sites, "many_people": many_people})

@@ -3,8 +3,8 @@
 An effect is right if the scores hold all that the column tells about its children, or about its parents. So there is a
 score for each, as there is a prognostic score and a propensity score. It is a regression on the column's features,
 beside the neighbour's other causes and within each site. Conjugate gradients solve it, and stopping them early shrinks
-it, as in partial least squares (Wold, 1975). One learner reads all the lines, one a growing few, and one the curves.
-They are stacked by how well they predict the folds that they didn't see.
+it, as in partial least squares (Wold, 1975). One learner reads all the lines, one takes most of them to be idle, and
+one reads the curves. They are stacked by how well they predict the folds that they didn't see.
 
 The column may also change what another cause does, as it does where a treatment suits some people better. So what the
 first scores leave is regressed on the features times each other cause, and a score that finds something is kept too.
@@ -22,6 +22,7 @@ from fedcm_lightning.errors import ConfigError, some
 from fedcm_lightning.federation.base import Federation
 from fedcm_lightning.federation.dictionaries import dictionary_of
 from fedcm_lightning.federation.gradients import WideRegressions
+from fedcm_lightning.federation.rare_codes import RareCodes, in_rare_codes
 from fedcm_lightning.federation.wide_sums import (
     Fits,
     channels_of,
@@ -120,10 +121,11 @@ def _scores(federation: Federation, agreement: Agreement, column: Wide, encoder:
     chosen = [at for at, each in enumerate(owners) if each in targets]
     causes = {at: [other in targets[owners[at]] for other in owners] for at in chosen}
     problem = WideRegressions(federation, arguments, chosen, np.array([*causes.values()]))
-    found = [
-        replace(each, name=f"{name} for {titles[at]}", target=owners[at], precedes=owners[at] in before)
-        for at, each in zip(chosen, _solved(problem, blank), strict=True)
+    blanks = [
+        replace(blank, name=f"{name} for {titles[at]}", target=owners[at], precedes=owners[at] in before)
+        for at in chosen
     ]
+    found = [*_solved(problem, blanks)]
 
     pairs = [(at, by) for at in chosen if owners[at] not in before for by in np.flatnonzero(causes[at]).tolist()]
     pairs.sort(key=lambda pair: targets[owners[pair[0]]].index(owners[pair[1]]))
@@ -135,33 +137,42 @@ def _scores(federation: Federation, agreement: Agreement, column: Wide, encoder:
     if not len(kept := np.flatnonzero(problem.promising())[:MOST_MODERATED]):
         return found
     problem.keep(kept)
-    solved = zip((pairs[each] for each in kept), _solved(problem, blank), problem.rows, strict=True)
-    return found + [
-        replace(each, name=f"{name} for {titles[at]} by {titles[by]}", target=owners[at], by=owners[by])
-        for (at, by), each, rows in solved
-        if each.explained * rows > FOUND
+    blanks = [
+        replace(blank, name=f"{name} for {titles[at]} by {titles[by]}", target=owners[at], by=owners[by])
+        for at, by in (pairs[each] for each in kept)
     ]
+    solved = zip(_solved(problem, blanks), problem.rows, strict=True)
+    return found + [each for each, rows in solved if each.explained * rows > FOUND]
 
 
-def _solved(problem: WideRegressions, blank: Score) -> Iterator[Score]:
+def _solved(problem: WideRegressions, blanks: list[Score]) -> Iterator[Score]:
     weights = problem.solved()
     sums = problem.total(Fits, learners=weights.shape[2], weights=problem.packed(weights))
     rows, across = max(1.0, float(sums["rows"])), problem.with_targets(weights)
-    for index, squares in enumerate(problem.squares):
-        mixture, explained = _stacked(sums["products"][index], across[index], squares)
+    mixtures, shares = map(np.array, zip(*map(_stacked, sums["products"], across, problem.squares), strict=True))
+    stacked, rare = np.einsum("ptlf,tl->ptf", weights, mixtures), np.zeros(len(shares))
+    products = np.einsum("ptf,psf->ts", stacked, problem.by_fold, dtype=np.float64)
+    correlations = products / np.sqrt(np.outer(shares * problem.squares + 1e-12, problem.squares))
+    if not (problem.dictionary.width or blanks[0].by):
+        pairs = problem.total(RareCodes, learners=1, weights=problem.packed(stacked[:, :, None]), others=problem.others)
+        rare = in_rare_codes(pairs, (1 - shares) * problem.squares / problem.rows.clip(min=1))
+    # A well-shrunk regression misses as much of its signal as it has fitted of the noise.
+    lost = (problem.optimism(weights) * mixtures).sum(1).clip(min=0)
+    signals = shares * problem.squares + lost + rare + 1e-12
+    for index, (mixture, explained) in enumerate(zip(mixtures, shares.tolist(), strict=True)):
         offsets = mixture @ sums["sums"][index] / rows
         variance = float(mixture @ sums["squares"][index] @ mixture) / rows - offsets.mean() ** 2
-        # The jackknife's variance, for weights that lack one fold, as those of each row do.
-        doubt = float(mixture @ sums["folds"][index] @ mixture) / rows
-        of_lines = _stacked(sums["products"][index][:2, :2], across[index][:2], squares)[1]
+        of_lines = _stacked(sums["products"][index, :2, :2], across[index][:2], problem.squares[index])[1]
         yield replace(
-            blank,
+            blanks[index],
             std=math.sqrt(variance) if variance > 1e-12 else 1.0,
-            weights=as_text(mixture @ weights[:, index]),
+            weights=as_text(stacked[:, index]),
             offsets=tuple(offsets.tolist()),
             explained=explained,
             curved=1 - of_lines / explained if explained else 0.0,
-            noise=min(1.0, float(doubt / variance)) if variance > 1e-12 else 1.0,
+            noise=float(lost[index] / signals[index]),
+            correlations={each.name: float(own) for each, own in zip(blanks, correlations[index], strict=True)},
+            rare=float(rare[index] / signals[index]),
         )
 
 

@@ -162,7 +162,8 @@ class Neighbours(OfWide):
 
     def __call__(self, sites: Sites) -> Computed:
         own = self.designs(sites)
-        squares = sum(np.asarray((each.features * each.features).sum(0), np.float64) for each in own)
+        features = (each.features.astype(np.float64) for each in own)
+        squares = sum((each * each).sum(0) - each.sum(0) ** 2 / max(1, each.shape[0]) for each in features)
         found: dict[str, Any] = {
             "causes": self.sealed_sum(own, sum(each.causes.T.astype(np.float64) @ each.causes for each in own)),
             "products": self.blurred(own, sum(each.channels.T.astype(np.float64) @ each.channels for each in own)),
@@ -277,7 +278,7 @@ class Gradients(Neighbours):
 
 
 class Fits(Neighbours):
-    """The scores that these `weights` give the folds that they didn't learn from, and how the folds differ.
+    """The scores that these `weights` give the folds that they didn't learn from.
 
     Their products with the targets follow from the blurred `Gradients`, so these sums hold no outcome.
     """
@@ -292,17 +293,13 @@ class Fits(Neighbours):
         own, found = self.designs(sites), list[dict[str, np.ndarray]]()
         for each in own:
             raw, left = self.predicted(each, self.weights)
-            scores, folds = raw.mean(-1), raw - raw.mean(-1, keepdims=True)
-            held_out = (left * each.folds[:, None, None]).sum(-1)
+            scores, held_out = raw.mean(-1), (left * each.folds[:, None, None]).sum(-1)
             found.append(
                 {
                     "products": np.einsum("rta,rtb->tab", held_out, held_out, dtype=np.float64),
                     "rows": np.array(len(raw)),
                     "sums": raw.sum(0, dtype=np.float64),
                     "squares": np.einsum("rta,rtb->tab", scores, scores, dtype=np.float64),
-                    "folds": np.einsum(
-                        "rtaf,rtbf->tab", *[folds - folds.sum(0) / max(1, len(raw))] * 2, dtype=np.float64
-                    ),
                 }
             )
         return {name: self.sealed_sum(own, sum(each[name] for each in found)) for name in found[0]}

@@ -198,6 +198,48 @@ def test_rare_codes_confound_through_their_chapter():
     assert_right(fit(confounded(cells, ill), "codes").effect("t", "y"))
 
 
+@pytest.mark.parametrize("age", [0, -2])
+def test_the_interval_allows_for_codes_that_are_too_rare_or_too_weak_to_learn(age):
+    random = np.random.default_rng(0)
+    chances, risks = 1 / np.arange(5, 2005), random.normal(size=2000)
+    sets = [np.unique(random.choice(2000, 8, p=chances / chances.sum())) for _ in range(3000)]
+    table = confounded([[f"D{code}" for code in each] for each in sets], np.array([risks[each].sum() for each in sets]))
+    if age:  # it pulls the other way, so adjusting hardly moves the crude answer
+        table["age"] = table.t + random.normal(size=3000)
+        table["y"] += age * table.age
+    effect = fit(table, "codes", GRAPH + "\nage -> t\nage -> y" * bool(age)).effect("t", "y")
+    assert 0.7 < effect.interval[0] < 1 < effect.estimate - 0.15
+    assert any("codes that few people have" in each for each in effect.warnings)
+
+
+def test_a_weak_vector_is_not_blamed_for_what_a_strong_covariate_moves():
+    random = np.random.default_rng(0)
+    vectors, age = random.normal(size=(2000, 100)), random.normal(size=2000)
+    t = random.binomial(1, expit(age + (ill := vectors.sum(1) / 25)))
+    table = pd.DataFrame({"x": [*vectors], "age": age, "t": t, "y": t + ill + 3 * age + random.normal(size=2000)})
+    assert_right(fit(table, "vector", f"{GRAPH}\nage -> t\nage -> y").effect("t", "y"))
+
+
+def test_a_few_numbers_are_found_among_many_that_are_correlated():
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(2000, 5)) @ random.normal(size=(5, 400)) / 2 + random.normal(size=(2000, 400))
+    assert_right(fit(confounded([*vectors], vectors[:, :8].sum(1)), "vector").effect("t", "y"), 0.23)
+
+
+def test_rare_codes_are_counted_by_pairs_of_different_people(monkeypatch):
+    table, asked, total = diagnoses(300).assign(person=np.arange(300) // 2), [], Batched.total
+    table["x"] = table.x[table.person].to_numpy()
+    monkeypatch.setattr(Batched, "total", lambda self, each: asked.append((self, each)) or total(self, each))
+    fit(table, "codes", GRAPH, "federation.rounds=1", "dataset.cluster=person")
+    sites, statistic = next((own.local, each) for own, each in asked if each.name == "rare_codes")
+    named, pairs = {"", *statistic.dictionary.codes.split(";")}, 0
+    for site in sites.names:
+        own, people = statistic.cells(sites, site)
+        rows = [(person, {*cell.split(";")} - named) for person, cell in zip(people.numbers, own.x, strict=True)]
+        pairs += sum(len(codes & others) for one, codes in rows for other, others in rows if one != other)
+    assert pairs and statistic(sites)["pairs"].value.tolist() == [pairs, pairs]
+
+
 def test_a_site_at_which_nobody_has_a_code_lacks_them():
     table = diagnoses(300)
     data = fedcm.SitesDataModule(
@@ -318,7 +360,7 @@ def test_no_exact_sum_of_a_wide_column_depends_on_the_outcome(monkeypatch):
     monkeypatch.setattr(Batched, "total", lambda self, each: asked.append((self, each)) or total(self, each))
     fit(table, "codes", GRAPH, "federation.rounds=1")
     wide = {each.name: (own.local, each) for own, each in asked if isinstance(each, Neighbours)}
-    assert len(wide) == 4
+    assert len(wide) == 5
     for sites, statistic in wide.values():
         if hasattr(statistic, "weights"):  # as a changed coordinator could choose them
             size = (Dictionary(codes=statistic.dictionary.codes).size + 2) * 2 * statistic.learners * FOLDS

@@ -115,7 +115,9 @@ class Score(Numeric):
     offsets: tuple[float, ...] = ()  # each fold's weights give another mean
     explained: float = 0.0  # the share of what is left of the target's variance that it predicts in other folds
     curved: float = 0.0  # the share of that which it would lose without its curves
-    noise: float = 0.0  # the share of its own variance that is the error of its weights
+    noise: float = 0.0  # the share of the column's whole signal that is lost in the noise of its weights
+    rare: float = 0.0  # the share that lies in codes too rare to have a weight
+    correlations: dict[str, float] = field(default_factory=dict, hash=False)  # with the targets of these scores
 
     @classmethod
     def declare(cls, kind: str, options: Any, where: str) -> Any:
