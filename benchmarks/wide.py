@@ -24,12 +24,18 @@ GRAPH, ROWS = "x -> t -> y\nx -> y", 3000
 UNDRAWN = "images.generator.rounds=0"
 
 
-def embedding(random: Random, rows: int = ROWS, width: int = 512, curved: bool = False) -> Drawn:
+def embedding(random: Random, rows: int = ROWS, width: int = 512, shape: str = "linear") -> Drawn:
     """Twelve factors, mixed, squashed and blurred."""
     factors = random.normal(size=(rows, 12))
     x = np.tanh(factors @ random.normal(size=(12, width)) / 3) + 0.3 * random.normal(size=(rows, width))
-    ill = np.abs(factors[:, 0]) + factors[:, 1] * factors[:, 2] / 2 if curved else factors[:, :3].sum(1)
-    return [*x], x, ill, "vector"
+    a, b, c = factors[:, :3].T
+    shapes = {
+        "linear": a + b + c,
+        "curved": np.abs(a) + b * c / 2,
+        "together": (a > 0) & (b > 0),
+        "wavy": np.sin(2 * a) + b / 2,
+    }
+    return [*x], x, shapes[shape], "vector"
 
 
 def independent(random: Random) -> Drawn:
@@ -98,7 +104,7 @@ def double_ml(x: Any, table: pd.DataFrame) -> float:
         learners += [Lasso(each) for each in (0.001, 0.002, 0.004)]
     else:
         x = x / x.std()
-        learners += [Lasso(each, precompute=True, tol=1e-3) for each in (0.01, 0.03)] + [
+        learners += [Lasso(each, precompute=True, tol=1e-3, max_iter=3000) for each in (0.01, 0.03)] + [
             KernelRidge(alpha, kernel="rbf", gamma=gamma / x.shape[1]) for alpha, gamma in ((0.3, 0.3), (3, 1))
         ]
 
@@ -177,7 +183,7 @@ def many_people(bench: Bench) -> None:
 if __name__ == "__main__":
     kinds = {
         "embedding": embedding,
-        "curved": partial(embedding, curved=True),
+        **{shape: partial(embedding, shape=shape) for shape in ("curved", "together", "wavy")},
         "independent": independent,
         "correlated": correlated,
         "codes": diagnoses,

@@ -14,7 +14,7 @@ from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.representation import sources
 from fedcm_lightning.tables.types.scores import FOUND, Score
 
-MOST_MISSED, CURVED = 2 / 3, 0.25
+MOST_MISSED, CURVED, MOST_MISSED_CURVES = 2 / 3, 0.25, 1 / 6
 DOUBT = 0.4  # the margin of error of a move, as a share of it
 
 
@@ -24,8 +24,9 @@ def allowing_for_scores(
     """What the better of the treatment's score and the outcome's misses of the column, the other may miss too. So an
     effect misses that share of a confounder's pull, or of what passes through a mediator.
 
-    What lines can't follow, both are taken to miss as much of again as their curves found. The interval is stretched
-    that far in the direction in which richer scores would move the answer, or in both if other causes hide it.
+    What lines can't follow, both are taken to miss as much of again as their curves found, up to a limit. The interval
+    is stretched that far in the direction in which richer scores would move the answer, or in both if other causes
+    hide it.
     """
     agreement, graph, notes = federation.agreement, federation.agreement.graph, []
     relevant = graph.ancestors([graph.node_of(estimand.outcome.column)])
@@ -55,7 +56,7 @@ def allowing_for_scores(
                 "move this answer further, beyond its interval. An encoder that shows those things plainly can help."
             )
             notes.append(Finding("curved_scores", text, [name]))
-        missed = min(MOST_MISSED, curved + min(each.noise + each.rare for each in seeing))
+        missed = min(MOST_MISSED, min(curved, MOST_MISSED_CURVES) + min(each.noise + each.rare for each in seeing))
         if is_via:  # the direct, the indirect and the total effect
             moves = found.results[1] * torch.tensor([[-1, 1, 0]])
         else:

@@ -14,10 +14,11 @@ from fedcm_lightning.federation.wide_sums import (
     VectorMoments,
 )
 from fedcm_lightning.tables.limits import MAX_CODES, enforce
-from fedcm_lightning.tables.types.scores import AXES, FOLDS, Dictionary, as_text
+from fedcm_lightning.tables.types.scores import AXES, FOLDS, Dictionary, Score, as_array, as_text
 from fedcm_lightning.tables.types.wide import Wide
 
 FEWEST_PEOPLE = 10  # of a code that is a feature
+PLACES, NUDGE = 500, 1e-3  # at which the slopes of scores are taken; and the step that takes them
 RECURRING = 0.6  # of an axis's variance, in rows that had no part in finding it
 
 
@@ -40,7 +41,27 @@ def dictionary_of(federation: Federation, column: Wide) -> Dictionary:
     lines = Dictionary(column.width, as_text(np.stack([means, spreads])))
     loadings, variances = _axes(federation, column.name, lines, rows.max() * (1 - HELD_OUT_FOLDS / FOLDS))
     axes = as_text(loadings / variances.clip(min=1e-2)) if loadings.any() else ""
-    return replace(lines, axes=axes, loadings=as_text(loadings) if column.kind == "vector" else "")
+    strengths = np.sqrt(np.square(loadings).sum(0) / variances.clip(min=1e-2)).tolist()
+    return replace(lines, axes=axes, strengths=strengths, loadings=as_text(loadings) if column.kind == "vector" else "")
+
+
+def turned(dictionary: Dictionary, scores: list[Score]) -> Dictionary | None:
+    """With axes that are longest where these scores' curves are steepest, so that the waves are spent there.
+
+    This is a step of Radhakrishnan and others' (2024) recursive feature machine. It reads weights, and no rows.
+    """
+    weights = np.stack([as_array(each.weights, dictionary.size, FOLDS).mean(1) for each in scores], 1)
+    if not (weights := weights[dictionary.lines :]).any():
+        return None
+    places = np.random.default_rng(0).normal(size=(PLACES, AXES)) * dictionary.strengths
+    level = dictionary.curves(places) @ weights
+    slopes = np.stack([dictionary.curves(places + step) @ weights - level for step in NUDGE * np.eye(AXES)], -1)
+    _, sizes, directions = np.linalg.svd(slopes.reshape(-1, AXES), full_matrices=False)
+    stretch = directions.T * sizes
+    _, lengths, rotation = np.linalg.svd(np.diag(dictionary.strengths) @ stretch)  # which leaves them uncorrelated
+    scale = np.sqrt(AXES) / np.linalg.norm(lengths)
+    axes = as_array(dictionary.axes, dictionary.width, AXES) @ stretch @ rotation.T * scale
+    return replace(dictionary, axes=as_text(axes), strengths=(lengths * scale).tolist())
 
 
 def _common(federation: Federation, counts: CodeCounts) -> list[str]:

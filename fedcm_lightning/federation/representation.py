@@ -4,7 +4,8 @@ An effect is right if the scores hold all that the column tells about its childr
 score for each, as there is a prognostic score and a propensity score. It is a regression on the column's features,
 beside the neighbour's other causes and within each site. Conjugate gradients solve it, and stopping them early shrinks
 it, as in partial least squares (Wold, 1975). One learner reads all the lines, one takes most of them to be idle, and
-one reads the curves. They are stacked by how well they predict the folds that they didn't see.
+one reads the curves. They are stacked by how well they predict the folds that they didn't see. Where the curves find
+something, their axes are turned toward it, and the regressions are solved again.
 
 The column may also change what another cause does, as it does where a treatment suits some people better. So what the
 first scores leave is regressed on the features times each other cause, and a score that finds something is kept too.
@@ -14,13 +15,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from scipy.optimize import nnls
 
 from fedcm_lightning.errors import ConfigError, some
 from fedcm_lightning.federation.base import Federation
-from fedcm_lightning.federation.dictionaries import dictionary_of
+from fedcm_lightning.federation.dictionaries import dictionary_of, turned
 from fedcm_lightning.federation.gradients import WideRegressions
 from fedcm_lightning.federation.rare_codes import RareCodes, in_rare_codes
 from fedcm_lightning.federation.wide_sums import (
@@ -32,12 +34,13 @@ from fedcm_lightning.tables import Schema, pretrained
 from fedcm_lightning.tables.agreement import Agreement
 from fedcm_lightning.tables.declared import declared_type, encoder_of, entry_for
 from fedcm_lightning.tables.representation import with_scores
-from fedcm_lightning.tables.types.scores import FOUND, Score, as_text
+from fedcm_lightning.tables.types.scores import AXES, FOUND, Score, as_text
 from fedcm_lightning.tables.types.vector import Vector
 from fedcm_lightning.tables.types.wide import Wide
 
 MOST_OTHERS, MOST_TARGETS = 24, 16  # columns
 MOST_PRODUCTS, MOST_MODERATED = 2**17, 6  # features times the pairs that are screened; and the pairs that are solved
+MOST_TURNS, LEAST_GAIN = 6, 2 * AXES  # a turn sees all the folds, so it gains about AXES squares of pure noise
 
 
 def represented(federation: Federation, agreement: Agreement) -> Agreement:
@@ -120,12 +123,11 @@ def _scores(federation: Federation, agreement: Agreement, column: Wide, encoder:
 
     chosen = [at for at, each in enumerate(owners) if each in targets]
     causes = {at: [other in targets[owners[at]] for other in owners] for at in chosen}
-    problem = WideRegressions(federation, arguments, chosen, np.array([*causes.values()]))
     blanks = [
         replace(blank, name=f"{name} for {titles[at]}", target=owners[at], precedes=owners[at] in before)
         for at in chosen
     ]
-    found = [*_solved(problem, blanks)]
+    found = _turning(federation, arguments, chosen, np.array([*causes.values()]), blanks)
 
     pairs = [(at, by) for at in chosen if owners[at] not in before for by in np.flatnonzero(causes[at]).tolist()]
     pairs.sort(key=lambda pair: targets[owners[pair[0]]].index(owners[pair[1]]))
@@ -143,6 +145,24 @@ def _scores(federation: Federation, agreement: Agreement, column: Wide, encoder:
     ]
     solved = zip(_solved(problem, blanks), problem.rows, strict=True)
     return found + [each for each, rows in solved if each.explained * rows > FOUND]
+
+
+def _turning(
+    federation: Federation, arguments: dict[str, Any], targets: list[int], causes: np.ndarray, blanks: list[Score]
+) -> list[Score]:
+    """The scores, solved again on turned axes for as long as that gains more than the turn could fit of the noise."""
+    problem = WideRegressions(federation, arguments, targets, causes)
+    found = last = [*_solved(problem, blanks)]
+    for _ in range(MOST_TURNS):
+        if not (dictionary := turned(problem.dictionary, last)):
+            break
+        problem = WideRegressions(federation, arguments | {"dictionary": dictionary}, targets, causes)
+        last = [*_solved(problem, [replace(each, dictionary=asdict(dictionary)) for each in blanks])]
+        before, after = (np.array([1 - each.explained for each in scores]) for scores in (found, last))
+        if (problem.rows * (1 - after / before)).max() < LEAST_GAIN:
+            break
+        found = [max(pair, key=lambda each: each.explained) for pair in zip(found, last, strict=True)]
+    return found
 
 
 def _solved(problem: WideRegressions, blanks: list[Score]) -> Iterator[Score]:

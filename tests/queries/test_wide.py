@@ -8,11 +8,12 @@ from scipy.special import expit
 
 import fedcm_lightning as fedcm
 from fedcm_lightning.federation.batched import Batched
+from fedcm_lightning.federation.dictionaries import turned
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.wide_sums import Neighbours
 from fedcm_lightning.gate.statistic import Blurred
 from fedcm_lightning.tables.files import as_frame
-from fedcm_lightning.tables.types.scores import AXES, FOLDS, Dictionary, as_array, as_text
+from fedcm_lightning.tables.types.scores import AXES, FOLDS, Dictionary, Score, as_array, as_text
 from tests.deployment.conftest import Consortium
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcm_lightning.FedcmWarning")
@@ -265,6 +266,25 @@ def test_across_machines_no_rare_code_leaves_and_no_column_is_gathered_past_the_
     assert_right(sites.finished().effect("t", "y"), 0.45)
     sent = b"".join(message.to_bytes() for own in transcript.values() for pair in own for message in pair)
     assert b"D13" in sent and b"RAREMARK" not in sent
+
+
+def test_two_findings_that_confound_only_together_are_found():
+    random = np.random.default_rng(0)
+    factors = random.normal(size=(3000, 12))
+    table = confounded([*embedded(random, factors, 96)], (factors[:, :2] > 0).all(1))
+    assert_right(fit(table, "vector").effect("t", "y"), 0.6)
+
+
+def test_axes_are_turned_to_the_direction_in_which_a_score_bends():
+    random = np.random.default_rng(0)
+    main, bends = random.normal(size=(4000, AXES)), np.linalg.qr(random.normal(size=(AXES, 1)))[0][:, 0]
+    dictionary = Dictionary(AXES, axes=as_text(np.eye(AXES)), strengths=[1.0] * AXES)
+    curves = np.linalg.lstsq(dictionary.curves(main), np.square(main @ bends), rcond=None)[0]
+    score = Score("s", weights=as_text(np.tile(np.r_[np.zeros(AXES), curves][:, None], FOLDS)))
+    found = turned(dictionary, [score])
+    axes = as_array(found.axes, AXES, AXES)
+    assert abs(axes[:, 0] @ bends) == pytest.approx(AXES**0.5, rel=0.02)
+    assert (main @ axes).std(0) == pytest.approx(found.strengths, rel=0.05)
 
 
 @pytest.fixture(scope="module")

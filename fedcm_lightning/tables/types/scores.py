@@ -46,7 +46,8 @@ class Dictionary:
 
     width: int = 0  # of a vector
     moments: str = ""  # its means and standard deviations
-    axes: str = ""  # (width, AXES): its principal axes, of which the weak ones are damped
+    axes: str = ""  # (width, AXES): its principal axes, of which the weak ones are damped; or mixtures of those
+    strengths: list[float] = field(default_factory=list, hash=False)  # the standard deviation along each
     codes: str = ""  # between semicolons
     loadings: str = ""  # (width, AXES) of a vector that can be drawn: those of its factor model
 
@@ -77,14 +78,15 @@ class Dictionary:
         lines = ((unpacked([*cells], self.width) - means) / spreads).clip(-CLIP, CLIP)
         if not self.axes:
             return lines
-        main, random = (
-            lines @ as_array(self.axes, self.width, AXES),
-            np.random.RandomState(0),
-        )  # its stream never changes
-        first, second = np.triu_indices(AXES)
+        return np.hstack([lines, self.curves(lines @ as_array(self.axes, self.width, AXES))])
+
+    def curves(self, main: np.ndarray) -> np.ndarray:
+        """The features of these places along the axes."""
+        random, (first, second) = np.random.RandomState(0), np.triu_indices(AXES)  # its stream never changes
+        unit = main / max([1, *self.strengths])  # or the products of a long axis would drown the waves
         waves = (random.standard_normal((AXES, WAVES)) * random.choice([0.2, 0.4], WAVES)).astype(np.float32)
         angles = main @ waves + random.uniform(0, 2 * np.pi, WAVES).astype(np.float32)
-        return np.hstack([lines, (main[:, first] * main[:, second]).clip(-3 * CLIP, 3 * CLIP), np.cos(angles) / 2])
+        return np.hstack([(unit[:, first] * unit[:, second]).clip(-3 * CLIP, 3 * CLIP), np.cos(angles) / 2])
 
 
 @dataclass(frozen=True)
