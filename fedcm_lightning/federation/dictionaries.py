@@ -48,7 +48,7 @@ def dictionary_of(federation: Federation, column: Wide) -> Dictionary:
 def turned(dictionary: Dictionary, scores: list[Score]) -> Dictionary | None:
     """With axes that are longest where these scores' curves are steepest, so that the waves are spent there.
 
-    This is a step of Radhakrishnan and others' (2024) recursive feature machine. It reads weights, and no rows.
+    This is a step of Radhakrishnan and others' (2022) recursive feature machine. It reads weights, and no rows.
     """
     weights = np.stack([as_array(each.weights, dictionary.size, FOLDS).mean(1) for each in scores], 1)
     if not (weights := weights[dictionary.lines :]).any():
