@@ -23,11 +23,12 @@ class GrowthSums(Statistic):
     def by_request(self, total: Sums) -> list[Sums]:
         return [under(total, index) for index in range(len(self.requests))]
 
-    def blur_key(self) -> str:
+    def blur_keys(self) -> list[str]:
         """The terms, whatever their columns are called. The coefficients' last digits depend on the order of sums."""
         terms = (term for each in self.requests for key in ("parents", "terms") for term in getattr(each, key, ()))
         numbers: dict[str, int] = {}
-        return repr([[(numbers.setdefault(each.column, len(numbers)), *each[1:]) for each in term] for term in terms])
+        spelt = [[(numbers.setdefault(each.column, len(numbers)), *each[1:]) for each in term] for term in terms]
+        return [repr(spelt)]
 
 
 def shared_growth(agreement: Agreement, settings: Settings) -> Growth:

@@ -181,9 +181,9 @@ class Neighbours(OfWide):
         factors = design.causes[:, [*self.by]].clip(-MOST_MODERATING, MOST_MODERATING)
         return values * factors.reshape(*factors.shape, *[1] * (values.ndim - 2))
 
-    def blur_key(self) -> str:
-        """Other coefficients or features get the same noise, so it can't be averaged away."""
-        return repr((self.name, self.column, bool(self.by)))
+    def blur_keys(self) -> list[str]:
+        """Other coefficients or features get half of the same noise."""
+        return [repr((self.name, self.column, bool(self.by))), *super().blur_keys()]
 
     @staticmethod
     def sealed_sum(own: list[Design], value: Any) -> CrossProducts:

@@ -119,9 +119,9 @@ class Gate:
         with torch.no_grad():
             entries = sites.computed(statistic)
         if blurred := {name: each for name, each in entries.items() if isinstance(each, Blurred)}:
-            request = hashlib.blake2b(statistic.blur_key().encode()).hexdigest()
+            keys = [hashlib.blake2b(each.encode()).hexdigest() for each in statistic.blur_keys()]
             for name, table in blurred.items():
-                entries[name], entries[name + NOISE] = self._blurred(table, sites, request + name)
+                entries[name], entries[name + NOISE] = self._blurred(table, sites, [key + name for key in keys])
         for name, entry in entries.items():
             if isinstance(entry, CrossProducts) and statistic.sealed:
                 entries[name] = Sum(entry.value[None], entry.people.sum()[None])
@@ -133,14 +133,16 @@ class Gate:
             statistic.sent(sites, {name: each.value for name, each in noised.items()})
         return entries
 
-    def _blurred(self, entry: Blurred, sites: Sites, request: str) -> tuple[Sum, Sum]:
+    def _blurred(self, entry: Blurred, sites: Sites, keys: list[str]) -> tuple[Sum, Sum]:
         """With its noise, and that noise's variance. The sites of a pool share it out."""
         share = (self.smallest_count > 1) / (self.parties(sites) if self.pools else 1)
         value, variances, names = entry.value.double(), entry.steps.square() * self.smallest_count * share, sites.names
         total, people = variances.sum(0, keepdim=True), entry.people.sum()[None]
         for site, variance in zip(names, variances if len(names) <= MOST_DRAWS else total, strict=False):
-            random = np.random.default_rng(derive(self.secret, "blur", site, request))
-            value = value + variance.sqrt() * torch.from_numpy(random.standard_normal(value.shape, np.float32))
+            for key in keys:
+                random = np.random.default_rng(derive(self.secret, "blur", site, key))
+                noise = torch.from_numpy(random.standard_normal(value.shape, np.float32))
+                value = value + (variance / len(keys)).sqrt() * noise
         return Sum(value[None], people), Sum(total, people)
 
     def by_site(self, statistic: Statistic, sites: Sites) -> BySite:

@@ -146,9 +146,10 @@ class Statistic(BaseModel, extra="forbid"):
         """Of each statistic whose `consent` is "answers"."""
         raise NotImplementedError
 
-    def blur_key(self) -> str:
-        """Requests with the same key get the same blur, so that asking again can't average it away."""
-        return self.model_dump_json()
+    def blur_keys(self) -> list[str]:
+        """Each seeds an equal share of the blur. Averaging replies leaves a share whose key they have in common, and
+        subtracting them leaves one whose keys differ."""
+        return [self.model_dump_json()]
 
     def multiplier(self, sites: "Sites") -> float | None:
         """Under a privacy budget: its noise over its sensitivity, or None if the budget has no share for it."""

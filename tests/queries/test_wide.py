@@ -11,7 +11,7 @@ from fedcm_lightning.federation.batched import Batched
 from fedcm_lightning.federation.dictionaries import turned
 from fedcm_lightning.federation.sites import Sites
 from fedcm_lightning.federation.wide_sums import Neighbours
-from fedcm_lightning.gate.statistic import Blurred
+from fedcm_lightning.gate.statistic import NOISE, Blurred
 from fedcm_lightning.tables.files import as_frame
 from fedcm_lightning.tables.types.scores import AXES, FOLDS, Dictionary, Score, as_array, as_text
 from tests.deployment.conftest import Consortium
@@ -388,6 +388,20 @@ def test_no_exact_sum_of_a_wide_column_depends_on_the_outcome(monkeypatch):
         other = Sites({site: own.assign(y=-own.y) for site, own in sites.tables.items()}, sites.settings)
         before, after = statistic(sites), statistic(other)
         assert all(isinstance(each, Blurred) or each.value.equal(after[name].value) for name, each in before.items())
+
+
+def test_the_blur_survives_subtracting_two_replies_and_averaging_many(monkeypatch):
+    table, asked, total = diagnoses(600), [], Batched.total
+    monkeypatch.setattr(Batched, "total", lambda self, each: asked.append((self, each)) or total(self, each))
+    fit(table, "codes", GRAPH, "federation.rounds=1")
+    own, statistic = next(each for each in asked if each[1].name == "wide_gradients")
+    scores = []
+    for number in range(20):  # the same sums, beside a code that nobody has
+        other = statistic.model_copy(update={"dictionary": Dictionary(codes=f"{statistic.dictionary.codes};Z{number}")})
+        reply = own.total(other)
+        scores.append((reply["by_fold"] - other(own.local)["by_fold"].value) / reply["by_fold" + NOISE].sqrt())
+    assert scores[0].std() == pytest.approx(1, abs=0.1)
+    assert (scores[0] - scores[1]).std() > 0.9 and torch.stack(scores).mean(0).std() > 0.6
 
 
 def test_a_site_loads_only_the_encoders_that_its_policy_names(tmp_path):
